@@ -1,0 +1,43 @@
+/* The limits that daemon and client both enforce. docs/reference.md lists them for users. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define KIB ((uint64_t)1 << 10)
+#define MIB ((uint64_t)1 << 20)
+#define GIB ((uint64_t)1 << 30)
+
+#define MAX_FRAME_BYTES (64 * MIB)
+#define MAX_DATASET_NAME 200
+#define MAX_FIELD_NAME 255
+#define MAX_KEY_BYTES 4096
+#define MAX_FIELDS 1024
+#define MAX_AXES 16
+#define MAX_META_BYTES MIB
+#define MAX_SAMPLE_BYTES (1024 * GIB)
+#define MAX_SAMPLES_PER_PUT 262144
+#define MAX_BATCH_ROWS ((uint64_t)1 << 31)
+#define MAX_IGNORED_VALUES ((size_t)1 << 20)
+
+#define DATASET_ID_BYTES 16
+#define WRITER_ID_BYTES 16
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+static inline uint64_t max_u64(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit * unit;
+}
+
+static inline bool span_fits(uint64_t offset, uint64_t length, uint64_t size) {
+    return offset <= size && length <= size - offset;
+}

@@ -1,0 +1,55 @@
+/* The layout of a stream's ring: this header, then equal slots that each hold one batch.
+ *
+ * The daemon fills a slot whose `ticket` is 0 and numbers it. The client takes tickets in order,
+ * marks the slot as leased, and sets it back to 0 when its last view of the batch is gone. Slots
+ * come back in any order.
+ *
+ * Neither side spins. One that is about to sleep sets its flag, looks once more, and then waits on
+ * the bell, a socket pair; the other rings only if it finds that flag set. All of this memory is
+ * the client's to write, so the daemon keeps its own state and only reads hints from here. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <assert.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define RING_MAX_SLOTS 32
+#define RING_HEADER_BYTES 65536
+#define RING_LEASED UINT64_MAX
+
+struct ring_slot {
+    _Atomic uint64_t ticket; /* Counts from 1 and never repeats, even after a seek. */
+    uint64_t epoch;
+    uint64_t step;
+    uint64_t rows;
+    uint64_t valid;
+    uint64_t global_valid;
+    uint64_t reserved[2];
+};
+
+struct ring_header {
+    _Atomic uint32_t client_sleeps;
+    uint32_t reserved_a[15];
+    _Atomic uint32_t daemon_sleeps;
+    uint32_t reserved_b[15];
+
+    /* The client's progress, for `latentctl status`. */
+    _Atomic uint64_t epoch;
+    _Atomic uint64_t step;
+    _Atomic uint64_t batches;
+    _Atomic uint64_t waited_ns;
+    uint64_t reserved_c[12];
+
+    struct ring_slot slots[RING_MAX_SLOTS];
+    /* A slot whose error has a code holds no batch. */
+    struct error errors[RING_MAX_SLOTS];
+};
+
+static_assert(sizeof(struct ring_slot) == 64, "the ring layout is part of the protocol");
+static_assert(offsetof(struct ring_header, slots) == 256,
+              "the ring layout is part of the protocol");
+static_assert(sizeof(struct error) == 1024, "the ring layout is part of the protocol");
+static_assert(sizeof(struct ring_header) <= RING_HEADER_BYTES, "slots follow the header");
