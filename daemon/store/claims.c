@@ -1,0 +1,235 @@
+#include "daemon/store/claims.h"
+
+#include "daemon/store/reader.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What a key will hold once its writers flush. */
+struct claim {
+    struct key key;
+    const void *writer; /* NULL if several writers are adding the same bytes. */
+    unsigned references;
+    bool removed;
+    struct hash hash;
+    uint8_t key_bytes[];
+};
+
+static int check_meta(ProtobufCBinaryData meta, struct error *err) {
+    if (meta.len == 0)
+        return CODE_OK;
+    if (meta.len > MAX_META_BYTES)
+        return FAIL(err, CODE_INVALID,
+                    "its meta takes %s, and the limit is %s; store it as a field",
+                    phrase_size(meta.len).text, phrase_size(MAX_META_BYTES).text);
+    json_error_t problem;
+    json_t *value =
+        json_loadb((const char *)meta.data, meta.len,
+                   JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
+    if (!value)
+        return FAIL(err, CODE_INVALID, "its meta is not JSON: %s", quote(problem.text).text);
+    json_decref(value);
+    return CODE_OK;
+}
+
+static int check_kept(const struct schema *schema, const Wire__Put__Entry *entry,
+                      struct error *err) {
+    uint64_t end = 0, rows = 0;
+    bool good = entry->n_kept % 2 == 0;
+    for (size_t i = 0; good && i < entry->n_kept; i += 2) {
+        uint64_t first = entry->kept[i], count = entry->kept[i + 1];
+        good = first >= end && count > 0 && span_fits(first, count, MAX_SAMPLE_BYTES);
+        end = first + count;
+        rows += count;
+    }
+    for (size_t i = 0; good && entry->n_kept && i < schema->field_count; i++)
+        good = schema->fields[i].rank == 0 || field_rows(&schema->fields[i], entry->dims) == rows;
+    return good ? CODE_OK : FAIL(err, CODE_INVALID, "its mask does not match its rows");
+}
+
+static int check_entry(const struct schema *schema, const Wire__Put__Entry *entry,
+                       struct error *err) {
+    uint64_t bytes;
+    if (entry->hash.len != HASH_BYTES)
+        return FAIL(err, CODE_INVALID, "it has no hash");
+    TRY(schema_sample_bytes(schema, entry->dims, entry->n_dims, &bytes, err));
+    TRY(check_kept(schema, entry, err));
+    return check_meta(entry->meta, err);
+}
+
+static int check_all(const Wire__Put *put, struct schema *schema, struct error *err) {
+    for (size_t i = 0; i < put->n_fields; i++) {
+        const Wire__Field *field = put->fields[i];
+        TRY(schema_add(schema, field->name.data, field->name.len, field->dtype, field->rank, err));
+    }
+    for (size_t i = 0; i < put->n_entries; i++) {
+        struct key key = {put->entries[i]->key.data, put->entries[i]->key.len};
+        TRY(key_check(put->key_kind, key, err));
+        if (put->mode != WIRE__PUT__MODE__REMOVE && check_entry(schema, put->entries[i], err)) {
+            error_prefix(err, "cannot store sample %s", key_phrase(put->key_kind, key).text);
+            return CODE_INVALID;
+        }
+    }
+    return CODE_OK;
+}
+
+int put_check(const Wire__Put *put, struct schema **schema, struct error *err) {
+    if ((unsigned)put->mode > WIRE__PUT__MODE__REMOVE)
+        return FAIL(err, CODE_PROTOCOL, "this latentd does not know write mode %d", (int)put->mode);
+    if (put->n_entries == 0 || put->n_entries > MAX_SAMPLES_PER_PUT)
+        return FAIL(err, CODE_INVALID, "one call writes 1 to %d samples, not %zu",
+                    MAX_SAMPLES_PER_PUT, put->n_entries);
+    if (put->n_fields > MAX_FIELDS || (put->n_fields == 0 && put->mode != WIRE__PUT__MODE__REMOVE))
+        return FAIL(err, CODE_INVALID, "a sample has 1 to %d fields, not %zu", MAX_FIELDS,
+                    put->n_fields);
+    *schema = schema_new(put->key_kind, put->n_fields);
+    return *schema ? check_all(put, *schema, err) : FAIL_MEMORY(err);
+}
+
+/* A claim starts with its key. */
+static int compare_keys(const void *a, const void *b) {
+    return key_compare(*(const struct key *)a, *(const struct key *)b);
+}
+
+static struct claim *find_claim(struct dataset *dataset, struct key key) {
+    struct claim **found = tfind(&key, &dataset->claims, compare_keys);
+    return found ? *found : NULL;
+}
+
+static struct hash change_hash(const struct change *change) {
+    return hash_load(change->entry->hash.data, change->entry->hash.len);
+}
+
+struct decision {
+    struct dataset *dataset;
+    const void *writer;
+    const Wire__Put *put;
+    struct change *changes;
+};
+
+/* Replacing a sample with its own bytes is how damage is mended, so intact is part of "same". */
+static bool replaces_nothing(struct dataset *dataset, const struct change *change,
+                             const Record__Sample *record) {
+    const Wire__Put__Entry *entry = change->entry;
+    return record->n_kept == entry->n_kept &&
+           (!entry->n_kept ||
+            !memcmp(record->kept, entry->kept, entry->n_kept * sizeof(uint64_t))) &&
+           reader_verify(dataset, change_key(change), record, NULL) == CODE_OK;
+}
+
+static int decide_one(struct txn *txn, const struct decision *decision, struct change *change,
+                      struct error *err) {
+    struct dataset *dataset = decision->dataset;
+    struct key key = change_key(change);
+    uint32_t kind = decision->put->key_kind;
+    const struct claim *claim = find_claim(dataset, key);
+    bool removing = change->mode == WIRE__PUT__MODE__REMOVE, exists, same;
+    if (claim) {
+        exists = !claim->removed;
+        same = exists && !removing && hash_equal(claim->hash, change_hash(change));
+        /* Only our own copy is sure to be durable after our flush. */
+        change->needed =
+            !same || claim->writer != decision->writer || change->mode != WIRE__PUT__MODE__ADD;
+        if (!same && claim->writer != decision->writer)
+            return FAIL(err, CODE_CONFLICT,
+                        "another writer is giving key %s of dataset %s other bytes; once it has "
+                        "flushed, `replace` can change them",
+                        key_phrase(kind, key).text, quote(dataset->name).text);
+    } else {
+        Record__Sample *record;
+        TRY(samples_get(txn, dataset_schema(dataset), key, VERSION_DRAFT, &record, err));
+        exists = record != NULL;
+        same = exists && !removing &&
+               hash_equal(hash_load(record->hash.data, record->hash.len), change_hash(change));
+        change->needed = !same || (change->mode == WIRE__PUT__MODE__REPLACE &&
+                                   !replaces_nothing(dataset, change, record));
+        record_free(record);
+    }
+    if (removing && !exists)
+        return FAIL(err, CODE_NOT_FOUND, "dataset %s has no key %s to remove",
+                    quote(dataset->name).text, key_phrase(kind, key).text);
+    if (change->mode == WIRE__PUT__MODE__ADD && exists && !same)
+        return FAIL(err, CODE_CONFLICT,
+                    "dataset %s already has key %s with other bytes or meta; use `replace` to "
+                    "change it",
+                    quote(dataset->name).text, key_phrase(kind, key).text);
+    return CODE_OK;
+}
+
+static int decide_in(struct txn *txn, void *context, struct error *err) {
+    const struct decision *decision = context;
+    for (size_t i = 0; i < decision->put->n_entries; i++)
+        TRY(decide_one(txn, decision, &decision->changes[i], err));
+    return CODE_OK;
+}
+
+static int compare_changes(const void *a, const void *b) {
+    return key_compare(change_key(*(struct change *const *)a),
+                       change_key(*(struct change *const *)b));
+}
+
+static int settle_repeats(const Wire__Put *put, struct change *changes, struct error *err) {
+    struct change **sorted = malloc(put->n_entries * sizeof(struct change *));
+    if (!sorted)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < put->n_entries; i++)
+        sorted[i] = &changes[i];
+    qsort(sorted, put->n_entries, sizeof(struct change *), compare_changes);
+    int code = CODE_OK;
+    for (size_t i = 1; code == CODE_OK && i < put->n_entries; i++) {
+        if (compare_changes(&sorted[i - 1], &sorted[i]) != 0)
+            continue;
+        sorted[i]->needed = false;
+        if (!hash_equal(change_hash(sorted[i - 1]), change_hash(sorted[i])))
+            code = FAIL(err, CODE_CONFLICT, "key %s is given twice in one call, with other bytes",
+                        key_phrase(put->key_kind, change_key(sorted[i])).text);
+    }
+    free(sorted);
+    return code;
+}
+
+int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
+                  struct change *changes, struct error *err) {
+    for (size_t i = 0; i < put->n_entries; i++)
+        changes[i] = (struct change){.entry = put->entries[i], .mode = put->mode};
+    struct decision decision = {dataset, writer, put, changes};
+    TRY(index_read(dataset->index, decide_in, &decision, err));
+    return settle_repeats(put, changes, err);
+}
+
+int claims_take(struct dataset *dataset, const void *writer, struct change *change,
+                struct error *err) {
+    struct key key = change_key(change);
+    struct claim *claim = find_claim(dataset, key);
+    if (!claim) {
+        claim = malloc(sizeof *claim + key.size);
+        if (!claim)
+            return FAIL_MEMORY(err);
+        *claim = (struct claim){.key = {claim->key_bytes, key.size}, .writer = writer};
+        if (key.size)
+            memcpy(claim->key_bytes, key.bytes, key.size);
+        if (!tsearch(claim, &dataset->claims, compare_keys)) {
+            free(claim);
+            return FAIL_MEMORY(err);
+        }
+    }
+    if (claim->writer != writer)
+        claim->writer = NULL;
+    claim->references++;
+    claim->removed = change->mode == WIRE__PUT__MODE__REMOVE;
+    claim->hash = change_hash(change);
+    change->claim = claim;
+    return CODE_OK;
+}
+
+void claims_drop(struct dataset *dataset, struct change *change) {
+    struct claim *claim = change->claim;
+    change->claim = NULL;
+    if (!claim || --claim->references)
+        return;
+    tdelete(claim, &dataset->claims, compare_keys);
+    free(claim);
+}

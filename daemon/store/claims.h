@@ -1,0 +1,31 @@
+/* Deciding what a put does. A key that a writer has accepted but not flushed is *claimed*, so that
+ * conflicts show at once, across writers too. Every call needs the dataset's write lock. */
+#pragma once
+
+#include "daemon/store/dataset.h"
+#include "proto/wire.pb-c.h"
+
+struct claim;
+
+/* One entry of an accepted put. */
+struct change {
+    const Wire__Put__Entry *entry;
+    Wire__Put__Mode mode;
+    bool needed;         /* False if the dataset has it already. */
+    struct claim *claim; /* Set by claims_take(). */
+    size_t first_extent, extent_count;
+};
+
+static inline struct key change_key(const struct change *change) {
+    return (struct key){change->entry->key.data, change->entry->key.len};
+}
+
+/* Checks all that a put says about itself, without the lock. Gives its schema, to free(). */
+int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
+
+/* Fills one change for each entry, or refuses the put. Changes nothing. */
+int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
+                  struct change *changes, struct error *err);
+int claims_take(struct dataset *dataset, const void *writer, struct change *change,
+                struct error *err);
+void claims_drop(struct dataset *dataset, struct change *change);

@@ -1,0 +1,177 @@
+#include "daemon/store/dataset.h"
+
+#include "daemon/store/manifest.h"
+#include "daemon/store/versions.h"
+#include "proto/frame.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const struct key info_key = {(const uint8_t *)"dataset", 7};
+
+static int put_record(struct txn *txn, void *record, struct error *err) {
+    return txn_put(txn, TABLE_INFO, info_key, record, err);
+}
+
+static int put_first_records(struct txn *txn, void *record, struct error *err) {
+    Record__Version draft = RECORD__VERSION__INIT;
+    draft.number = 1;
+    TRY(versions_put_draft(txn, &draft, err));
+    return put_record(txn, record, err);
+}
+
+int dataset_format(int folder, const char *fingerprint, uint32_t creator_uid, struct error *err) {
+    uint8_t id[DATASET_ID_BYTES];
+    TRY(files_random(id, sizeof id, err));
+    Record__Dataset record = RECORD__DATASET__INIT;
+    record.format = STORE_FORMAT;
+    record.id = wire_bytes(id, sizeof id);
+    record.fingerprint = wire_text(fingerprint);
+    record.creator_uid = creator_uid;
+
+    struct index *index;
+    TRY(index_open(folder, &index, err));
+    int code = index_write(index, put_first_records, &record, err);
+    index_close(index);
+    return code == CODE_OK ? files_sync(folder, err) : code;
+}
+
+static int load_schema(struct dataset *dataset, struct error *err) {
+    const Record__Dataset *record = dataset->record;
+    if (record->n_fields == 0)
+        return CODE_OK;
+    dataset->schema = schema_new(record->key_kind, record->n_fields);
+    if (!dataset->schema)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < record->n_fields; i++) {
+        const Record__Field *field = record->fields[i];
+        TRY(schema_add(dataset->schema, field->name.data, field->name.len, field->dtype,
+                       field->rank, err));
+    }
+    return CODE_OK;
+}
+
+/* Numbers continue past every file, even one that a crash left before the index named it. */
+static int note_segment(int folder, const char *name, void *next_segment) {
+    (void)folder;
+    uint32_t *next = next_segment;
+    if (strncmp(name, "segment-", 8) == 0)
+        *next = (uint32_t)max_u64(*next, min_u64(strtoul(name + 8, NULL, 10), MAX_SEGMENTS) + 1);
+    return CODE_OK;
+}
+
+static int load_records(struct txn *txn, void *context, struct error *err) {
+    struct dataset *dataset = context;
+    TRY(txn_get(txn, TABLE_INFO, info_key, &record__dataset__descriptor, &dataset->record, err));
+    if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
+        return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
+    if (dataset->record->format != STORE_FORMAT)
+        return FAIL(err, CODE_PROTOCOL,
+                    "it has format %u, and this latentd reads %d; upgrade latentd",
+                    dataset->record->format, STORE_FORMAT);
+    memcpy(dataset->id, dataset->record->id.data, sizeof dataset->id);
+    memcpy(&dataset->seed, dataset->id, sizeof dataset->seed);
+
+    Record__Version *draft;
+    TRY(versions_get_draft(txn, &draft, err));
+    dataset->next_key = draft->next_key;
+    dataset->next_segment = draft->next_segment;
+    record_free(draft);
+    TRY(files_each(dataset->folder, note_segment, &dataset->next_segment, err));
+    return load_schema(dataset, err);
+}
+
+int dataset_open(int folder, const char *name, struct dataset **out, struct error *err) {
+    struct dataset *dataset = calloc(1, sizeof *dataset);
+    if (!dataset) {
+        close(folder);
+        return FAIL_MEMORY(err);
+    }
+    snprintf(dataset->name, sizeof dataset->name, "%s", name);
+    dataset->folder = folder;
+    dataset->segment_bytes = SEGMENT_BYTES;
+    pthread_mutex_init(&dataset->write_lock, NULL);
+    pthread_mutex_init(&dataset->table_lock, NULL);
+
+    int code = index_open(folder, &dataset->index, err);
+    if (code == CODE_OK)
+        code = index_read(dataset->index, load_records, dataset, err);
+    segments_init(&dataset->segments, folder, dataset->seed);
+    if (code != CODE_OK) {
+        dataset_close(dataset);
+        error_prefix(err, "cannot open dataset %s", quote(name).text);
+        return code;
+    }
+    *out = dataset;
+    return CODE_OK;
+}
+
+void dataset_close(struct dataset *dataset) {
+    struct appender **spares = dataset->spare_appenders.data;
+    for (size_t i = 0; i < BUFFER_COUNT(dataset->spare_appenders, struct appender *); i++)
+        appender_close(spares[i]);
+    buffer_free(&dataset->spare_appenders);
+    manifest_release(dataset->manifest);
+    segments_destroy(&dataset->segments);
+    index_close(dataset->index);
+    record_free(dataset->record);
+    free(dataset->schema);
+    pthread_mutex_destroy(&dataset->write_lock);
+    pthread_mutex_destroy(&dataset->table_lock);
+    close(dataset->folder);
+    free(dataset);
+}
+
+const struct schema *dataset_schema(struct dataset *dataset) {
+    static const struct schema none;
+    const struct schema *schema = dataset->schema;
+    return schema ? schema : &none;
+}
+
+int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct error *err) {
+    Record__Field fields[MAX_FIELDS], *pointers[MAX_FIELDS];
+    for (size_t i = 0; i < schema->field_count; i++) {
+        record__field__init(&fields[i]);
+        fields[i].name = wire_text(schema->fields[i].name);
+        fields[i].dtype = schema->fields[i].dtype;
+        fields[i].rank = schema->fields[i].rank;
+        pointers[i] = &fields[i];
+    }
+    Record__Dataset record = *dataset->record;
+    record.key_kind = schema->key_kind;
+    record.n_fields = schema->field_count;
+    record.fields = pointers;
+    TRY(index_write(dataset->index, put_record, &record, err));
+    dataset->schema = schema;
+    return CODE_OK;
+}
+
+int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err) {
+    struct buffer *spares = &dataset->spare_appenders;
+    int code = CODE_OK;
+    pthread_mutex_lock(&dataset->write_lock);
+    if (spares->size) {
+        spares->size -= sizeof(struct appender *);
+        *out = ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
+    } else if (dataset->next_segment >= MAX_SEGMENTS) {
+        code = FAIL(err, CODE_INVALID, "the dataset has %u segments, the limit; start another",
+                    MAX_SEGMENTS);
+    } else {
+        code = appender_create(dataset->folder, dataset->next_segment++, dataset->seed,
+                               dataset->segment_bytes, out, err);
+    }
+    pthread_mutex_unlock(&dataset->write_lock);
+    return code;
+}
+
+void dataset_return_appender(struct dataset *dataset, struct appender *appender) {
+    enum { MAX_SPARES = 8 };
+    pthread_mutex_lock(&dataset->write_lock);
+    bool kept = appender_has_room(appender) &&
+                BUFFER_COUNT(dataset->spare_appenders, struct appender *) < MAX_SPARES &&
+                buffer_append(&dataset->spare_appenders, &appender, sizeof(struct appender *));
+    pthread_mutex_unlock(&dataset->write_lock);
+    if (!kept)
+        appender_close(appender);
+}

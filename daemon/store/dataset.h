@@ -1,0 +1,51 @@
+/* One open dataset, shared by every client that uses it. The store owns it: see store.h. */
+#pragma once
+
+#include "daemon/store/appender.h"
+#include "daemon/store/index.h"
+#include "daemon/store/schema.h"
+#include "daemon/store/segments.h"
+#include "proto/buffer.h"
+
+#define STORE_FORMAT 1
+
+struct dataset {
+    char name[MAX_DATASET_NAME + 1];
+    uint8_t id[DATASET_ID_BYTES];
+    uint64_t seed;
+    int folder;
+    struct index *index;
+    Record__Dataset *record;       /* As it was when opened; its fields may be out of date. */
+    struct schema *_Atomic schema; /* NULL until the first sample, then fixed. */
+    struct segments segments;
+    _Atomic unsigned writers, streams;
+
+    pthread_mutex_t write_lock; /* Guards the next four. */
+    void *claims;               /* Keys that writers have accepted but not flushed. */
+    int64_t next_key;
+    uint32_t next_segment;
+    struct buffer spare_appenders; /* Left by closed writers, for the next ones to fill. */
+    uint64_t segment_bytes;
+
+    pthread_mutex_t table_lock; /* Held while building a derived table, so that it is built once. */
+    struct manifest *manifest;  /* The last one used. */
+
+    struct store *store; /* The store guards the rest. */
+    unsigned references;
+    uint64_t released_at;
+};
+
+/* Makes an empty dataset in an empty folder. */
+int dataset_format(int folder, const char *fingerprint, uint32_t creator_uid, struct error *err);
+/* Takes over `folder`, even on failure. */
+int dataset_open(int folder, const char *name, struct dataset **out, struct error *err);
+void dataset_close(struct dataset *dataset);
+
+/* Never NULL: a dataset that has had no sample has no fields. */
+const struct schema *dataset_schema(struct dataset *dataset);
+/* Stores the first sample's schema and takes it over on success. Needs the write lock. */
+int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct error *err);
+
+/* Takes a spare appender or starts a segment. Give back only appenders that are synced. */
+int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err);
+void dataset_return_appender(struct dataset *dataset, struct appender *appender);

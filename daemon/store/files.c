@@ -1,0 +1,84 @@
+#include "daemon/store/files.h"
+
+#include "proto/bounds.h"
+#include "proto/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <lmdb.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+struct path files_path(int folder, const char *name) {
+    struct path path;
+    snprintf(path.text, sizeof path.text, "/proc/self/fd/%d%s%s", folder, *name ? "/" : "", name);
+    return path;
+}
+
+int files_open_folder(int parent, const char *name) {
+    return openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+int files_sync(int fd, struct error *err) {
+    return fsync(fd) ? FAIL_ERRNO(err, "cannot sync the store to disk") : CODE_OK;
+}
+
+int files_random(void *bytes, size_t size, struct error *err) {
+    return getentropy(bytes, size) ? FAIL_ERRNO(err, "cannot get random bytes") : CODE_OK;
+}
+
+int files_each(int folder, int (*visit)(int folder, const char *name, void *context), void *context,
+               struct error *err) {
+    DIR *listing = opendir(files_path(folder, "").text);
+    if (!listing)
+        return FAIL_ERRNO(err, "cannot list a folder of the store");
+    int code = CODE_OK;
+    for (struct dirent *entry; code == CODE_OK && (entry = readdir(listing));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            code = visit(folder, entry->d_name, context);
+    closedir(listing);
+    return code;
+}
+
+static int remove_file(int folder, const char *name, void *err) {
+    return unlinkat(folder, name, 0) ? FAIL_ERRNO(err, "cannot delete %s", quote(name).text)
+                                     : CODE_OK;
+}
+
+int files_remove_folder(int parent, const char *name, struct error *err) {
+    int folder = files_open_folder(parent, name);
+    if (folder < 0)
+        return FAIL_ERRNO(err, "cannot open %s", quote(name).text);
+    int code = files_each(folder, remove_file, err, err);
+    close(folder);
+    if (code == CODE_OK && unlinkat(parent, name, AT_REMOVEDIR))
+        return FAIL_ERRNO(err, "cannot delete %s", quote(name).text);
+    return code;
+}
+
+static int add_size(int folder, const char *name, void *total) {
+    struct stat status;
+    if (fstatat(folder, name, &status, 0) == 0)
+        *(uint64_t *)total += (uint64_t)status.st_blocks * 512;
+    return CODE_OK;
+}
+
+uint64_t files_disk_bytes(int folder) {
+    uint64_t total = 0;
+    files_each(folder, add_size, &total, NULL);
+    return total;
+}
+
+void files_explain_write(int folder, int cause, const char *what, struct error *err) {
+    struct statvfs disk;
+    if ((cause == EIO || cause == ENOSPC) && fstatvfs(folder, &disk) == 0 &&
+        disk.f_bavail * disk.f_frsize < 8 * MIB)
+        error_set(err, CODE_IO, "cannot write %s: the store's disk is full; free some space", what);
+    else
+        error_set(err, CODE_IO, "cannot write %s: %s", what, mdb_strerror(cause));
+}

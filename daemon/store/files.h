@@ -1,0 +1,32 @@
+/* File helpers. The store reaches everything through folder descriptors, so that it keeps to its
+ * own files even if its path is renamed, or deleted and made again. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct path {
+    char text[300];
+};
+
+/* A path to `name` in `folder`, for calls that take no descriptor. */
+struct path files_path(int folder, const char *name);
+int files_open_folder(int parent, const char *name);
+int files_sync(int fd, struct error *err);
+int files_random(void *bytes, size_t size, struct error *err);
+
+/* Calls `visit` with each name in a folder, until it returns an error. */
+int files_each(int folder, int (*visit)(int folder, const char *name, void *context), void *context,
+               struct error *err);
+/* Deletes a folder of plain files. */
+int files_remove_folder(int parent, const char *name, struct error *err);
+uint64_t files_disk_bytes(int folder);
+
+/* Reports an errno or LMDB code from writing in `folder`. LMDB calls a full disk EIO, so this
+ * looks at the free space itself. */
+void files_explain_write(int folder, int cause, const char *what, struct error *err);
+#define FAIL_WRITE(err, folder, cause, what) \
+    (files_explain_write(folder, cause, what, err), CODE_IO)

@@ -1,0 +1,191 @@
+#include "daemon/store/manifest.h"
+
+#include "daemon/store/samples.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MANIFEST_LAYOUT 1
+
+/* The table starts with these, and they give the place of everything else. */
+struct counts {
+    uint64_t samples, key_bytes, kept;
+    uint64_t pieces[];
+};
+
+static size_t counts_size(const struct schema *schema) {
+    return sizeof(struct counts) + schema->field_count * sizeof(uint64_t);
+}
+
+static void *take(uint8_t *base, size_t *used, uint64_t count, size_t size) {
+    void *start = base ? base + *used : NULL;
+    *used += round_up(count * size, 64);
+    return start;
+}
+
+/* Points the arrays into the table, if there is one yet, and returns its size. */
+static size_t lay_out(struct manifest *manifest, const struct counts *counts) {
+    const struct schema *schema = manifest->schema;
+    const size_t word = sizeof(uint64_t);
+    uint8_t *base = manifest->table.data;
+    size_t used = round_up(counts_size(schema), 64);
+    manifest->samples = counts->samples;
+    manifest->key_starts = take(base, &used, counts->samples + 1, word);
+    manifest->keys = take(base, &used, counts->key_bytes, 1);
+    manifest->kept_starts = take(base, &used, counts->samples + 1, word);
+    manifest->kept = take(base, &used, counts->kept, word);
+    for (size_t i = 0; i < schema->field_count; i++) {
+        struct column *column = &manifest->columns[i];
+        column->dims = take(base, &used, counts->samples * schema->fields[i].rank, word);
+        column->piece_starts = take(base, &used, counts->samples + 1, word);
+        column->pieces = take(base, &used, counts->pieces[i], sizeof(struct piece));
+    }
+    return used;
+}
+
+/* The index is read twice: once to count, and once, with `writing` set, to fill the table. */
+struct build {
+    struct manifest *manifest;
+    struct counts *counts;
+    struct hash digest;
+    bool writing;
+};
+
+static int add_sample(struct key key, const Record__Sample *record, void *context,
+                      struct error *err) {
+    (void)err;
+    struct build *build = context;
+    struct manifest *manifest = build->manifest;
+    struct counts *counts = build->counts;
+    const struct schema *schema = manifest->schema;
+    const struct extent *extent = sample_extents(record);
+    uint64_t sample = counts->samples++;
+
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        struct column *column = &manifest->columns[i];
+        uint64_t bytes = field_bytes(field, record->dims);
+        for (uint64_t start = 0; start < bytes; start += extent++->length, counts->pieces[i]++)
+            if (build->writing)
+                column->pieces[counts->pieces[i]] = (struct piece){start, *extent};
+        if (!build->writing)
+            continue;
+        column->piece_starts[sample + 1] = counts->pieces[i];
+        for (size_t axis = 0; axis < field->rank; axis++)
+            column->dims[sample * field->rank + axis] = record->dims[field->first_dim + axis];
+    }
+    if (build->writing) {
+        memcpy(manifest->keys + counts->key_bytes, key.bytes, key.size);
+        for (size_t i = 0; i < record->n_kept; i++)
+            manifest->kept[counts->kept + i] = record->kept[i];
+    }
+    counts->key_bytes += key.size + (schema->key_kind == KEY_STRING);
+    counts->kept += record->n_kept;
+    if (build->writing) {
+        manifest->key_starts[sample + 1] = counts->key_bytes;
+        manifest->kept_starts[sample + 1] = counts->kept;
+    }
+    build->digest = hash_add(build->digest, hash_load(record->hash.data, record->hash.len));
+    return CODE_OK;
+}
+
+static int build_table(struct manifest *manifest, struct dataset *dataset,
+                       const Record__Version *version, struct counts *counts, struct error *err) {
+    struct build build = {.manifest = manifest, .counts = counts};
+    TRY(samples_each(dataset, version->number, add_sample, &build, err));
+    if (counts->samples != version->samples ||
+        !hash_equal(build.digest, hash_load(version->digest.data, version->digest.len)))
+        return FAIL(err, CODE_DAMAGED,
+                    "the index lists %" PRIu64 " samples, which do not add up to the digest of the "
+                    "%" PRIu64 " that were committed",
+                    counts->samples, version->samples);
+    TRY(table_create(&manifest->table, dataset, lay_out(manifest, counts), err));
+    lay_out(manifest, counts);
+    build = (struct build){.manifest = manifest, .counts = manifest->table.data, .writing = true};
+    return samples_each(dataset, version->number, add_sample, &build, err);
+}
+
+static int load(struct manifest *manifest, struct dataset *dataset, const Record__Version *version,
+                struct error *err) {
+    struct {
+        char kind[8];
+        uint64_t layout, version, fields;
+        struct hash digest;
+    } inputs = {"samples", MANIFEST_LAYOUT, version->number, manifest->schema->field_count,
+                hash_load(version->digest.data, version->digest.len)};
+    struct hash recipe = hash_bytes(&inputs, sizeof inputs);
+    if (table_open(&manifest->table, dataset, recipe)) {
+        lay_out(manifest, manifest->table.data);
+        return CODE_OK;
+    }
+    struct counts *counts = calloc(1, counts_size(manifest->schema));
+    if (!counts)
+        return FAIL_MEMORY(err);
+    int code = build_table(manifest, dataset, version, counts, err);
+    free(counts);
+    if (code == CODE_OK)
+        table_keep(&manifest->table, dataset, recipe);
+    else
+        error_prefix(err, "cannot read dataset %s", quote(dataset->name).text);
+    return code;
+}
+
+static int make_current(struct dataset *dataset, const Record__Version *version,
+                        struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    struct manifest *last = dataset->manifest;
+    if (last && last->version == version->number && last->schema == schema)
+        return CODE_OK;
+    struct manifest *manifest =
+        calloc(1, sizeof *manifest + schema->field_count * sizeof(struct column));
+    if (!manifest)
+        return FAIL_MEMORY(err);
+    manifest->references = 1;
+    manifest->version = version->number;
+    manifest->schema = schema;
+    int code = load(manifest, dataset, version, err);
+    if (code == CODE_OK)
+        dataset->manifest = manifest;
+    manifest_release(code == CODE_OK ? last : manifest);
+    return code;
+}
+
+int manifest_acquire(struct dataset *dataset, const Record__Version *version, struct manifest **out,
+                     struct error *err) {
+    pthread_mutex_lock(&dataset->table_lock);
+    int code = make_current(dataset, version, err);
+    if (code == CODE_OK) {
+        *out = dataset->manifest;
+        dataset->manifest->references++;
+    }
+    pthread_mutex_unlock(&dataset->table_lock);
+    return code;
+}
+
+void manifest_release(struct manifest *manifest) {
+    if (!manifest || --manifest->references)
+        return;
+    table_close(&manifest->table);
+    free(manifest);
+}
+
+struct key manifest_key(const struct manifest *manifest, uint64_t sample) {
+    uint64_t start = manifest->key_starts[sample], end = manifest->key_starts[sample + 1];
+    return (struct key){manifest->keys + start,
+                        end - start - (manifest->schema->key_kind == KEY_STRING)};
+}
+
+bool manifest_find(const struct manifest *manifest, struct key key, uint64_t *sample) {
+    for (uint64_t low = 0, high = manifest->samples; low < high;) {
+        *sample = low + (high - low) / 2;
+        int order = key_compare(manifest_key(manifest, *sample), key);
+        if (order == 0)
+            return true;
+        if (order < 0)
+            low = *sample + 1;
+        else
+            high = *sample;
+    }
+    return false;
+}

@@ -1,0 +1,66 @@
+/* A version's samples as flat arrays in key order: all that planning needs, without LMDB or any
+ * payload. It is a derived table, so it takes page cache and not the daemon's own memory. */
+#pragma once
+
+#include "daemon/store/table.h"
+
+struct piece {
+    uint64_t start; /* In its sample's field, in bytes. */
+    struct extent extent;
+};
+
+/* One field. An array of starts has an entry for each sample, and one more for the end. */
+struct column {
+    uint64_t *dims; /* `rank` for each sample. */
+    uint64_t *piece_starts;
+    struct piece *pieces;
+};
+
+struct manifest {
+    _Atomic unsigned references;
+    uint64_t version;
+    const struct schema *schema;
+    uint64_t samples;
+    uint64_t *key_starts;
+    uint8_t *keys; /* A key list. */
+    uint64_t *kept_starts;
+    uint64_t *kept; /* As in Record__Sample. */
+    struct table table;
+    struct column columns[];
+};
+
+int manifest_acquire(struct dataset *dataset, const Record__Version *version, struct manifest **out,
+                     struct error *err);
+void manifest_release(struct manifest *manifest);
+
+struct key manifest_key(const struct manifest *manifest, uint64_t sample);
+bool manifest_find(const struct manifest *manifest, struct key key, uint64_t *sample);
+
+static inline const uint64_t *manifest_shape(const struct manifest *manifest, size_t field,
+                                             uint64_t sample) {
+    return manifest->columns[field].dims + sample * manifest->schema->fields[field].rank;
+}
+
+/* The piece that holds byte `offset` of a sample's field. */
+static inline const struct piece *column_piece(const struct column *column, uint64_t sample,
+                                               uint64_t offset) {
+    const struct piece *piece = column->pieces + column->piece_starts[sample];
+    uint64_t count = column->piece_starts[sample + 1] - column->piece_starts[sample];
+    while (count > 1) {
+        uint64_t half = count / 2;
+        piece += piece[half].start <= offset ? half : 0;
+        count -= half;
+    }
+    return piece;
+}
+
+/* As much of `length` bytes from `offset` of a sample's field as lie in one piece. */
+static inline struct extent column_extent(const struct column *column, uint64_t sample,
+                                          uint64_t offset, uint64_t length) {
+    const struct piece *piece = column_piece(column, sample, offset);
+    struct extent extent = piece->extent;
+    uint32_t skipped = (uint32_t)(offset - piece->start);
+    extent.offset += skipped;
+    extent.length = (uint32_t)min_u64(extent.length - skipped, length);
+    return extent;
+}

@@ -1,0 +1,133 @@
+#include "daemon/store/packer.h"
+
+#include <stdlib.h>
+
+#define ALL_OPEN_CHUNKS_BYTES (32 * MIB)
+
+struct open_chunk {
+    struct buffer bytes;
+    uint32_t number; /* Its index in `places`, once it has an extent. */
+};
+
+struct packer {
+    struct dataset *dataset;
+    struct appender *appender;
+    bool synced;
+    size_t chunk_bytes;
+    /* A chunk's place is known only once it is full. Until the sync, an extent's page is the
+     * chunk's index in `places`. */
+    struct buffer extents, places;
+
+    size_t field;
+    uint64_t field_left, row_bytes, extent_left;
+
+    size_t field_count;
+    struct open_chunk chunks[];
+};
+
+int packer_new(struct dataset *dataset, struct packer **out, struct error *err) {
+    size_t fields = dataset_schema(dataset)->field_count;
+    struct packer *packer = calloc(1, sizeof *packer + fields * sizeof *packer->chunks);
+    if (!packer)
+        return FAIL_MEMORY(err);
+    packer->dataset = dataset;
+    packer->field_count = fields;
+    packer->chunk_bytes = CHUNK_BYTES;
+    while (packer->chunk_bytes * fields > ALL_OPEN_CHUNKS_BYTES && packer->chunk_bytes > 128 * KIB)
+        packer->chunk_bytes /= 2;
+    *out = packer;
+    return CODE_OK;
+}
+
+void packer_free(struct packer *packer) {
+    if (!packer)
+        return;
+    if (packer->appender && packer->synced)
+        dataset_return_appender(packer->dataset, packer->appender);
+    else
+        appender_close(packer->appender);
+    for (size_t i = 0; i < packer->field_count; i++)
+        buffer_free(&packer->chunks[i].bytes);
+    buffer_free(&packer->extents);
+    buffer_free(&packer->places);
+    free(packer);
+}
+
+static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct error *err) {
+    if (chunk->bytes.size == 0)
+        return CODE_OK;
+    packer->synced = false;
+    if (packer->appender && !appender_has_room(packer->appender)) {
+        TRY(appender_sync(packer->appender, err));
+        appender_close(packer->appender);
+        packer->appender = NULL;
+    }
+    if (!packer->appender)
+        TRY(dataset_take_appender(packer->dataset, &packer->appender, err));
+    struct extent *place = (struct extent *)packer->places.data + chunk->number;
+    TRY(appender_append(packer->appender, chunk->bytes.data, chunk->bytes.size, place, err));
+    chunk->bytes.size = 0;
+    return CODE_OK;
+}
+
+void packer_begin_field(struct packer *packer, size_t field, uint64_t bytes, uint64_t row_bytes) {
+    packer->field = field;
+    packer->field_left = bytes;
+    packer->row_bytes = row_bytes <= packer->chunk_bytes ? row_bytes : 1;
+}
+
+static int begin_extent(struct packer *packer, struct open_chunk *chunk, struct error *err) {
+    if (packer->chunk_bytes - chunk->bytes.size < packer->row_bytes)
+        TRY(store_chunk(packer, chunk, err));
+    struct extent extent = {0};
+    if (chunk->bytes.size == 0) {
+        chunk->number = (uint32_t)BUFFER_COUNT(packer->places, struct extent);
+        if (!buffer_append(&packer->places, &extent, sizeof extent))
+            return FAIL_MEMORY(err);
+    }
+    uint64_t room = packer->chunk_bytes - chunk->bytes.size;
+    packer->extent_left = min_u64(packer->field_left, room - room % packer->row_bytes);
+    packer->field_left -= packer->extent_left;
+    extent.page = chunk->number;
+    extent.offset = (uint32_t)chunk->bytes.size;
+    extent.length = (uint32_t)packer->extent_left;
+    return buffer_append(&packer->extents, &extent, sizeof extent) ? CODE_OK : FAIL_MEMORY(err);
+}
+
+int packer_write(struct packer *packer, const void *bytes, size_t size, struct error *err) {
+    struct open_chunk *chunk = &packer->chunks[packer->field];
+    for (const uint8_t *next = bytes; size;) {
+        if (packer->extent_left == 0)
+            TRY(begin_extent(packer, chunk, err));
+        size_t taken = min_u64(size, packer->extent_left);
+        if (!buffer_append(&chunk->bytes, next, taken))
+            return FAIL_MEMORY(err);
+        packer->extent_left -= taken;
+        next += taken;
+        size -= taken;
+    }
+    return CODE_OK;
+}
+
+size_t packer_extent_count(const struct packer *packer) {
+    return BUFFER_COUNT(packer->extents, struct extent);
+}
+
+int packer_sync(struct packer *packer, struct extent **extents, struct error *err) {
+    for (size_t i = 0; i < packer->field_count; i++)
+        TRY(store_chunk(packer, &packer->chunks[i], err));
+    if (packer->appender)
+        TRY(appender_sync(packer->appender, err));
+    packer->synced = true;
+    *extents = packer->extents.data;
+    for (size_t i = 0; i < packer_extent_count(packer); i++) {
+        const struct extent *place = (struct extent *)packer->places.data + (*extents)[i].page;
+        (*extents)[i].segment = place->segment;
+        (*extents)[i].page = place->page;
+    }
+    return CODE_OK;
+}
+
+void packer_reset(struct packer *packer) {
+    packer->extents.size = packer->places.size = 0;
+}

@@ -1,0 +1,221 @@
+/* A record's name is a stem, then its version complemented and big-endian, so that one seek finds
+ * what a version sees. The stem is the integer key, or the string and a 0. LMDB limits names to 511
+ * bytes, so a longer string keeps its start, a 1 and its hash; those that share a start are then
+ * adjacent but unsorted, and a scan sorts them. */
+#include "daemon/store/samples.h"
+
+#include "proto/frame.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define KEY_START 480
+#define VERSION_BYTES sizeof(uint64_t)
+#define LONG_NAME (KEY_START + 1 + HASH_BYTES + VERSION_BYTES)
+
+static struct key make_name(const struct schema *schema, struct key key, uint64_t version,
+                            uint8_t name[LONG_NAME]) {
+    size_t size = min_u64(key.size, KEY_START);
+    if (size)
+        memcpy(name, key.bytes, size);
+    if (schema->key_kind == KEY_STRING)
+        name[size++] = key.size > KEY_START;
+    if (key.size > KEY_START) {
+        struct hash hash = hash_bytes(key.bytes, key.size);
+        memcpy(name + size, hash.bytes, HASH_BYTES);
+        size += HASH_BYTES;
+    }
+    uint64_t suffix = htobe64(~version);
+    memcpy(name + size, &suffix, sizeof suffix);
+    return (struct key){name, size + sizeof suffix};
+}
+
+static struct key name_stem(struct key name) {
+    return (struct key){name.bytes, name.size - min_u64(name.size, VERSION_BYTES)};
+}
+
+static uint64_t name_version(struct key name) {
+    uint64_t suffix = UINT64_MAX;
+    if (name.size >= sizeof suffix)
+        memcpy(&suffix, name.bytes + name.size - sizeof suffix, sizeof suffix);
+    return ~be64toh(suffix);
+}
+
+static struct key name_key(const struct schema *schema, struct key name,
+                           const Record__Sample *record) {
+    if (record && record->long_key.len)
+        return (struct key){record->long_key.data, record->long_key.len};
+    struct key key = name_stem(name);
+    if (schema->key_kind == KEY_STRING && key.size)
+        key.size = min_u64(key.size - 1, KEY_START);
+    return key;
+}
+
+/* Extents must cover each field exactly: readers trust that from here on. */
+static bool is_whole(const struct schema *schema, const Record__Sample *record) {
+    uint64_t total;
+    if (record->hash.len != HASH_BYTES || record->n_kept % 2 ||
+        schema_sample_bytes(schema, record->dims, record->n_dims, &total, NULL) != CODE_OK)
+        return false;
+    size_t next = 0;
+    for (size_t i = 0; i < schema->field_count; i++) {
+        for (uint64_t left = field_bytes(&schema->fields[i], record->dims); left; next++) {
+            if (next == sample_extent_count(record) || sample_extents(record)[next].length > left)
+                return false;
+            left -= sample_extents(record)[next].length;
+        }
+    }
+    return next == sample_extent_count(record);
+}
+
+static int decode(const struct schema *schema, struct raw_entry entry, Record__Sample **record,
+                  struct error *err) {
+    *record = NULL;
+    TRY(entry_decode(entry, &record__sample__descriptor, record, err));
+    if ((*record)->removed || is_whole(schema, *record))
+        return CODE_OK;
+    record_free(*record);
+    *record = NULL;
+    return FAIL(err, CODE_DAMAGED, "a record of the index does not fit the dataset's fields");
+}
+
+int samples_get(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
+                Record__Sample **record, struct error *err) {
+    uint8_t space[LONG_NAME];
+    struct key name = make_name(schema, key, version, space);
+    struct raw_entry entry;
+    *record = NULL;
+    TRY(txn_seek(txn, TABLE_SAMPLES, name, &entry, err));
+    if (!entry.key.bytes || key_compare(name_stem(entry.key), name_stem(name)) != 0)
+        return CODE_OK;
+    TRY(decode(schema, entry, record, err));
+    if ((*record)->removed) {
+        record_free(*record);
+        *record = NULL;
+    }
+    return CODE_OK;
+}
+
+int samples_put(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
+                Record__Sample *record, struct error *err) {
+    uint8_t space[LONG_NAME];
+    record->long_key = wire_bytes(key.bytes, key.size > KEY_START ? key.size : 0);
+    return txn_put(txn, TABLE_SAMPLES, make_name(schema, key, version, space), &record->base, err);
+}
+
+struct scan {
+    const struct schema *schema;
+    uint64_t version;
+    sample_visitor *visit;
+    void *context;
+    struct buffer held; /* Records whose long keys share a start. */
+};
+
+static struct key held_key(const void *held) {
+    const Record__Sample *record = *(Record__Sample *const *)held;
+    return (struct key){record->long_key.data, record->long_key.len};
+}
+
+static int compare_held(const void *a, const void *b) {
+    return key_compare(held_key(a), held_key(b));
+}
+
+/* Visits the held records if `code` is CODE_OK, and frees them either way. */
+static int release_held(struct scan *scan, int code, struct error *err) {
+    Record__Sample **held = scan->held.data;
+    size_t count = BUFFER_COUNT(scan->held, Record__Sample *);
+    if (count)
+        qsort(held, count, sizeof(Record__Sample *), compare_held);
+    for (size_t i = 0; i < count; i++) {
+        if (code == CODE_OK)
+            code = scan->visit(held_key(&held[i]), held[i], scan->context, err);
+        record_free(held[i]);
+    }
+    scan->held.size = 0;
+    return code;
+}
+
+static int scan_entry(struct scan *scan, struct raw_entry entry, struct error *err) {
+    if (scan->held.size &&
+        (entry.key.size != LONG_NAME ||
+         memcmp(entry.key.bytes, held_key(scan->held.data).bytes, KEY_START) != 0))
+        TRY(release_held(scan, CODE_OK, err));
+    Record__Sample *record;
+    TRY(decode(scan->schema, entry, &record, err));
+    int code = CODE_OK;
+    if (!record->removed && record->long_key.len <= KEY_START)
+        code = scan->visit(name_key(scan->schema, entry.key, record), record, scan->context, err);
+    else if (!record->removed && buffer_append(&scan->held, &record, sizeof(Record__Sample *)))
+        return CODE_OK;
+    else if (!record->removed)
+        code = FAIL_MEMORY(err);
+    record_free(record);
+    return code;
+}
+
+static int scan_in(struct txn *txn, void *context, struct error *err) {
+    struct scan *scan = context;
+    struct raw_entry entry;
+    struct key seen = {0};
+    int code = txn_seek(txn, TABLE_SAMPLES, (struct key){0}, &entry, err);
+    while (code == CODE_OK && entry.key.bytes) {
+        if (name_version(entry.key) <= scan->version &&
+            key_compare(name_stem(entry.key), seen) != 0) {
+            seen = name_stem(entry.key);
+            code = scan_entry(scan, entry, err);
+        }
+        if (code == CODE_OK)
+            code = txn_next(txn, TABLE_SAMPLES, &entry, err);
+    }
+    return release_held(scan, code, err);
+}
+
+int samples_each(struct dataset *dataset, uint64_t version, sample_visitor *visit, void *context,
+                 struct error *err) {
+    struct scan scan = {dataset_schema(dataset), version, visit, context, {0}};
+    int code = index_read(dataset->index, scan_in, &scan, err);
+    buffer_free(&scan.held);
+    return code;
+}
+
+struct step {
+    struct dataset *dataset;
+    struct bookmark *bookmark;
+    Record__Sample **record;
+};
+
+static struct key bookmark_name(const struct bookmark *bookmark) {
+    return (struct key){bookmark->name, bookmark->size};
+}
+
+static int step_in(struct txn *txn, void *context, struct error *err) {
+    const struct step *step = context;
+    struct raw_entry entry;
+    TRY(txn_seek(txn, TABLE_SAMPLES, bookmark_name(step->bookmark), &entry, err));
+    if (entry.key.bytes && key_compare(entry.key, bookmark_name(step->bookmark)) == 0)
+        TRY(txn_next(txn, TABLE_SAMPLES, &entry, err));
+    if (!entry.key.bytes)
+        return CODE_END;
+    if (entry.key.size > LONG_NAME || key_compare(entry.key, bookmark_name(step->bookmark)) <= 0)
+        return FAIL(err, CODE_DAMAGED, "the index is out of order");
+    step->bookmark->size = entry.key.size;
+    memcpy(step->bookmark->name, entry.key.bytes, entry.key.size);
+    return decode(dataset_schema(step->dataset), entry, step->record, err);
+}
+
+int samples_next(struct dataset *dataset, struct bookmark *bookmark, Record__Sample **record,
+                 struct error *err) {
+    struct step step = {dataset, bookmark, record};
+    *record = NULL;
+    return index_read(dataset->index, step_in, &step, err);
+}
+
+struct key bookmark_key(const struct bookmark *bookmark, const struct schema *schema,
+                        const Record__Sample *record) {
+    return name_key(schema, bookmark_name(bookmark), record);
+}
+
+uint64_t bookmark_version(const struct bookmark *bookmark) {
+    return name_version(bookmark_name(bookmark));
+}

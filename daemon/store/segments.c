@@ -1,0 +1,178 @@
+#include "daemon/store/segments.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+
+void segments_init(struct segments *segments, int folder, uint64_t seed) {
+    segments->folder = folder;
+    segments->seed = seed;
+    pthread_mutex_init(&segments->lock, NULL);
+}
+
+static struct segment *find(struct segments *segments, uint32_t id) {
+    struct shelf *shelf = segments->shelves[id / SEGMENTS_PER_SHELF];
+    return shelf ? shelf->segments[id % SEGMENTS_PER_SHELF] : NULL;
+}
+
+static void each_mapped(struct segments *segments,
+                        void (*visit)(struct segments *, uint32_t, struct segment *)) {
+    for (uint32_t first = 0; first < MAX_SEGMENTS; first += SEGMENTS_PER_SHELF) {
+        struct shelf *shelf = segments->shelves[first / SEGMENTS_PER_SHELF];
+        for (uint32_t i = 0; shelf && i < SEGMENTS_PER_SHELF; i++)
+            if (shelf->segments[i])
+                visit(segments, first + i, shelf->segments[i]);
+    }
+}
+
+static void unmap(struct segments *segments, uint32_t id, struct segment *segment) {
+    (void)segments, (void)id;
+    munmap((void *)segment->base, SEGMENT_BYTES);
+    free(segment);
+}
+
+void segments_destroy(struct segments *segments) {
+    each_mapped(segments, unmap);
+    for (size_t i = 0; i < COUNT_OF(segments->shelves); i++)
+        free(segments->shelves[i]);
+    pthread_mutex_destroy(&segments->lock);
+}
+
+static void forget_if_changed(struct segments *segments, uint32_t id, struct segment *segment) {
+    struct stat file;
+    if (fstatat(segments->folder, segment_name(id).text, &file, 0) != 0 ||
+        (file.st_mtim.tv_sec == segment->modified.tv_sec &&
+         file.st_mtim.tv_nsec == segment->modified.tv_nsec))
+        return;
+    segment->modified = file.st_mtim;
+    for (size_t i = 0; i < COUNT_OF(segment->checked); i++)
+        segment->checked[i] = 0;
+}
+
+void segments_notice_changes(struct segments *segments) {
+    pthread_mutex_lock(&segments->lock);
+    each_mapped(segments, forget_if_changed);
+    pthread_mutex_unlock(&segments->lock);
+}
+
+static int map_file(int folder, uint32_t id, struct segment *segment, struct error *err) {
+    int fd = openat(folder, segment_name(id).text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && errno == ENOENT)
+        return FAIL(err, CODE_DAMAGED, "%s is missing", segment_name(id).text);
+    if (fd < 0)
+        return FAIL_ERRNO(err, "cannot open %s", segment_name(id).text);
+    struct stat file;
+    void *base =
+        fstat(fd, &file) ? MAP_FAILED : mmap(NULL, SEGMENT_BYTES, PROT_READ, MAP_SHARED, fd, 0);
+    int code =
+        base == MAP_FAILED ? FAIL_ERRNO(err, "cannot map %s", segment_name(id).text) : CODE_OK;
+    close(fd);
+    TRY(code);
+    /* The kernel's own read-ahead would bring in pages that nobody sees arriving, and so checks. */
+    madvise(base, SEGMENT_BYTES, MADV_RANDOM);
+    segment->base = base;
+    segment->modified = file.st_mtim;
+    return CODE_OK;
+}
+
+static int map_locked(struct segments *segments, uint32_t id, struct error *err) {
+    struct shelf *_Atomic *shelf = &segments->shelves[id / SEGMENTS_PER_SHELF];
+    if (find(segments, id))
+        return CODE_OK;
+    if (!*shelf)
+        *shelf = calloc(1, sizeof(struct shelf));
+    struct segment *segment = *shelf ? calloc(1, sizeof *segment) : NULL;
+    if (!segment)
+        return FAIL_MEMORY(err);
+    int code = map_file(segments->folder, id, segment, err);
+    if (code == CODE_OK)
+        (*shelf)->segments[id % SEGMENTS_PER_SHELF] = segment;
+    else
+        free(segment);
+    return code;
+}
+
+static uint64_t page_bit(uint64_t page) {
+    return (uint64_t)1 << (page % 64);
+}
+
+static bool is_checked(struct segment *segment, uint64_t page) {
+    return segment->checked[page / 64] & page_bit(page);
+}
+
+/* Clears the marks of pages that have left memory. This comes before anything reads them in, so a
+ * thread that finds them resident again also finds them unchecked. Returns true if any had left. */
+static bool forget_evicted(struct segment *segment, uint64_t start, uint64_t end,
+                           size_t system_page) {
+    unsigned char resident[CHUNK_BYTES / CHUNK_PAGE + 2];
+    bool known = mincore((void *)(segment->base + start), end - start, resident) == 0, any = false;
+    for (uint64_t i = 0, at = start; at < end; i++, at += system_page) {
+        if (known && (resident[i] & 1))
+            continue;
+        any = true;
+        for (uint64_t page = at / CHUNK_PAGE; page < (at + system_page) / CHUNK_PAGE; page++)
+            segment->checked[page / 64] &= ~page_bit(page);
+    }
+    return any;
+}
+
+static int check_pages(struct segments *segments, struct segment *segment,
+                       const struct extent *extent, uint64_t first, uint64_t end, enum check check,
+                       struct error *err) {
+    const uint8_t *sums = segment->base + extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET;
+    for (uint64_t page = first; page < end; page++) {
+        if (check == CHECK_IF_NEW && is_checked(segment, page))
+            continue;
+        uint64_t in_chunk = page - extent->page - 1, sum;
+        memcpy(&sum, sums + in_chunk * sizeof sum, sizeof sum);
+        if (sum != chunk_page_sum(segment->base + page * CHUNK_PAGE, segments->seed,
+                                  extent->segment, in_chunk)) {
+            segment->checked[page / 64] &= ~page_bit(page);
+            return FAIL(err, CODE_DAMAGED, "%s fails its checksum at byte %llu",
+                        segment_name(extent->segment).text, (unsigned long long)page * CHUNK_PAGE);
+        }
+        segment->checked[page / 64] |= page_bit(page);
+    }
+    return CODE_OK;
+}
+
+int segments_admit(struct segments *segments, const struct extent *extent, enum check check,
+                   struct error *err) {
+    uint64_t offset = extent_file_offset(extent);
+    if (extent->segment >= MAX_SEGMENTS ||
+        !span_fits(extent->offset, extent->length, CHUNK_BYTES) ||
+        !span_fits(offset, extent->length, SEGMENT_BYTES))
+        return FAIL(err, CODE_DAMAGED, "the index points outside a segment");
+    if (!find(segments, extent->segment)) {
+        pthread_mutex_lock(&segments->lock);
+        int code = map_locked(segments, extent->segment, err);
+        pthread_mutex_unlock(&segments->lock);
+        TRY(code);
+    }
+    struct segment *segment = find(segments, extent->segment);
+
+    size_t system_page = (size_t)getpagesize();
+    uint64_t start = offset & ~(system_page - 1), stop = offset + extent->length;
+    void *address = (void *)(segment->base + start);
+    if (forget_evicted(segment, start, stop, system_page))
+        madvise(address, stop - start, MADV_WILLNEED);
+
+    uint64_t first = offset / CHUNK_PAGE, end = (stop + CHUNK_PAGE - 1) / CHUNK_PAGE;
+    while (check == CHECK_IF_NEW && first < end && is_checked(segment, first))
+        first++;
+    if (first == end)
+        return CODE_OK;
+    /* One call instead of a fault per page. Kernels before 5.14 lack it, and rely on the guard. */
+    if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)
+        return FAIL(err, CODE_DAMAGED, "%s is truncated or unreadable at byte %llu",
+                    segment_name(extent->segment).text, (unsigned long long)offset);
+    return check_pages(segments, segment, extent, first, end, check, err);
+}

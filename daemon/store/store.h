@@ -1,0 +1,36 @@
+/* A folder of datasets, held by one daemon. Every call may wait for the disk, from any thread. */
+#pragma once
+
+#include "daemon/store/dataset.h"
+
+struct store;
+
+/* Makes the store if need be, and locks it. Fails with CODE_BUSY if another daemon has it. Starts
+ * no thread, so the process may still fork. */
+int store_open(const char *path, struct store **out, struct error *err);
+/* Every dataset must have been released. */
+void store_close(struct store *store);
+
+const char *store_path(const struct store *store);
+int store_folder(const struct store *store);
+
+/* What a dataset is made with if it does not exist. */
+struct birth {
+    const char *fingerprint;
+    uint32_t creator_uid;
+};
+
+/* Opens a dataset, or makes it if `birth` is not NULL. */
+int store_acquire(struct store *store, const void *name, size_t name_size,
+                  const struct birth *birth, struct dataset **out, struct error *err);
+void store_release(struct dataset *dataset);
+
+/* Fails with CODE_BUSY if the dataset stays in use. */
+int store_remove(struct store *store, const void *name, size_t name_size, struct error *err);
+
+struct dataset_name {
+    char text[MAX_DATASET_NAME + 1];
+};
+
+/* Fills an empty buffer with sorted `struct dataset_name`s. */
+int store_list(struct store *store, struct buffer *names, struct error *err);

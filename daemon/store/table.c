@@ -1,0 +1,126 @@
+#include "daemon/store/table.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define HEADER_BYTES 64 /* A checksum, padded so that the data starts on a cache line. */
+#define TABLES_KEPT 16
+
+static struct path table_name(struct hash recipe) {
+    struct path name;
+    snprintf(name.text, sizeof name.text, "table-%.32s", phrase_hex(recipe.bytes, HASH_BYTES).text);
+    return name;
+}
+
+static uint64_t *header(const struct table *table) {
+    return (uint64_t *)table->data - HEADER_BYTES / sizeof(uint64_t);
+}
+
+static uint64_t checksum(const struct table *table, const struct dataset *dataset,
+                         struct hash recipe) {
+    return hash_checksum(table->data, table->size,
+                         hash_checksum(&recipe, sizeof recipe, dataset->seed));
+}
+
+static bool map(struct table *table, int fd, size_t size, int protection) {
+    uint8_t *base = mmap(NULL, HEADER_BYTES + size, protection, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED)
+        return false;
+    if (table->data)
+        munmap(header(table), HEADER_BYTES + table->size);
+    table->data = base + HEADER_BYTES;
+    table->size = size;
+    return true;
+}
+
+bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe) {
+    *table = (struct table){0};
+    int fd = openat(dataset->folder, table_name(recipe).text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    struct stat file;
+    bool good = fstat(fd, &file) == 0 && file.st_size >= HEADER_BYTES &&
+                map(table, fd, (size_t)file.st_size - HEADER_BYTES, PROT_READ) &&
+                *header(table) == checksum(table, dataset, recipe);
+    if (good)
+        futimens(fd, NULL);
+    else
+        table_close(table);
+    close(fd);
+    return good;
+}
+
+/* Space is reserved first: a store into a hole on a full disk would raise SIGBUS. */
+static bool reserve_and_map(struct table *table, int fd, size_t size) {
+    off_t total = (off_t)(HEADER_BYTES + size);
+    return fd >= 0 && posix_fallocate(fd, 0, total) == 0 && ftruncate(fd, total) == 0 &&
+           map(table, fd, size, PROT_READ | PROT_WRITE);
+}
+
+int table_resize(struct table *table, size_t size, struct error *err) {
+    if (reserve_and_map(table, table->fd, size))
+        return CODE_OK;
+    struct table moved = {.fd = memfd_create("latentd-table", MFD_CLOEXEC)};
+    moved.building = moved.fd >= 0;
+    if (!reserve_and_map(&moved, moved.fd, size)) {
+        table_close(&moved);
+        return FAIL(err, CODE_NO_MEMORY, "neither disk nor memory has room for a table of %s",
+                    phrase_size(size).text);
+    }
+    if (table->data)
+        memcpy(moved.data, table->data, min_u64(size, table->size));
+    table_close(table);
+    *table = moved;
+    return CODE_OK;
+}
+
+int table_create(struct table *table, const struct dataset *dataset, size_t size,
+                 struct error *err) {
+    int fd = openat(dataset->folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    *table = (struct table){.fd = fd, .building = fd >= 0};
+    return table_resize(table, size, err);
+}
+
+struct census {
+    unsigned count;
+    struct path oldest;
+    uint64_t oldest_time;
+};
+
+static int count_table(int folder, const char *name, void *context) {
+    struct census *census = context;
+    struct stat file;
+    if (strncmp(name, "table-", 6) != 0 || fstatat(folder, name, &file, 0) != 0)
+        return CODE_OK;
+    uint64_t used = (uint64_t)file.st_mtim.tv_sec * 1000000000 + (uint64_t)file.st_mtim.tv_nsec;
+    if (census->count++ == 0 || used < census->oldest_time) {
+        census->oldest_time = used;
+        snprintf(census->oldest.text, sizeof census->oldest.text, "%s", name);
+    }
+    return CODE_OK;
+}
+
+void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe) {
+    *header(table) = checksum(table, dataset, recipe);
+    struct path name = table_name(recipe);
+    unlinkat(dataset->folder, name.text, 0);
+    struct census census = {0};
+    files_each(dataset->folder, count_table, &census, NULL);
+    if (linkat(AT_FDCWD, files_path(table->fd, "").text, dataset->folder, name.text,
+               AT_SYMLINK_FOLLOW) == 0 &&
+        census.count >= TABLES_KEPT)
+        unlinkat(dataset->folder, census.oldest.text, 0);
+    close(table->fd);
+    table->building = false;
+}
+
+void table_close(struct table *table) {
+    if (table->data)
+        munmap(header(table), HEADER_BYTES + table->size);
+    if (table->building)
+        close(table->fd);
+    *table = (struct table){0};
+}

@@ -1,0 +1,26 @@
+/* Derived tables: flat files that are computed from a dataset, mapped, and kept for the next
+ * reader. They are a cache. One that is missing or fails its checksum is built again, only the most
+ * recently used are kept, and where the disk has no room they live in memory. */
+#pragma once
+
+#include "daemon/store/dataset.h"
+
+/* All zeros is a closed table. */
+struct table {
+    void *data;
+    size_t size;
+    int fd; /* Only while building. */
+    bool building;
+};
+
+/* `recipe` must be a hash of everything that the content depends on, its layout included. */
+bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe);
+
+/* Starts a table of zeros, to be filled through `data`. Resizing moves it. */
+int table_create(struct table *table, const struct dataset *dataset, size_t size,
+                 struct error *err);
+int table_resize(struct table *table, size_t size, struct error *err);
+/* Ends the building, and keeps the file for later if it can. */
+void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe);
+
+void table_close(struct table *table);

@@ -1,0 +1,339 @@
+#include "daemon/store/writer.h"
+
+#include "daemon/store/draft.h"
+#include "daemon/store/packer.h"
+#include "daemon/store/versions.h"
+#include "proto/frame.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Clients flush well before these; they bound what a faulty one can make us hold. */
+#define MAX_HELD_CHANGES 131072
+#define MAX_HELD_PUT_BYTES (32 * MIB)
+/* Hash and copy in steps that stay in the cache. */
+#define FEED_STEP (128 * KIB)
+
+struct writer {
+    struct dataset *dataset;
+    uint8_t id[WRITER_ID_BYTES];
+    struct packer *packer;
+    struct hasher *hasher;
+    struct error failure;
+
+    struct buffer puts, changes; /* Since the last flush. */
+    uint64_t put_bytes;
+    uint64_t accepted_sequence, stored_sequence;
+
+    /* Payload goes to this field of the first change that is not yet whole. */
+    size_t whole, field;
+    uint64_t field_left, payload_left;
+};
+
+static struct key id_key(const struct writer *writer) {
+    return (struct key){writer->id, sizeof writer->id};
+}
+
+static size_t change_count(const struct writer *writer) {
+    return BUFFER_COUNT(writer->changes, struct change);
+}
+
+static int load_sequence(struct txn *txn, void *context, struct error *err) {
+    struct writer *writer = context;
+    Record__Writer *record;
+    TRY(txn_get(txn, TABLE_WRITERS, id_key(writer), &record__writer__descriptor, &record, err));
+    writer->stored_sequence = record ? record->durable_sequence : 0;
+    record_free(record);
+    return CODE_OK;
+}
+
+int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], struct writer **out,
+                struct writer_state *state, struct error *err) {
+    struct writer *writer = calloc(1, sizeof *writer);
+    if (!writer)
+        return FAIL_MEMORY(err);
+    writer->dataset = dataset;
+    memcpy(writer->id, id, sizeof writer->id);
+    writer->hasher = hasher_new();
+    pthread_mutex_lock(&dataset->write_lock);
+    dataset->writers++;
+    *state = (struct writer_state){.next_key = dataset->next_key};
+    pthread_mutex_unlock(&dataset->write_lock);
+    int code =
+        writer->hasher ? index_read(dataset->index, load_sequence, writer, err) : FAIL_MEMORY(err);
+    if (code != CODE_OK) {
+        writer_close(writer, NULL);
+        return code;
+    }
+    state->durable_sequence = writer->stored_sequence;
+    *out = writer;
+    return CODE_OK;
+}
+
+static void forget_changes(struct writer *writer) {
+    pthread_mutex_lock(&writer->dataset->write_lock);
+    for (size_t i = 0; i < change_count(writer); i++)
+        claims_drop(writer->dataset, (struct change *)writer->changes.data + i);
+    pthread_mutex_unlock(&writer->dataset->write_lock);
+    for (size_t i = 0; i < BUFFER_COUNT(writer->puts, Wire__Put *); i++)
+        frame_free_message(((Wire__Put **)writer->puts.data)[i]);
+    writer->puts.size = writer->changes.size = 0;
+    writer->put_bytes = writer->payload_left = writer->whole = 0;
+    if (writer->packer)
+        packer_reset(writer->packer);
+}
+
+static int check_health(const struct writer *writer, struct error *err) {
+    if (writer->failure.code != CODE_OK && err)
+        *err = writer->failure;
+    return writer->failure.code;
+}
+
+/* Ends a step that wrote its error into `writer->failure`. */
+static int settle(struct writer *writer, int code, struct error *err) {
+    writer->failure.code = code;
+    if (code != CODE_OK)
+        forget_changes(writer);
+    return check_health(writer, err);
+}
+
+struct flush {
+    struct writer *writer;
+    struct extent *extents;
+    bool commit, last;
+    uint64_t version;
+};
+
+static int flush_in(struct txn *txn, void *context, struct error *err) {
+    struct flush *flush = context;
+    struct writer *writer = flush->writer;
+    if (writer->whole) {
+        Record__Writer record = RECORD__WRITER__INIT;
+        record.durable_sequence = writer->stored_sequence;
+        TRY(draft_apply(txn, dataset_schema(writer->dataset), writer->changes.data, writer->whole,
+                        flush->extents, err));
+        TRY(txn_put(txn, TABLE_WRITERS, id_key(writer), &record.base, err));
+    }
+    if (flush->last)
+        TRY(txn_delete(txn, TABLE_WRITERS, id_key(writer), err));
+    return flush->commit ? versions_commit(txn, &flush->version, err) : CODE_OK;
+}
+
+static int flush_whole(struct flush *flush, struct error *err) {
+    struct writer *writer = flush->writer;
+    /* Bytes reach the disk before the index names them. A crash in between wastes space, but
+     * cannot show a torn sample. */
+    if (writer->whole)
+        TRY(packer_sync(writer->packer, &flush->extents, err));
+    if (writer->whole || flush->commit || flush->last)
+        TRY(index_write(writer->dataset->index, flush_in, flush, err));
+    forget_changes(writer);
+    return CODE_OK;
+}
+
+static int check_between_puts(const struct writer *writer, struct error *err) {
+    TRY(check_health(writer, err));
+    return writer->payload_left ? FAIL(err, CODE_PROTOCOL, "the last put still lacks payload")
+                                : CODE_OK;
+}
+
+int writer_flush(struct writer *writer, bool commit, bool last, uint64_t *version,
+                 struct error *err) {
+    TRY(check_between_puts(writer, err));
+    struct flush flush = {.writer = writer, .commit = commit, .last = last};
+    int code = flush_whole(&flush, &writer->failure);
+    *version = flush.version;
+    return settle(writer, code, err);
+}
+
+int writer_close(struct writer *writer, struct error *err) {
+    struct flush flush = {.writer = writer};
+    int code = flush_whole(&flush, err);
+    forget_changes(writer);
+    writer->dataset->writers--;
+    packer_free(writer->packer);
+    hasher_free(writer->hasher);
+    buffer_free(&writer->puts);
+    buffer_free(&writer->changes);
+    free(writer);
+    return code;
+}
+
+static struct change *current(const struct writer *writer) {
+    return (struct change *)writer->changes.data + writer->whole;
+}
+
+static void begin_field(struct writer *writer, const struct schema *schema) {
+    struct change *change = current(writer);
+    const Wire__Put__Entry *entry = change->entry;
+    const struct field *field = &schema->fields[writer->field];
+    writer->field_left = field_bytes(field, entry->dims);
+    if (!change->needed)
+        return;
+    if (writer->field == 0) {
+        change->first_extent = packer_extent_count(writer->packer);
+        hasher_begin_sample(writer->hasher, schema->key_kind, change_key(change), entry->meta.data,
+                            entry->meta.len);
+    }
+    field_begin_hash(field, entry->dims, writer->hasher);
+    packer_begin_field(writer->packer, writer->field, writer->field_left,
+                       writer->field_left / max_u64(field_rows(field, entry->dims), 1));
+}
+
+static int end_sample(struct writer *writer, const struct schema *schema, struct error *err) {
+    struct change *change = current(writer);
+    ProtobufCBinaryData promised = change->entry->hash;
+    if (change->needed &&
+        !hash_equal(hasher_finish(writer->hasher), hash_load(promised.data, promised.len)))
+        return FAIL(err, CODE_DAMAGED, "sample %s changed on its way to the daemon",
+                    key_phrase(schema->key_kind, change_key(change)).text);
+    change->extent_count = packer_extent_count(writer->packer) - change->first_extent;
+    writer->whole++;
+    writer->field = 0;
+    return CODE_OK;
+}
+
+/* Moves past every field that needs no more bytes. */
+static int advance(struct writer *writer, struct error *err) {
+    const struct schema *schema = dataset_schema(writer->dataset);
+    while (writer->field_left == 0) {
+        if (++writer->field == schema->field_count)
+            TRY(end_sample(writer, schema, err));
+        if (writer->whole == change_count(writer)) {
+            writer->stored_sequence = writer->accepted_sequence;
+            break;
+        }
+        begin_field(writer, schema);
+    }
+    return CODE_OK;
+}
+
+static int begin_payload(struct writer *writer, const Wire__Put *put, struct error *err) {
+    const struct schema *schema = dataset_schema(writer->dataset);
+    writer->accepted_sequence = put->sequence;
+    if (!writer->packer)
+        TRY(packer_new(writer->dataset, &writer->packer, err));
+    if (put->mode == WIRE__PUT__MODE__REMOVE) {
+        writer->whole = change_count(writer);
+        writer->stored_sequence = put->sequence;
+        return CODE_OK;
+    }
+    for (size_t i = 0; i < put->n_entries; i++)
+        for (size_t field = 0; field < schema->field_count; field++)
+            writer->payload_left += field_bytes(&schema->fields[field], put->entries[i]->dims);
+    writer->field = 0;
+    begin_field(writer, schema);
+    return advance(writer, err);
+}
+
+/* Takes over `*offered` if it becomes the dataset's schema. */
+static int decide(struct writer *writer, const Wire__Put *put, struct schema **offered,
+                  struct change *changes, struct writer_state *state, struct error *err) {
+    struct dataset *dataset = writer->dataset;
+    const struct schema *schema = dataset_schema(dataset);
+    if (put->automatic_keys && schema->key_kind == KEY_STRING)
+        return FAIL(err, CODE_INVALID, "dataset %s has string keys, so each sample needs its key",
+                    quote(dataset->name).text);
+    if (put->automatic_keys && dataset->writers > 1)
+        return FAIL(err, CODE_CONFLICT,
+                    "automatic keys need the only writer, and dataset %s has %u; give each sample "
+                    "its key",
+                    quote(dataset->name).text, dataset->writers);
+    if (put->mode == WIRE__PUT__MODE__REMOVE)
+        TRY(schema_check_key_kind(schema, put->key_kind, err));
+    else if (schema->field_count)
+        TRY(schema_match(schema, *offered, err));
+    state->stale_keys = put->automatic_keys && put->key_kind == KEY_INTEGER &&
+                        key_decode_integer(put->entries[0]->key.data) != dataset->next_key;
+    if (state->stale_keys)
+        return CODE_OK;
+    TRY(claims_decide(dataset, writer, put, changes, err));
+    if (schema->field_count == 0) {
+        TRY(dataset_set_schema(dataset, *offered, err));
+        *offered = NULL;
+    }
+    state->unchanged = true;
+    for (size_t i = 0; i < put->n_entries; i++)
+        state->unchanged &= !changes[i].needed;
+    return CODE_OK;
+}
+
+static int take_claims(struct writer *writer, const Wire__Put *put, struct change *changes,
+                       struct error *err) {
+    struct dataset *dataset = writer->dataset;
+    writer->changes.size += put->n_entries * sizeof *changes;
+    for (size_t i = 0; i < put->n_entries; i++) {
+        if (changes[i].needed)
+            TRY(claims_take(dataset, writer, &changes[i], err));
+        if (put->key_kind == KEY_INTEGER)
+            dataset->next_key = key_after(dataset->next_key, change_key(&changes[i]));
+    }
+    return CODE_OK;
+}
+
+static int accept_checked(struct writer *writer, Wire__Put **owned, struct schema **offered,
+                          struct writer_state *state, struct error *err) {
+    const Wire__Put *put = *owned;
+    if (!buffer_reserve(&writer->changes, put->n_entries * sizeof(struct change)) ||
+        !buffer_reserve(&writer->puts, sizeof(Wire__Put *)))
+        return FAIL_MEMORY(err);
+    struct change *changes = (struct change *)writer->changes.data + change_count(writer);
+
+    pthread_mutex_lock(&writer->dataset->write_lock);
+    int code = decide(writer, put, offered, changes, state, err);
+    bool taken = code == CODE_OK && !state->stale_keys && !state->unchanged;
+    if (taken)
+        code = take_claims(writer, put, changes, &writer->failure);
+    state->next_key = writer->dataset->next_key;
+    pthread_mutex_unlock(&writer->dataset->write_lock);
+    if (!taken)
+        return code;
+
+    buffer_append(&writer->puts, owned, sizeof(Wire__Put *));
+    *owned = NULL;
+    writer->put_bytes += wire__put__get_packed_size(put);
+    return settle(writer, code == CODE_OK ? begin_payload(writer, put, &writer->failure) : code,
+                  err);
+}
+
+int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *state,
+                  struct error *err) {
+    uint64_t version;
+    *state = (struct writer_state){0};
+    TRY(check_between_puts(writer, err));
+    if (change_count(writer) >= MAX_HELD_CHANGES || writer->put_bytes >= MAX_HELD_PUT_BYTES)
+        TRY(writer_flush(writer, false, false, &version, err));
+    struct schema *offered = NULL;
+    int code = put_check(*put, &offered, err);
+    if (code == CODE_OK)
+        code = accept_checked(writer, put, &offered, state, err);
+    free(offered);
+    return code;
+}
+
+int writer_expects(const struct writer *writer, uint64_t size, struct error *err) {
+    TRY(check_health(writer, err));
+    return size <= writer->payload_left
+               ? CODE_OK
+               : FAIL(err, CODE_PROTOCOL, "there is more payload than the put's shapes need");
+}
+
+static int feed(struct writer *writer, const uint8_t *bytes, size_t size, struct error *err) {
+    while (size) {
+        size_t taken = min_u64(min_u64(size, writer->field_left), FEED_STEP);
+        if (current(writer)->needed) {
+            TRY(packer_write(writer->packer, bytes, taken, err));
+            hasher_update(writer->hasher, bytes, taken);
+        }
+        bytes += taken;
+        size -= taken;
+        writer->field_left -= taken;
+        writer->payload_left -= taken;
+        TRY(advance(writer, err));
+    }
+    return CODE_OK;
+}
+
+void writer_feed(struct writer *writer, const void *bytes, size_t size) {
+    settle(writer, feed(writer, bytes, size, &writer->failure), NULL);
+}
