@@ -1,0 +1,39 @@
+# The plan links nothing, which keeps it free of I/O.
+plan = declare_dependency(
+  link_with: static_library('plan', ['plan/order.c', 'plan/permutation.c'], include_directories: root),
+  include_directories: root,
+)
+
+subdir('store')
+
+stream = declare_dependency(
+  link_with: static_library(
+    'stream',
+    [
+      'stream/convert.c', 'stream/eligible.c', 'stream/gather.c', 'stream/gather_avx2.c',
+      'stream/pump.c', 'stream/rows_fill.c', 'stream/rows_open.c', 'stream/shared.c',
+      'stream/subset.c',
+    ],
+    dependencies: [plan, store],
+  ),
+  dependencies: [plan, store],
+)
+
+program_folder = get_option('bindir')
+if for_wheel
+  python = import('python').find_installation(pure: false)
+  program_folder = python.get_install_dir() / 'latentd' / 'bin'
+endif
+
+daemon = executable(
+  'latentd',
+  [
+    'server/connection.c', 'server/flags.c', 'server/handle_inspect.c', 'server/handle_read.c',
+    'server/handle_stream.c', 'server/handle_write.c', 'server/jobs.c', 'server/listener.c',
+    'server/log.c', 'server/main.c', 'server/report_dataset.c', 'server/report_status.c',
+    'server/report_verify.c', 'server/server.c', 'server/session.c', 'server/view.c',
+  ],
+  dependencies: [stream, libraries['libuv']],
+  install: true,
+  install_dir: program_folder,
+)

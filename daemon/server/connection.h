@@ -1,0 +1,21 @@
+/* The loop's side of one client: it reads a frame, hands it to a job, and reads the next only when
+ * the reply has left. So a client that stops reading or writing costs one frame, and no time. */
+#pragma once
+
+#include "daemon/server/jobs.h"
+#include "daemon/server/session.h"
+
+struct connection;
+
+struct connections {
+    uv_loop_t *loop;
+    struct jobs *jobs;
+    struct service *service;
+    void (*on_none_left)(struct connections *connections);
+    struct connection *first;
+    unsigned count;
+};
+
+/* Takes over the socket, even on failure. */
+void connection_open(struct connections *connections, int socket);
+void connections_close_all(struct connections *connections);

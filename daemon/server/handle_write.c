@@ -1,0 +1,121 @@
+#include "daemon/server/handlers.h"
+#include "daemon/server/log.h"
+#include "daemon/server/view.h"
+#include "daemon/store/fingerprint.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LARGEST_RING (64 * MIB)
+#define SMALLEST_RING (256 * KIB)
+
+static int reply_state(struct session *session, const struct writer_state *state, uint64_t version,
+                       struct error *err) {
+    Wire__WriterState message = WIRE__WRITER_STATE__INIT;
+    message.dataset_id = wire_bytes(session->role.dataset->id, DATASET_ID_BYTES);
+    message.durable_sequence = state->durable_sequence;
+    message.next_key = state->next_key;
+    message.version = version;
+    message.stale_keys = state->stale_keys;
+    message.unchanged = state->unchanged;
+    return session_reply(session, &WIRE_REPLY(WRITER, writer, &message), err);
+}
+
+static int make_ring(struct session *session, uint64_t at_least, struct error *err) {
+    struct budget *budget = &session->service->budget;
+    uint64_t size = LARGEST_RING;
+    while (size > SMALLEST_RING && size / 2 >= at_least && size > budget_free(budget) / 8)
+        size /= 2;
+    return shared_create(&session->ring, budget, size, "a writer", err);
+}
+
+static int become_writer(struct session *session, const Wire__OpenWriter *request,
+                         const char *fingerprint, struct error *err) {
+    struct birth birth = {fingerprint, session->peer.uid};
+    struct role role = {.writes = true};
+    memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
+    TRY(fingerprint_check(fingerprint, err));
+    TRY(make_ring(session, request->min_ring_bytes, err));
+    int code = store_acquire(session->service->store, request->name.data, request->name.len,
+                             request->dataset_id.len ? NULL : &birth, &role.dataset, err);
+    if (code == CODE_OK)
+        code = view_check_id(role.dataset, request->dataset_id, err);
+    if (code == CODE_OK)
+        code = fingerprint_match(role.dataset, fingerprint, err);
+    if (code == CODE_OK)
+        code = session_set_role(session, &role, err);
+    if (code != CODE_OK) {
+        store_release(role.dataset);
+        shared_destroy(&session->ring);
+    }
+    return code;
+}
+
+int handle_open_writer(struct session *session, const Wire__OpenWriter *request,
+                       struct error *err) {
+    TRY(session_check_no_role(session, err));
+    if (request->writer_id.len != WRITER_ID_BYTES)
+        return FAIL(err, CODE_PROTOCOL, "a writer's id has %d bytes", WRITER_ID_BYTES);
+    char *fingerprint = wire_copy_text(request->fingerprint);
+    int code = fingerprint ? become_writer(session, request, fingerprint, err) : FAIL_MEMORY(err);
+    free(fingerprint);
+    TRY(code);
+    struct writer_state state;
+    TRY(writer_open(session->role.dataset, session->role.writer_id, &session->writer, &state, err));
+    session_attach(session, session->ring.fd);
+    return reply_state(session, &state, 0, err);
+}
+
+static int check_payload(const struct session *session, const Wire__Payload *payload,
+                         struct error *err) {
+    if (!session->writer)
+        return FAIL(err, CODE_PROTOCOL, "this connection has no writer");
+    if (!span_fits(payload->offset, payload->length, session->ring.size))
+        return FAIL(err, CODE_PROTOCOL, "the payload lies outside the ring");
+    return CODE_OK;
+}
+
+/* The reply goes first, so that the client prepares its next samples while these are stored. */
+static int reply_then_store(struct session *session, const struct writer_state *state,
+                            const Wire__Payload *payload, struct error *err) {
+    TRY(writer_expects(session->writer, payload->length, err));
+    TRY(reply_state(session, state, 0, err));
+    writer_feed(session->writer, session->ring.base + payload->offset, payload->length);
+    session->bytes_written += payload->length;
+    return CODE_OK;
+}
+
+int handle_put(struct session *session, Wire__Put **request, struct error *err) {
+    Wire__Payload payload = WIRE__PAYLOAD__INIT;
+    if ((*request)->payload)
+        payload = *(*request)->payload;
+    TRY(check_payload(session, &payload, err));
+    struct writer_state state;
+    TRY(writer_accept(session->writer, request, &state, err));
+    if (state.stale_keys || state.unchanged)
+        return reply_state(session, &state, 0, err);
+    return reply_then_store(session, &state, &payload, err);
+}
+
+int handle_put_more(struct session *session, const Wire__Payload *request, struct error *err) {
+    TRY(check_payload(session, request, err));
+    return reply_then_store(session, &(struct writer_state){0}, request, err);
+}
+
+int handle_flush(struct session *session, const Wire__Flush *request, struct error *err) {
+    uint64_t version;
+    TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
+    TRY(writer_flush(session->writer, request->commit, request->last, &version, err));
+    if (request->commit)
+        log_line("pid %d committed version %" PRIu64 " of %s", (int)session->peer.pid, version,
+                 quote(session->role.dataset->name).text);
+    return reply_state(session, &(struct writer_state){0}, version, err);
+}
+
+int handle_remove(struct session *session, const Wire__Remove *request, struct error *err) {
+    TRY(store_remove(session->service->store, request->name.data, request->name.len, err));
+    log_line("pid %d removed %s", (int)session->peer.pid,
+             quote_bytes(request->name.data, request->name.len).text);
+    return CODE_OK;
+}

@@ -1,0 +1,23 @@
+/* One function for each request. */
+#pragma once
+
+#include "daemon/server/session.h"
+
+/* handle_read.c */
+int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err);
+int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err);
+int handle_read_sample(struct session *session, const Wire__ReadSample *request, struct error *err);
+
+/* handle_write.c */
+int handle_open_writer(struct session *session, const Wire__OpenWriter *request, struct error *err);
+int handle_put(struct session *session, Wire__Put **request, struct error *err);
+int handle_put_more(struct session *session, const Wire__Payload *request, struct error *err);
+int handle_flush(struct session *session, const Wire__Flush *request, struct error *err);
+int handle_remove(struct session *session, const Wire__Remove *request, struct error *err);
+
+/* handle_stream.c */
+int handle_open_stream(struct session *session, Wire__OpenStream *request, struct error *err);
+int handle_seek(struct session *session, const Wire__Seek *request, struct error *err);
+
+/* handle_inspect.c */
+int handle_inspect(struct session *session, const Wire__Inspect *request, struct error *err);

@@ -1,0 +1,20 @@
+/* The JSON that `latentctl --json` prints. docs/latentctl.md lists its keys; only add to them. */
+#pragma once
+
+#include "daemon/server/session.h"
+
+#include <jansson.h>
+
+/* Each may set `*out` to a new value, which is the caller's to free even on failure. */
+int report_status(struct service *service, json_t **out, struct error *err);
+int report_list(struct store *store, json_t **out, struct error *err);
+int report_show(struct dataset *dataset, json_t **out, struct error *err);
+int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
+                  struct error *err);
+
+/* Bytes that are not UTF-8 are escaped. */
+json_t *report_text(const void *bytes, size_t size);
+
+static inline json_int_t report_count(uint64_t count) {
+    return (json_int_t)min_u64(count, INT64_MAX);
+}

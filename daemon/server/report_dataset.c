@@ -1,0 +1,132 @@
+#include "daemon/server/report.h"
+#include "daemon/store/versions.h"
+#include "proto/dtype.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define VERSIONS_SHOWN 1000
+
+json_t *report_text(const void *bytes, size_t size) {
+    if (text_is_utf8(bytes, size))
+        return json_stringn(size ? bytes : "", size);
+    char *escaped = malloc(4 * size + 5);
+    if (!escaped)
+        return NULL;
+    text_escape(escaped, 4 * size + 5, bytes, size);
+    json_t *text = json_string(escaped);
+    free(escaped);
+    return text;
+}
+
+static json_t *version_json(const Record__Version *version) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < version->n_bytes; i++)
+        bytes += version->bytes[i];
+    struct hash digest = hash_load(version->digest.data, version->digest.len);
+    return json_pack("{sI sI sI sI ss sI}", "version", report_count(version->number), "samples",
+                     report_count(version->samples), "rows",
+                     report_count(version_widest(version).rows), "bytes", report_count(bytes),
+                     "digest", phrase_hex(digest.bytes, HASH_BYTES).text, "committed_at",
+                     (json_int_t)version->committed_at);
+}
+
+static json_t *fields_json(const struct schema *schema, const Record__Version *version) {
+    json_t *fields = json_array();
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        json_t *entry = json_pack("{ss ss si sI sI}", "name", field->name, "dtype",
+                                  dtype_name(field->dtype), "rank", (int)field->rank, "rows",
+                                  report_count(i < version->n_rows ? version->rows[i] : 0), "bytes",
+                                  report_count(i < version->n_bytes ? version->bytes[i] : 0));
+        if (json_array_append_new(fields, entry) != 0) {
+            json_decref(fields);
+            return NULL;
+        }
+    }
+    return fields;
+}
+
+struct summary {
+    struct dataset *dataset;
+    json_t *object;
+    json_t *versions; /* NULL unless all is wanted. */
+    size_t seen;
+};
+
+/* Sees the draft first, and then the newest version, whose totals stand for the dataset. */
+static int add_version(const Record__Version *version, void *context, struct error *err) {
+    static const Record__Version none = RECORD__VERSION__INIT;
+    struct summary *summary = context;
+    size_t index = summary->seen++;
+    const Record__Version *shown = index == 0 ? &none : version;
+    int failed = 0;
+    if (index == 0)
+        failed |= json_object_set_new(summary->object, "uncommitted",
+                                      json_integer(report_count(version->changes)));
+    if (index <= 1)
+        failed |= json_object_update_new(summary->object, version_json(shown));
+    if (index <= 1 && summary->versions)
+        failed |= json_object_set_new(summary->object, "fields",
+                                      fields_json(dataset_schema(summary->dataset), shown));
+    if (index >= 1 && summary->versions)
+        failed |= json_array_append_new(summary->versions, version_json(version));
+    if (failed)
+        return FAIL_MEMORY(err);
+    return index < (summary->versions ? VERSIONS_SHOWN : 1) ? CODE_OK : CODE_END;
+}
+
+static int summarise(struct dataset *dataset, json_t *versions, json_t **out, struct error *err) {
+    json_t *object = json_pack("{ss sI si si}", "name", dataset->name, "disk_bytes",
+                               report_count(files_disk_bytes(dataset->folder)), "writers",
+                               (int)dataset->writers, "streams", (int)dataset->streams);
+    struct summary summary = {dataset, object, versions, 0};
+    int code = object ? versions_each(dataset, add_version, &summary, err) : FAIL_MEMORY(err);
+    if (code == CODE_OK)
+        *out = object;
+    else
+        json_decref(object);
+    return code;
+}
+
+int report_show(struct dataset *dataset, json_t **out, struct error *err) {
+    ProtobufCBinaryData text = dataset->record->fingerprint;
+    uint32_t kind = dataset_schema(dataset)->key_kind;
+    json_t *details =
+        json_pack("{ss? so s[]}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
+                  text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(),
+                  "versions");
+    int code = details ? summarise(dataset, json_object_get(details, "versions"), out, err)
+                       : FAIL_MEMORY(err);
+    if (code == CODE_OK && json_object_update(*out, details) != 0)
+        code = FAIL_MEMORY(err);
+    json_decref(details);
+    return code;
+}
+
+/* A dataset that cannot be opened is listed with the reason, and hides none of the others. */
+static int list_one(struct store *store, const char *name, json_t *list, struct error *err) {
+    struct dataset *dataset = NULL;
+    struct error problem;
+    json_t *entry = NULL;
+    int code = store_acquire(store, name, strlen(name), NULL, &dataset, &problem);
+    if (code == CODE_OK)
+        code = summarise(dataset, NULL, &entry, &problem);
+    store_release(dataset);
+    if (code == CODE_NOT_FOUND)
+        return CODE_OK;
+    if (code != CODE_OK)
+        entry = json_pack("{ss so}", "name", name, "error",
+                          report_text(problem.message, strlen(problem.message)));
+    return json_array_append_new(list, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
+}
+
+int report_list(struct store *store, json_t **out, struct error *err) {
+    struct buffer names = {0};
+    *out = json_array();
+    int code = *out ? store_list(store, &names, err) : FAIL_MEMORY(err);
+    for (size_t i = 0; code == CODE_OK && i < BUFFER_COUNT(names, struct dataset_name); i++)
+        code = list_one(store, ((struct dataset_name *)names.data)[i].text, *out, err);
+    buffer_free(&names);
+    return code;
+}

@@ -1,0 +1,125 @@
+/* Verifies every stored sample, of old versions and unpublished ones too, and then that the newest
+ * version's samples add up to its digest. Each record has its own short transaction, so that hours
+ * of checking hold up no writer. */
+#include "daemon/server/report.h"
+#include "daemon/store/reader.h"
+#include "daemon/store/versions.h"
+
+#include <string.h>
+
+#define DAMAGE_LISTED 10000
+
+struct audit {
+    struct dataset *dataset;
+    uint64_t newest;
+    json_t *damaged;
+    uint64_t samples, bytes, damaged_count, replaced_damaged;
+    struct hash digest;
+};
+
+static json_t *key_json(uint32_t kind, struct key key) {
+    if (kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
+        return json_integer(key_decode_integer(key.bytes));
+    return report_text(key.bytes, key.size);
+}
+
+/* True if the newest version, or the one to come, has this very record. */
+static bool is_current(const struct audit *audit, struct key key, const Record__Sample *record) {
+    const uint64_t versions[] = {audit->newest, VERSION_DRAFT};
+    bool current = !record;
+    for (size_t i = 0; !current && i < COUNT_OF(versions); i++) {
+        Record__Sample *seen;
+        int code = reader_find(audit->dataset, dataset_schema(audit->dataset)->key_kind, key,
+                               versions[i], &seen, NULL);
+        current = code == CODE_OK
+                      ? seen->n_extents == record->n_extents &&
+                            (!seen->n_extents || memcmp(seen->extents, record->extents,
+                                                        seen->n_extents * sizeof(uint32_t)) == 0)
+                      : code != CODE_NOT_FOUND;
+        record_free(seen);
+    }
+    return current;
+}
+
+static int note_damage(struct audit *audit, const struct bookmark *bookmark,
+                       const Record__Sample *record, const struct error *problem,
+                       struct error *err) {
+    const struct schema *schema = dataset_schema(audit->dataset);
+    struct key key = bookmark_key(bookmark, schema, record);
+    if (!is_current(audit, key, record)) {
+        audit->replaced_damaged++;
+        return CODE_OK;
+    }
+    if (audit->damaged_count++ >= DAMAGE_LISTED)
+        return CODE_OK;
+    json_t *entry = json_pack("{so sI so}", "key", key_json(schema->key_kind, key), "version",
+                              report_count(bookmark_version(bookmark)), "error",
+                              report_text(problem->message, strlen(problem->message)));
+    return json_array_append_new(audit->damaged, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
+}
+
+static int check_next(struct audit *audit, struct bookmark *bookmark, struct error *err) {
+    const struct schema *schema = dataset_schema(audit->dataset);
+    struct bookmark before = *bookmark;
+    struct error problem = {0};
+    Record__Sample *record;
+    int code = samples_next(audit->dataset, bookmark, &record, &problem);
+    if (code == CODE_OK && !record->removed) {
+        audit->samples++;
+        for (size_t i = 0; i < sample_extent_count(record); i++)
+            audit->bytes += sample_extents(record)[i].length;
+        code =
+            reader_verify(audit->dataset, bookmark_key(bookmark, schema, record), record, &problem);
+    }
+    bool moved =
+        before.size != bookmark->size || memcmp(before.name, bookmark->name, before.size) != 0;
+    if (code == CODE_DAMAGED && moved)
+        code = note_damage(audit, bookmark, record, &problem, err);
+    else if (code != CODE_OK)
+        *err = problem;
+    record_free(record);
+    return code;
+}
+
+static int add_hash(struct key key, const Record__Sample *record, void *context,
+                    struct error *err) {
+    (void)key, (void)err;
+    struct audit *audit = context;
+    audit->digest = hash_add(audit->digest, hash_load(record->hash.data, record->hash.len));
+    return CODE_OK;
+}
+
+static int run_audit(struct audit *audit, const Record__Version *newest,
+                     const _Atomic bool *cancelled, json_t **out, struct error *err) {
+    struct bookmark bookmark = {0};
+    int code = CODE_OK;
+    while (code == CODE_OK)
+        code = *cancelled ? FAIL(err, CODE_INTERRUPTED, "the check was stopped")
+                          : check_next(audit, &bookmark, err);
+    if (code != CODE_END)
+        return code;
+    bool adds_up =
+        !newest ||
+        (samples_each(audit->dataset, newest->number, add_hash, audit, NULL) == CODE_OK &&
+         hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
+    *out = json_pack("{ss sb sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
+                     adds_up && audit->damaged_count == 0, "version", report_count(audit->newest),
+                     "samples", report_count(audit->samples), "bytes", report_count(audit->bytes),
+                     "digest_ok", adds_up, "damaged_count", report_count(audit->damaged_count),
+                     "damaged_in_old_versions", report_count(audit->replaced_damaged), "damaged",
+                     audit->damaged);
+    return *out ? CODE_OK : FAIL_MEMORY(err);
+}
+
+int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
+                  struct error *err) {
+    Record__Version *newest;
+    int code = versions_find(dataset, 0, NULL, &newest, err);
+    if (code != CODE_OK && code != CODE_NOT_FOUND)
+        return code;
+    struct audit audit = {dataset, newest ? newest->number : 0, json_array(), 0, 0, 0, 0, {{0}}};
+    code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
+    json_decref(audit.damaged);
+    record_free(newest);
+    return code;
+}

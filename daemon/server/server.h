@@ -1,0 +1,18 @@
+/* The loop: accepts clients until a signal, or idleness, stops it. */
+#pragma once
+
+#include "daemon/server/listener.h"
+#include "daemon/store/store.h"
+
+#define SERVER_LISTENERS 2
+
+struct server_options {
+    uint64_t memory;
+    unsigned threads;
+    uint64_t idle_exit_ms; /* 0 never exits. */
+    const char *socket_path;
+};
+
+/* Returns once every client's work has been flushed. It closes the listeners when it stops. */
+int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
+               const struct server_options *options, struct error *err);

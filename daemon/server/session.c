@@ -1,0 +1,170 @@
+#include "daemon/server/handlers.h"
+#include "daemon/server/log.h"
+
+#include <errno.h>
+#include <malloc.h>
+#include <string.h>
+#include <unistd.h>
+
+void session_init(struct session *session, struct service *service, int socket) {
+    *session =
+        (struct session){.service = service, .socket = socket, .bell = -1, .client_bell = -1};
+    socklen_t size = sizeof session->peer;
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &session->peer, &size);
+    pthread_mutex_lock(&service->lock);
+    session->next = service->sessions;
+    service->sessions = session;
+    pthread_mutex_unlock(&service->lock);
+}
+
+void session_send(struct session *session) {
+    struct buffer *reply = &session->reply;
+    while (session->reply_sent < reply->size) {
+        ssize_t sent = frame_send(session->socket, (uint8_t *)reply->data + session->reply_sent,
+                                  reply->size - session->reply_sent, session->reply_fds,
+                                  session->reply_fd_count);
+        if (sent < 0 && (errno == EAGAIN || errno == EINTR))
+            return;
+        if (sent < 0) {
+            session->hang_up = true;
+            break;
+        }
+        session->reply_sent += (size_t)sent;
+        session->reply_fd_count = 0;
+    }
+    buffer_free(reply);
+    session->reply_sent = 0;
+    if (session->client_bell >= 0)
+        close(session->client_bell);
+    session->client_bell = -1;
+}
+
+int session_reply(struct session *session, const Wire__Reply *reply, struct error *err) {
+    TRY(frame_pack(&reply->base, &session->reply, err));
+    session->replied = true;
+    session_send(session);
+    return CODE_OK;
+}
+
+void session_attach(struct session *session, int fd) {
+    session->reply_fds[session->reply_fd_count++] = fd;
+}
+
+int session_check_no_role(const struct session *session, struct error *err) {
+    if (session->role.dataset || session->ring.base)
+        return FAIL(err, CODE_PROTOCOL, "each writer and stream needs a connection of its own");
+    return CODE_OK;
+}
+
+int session_set_role(struct session *session, const struct role *role, struct error *err) {
+    bool taken = false;
+    pthread_mutex_lock(&session->service->lock);
+    for (const struct session *other = session->service->sessions; other; other = other->next)
+        taken |= role->writes && other->role.writes &&
+                 memcmp(other->role.writer_id, role->writer_id, WRITER_ID_BYTES) == 0;
+    if (!taken)
+        session->role = *role;
+    pthread_mutex_unlock(&session->service->lock);
+    return taken ? FAIL(err, CODE_BUSY, "this writer's last connection is still being closed")
+                 : CODE_OK;
+}
+
+static int handle_hello(struct session *session, const Wire__Hello *request, struct error *err) {
+    if (request->oldest > PROTOCOL_VERSION || request->newest < PROTOCOL_VERSION)
+        return FAIL(err, CODE_PROTOCOL,
+                    "the client speaks protocol %u to %u, and this latentd speaks %d; upgrade the "
+                    "older of the two",
+                    request->oldest, request->newest, PROTOCOL_VERSION);
+    Wire__Hello hello = WIRE__HELLO__INIT;
+    hello.oldest = hello.newest = PROTOCOL_VERSION;
+    session->greeted = true;
+    return session_reply(session, &WIRE_REPLY(HELLO, hello, &hello), err);
+}
+
+static int dispatch(struct session *session, Wire__Request *request, struct error *err) {
+    if (request->body_case == WIRE__REQUEST__BODY_HELLO)
+        return handle_hello(session, request->hello, err);
+    if (!session->greeted)
+        return FAIL(err, CODE_PROTOCOL, "the first request must be Hello");
+    switch (request->body_case) {
+    case WIRE__REQUEST__BODY_INSPECT:
+        return handle_inspect(session, request->inspect, err);
+    case WIRE__REQUEST__BODY_REMOVE:
+        return handle_remove(session, request->remove, err);
+    case WIRE__REQUEST__BODY_DESCRIBE:
+        return handle_describe(session, request->describe, err);
+    case WIRE__REQUEST__BODY_LIST_KEYS:
+        return handle_list_keys(session, request->list_keys, err);
+    case WIRE__REQUEST__BODY_READ_SAMPLE:
+        return handle_read_sample(session, request->read_sample, err);
+    case WIRE__REQUEST__BODY_OPEN_WRITER:
+        return handle_open_writer(session, request->open_writer, err);
+    case WIRE__REQUEST__BODY_PUT:
+        return handle_put(session, &request->put, err);
+    case WIRE__REQUEST__BODY_PUT_MORE:
+        return handle_put_more(session, request->put_more, err);
+    case WIRE__REQUEST__BODY_FLUSH:
+        return handle_flush(session, request->flush, err);
+    case WIRE__REQUEST__BODY_OPEN_STREAM:
+        return handle_open_stream(session, request->open_stream, err);
+    case WIRE__REQUEST__BODY_SEEK:
+        return handle_seek(session, request->seek, err);
+    default:
+        return FAIL(err, CODE_PROTOCOL, "this latentd does not know the request; upgrade it");
+    }
+}
+
+void session_handle(struct session *session, const void *frame, size_t size) {
+    struct error err = {0};
+    session->replied = false;
+    Wire__Request *request = frame_unpack(&wire__request__descriptor, frame, size);
+    int code = request ? dispatch(session, request, &err)
+                       : FAIL(&err, CODE_PROTOCOL, "the request is not a valid message");
+    frame_free_message(request);
+    if (code == CODE_IO || code == CODE_DAMAGED)
+        log_line("pid %d: %s", (int)session->peer.pid, err.message);
+    if (session->replied)
+        return;
+    Wire__Reply reply = WIRE__REPLY__INIT;
+    reply.code = (uint32_t)code;
+    reply.message = wire_text(code == CODE_OK ? NULL : err.message);
+    session->reply_fd_count = 0;
+    if (session_reply(session, &reply, NULL) != CODE_OK)
+        session->hang_up = true;
+}
+
+void session_end(struct session *session) {
+    struct service *service = session->service;
+    struct error err;
+    /* The writer's id stays listed until its last flush is over, so that it cannot reconnect early.
+     */
+    if (session->writer && writer_close(session->writer, &err) != CODE_OK)
+        log_line("pid %d left, and its last samples could not be flushed: %s",
+                 (int)session->peer.pid, err.message);
+    shared_destroy(&session->ring);
+
+    pthread_mutex_lock(&service->lock);
+    struct session **link = &service->sessions;
+    while (*link != session)
+        link = &(*link)->next;
+    *link = session->next;
+    pthread_mutex_unlock(&service->lock);
+
+    if (session->role.stream) {
+        stream_close(session->role.stream);
+        session->role.dataset->streams--;
+    }
+    store_release(session->role.dataset);
+#ifdef __GLIBC__
+    if (session->role.dataset)
+        malloc_trim(0);
+#endif
+}
+
+void session_destroy(struct session *session) {
+    const int fds[] = {session->socket, session->bell, session->client_bell};
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
+    buffer_free(&session->reply);
+}

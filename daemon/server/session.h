@@ -1,0 +1,73 @@
+/* What one connection holds and asks for. A session is used by one job at a time, and by the loop
+ * only between its jobs. */
+#pragma once
+
+#include "daemon/store/store.h"
+#include "daemon/store/writer.h"
+#include "daemon/stream/pump.h"
+#include "proto/frame.h"
+
+#include <sys/socket.h>
+
+/* What all sessions share. */
+struct service {
+    struct store *store;
+    struct pump *pump;
+    struct budget budget;
+    unsigned threads;
+    const char *socket_path;
+    uint64_t started_at;
+
+    /* Guards the list, and each session's `role`. Never held while waiting for the disk. */
+    pthread_mutex_t lock;
+    struct session *sessions;
+};
+
+/* What `status` shows of a session that holds a writer or a stream. */
+struct role {
+    struct dataset *dataset;
+    uint64_t version;
+    struct stream *stream;
+    uint32_t data_rank, data_size;
+    uint8_t writer_id[WRITER_ID_BYTES];
+    bool writes;
+};
+
+struct session {
+    struct service *service;
+    struct session *next;
+    int socket;
+    struct ucred peer;
+    bool greeted;
+    _Atomic bool cancelled; /* Nobody wants the reply any more. */
+
+    struct role role;
+    struct writer *writer;
+    struct shared ring; /* Of a writer, or for reading samples. */
+    _Atomic uint64_t bytes_written;
+    int bell, client_bell;
+
+    /* The reply, or as much of it as the socket has not taken. */
+    bool replied, hang_up;
+    struct buffer reply;
+    size_t reply_sent;
+    int reply_fds[FRAME_MAX_FDS];
+    size_t reply_fd_count;
+};
+
+void session_init(struct session *session, struct service *service, int socket);
+/* Answers one request. May wait for the disk. */
+void session_handle(struct session *session, const void *frame, size_t size);
+/* Lets go of all but the descriptors. May wait for the disk. */
+void session_end(struct session *session);
+void session_destroy(struct session *session);
+
+/* Sends as much of the reply as the socket takes now. Sets `hang_up` if the client is gone. */
+void session_send(struct session *session);
+
+/* For the handlers. One that returns without replying gets an empty reply, or its error. */
+int session_reply(struct session *session, const Wire__Reply *reply, struct error *err);
+void session_attach(struct session *session, int fd);
+int session_check_no_role(const struct session *session, struct error *err);
+/* Takes over the role's dataset. Fails if another session still has its writer id. */
+int session_set_role(struct session *session, const struct role *role, struct error *err);

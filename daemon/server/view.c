@@ -1,0 +1,53 @@
+#include "daemon/server/view.h"
+
+#include "daemon/store/versions.h"
+#include "proto/frame.h"
+
+#include <string.h>
+
+int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err) {
+    if (id.len && (id.len != sizeof dataset->id || memcmp(id.data, dataset->id, id.len) != 0))
+        return FAIL(err, CODE_NOT_FOUND,
+                    "dataset %s was removed and made again since it was opened; open it again",
+                    quote(dataset->name).text);
+    return CODE_OK;
+}
+
+int view_open(struct view *view, struct store *store, const Wire__DatasetRef *reference,
+              struct error *err) {
+    *view = (struct view){0};
+    if (!reference)
+        return FAIL(err, CODE_PROTOCOL, "the request names no dataset");
+    TRY(store_acquire(store, reference->name.data, reference->name.len, NULL, &view->dataset, err));
+    TRY(view_check_id(view->dataset, reference->id, err));
+    struct hash digest = hash_load(reference->digest.data, reference->digest.len);
+    return versions_find(view->dataset, reference->version, reference->digest.len ? &digest : NULL,
+                         &view->version, err);
+}
+
+void view_close(struct view *view) {
+    record_free(view->version);
+    store_release(view->dataset);
+    *view = (struct view){0};
+}
+
+void view_describe(const struct view *view, struct description *description) {
+    const struct schema *schema = dataset_schema(view->dataset);
+    Wire__Dataset *message = &description->message;
+    wire__dataset__init(message);
+    description->digest = hash_load(view->version->digest.data, view->version->digest.len);
+    message->id = wire_bytes(view->dataset->id, sizeof view->dataset->id);
+    message->version = view->version->number;
+    message->digest = wire_bytes(&description->digest, sizeof description->digest);
+    message->samples = view->version->samples;
+    message->rows = version_widest(view->version).rows;
+    message->key_kind = schema->key_kind;
+    message->fingerprint = view->dataset->record->fingerprint;
+    message->n_fields = schema->field_count;
+    message->fields = description->pointers;
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        description->fields[i] = wire_field(field->name, field->dtype, field->rank);
+        description->pointers[i] = &description->fields[i];
+    }
+}

@@ -1,0 +1,27 @@
+/* The version of a dataset that a request refers to, and its description on the wire. */
+#pragma once
+
+#include "daemon/store/store.h"
+#include "proto/wire.pb-c.h"
+
+/* All zeros is none. Close a view even if opening it fails. */
+struct view {
+    struct dataset *dataset;
+    Record__Version *version;
+};
+
+int view_open(struct view *view, struct store *store, const Wire__DatasetRef *reference,
+              struct error *err);
+void view_close(struct view *view);
+
+/* Fails if `id` is set and is that of an earlier dataset with this name. */
+int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err);
+
+/* It borrows from the view. */
+struct description {
+    Wire__Dataset message;
+    struct hash digest;
+    Wire__Field fields[MAX_FIELDS], *pointers[MAX_FIELDS];
+};
+
+void view_describe(const struct view *view, struct description *description);

@@ -1,0 +1,15 @@
+/* Portable conversion between floating-point dtypes, rounding to nearest even as PyTorch does. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Equal dtypes, of any kind, copy. */
+struct cast {
+    uint32_t from, to;
+};
+
+/* Any floating-point dtype converts to these: all but the 8-bit ones. */
+bool convert_can_make(uint32_t dtype);
+void convert(struct cast cast, void *out, const void *in, size_t count);

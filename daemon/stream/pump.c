@@ -1,0 +1,340 @@
+/* One lock guards all scheduling; a worker holds it for well under a microsecond between parts that
+ * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch. */
+#include "daemon/stream/pump.h"
+
+#include "proto/bounds.h"
+#include "proto/clock.h"
+#include "proto/frame.h"
+#include "proto/ring.h"
+#include "proto/text.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FEWEST_SLOTS 2
+#define USUAL_SLOTS 6
+#define SMALL_BATCH_RING (32 * MIB) /* Small batches get more slots, to wake the daemon less. */
+#define RATE_PERIOD (2 * SECOND)
+
+struct filling {
+    unsigned slot;
+    unsigned parts_left;
+    uint64_t epoch, step;
+    bool failed;
+};
+
+struct reading {
+    uint64_t time, batches;
+};
+
+struct stream {
+    struct pump *pump;
+    struct stream *next;
+    struct source *source;
+    struct shared ring;
+    struct ring_header *header;
+    unsigned slot_count;
+    int bell;
+
+    bool flowing;
+    unsigned workers;
+    uint32_t slots_filling, slots_populated; /* A bit for each. */
+    uint64_t next_ticket, next_epoch, next_step;
+    struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
+    struct {
+        uint64_t ticket;
+        bool busy;
+    } parts[SOURCE_MAX_PARTS];
+    struct reading older, newer;
+};
+
+struct pump {
+    pthread_mutex_t lock;
+    pthread_cond_t work, quiet;
+    struct stream *streams; /* The one served last is at the end. */
+    bool stopping;
+    unsigned thread_count;
+    pthread_t threads[];
+};
+
+static uint32_t bit(unsigned slot) {
+    return (uint32_t)1 << slot;
+}
+
+static bool find_free_slot(const struct stream *stream, unsigned *slot) {
+    for (*slot = 0; *slot < stream->slot_count; ++*slot)
+        if (!(stream->slots_filling & bit(*slot)) && stream->header->slots[*slot].ticket == 0)
+            return true;
+    return false;
+}
+
+static bool begin_batch(struct stream *stream) {
+    unsigned slot;
+    if (!find_free_slot(stream, &slot)) {
+        stream->header->daemon_sleeps = 1;
+        if (!find_free_slot(stream, &slot))
+            return false;
+    }
+    stream->slots_filling |= bit(slot);
+    stream->fillings[stream->next_ticket++ % RING_MAX_SLOTS] =
+        (struct filling){slot, stream->source->parts, stream->next_epoch, stream->next_step, false};
+    if (++stream->next_step == stream->source->steps) {
+        stream->next_step = 0;
+        stream->next_epoch++;
+    }
+    return true;
+}
+
+/* The idle part that is furthest behind, if it has a batch to fill. */
+static bool find_part(struct stream *stream, unsigned *part) {
+    bool found = false;
+    for (unsigned i = 0; stream->flowing && i < stream->source->parts; i++) {
+        if (!stream->parts[i].busy &&
+            (!found || stream->parts[i].ticket < stream->parts[*part].ticket)) {
+            *part = i;
+            found = true;
+        }
+    }
+    return found && (stream->parts[*part].ticket < stream->next_ticket || begin_batch(stream));
+}
+
+static struct stream **link_to(struct pump *pump, const struct stream *stream) {
+    struct stream **link = &pump->streams;
+    while (*link != stream)
+        link = &(*link)->next;
+    return link;
+}
+
+static struct stream *take_part(struct pump *pump, unsigned *part) {
+    for (struct stream *stream = pump->streams; stream; stream = stream->next) {
+        if (!find_part(stream, part))
+            continue;
+        stream->parts[*part].busy = true;
+        stream->workers++;
+        *link_to(pump, stream) = stream->next;
+        stream->next = NULL;
+        *link_to(pump, NULL) = stream;
+        return stream;
+    }
+    return NULL;
+}
+
+static void take_reading(struct stream *stream, uint64_t now) {
+    if (now - stream->newer.time < RATE_PERIOD)
+        return;
+    stream->older = stream->newer;
+    stream->newer = (struct reading){now, stream->header->batches};
+}
+
+/* Returns true if the client needs to be woken. */
+static bool publish(struct stream *stream, const struct filling *filling, uint64_t ticket) {
+    struct ring_slot *slot = &stream->header->slots[filling->slot];
+    struct slice slice = stream->source->slice(stream->source, filling->step);
+    slot->epoch = filling->epoch;
+    slot->step = filling->step;
+    slot->rows = slice.slots;
+    slot->valid = slice.valid;
+    slot->global_valid = slice.global_valid;
+    if (!filling->failed)
+        stream->header->errors[filling->slot].code = CODE_OK;
+    slot->ticket = ticket;
+    stream->slots_filling &= ~bit(filling->slot);
+    take_reading(stream, clock_now());
+    return atomic_exchange(&stream->header->client_sleeps, 0);
+}
+
+/* Called and returns with the lock held. */
+static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
+    struct source *source = stream->source;
+    uint64_t ticket = stream->parts[part].ticket;
+    struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
+    uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
+    bool fresh = !(stream->slots_populated & bit(task.slot));
+    struct error err;
+
+    pthread_mutex_unlock(&pump->lock);
+    if (fresh)
+        shared_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
+                        source->slot_bytes / source->parts);
+    int code = task.failed ? CODE_OK
+                           : source->fill(source, part, task.epoch, task.step,
+                                          stream->ring.base + offset, &err);
+    pthread_mutex_lock(&pump->lock);
+
+    if (code != CODE_OK && !filling->failed) {
+        filling->failed = true;
+        stream->header->errors[task.slot] = err;
+    }
+    stream->parts[part].ticket++;
+    stream->parts[part].busy = false;
+    if (--filling->parts_left == 0) {
+        stream->slots_populated |= bit(task.slot);
+        if (publish(stream, filling, ticket)) {
+            pthread_mutex_unlock(&pump->lock);
+            frame_send(stream->bell, "", 1, NULL, 0);
+            pthread_mutex_lock(&pump->lock);
+        }
+    }
+    if (--stream->workers == 0 && !stream->flowing)
+        pthread_cond_broadcast(&pump->quiet);
+}
+
+static void *work(void *context) {
+    struct pump *pump = context;
+    pthread_setname_np(pthread_self(), "latentd-fill");
+    /* A batch thread that wakes does not take the core from the trainer that woke it. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    pthread_mutex_lock(&pump->lock);
+    while (!pump->stopping) {
+        unsigned part = 0, other = 0;
+        struct stream *stream = take_part(pump, &part);
+        if (!stream) {
+            pthread_cond_wait(&pump->work, &pump->lock);
+            continue;
+        }
+        if (pump->streams != stream || find_part(stream, &other))
+            pthread_cond_signal(&pump->work);
+        fill_part(pump, stream, part);
+    }
+    pthread_mutex_unlock(&pump->lock);
+    return NULL;
+}
+
+int pump_start(unsigned threads, struct pump **out, struct error *err) {
+    struct pump *pump = calloc(1, sizeof *pump + threads * sizeof(pthread_t));
+    if (!pump)
+        return FAIL_MEMORY(err);
+    pthread_mutex_init(&pump->lock, NULL);
+    pthread_cond_init(&pump->work, NULL);
+    pthread_cond_init(&pump->quiet, NULL);
+    for (; pump->thread_count < threads; pump->thread_count++) {
+        if (pthread_create(&pump->threads[pump->thread_count], NULL, work, pump) != 0) {
+            pump_stop(pump);
+            return FAIL(err, CODE_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
+        }
+    }
+    *out = pump;
+    return CODE_OK;
+}
+
+void pump_stop(struct pump *pump) {
+    if (!pump)
+        return;
+    pthread_mutex_lock(&pump->lock);
+    pump->stopping = true;
+    pthread_cond_broadcast(&pump->work);
+    pthread_mutex_unlock(&pump->lock);
+    for (unsigned i = 0; i < pump->thread_count; i++)
+        pthread_join(pump->threads[i], NULL);
+    pthread_cond_destroy(&pump->work);
+    pthread_cond_destroy(&pump->quiet);
+    pthread_mutex_destroy(&pump->lock);
+    free(pump);
+}
+
+void pump_wake(struct pump *pump) {
+    /* Passing through the lock orders this after any worker that is about to wait. */
+    pthread_mutex_lock(&pump->lock);
+    pthread_mutex_unlock(&pump->lock);
+    pthread_cond_signal(&pump->work);
+}
+
+/* Takes at most an eighth of what is free, unless that would leave the trainer short. */
+static unsigned choose_slots(uint64_t slot_bytes, uint64_t free_bytes) {
+    uint64_t wanted = min_u64(max_u64(SMALL_BATCH_RING / slot_bytes, USUAL_SLOTS), RING_MAX_SLOTS);
+    uint64_t fit = (free_bytes - min_u64(free_bytes, RING_HEADER_BYTES)) / slot_bytes;
+    return (unsigned)max_u64(min_u64(wanted, max_u64(fit / 8, min_u64(fit / 2, 4))), FEWEST_SLOTS);
+}
+
+int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
+                struct stream **out, struct error *err) {
+    unsigned slots = choose_slots(source->slot_bytes, budget_free(budget));
+    char purpose[96];
+    snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " rows, %.16s each,",
+             slots, source->slice(source, 0).slots, phrase_size(source->slot_bytes).text);
+    struct stream *stream = calloc(1, sizeof *stream);
+    int code = stream ? shared_create(&stream->ring, budget,
+                                      RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
+                      : FAIL_MEMORY(err);
+    if (code != CODE_OK) {
+        source->free(source);
+        free(stream);
+        return code;
+    }
+    stream->pump = pump;
+    stream->source = source;
+    stream->header = (struct ring_header *)stream->ring.base;
+    stream->slot_count = slots;
+    stream->bell = bell;
+    stream->next_ticket = 1;
+    stream->older.time = stream->newer.time = clock_now();
+    pthread_mutex_lock(&pump->lock);
+    *link_to(pump, NULL) = stream;
+    pthread_mutex_unlock(&pump->lock);
+    *out = stream;
+    return CODE_OK;
+}
+
+static void pause_locked(struct stream *stream) {
+    stream->flowing = false;
+    while (stream->workers)
+        pthread_cond_wait(&stream->pump->quiet, &stream->pump->lock);
+}
+
+void stream_close(struct stream *stream) {
+    if (!stream)
+        return;
+    pthread_mutex_lock(&stream->pump->lock);
+    pause_locked(stream);
+    *link_to(stream->pump, stream) = stream->next;
+    pthread_mutex_unlock(&stream->pump->lock);
+    stream->source->free(stream->source);
+    shared_destroy(&stream->ring);
+    free(stream);
+}
+
+int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *first_ticket,
+                struct error *err) {
+    if (step >= stream->source->steps)
+        return FAIL(err, CODE_INVALID, "there is no step %" PRIu64 " in an epoch of %" PRIu64, step,
+                    stream->source->steps);
+    pthread_mutex_lock(&stream->pump->lock);
+    pause_locked(stream);
+    stream->slots_filling = 0;
+    stream->next_epoch = epoch;
+    stream->next_step = step;
+    for (unsigned i = 0; i < stream->source->parts; i++)
+        stream->parts[i].ticket = stream->next_ticket;
+    *first_ticket = stream->next_ticket;
+    stream->flowing = true;
+    pthread_cond_signal(&stream->pump->work);
+    pthread_mutex_unlock(&stream->pump->lock);
+    return CODE_OK;
+}
+
+struct stream_report stream_report(struct stream *stream) {
+    const struct ring_header *header = stream->header;
+    struct stream_report report = {
+        .ring_fd = stream->ring.fd,
+        .slots = stream->slot_count,
+        .slot_bytes = stream->source->slot_bytes,
+        .ring_bytes = stream->ring.size,
+        .steps = stream->source->steps,
+        .epoch = header->epoch,
+        .step = header->step,
+        .batches = header->batches,
+        .waited_ns = header->waited_ns,
+    };
+    pthread_mutex_lock(&stream->pump->lock);
+    uint64_t now = clock_now();
+    take_reading(stream, now);
+    struct reading since = stream->older;
+    pthread_mutex_unlock(&stream->pump->lock);
+    report.bytes_per_second = (double)(report.batches - min_u64(since.batches, report.batches)) *
+                              (double)stream->source->batch_bytes * (double)SECOND /
+                              (double)max_u64(now - since.time, 1);
+    return report;
+}
