@@ -1,0 +1,158 @@
+#include "client/cli/render.h"
+
+#include "client/cli/grid.h"
+#include "proto/bounds.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define GRID(rows, ...)                                            \
+    do {                                                           \
+        static const struct grid_column columns[] = {__VA_ARGS__}; \
+        grid_print(rows, columns, COUNT_OF(columns));              \
+    } while (0)
+
+static struct phrase plain(const json_t *object, const char *key) {
+    return grid_plain(json_object_get(object, key), object);
+}
+
+static struct phrase size(const json_t *object, const char *key) {
+    return grid_size(json_object_get(object, key), object);
+}
+
+static long long number(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static struct phrase out_of(const json_t *value, long long total) {
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%lld/%lld", (long long)json_integer_value(value), total);
+    return out;
+}
+
+static struct phrase format_step(const json_t *value, const json_t *row) {
+    return out_of(value, number(row, "steps"));
+}
+
+static struct phrase format_rank(const json_t *value, const json_t *row) {
+    return out_of(value, number(row, "data_size"));
+}
+
+static struct phrase format_rate(const json_t *value, const json_t *row) {
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%.32s/s", grid_size(value, row).text);
+    return out;
+}
+
+static struct phrase format_seconds(const json_t *value, const json_t *row) {
+    (void)row;
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%.2f s", json_number_value(value));
+    return out;
+}
+
+static struct phrase format_time(const json_t *value, const json_t *row) {
+    (void)row;
+    struct phrase out = {"-"};
+    time_t when = json_integer_value(value);
+    struct tm parts;
+    if (localtime_r(&when, &parts))
+        strftime(out.text, sizeof out.text, "%F %T", &parts);
+    return out;
+}
+
+void render_list(const json_t *datasets) {
+    if (json_array_size(datasets) == 0) {
+        puts("No datasets.");
+        return;
+    }
+    GRID(datasets, {"DATASET", "name", grid_plain}, {"VERSION", "version", grid_plain},
+         {"SAMPLES", "samples", grid_plain}, {"ROWS", "rows", grid_plain},
+         {"SIZE", "bytes", grid_size}, {"ON DISK", "disk_bytes", grid_size},
+         {"UNCOMMITTED", "uncommitted", grid_plain});
+    for (size_t i = 0; i < json_array_size(datasets); i++)
+        if (json_object_get(json_array_get(datasets, i), "error"))
+            puts(plain(json_array_get(datasets, i), "error").text);
+}
+
+void render_status(const json_t *status) {
+    const json_t *memory = json_object_get(status, "memory"),
+                 *disk = json_object_get(status, "disk");
+    const json_t *streams = json_object_get(status, "streams"),
+                 *writers = json_object_get(status, "writers");
+    printf("latentd %s, pid %lld, up %.0f s, %lld threads\n", plain(status, "version").text,
+           number(status, "pid"), json_number_value(json_object_get(status, "uptime_seconds")),
+           number(status, "threads"));
+    printf("store    %s\n", plain(status, "store").text);
+    printf("socket   %s\n", plain(status, "socket").text);
+    printf("memory   %s of the %s budget, and %s private\n", size(memory, "used_bytes").text,
+           size(memory, "budget_bytes").text, size(memory, "private_bytes").text);
+    printf("disk     %s in datasets, %s free\n", size(disk, "used_bytes").text,
+           size(disk, "free_bytes").text);
+    printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
+    render_list(json_object_get(status, "datasets"));
+    if (json_array_size(streams)) {
+        putchar('\n');
+        GRID(streams, {"STREAM OF", "dataset", grid_plain}, {"VERSION", "version", grid_plain},
+             {"PID", "pid", grid_plain}, {"RANK", "data_rank", format_rank},
+             {"EPOCH", "epoch", grid_plain}, {"STEP", "step", format_step},
+             {"RATE", "bytes_per_second", format_rate},
+             {"WAITED", "waited_seconds", format_seconds}, {"RING", "ring_bytes", grid_size});
+    }
+    if (json_array_size(writers)) {
+        putchar('\n');
+        GRID(writers, {"WRITER OF", "dataset", grid_plain}, {"PID", "pid", grid_plain},
+             {"WRITTEN", "bytes", grid_size});
+    }
+}
+
+void render_show(const json_t *dataset) {
+    char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
+    printf("dataset      %s\n", plain(dataset, "name").text);
+    printf("version      %lld%s\n", number(dataset, "version"),
+           number(dataset, "version") ? "" : " (nothing is committed yet)");
+    printf("digest       %s\n", plain(dataset, "digest").text);
+    printf("fingerprint  ");
+    grid_print_text(fingerprint ? fingerprint : "none");
+    free(fingerprint);
+    printf("\nkeys         %s\n", plain(dataset, "key_kind").text);
+    printf("samples      %lld, with %lld rows\n", number(dataset, "samples"),
+           number(dataset, "rows"));
+    printf("size         %s, and %s on disk\n", size(dataset, "bytes").text,
+           size(dataset, "disk_bytes").text);
+    printf("uncommitted  %lld\n\n", number(dataset, "uncommitted"));
+    GRID(json_object_get(dataset, "fields"), {"FIELD", "name", grid_plain},
+         {"DTYPE", "dtype", grid_plain}, {"AXES", "rank", grid_plain}, {"ROWS", "rows", grid_plain},
+         {"SIZE", "bytes", grid_size});
+    putchar('\n');
+    GRID(json_object_get(dataset, "versions"), {"VERSION", "version", grid_plain},
+         {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", grid_plain},
+         {"SIZE", "bytes", grid_size}, {"DIGEST", "digest", grid_plain});
+}
+
+void render_verify(const json_t *report) {
+    const json_t *damaged = json_object_get(report, "damaged");
+    long long count = number(report, "damaged_count"),
+              old = number(report, "damaged_in_old_versions");
+    if (count)
+        GRID(damaged, {"DAMAGED KEY", "key", grid_plain}, {"SINCE VERSION", "version", grid_plain},
+             {"CAUSE", "error", grid_plain});
+    if (count > (long long)json_array_size(damaged))
+        printf("... and %lld more\n", count - (long long)json_array_size(damaged));
+    printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
+           size(report, "bytes").text);
+    if (count)
+        printf("%lld damaged. Write them again with `replace`, or remove them.\n", count);
+    else if (!json_is_true(json_object_get(report, "digest_ok")))
+        puts("the index does not add up to the version's digest.");
+    else if (old)
+        printf("the newest version is intact; %lld that only older versions hold are damaged.\n",
+               old);
+    else
+        puts("all intact.");
+}
+
+void render_removed(const json_t *report) {
+    printf("Removed %s.\n", plain(report, "removed").text);
+}

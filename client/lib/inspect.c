@@ -1,0 +1,44 @@
+/* Reports on the daemon and its datasets, and removing one. */
+#include "client/lib/client.h"
+
+static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const char *name,
+                   char **json, struct error *err) {
+    Wire__Inspect request = WIRE__INSPECT__INIT;
+    request.topic = topic;
+    request.name = wire_text(name);
+    Wire__Reply *reply;
+    TRY(client_call(client, &WIRE_REQUEST(INSPECT, inspect, &request), WIRE__REPLY__BODY_JSON,
+                    &reply, err));
+    char *text = wire_copy_text(reply->json);
+    frame_free_message(reply);
+    if (!text)
+        return FAIL_MEMORY(err);
+    *json = text;
+    return CODE_OK;
+}
+
+latentd_status latentd_status_json(latentd_client *client, char **json, latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__STATUS, NULL, json, internal(error));
+}
+
+latentd_status latentd_list_json(latentd_client *client, char **json, latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__LIST, NULL, json, internal(error));
+}
+
+latentd_status latentd_show_json(latentd_client *client, const char *name, char **json,
+                                 latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__SHOW, name, json, internal(error));
+}
+
+latentd_status latentd_verify_json(latentd_client *client, const char *name, char **json,
+                                   latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__VERIFY, name, json, internal(error));
+}
+
+latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
+                                      latentd_error *error) {
+    Wire__Remove request = WIRE__REMOVE__INIT;
+    request.name = wire_text(name);
+    return client_call(client, &WIRE_REQUEST(REMOVE, remove, &request), WIRE__REPLY__BODY__NOT_SET,
+                       NULL, internal(error));
+}

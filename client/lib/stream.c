@@ -1,0 +1,182 @@
+#include "client/lib/stream.h"
+
+#include "proto/clock.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+void feed_close(struct feed *feed) {
+    if (!feed)
+        return;
+    link_hang_up(&feed->link);
+    ring_close(feed->ring);
+    free(feed);
+}
+
+int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err) {
+    Wire__OpenStream request = *stream->request;
+    Wire__DatasetRef dataset = *request.dataset;
+    request.dataset = &dataset;
+    if (pin) {
+        dataset.digest = wire_bytes(&pin->digest, sizeof pin->digest);
+        request.max_steps = request.max_steps ? pin->steps : 0;
+    }
+    struct feed *feed = calloc(1, sizeof *feed);
+    if (!feed)
+        return FAIL_MEMORY(err);
+    Wire__Reply *reply;
+    int code = client_dial(stream->client, &feed->link, err);
+    if (code == CODE_OK)
+        code = link_call(&feed->link, &WIRE_REQUEST(OPEN_STREAM, open_stream, &request),
+                         WIRE__REPLY__BODY_STREAM, &reply, err);
+    if (code == CODE_OK)
+        code = ring_open(&feed->link, reply, &feed->ring, err);
+    if (code == CODE_OK)
+        *out = feed;
+    else
+        feed_close(feed);
+    return code;
+}
+
+void stream_adopt(latentd_stream *stream, struct feed *feed) {
+    const Wire__Stream *plan = ring_plan(feed->ring);
+    feed_close(stream->feed);
+    stream->feed = feed;
+    stream->flowing = false;
+    stream->info.version = stream->request->dataset->version = plan->dataset->version;
+    stream->info.steps = plan->steps;
+    stream->request->max_steps = stream->request->max_steps ? plan->steps : 0;
+    stream->info.eligible = plan->eligible;
+    stream->info.dropped = plan->dropped;
+}
+
+int stream_attach(void *context, struct error *err) {
+    latentd_stream *stream = context;
+    if (stream->feed && link_is_open(&stream->feed->link))
+        return CODE_OK;
+    struct feed *feed;
+    TRY(feed_open(stream, NULL, &feed, err));
+    if (stream->feed &&
+        ring_plan(feed->ring)->order_version != ring_plan(stream->feed->ring)->order_version) {
+        feed_close(feed);
+        return FAIL(err, CODE_PROTOCOL, "the daemon came back with another version of the order");
+    }
+    stream->info.reconnections += stream->feed != NULL;
+    stream_adopt(stream, feed);
+    return CODE_OK;
+}
+
+/* The end of an epoch and the start of the next are one place to the daemon. */
+static Wire__Seek place_of(const latentd_stream *stream, uint64_t epoch, uint64_t step) {
+    Wire__Seek place = WIRE__SEEK__INIT;
+    place.epoch = epoch + step / stream->info.steps;
+    place.step = step % stream->info.steps;
+    return place;
+}
+
+static void show_progress(const latentd_stream *stream) {
+    struct ring_header *header = ring_header(stream->feed->ring);
+    if (!header)
+        return;
+    atomic_store_explicit(&header->epoch, stream->info.epoch, memory_order_relaxed);
+    atomic_store_explicit(&header->step, stream->info.step, memory_order_relaxed);
+    atomic_store_explicit(&header->waited_ns, stream->info.waited_ns, memory_order_relaxed);
+}
+
+static int start_flow(latentd_stream *stream, struct error *err) {
+    if (stream->flowing)
+        return CODE_OK;
+    Wire__Seek place = place_of(stream, stream->info.epoch, stream->info.step);
+    Wire__Reply *reply;
+    TRY(link_call(&stream->feed->link, &WIRE_REQUEST(SEEK, seek, &place),
+                  WIRE__REPLY__BODY_FIRST_TICKET, &reply, err));
+    stream->ticket = reply->first_ticket;
+    stream->flowing = true;
+    frame_free_message(reply);
+    ring_skip_to(stream->feed->ring, stream->ticket);
+    return CODE_OK;
+}
+
+latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t step,
+                            latentd_error *error) {
+    latentd_stream_info *info = &stream->info;
+    if (step > info->steps || epoch >= INT64_MAX)
+        return FAIL(internal(error), CODE_INVALID,
+                    "cannot seek to step %" PRIu64 " of epoch %" PRIu64 ": an epoch has %" PRIu64
+                    " steps, and its number is below 2^63",
+                    step, epoch, info->steps);
+    Wire__Seek from = place_of(stream, info->epoch, info->step), to = place_of(stream, epoch, step);
+    stream->flowing &= from.epoch == to.epoch && from.step == to.step;
+    info->epoch = epoch;
+    info->step = step;
+    show_progress(stream);
+    /* This only gives the daemon a head start. If it is away, latentd_next() waits for it. */
+    int code = start_flow(stream, internal(error));
+    return code == CODE_UNAVAILABLE ? CODE_OK : code;
+}
+
+static int next_once(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
+                     struct error *err) {
+    latentd_stream_info *info = &stream->info;
+    unsigned slot;
+    TRY(stream_attach(stream, err));
+    TRY(start_flow(stream, err));
+    struct ring *ring = stream->feed->ring;
+    int code = ring_await(ring, stream->ticket, timeout_ms, &stream->client->interrupt, &slot,
+                          &info->waited_ns, err);
+    if (code == CODE_UNAVAILABLE)
+        link_close(&stream->feed->link);
+    TRY(code);
+    code = ring_take(ring, slot, batch, info, err);
+    stream->flowing =
+        code == CODE_OK; /* After a failure, the next call has the batch made again. */
+    TRY(code);
+    stream->ticket++;
+    info->step++;
+    atomic_fetch_add_explicit(&ring_header(ring)->batches, 1, memory_order_relaxed);
+    show_progress(stream);
+    return CODE_OK;
+}
+
+latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
+                            latentd_error *error) {
+    struct error *err = internal(error);
+    latentd_stream_info *info = &stream->info;
+    if (info->step == info->steps) {
+        info->epoch++;
+        info->step = 0;
+        show_progress(stream);
+        return FAIL(err, CODE_END, "the epoch is over");
+    }
+    uint64_t deadline =
+        timeout_ms < 0 ? NO_DEADLINE : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
+    for (int left = timeout_ms;;) {
+        int code = next_once(stream, left, batch, err);
+        if (code != CODE_UNAVAILABLE && (code != CODE_TIMEOUT || timeout_ms < 0)) {
+            stream->outage = (struct outage){0};
+            return code;
+        }
+        uint64_t before = clock_now();
+        if (code == CODE_UNAVAILABLE)
+            TRY(client_endure(stream->client, &stream->outage, err));
+        uint64_t now = clock_now();
+        info->waited_ns += now - before;
+        if (now >= deadline)
+            return FAIL(err, CODE_TIMEOUT, "no batch came within %d ms", timeout_ms);
+        if (timeout_ms >= 0)
+            left = (int)((deadline - now + MILLISECOND - 1) / MILLISECOND);
+    }
+}
+
+const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream) {
+    return &stream->info;
+}
+
+void latentd_stream_close(latentd_stream *stream) {
+    if (!stream)
+        return;
+    feed_close(stream->feed);
+    frame_free_message(stream->request);
+    client_release(stream->client);
+    free(stream);
+}

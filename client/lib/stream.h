@@ -1,0 +1,39 @@
+/* A stream is its request and its position. The connection and the ring can be made again from
+ * those at any time, which is all that a restart, a fork or a loaded state needs. */
+#pragma once
+
+#include "client/lib/client.h"
+#include "client/lib/ring.h"
+#include "proto/hash.h"
+
+/* One opening of the stream at the daemon. */
+struct feed {
+    struct link link;
+    struct ring *ring;
+};
+
+struct latentd_stream {
+    latentd_client *client;
+    Wire__OpenStream *request;
+    bool sized_per_rank;
+    struct feed *feed; /* Its link is closed while the daemon is away. */
+    bool flowing;      /* `ticket` is the batch at our position. */
+    uint64_t ticket;
+    struct outage outage;
+    latentd_stream_info info;
+};
+
+/* The data that a saved state ran on. */
+struct pin {
+    struct hash digest;
+    uint64_t steps;
+};
+
+/* Opens the stream's request, on other data if `pin` is not NULL. */
+int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
+void feed_close(struct feed *feed);
+
+/* Makes the stream use this feed and its version from now on. */
+void stream_adopt(latentd_stream *stream, struct feed *feed);
+/* One attempt to give the stream in `context` an open feed, if it has none. */
+int stream_attach(void *context, struct error *err);

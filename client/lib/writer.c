@@ -1,0 +1,330 @@
+/* The ring and the journal together hold every accepted put until a flush makes it durable. Our
+ * mapping outlives the daemon, so after any break the writer connects again and replays the puts
+ * that the index does not have. A put too large for the ring goes through it in pieces, and is
+ * flushed before the call returns, while the caller's memory can still be read again. */
+#include "client/lib/client.h"
+#include "client/lib/parcel.h"
+#include "proto/bounds.h"
+#include "proto/clock.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A writer flushes by itself when its ring is full, or past any of these. */
+#define JOURNAL_BYTES (4 * MIB)
+#define JOURNAL_AGE (10 * SECOND)
+#define PIECE_BYTES (4 * MIB)
+
+struct journal_entry {
+    uint64_t sequence;
+    size_t offset, size; /* Of its frame. 0 bytes once the daemon has refused it. */
+};
+
+struct latentd_writer {
+    latentd_client *client;
+    unsigned generation;
+    char *name, *fingerprint;
+    uint8_t id[WRITER_ID_BYTES], dataset_id[DATASET_ID_BYTES];
+    struct link link;
+    struct mapping ring;
+    uint64_t ring_used;
+    struct buffer frames, journal;
+    uint64_t journal_since;
+    uint64_t sequence, durable_sequence;
+    int64_t next_key;
+};
+
+/* Calls the daemon, and drops the connection after anything but a plain refusal: its side of the
+ * writer may have forgotten what was not flushed. */
+static int call_packed(latentd_writer *writer, const void *frame, size_t size,
+                       Wire__WriterState *state, struct error *err) {
+    Wire__Reply *reply;
+    int code = link_call_packed(&writer->link, frame, size, WIRE__REPLY__BODY_WRITER, &reply, err);
+    if (code != CODE_OK && code != CODE_INVALID && code != CODE_CONFLICT && code != CODE_NOT_FOUND)
+        link_close(&writer->link);
+    TRY(code);
+    *state = *reply->writer;
+    if (state->dataset_id.len == DATASET_ID_BYTES)
+        memcpy(writer->dataset_id, state->dataset_id.data, DATASET_ID_BYTES);
+    frame_free_message(reply);
+    return CODE_OK;
+}
+
+static int call(latentd_writer *writer, const Wire__Request *request, Wire__WriterState *state,
+                struct error *err) {
+    struct buffer frame = {0};
+    int code = frame_pack(&request->base, &frame, err);
+    if (code == CODE_OK)
+        code = call_packed(writer, frame.data, frame.size, state, err);
+    buffer_free(&frame);
+    return code;
+}
+
+static int replay(latentd_writer *writer, struct error *err) {
+    struct journal_entry *entries = writer->journal.data;
+    for (size_t i = 0; i < BUFFER_COUNT(writer->journal, struct journal_entry); i++) {
+        Wire__WriterState state;
+        if (entries[i].sequence <= writer->durable_sequence || entries[i].size == 0)
+            continue;
+        int code = call_packed(writer, (uint8_t *)writer->frames.data + entries[i].offset,
+                               entries[i].size, &state, err);
+        if (code != CODE_OK && link_is_open(&writer->link)) {
+            entries[i].size = 0;
+            error_prefix(err,
+                         "an earlier write was refused when it was sent again after a restart");
+        }
+        TRY(code);
+        writer->next_key = state.next_key;
+    }
+    return CODE_OK;
+}
+
+static int open_and_replay(latentd_writer *writer, struct error *err) {
+    bool again = writer->ring.base != NULL;
+    Wire__OpenWriter request = WIRE__OPEN_WRITER__INIT;
+    request.name = wire_text(writer->name);
+    request.fingerprint = wire_text(writer->fingerprint);
+    request.writer_id = wire_bytes(writer->id, sizeof writer->id);
+    request.dataset_id = wire_bytes(writer->dataset_id, again ? sizeof writer->dataset_id : 0);
+    request.min_ring_bytes = writer->ring_used;
+    Wire__WriterState state;
+    struct mapping ring;
+    TRY(client_dial(writer->client, &writer->link, err));
+    int code = call(writer, &WIRE_REQUEST(OPEN_WRITER, open_writer, &request), &state, err);
+    TRY(code == CODE_BUSY ? CODE_UNAVAILABLE : code);
+    TRY(mapping_open(&ring, link_take_fd(&writer->link), err));
+    if (ring.size < max_u64(writer->ring_used, 2)) {
+        mapping_close(&ring);
+        return FAIL(err, CODE_PROTOCOL, "the daemon's ring is too small");
+    }
+    if (again)
+        memcpy(ring.base, writer->ring.base, writer->ring_used);
+    mapping_close(&writer->ring);
+    writer->ring = ring;
+    writer->durable_sequence = state.durable_sequence;
+    writer->next_key = state.next_key;
+    return replay(writer, err);
+}
+
+static int attach(void *context, struct error *err) {
+    latentd_writer *writer = context;
+    if (writer->generation != process_generation())
+        return FAIL(err, CODE_FORKED,
+                    "this writer belongs to the process that opened it; open "
+                    "another one after fork");
+    if (link_is_open(&writer->link))
+        return CODE_OK;
+    int code = open_and_replay(writer, err);
+    if (code != CODE_OK)
+        link_close(&writer->link);
+    return code;
+}
+
+struct flush {
+    latentd_writer *writer;
+    Wire__Flush request;
+    uint64_t version;
+};
+
+static int flush_once(void *context, struct error *err) {
+    struct flush *flush = context;
+    latentd_writer *writer = flush->writer;
+    Wire__WriterState state;
+    TRY(attach(writer, err));
+    TRY(call(writer, &WIRE_REQUEST(FLUSH, flush, &flush->request), &state, err));
+    writer->ring_used = writer->frames.size = writer->journal.size = 0;
+    flush->version = state.version;
+    return CODE_OK;
+}
+
+static int flush_now(latentd_writer *writer, struct error *err) {
+    return flush_once(&(struct flush){writer, WIRE__FLUSH__INIT, 0}, err);
+}
+
+struct delivery {
+    latentd_writer *writer;
+    struct parcel parcel;
+    bool sealed; /* Its keys are final, because a daemon may have taken it. */
+};
+
+/* Sends the put with the first `length` bytes of its payload. */
+static int send_put(struct delivery *delivery, uint64_t length, Wire__WriterState *state,
+                    struct error *err) {
+    latentd_writer *writer = delivery->writer;
+    struct parcel *parcel = &delivery->parcel;
+    parcel->payload.offset = writer->ring_used;
+    parcel->payload.length = length;
+    parcel_rewind(parcel);
+    parcel_copy(parcel, writer->ring.base + writer->ring_used, length);
+    int code;
+    do {
+        if (!delivery->sealed)
+            TRY(parcel_seal(parcel, writer->next_key, err));
+        code = call(writer, &WIRE_REQUEST(PUT, put, &parcel->put), state, err);
+        if (code == CODE_OK)
+            writer->next_key = state->next_key;
+    } while (code == CODE_OK && state->stale_keys);
+    delivery->sealed = true;
+    parcel->put.automatic_keys = false;
+    return code;
+}
+
+static int send_whole(struct delivery *delivery, struct error *err) {
+    latentd_writer *writer = delivery->writer;
+    struct parcel *parcel = &delivery->parcel;
+    const Wire__Request *request = &WIRE_REQUEST(PUT, put, &parcel->put);
+    /* Once the daemon has accepted it, journalling must not fail. */
+    if (!buffer_reserve(&writer->journal, sizeof(struct journal_entry)) ||
+        !buffer_reserve(&writer->frames, wire__request__get_packed_size(request) + 64))
+        return FAIL_MEMORY(err);
+    Wire__WriterState state;
+    TRY(send_put(delivery, parcel->bytes, &state, err));
+    if (state.unchanged)
+        return CODE_OK;
+    struct journal_entry entry = {parcel->put.sequence, writer->frames.size, 0};
+    TRY(frame_pack(&request->base, &writer->frames, err));
+    entry.size = writer->frames.size - entry.offset;
+    if (writer->journal.size == 0)
+        writer->journal_since = clock_now();
+    buffer_append(&writer->journal, &entry, sizeof entry);
+    writer->ring_used += parcel->bytes;
+    return CODE_OK;
+}
+
+/* Two places take turns: we fill one while the daemon stores the other. */
+static int send_in_pieces(struct delivery *delivery, struct error *err) {
+    latentd_writer *writer = delivery->writer;
+    uint64_t piece = min_u64(PIECE_BYTES, writer->ring.size / 2);
+    Wire__Payload more = WIRE__PAYLOAD__INIT;
+    Wire__WriterState state;
+    TRY(send_put(delivery, piece, &state, err));
+    if (state.unchanged)
+        return CODE_OK;
+    for (uint64_t left = delivery->parcel.bytes - piece; left; left -= more.length) {
+        more.offset = piece - more.offset;
+        more.length = min_u64(left, piece);
+        parcel_copy(&delivery->parcel, writer->ring.base + more.offset, more.length);
+        TRY(call(writer, &WIRE_REQUEST(PUT_MORE, put_more, &more), &state, err));
+    }
+    return flush_now(writer, err);
+}
+
+static int deliver_once(void *context, struct error *err) {
+    struct delivery *delivery = context;
+    latentd_writer *writer = delivery->writer;
+    uint64_t bytes = delivery->parcel.bytes;
+    TRY(attach(writer, err));
+    if (delivery->parcel.put.sequence <= writer->durable_sequence)
+        return CODE_OK;
+    if (writer->journal.size &&
+        (bytes > writer->ring.size - writer->ring_used || writer->frames.size > JOURNAL_BYTES ||
+         clock_now() - writer->journal_since > JOURNAL_AGE))
+        TRY(flush_now(writer, err));
+    return bytes <= writer->ring.size ? send_whole(delivery, err) : send_in_pieces(delivery, err);
+}
+
+/* `code` is what making the parcel gave. */
+static int deliver(struct delivery *delivery, int code, struct error *err) {
+    if (code == CODE_OK && delivery->parcel.put.n_entries) {
+        delivery->parcel.put.sequence = ++delivery->writer->sequence;
+        code = client_persist(delivery->writer->client, deliver_once, delivery, err);
+    }
+    parcel_destroy(&delivery->parcel);
+    return code;
+}
+
+latentd_status latentd_write(latentd_writer *writer, const latentd_samples *samples,
+                             latentd_error *error) {
+    struct error *err = internal(error);
+    latentd_samples given;
+    TRY(public_copy_struct(&given, sizeof given, samples, err));
+    struct delivery delivery = {.writer = writer};
+    return deliver(&delivery, parcel_of_samples(&delivery.parcel, &given, err), err);
+}
+
+latentd_status latentd_remove(latentd_writer *writer, const latentd_keys *keys,
+                              latentd_error *error) {
+    struct error *err = internal(error);
+    struct delivery delivery = {.writer = writer};
+    return deliver(&delivery, parcel_of_removals(&delivery.parcel, keys, err), err);
+}
+
+latentd_status latentd_add(latentd_writer *writer, const latentd_key *key,
+                           const latentd_tensor *fields, size_t field_count, const char *meta,
+                           latentd_error *error) {
+    latentd_column *columns = calloc(field_count + 1, sizeof *columns);
+    if (!columns)
+        return FAIL_MEMORY(internal(error));
+    for (size_t i = 0; i < field_count; i++)
+        columns[i] = (latentd_column){fields[i].name, fields[i].dtype, fields[i].rank,
+                                      fields[i].shape, (const void *const *)&fields[i].data};
+    latentd_keys keys = key ? public_single_key(key) : (latentd_keys){0};
+    latentd_samples samples = {.struct_size = sizeof samples,
+                               .count = 1,
+                               .keys = key ? &keys : NULL,
+                               .columns = columns,
+                               .column_count = field_count,
+                               .metas = &meta};
+    int code = latentd_write(writer, &samples, error);
+    free(columns);
+    return code;
+}
+
+int64_t latentd_writer_next_key(const latentd_writer *writer) {
+    return writer->next_key;
+}
+
+latentd_status latentd_flush(latentd_writer *writer, latentd_error *error) {
+    struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
+    return client_persist(writer->client, flush_once, &flush, internal(error));
+}
+
+latentd_status latentd_commit(latentd_writer *writer, uint64_t *version, latentd_error *error) {
+    struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
+    flush.request.commit = true;
+    TRY(client_persist(writer->client, flush_once, &flush, internal(error)));
+    if (version)
+        *version = flush.version;
+    return CODE_OK;
+}
+
+latentd_status latentd_writer_open(latentd_client *client, const char *name,
+                                   const char *fingerprint, latentd_writer **out,
+                                   latentd_error *error) {
+    struct error *err = internal(error);
+    latentd_writer *writer = calloc(1, sizeof *writer);
+    if (!writer)
+        return FAIL_MEMORY(err);
+    writer->client = client_retain(client);
+    writer->generation = process_generation();
+    writer->name = strdup(name ? name : "");
+    writer->fingerprint = strdup(fingerprint ? fingerprint : "");
+    int code = writer->name && writer->fingerprint ? CODE_OK : FAIL_MEMORY(err);
+    if (code == CODE_OK && getentropy(writer->id, sizeof writer->id) != 0)
+        code = FAIL_ERRNO(err, "cannot get random bytes");
+    if (code == CODE_OK)
+        code = client_persist(client, attach, writer, err);
+    if (code == CODE_OK)
+        *out = writer;
+    else
+        latentd_writer_close(writer);
+    return code;
+}
+
+void latentd_writer_close(latentd_writer *writer) {
+    if (!writer)
+        return;
+    struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
+    flush.request.last = true;
+    if (link_is_open(&writer->link) || writer->journal.size)
+        flush_once(&flush, NULL);
+    link_hang_up(&writer->link);
+    mapping_close(&writer->ring);
+    buffer_free(&writer->frames);
+    buffer_free(&writer->journal);
+    free(writer->name);
+    free(writer->fingerprint);
+    client_release(writer->client);
+    free(writer);
+}

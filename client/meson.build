@@ -1,0 +1,43 @@
+public = include_directories('include')
+client_needs = [proto, libraries['jansson']]
+client_objects = static_library(
+  'client',
+  [
+    'lib/client.c', 'lib/dataset.c', 'lib/inspect.c', 'lib/link.c', 'lib/parcel.c',
+    'lib/process.c', 'lib/public.c', 'lib/ring.c', 'lib/rows.c', 'lib/sample.c', 'lib/spawn.c',
+    'lib/state.c', 'lib/stream.c', 'lib/writer.c',
+  ],
+  include_directories: public,
+  dependencies: client_needs,
+  c_args: cc.get_supported_arguments('-fno-semantic-interposition'),
+)
+client = declare_dependency(link_whole: client_objects, include_directories: public, dependencies: client_needs)
+
+# The client is linked in, so the program runs from wherever it is installed.
+latentctl = executable(
+  'latentctl',
+  ['cli/grid.c', 'cli/main.c', 'cli/render.c'],
+  dependencies: client,
+  install: true,
+  install_dir: program_folder,
+)
+
+if for_wheel
+  subdir('python')
+else
+  liblatentd = shared_library(
+    'latentd',
+    dependencies: client,
+    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'lib/latentd.map', '-Wl,-z,nodelete'],
+    link_depends: 'lib/latentd.map',
+    version: '1.0.0',
+    soversion: 1,
+    install: true,
+  )
+  install_headers('include/latentd.h')
+  import('pkgconfig').generate(
+    name: 'latentd',
+    description: 'Client of the latentd activation and latent cache',
+    libraries: ['-L${libdir}', '-llatentd'],
+  )
+endif

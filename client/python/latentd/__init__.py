@@ -1,0 +1,47 @@
+"""Cache activations and latents once, and stream the same batches to any number of ranks."""
+
+from latentd._batch import Batch
+from latentd._cache import Cache, connect
+from latentd._dataset import Dataset
+from latentd._errors import (
+    BudgetError,
+    BusyError,
+    ConflictError,
+    DamagedError,
+    Error,
+    InvalidError,
+    NotFoundError,
+    ProtocolError,
+    StorageError,
+    TimedOutError,
+    UnavailableError,
+    UsageError,
+)
+from latentd._library import lib as _lib
+from latentd._loader import Loader
+from latentd._mesh import Mesh
+from latentd._writer import Writer
+
+__version__: str = _lib.latentd_version().decode()
+
+__all__ = [
+    "Batch",
+    "BudgetError",
+    "BusyError",
+    "Cache",
+    "ConflictError",
+    "DamagedError",
+    "Dataset",
+    "Error",
+    "InvalidError",
+    "Loader",
+    "Mesh",
+    "NotFoundError",
+    "ProtocolError",
+    "StorageError",
+    "TimedOutError",
+    "UnavailableError",
+    "UsageError",
+    "Writer",
+    "connect",
+]

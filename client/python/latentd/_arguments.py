@@ -1,0 +1,105 @@
+"""Checks users' arguments and makes C values of them. ctypes alone would wrap or cut them silently."""
+
+import ctypes as c
+import json
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from latentd import _library
+from latentd._errors import InvalidError
+
+Key = int | str
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise InvalidError(
+            f"{name} must be an integer from {low} to {high}, not {reprlib.repr(value)}"
+        )
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or math.isnan(value)
+        or value <= 0
+    ):
+        raise InvalidError(
+            f"{name} must be a positive number of seconds, not {reprlib.repr(value)}"
+        )
+    return float(value)
+
+
+def text(name: str, value: Any) -> bytes:
+    if isinstance(value, str) and "\0" not in value:
+        try:
+            return value.encode()
+        except UnicodeEncodeError:
+            pass
+    raise InvalidError(f"{name} must be a string of Unicode without NUL, not {reprlib.repr(value)}")
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """Any iterable as a list, with arrays and tensors turned into plain numbers."""
+    plain = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(plain, str | bytes | Mapping) or not isinstance(plain, Iterable):
+        raise InvalidError(f"{name} must be a list, not {reprlib.repr(values)}")
+    return list(plain)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def json_text(name: str, value: Any) -> bytes:
+    """One spelling for each value, because meta is hashed as text."""
+    try:
+        return json.dumps(
+            value,
+            sort_keys=True,
+            separators=(",", ":"),
+            ensure_ascii=False,
+            allow_nan=False,
+            default=_plain,
+        ).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidError(f"{name} must be JSON data: {error}") from None
+
+
+def array(element: Any, values: list[Any]) -> Any:
+    result = (element * len(values))()
+    result[:] = values
+    return result
+
+
+def key(value: Any) -> _library.Key:
+    if isinstance(value, str):
+        return _library.Key(string=text("a key", value))
+    return _library.Key(integer=_integer_key(value))
+
+
+def _integer_key(value: Any) -> int:
+    return integer("a key that is not a string", value, INT64_MIN)
+
+
+def keys(values: list[Any]) -> _library.Keys:
+    strings = sum(isinstance(value, str) for value in values)
+    if not strings:
+        return _library.Keys(
+            len(values), integers=array(c.c_int64, [_integer_key(v) for v in values])
+        )
+    if strings < len(values):
+        raise InvalidError(f"keys must be all integers or all strings, not {reprlib.repr(values)}")
+    return _library.Keys(len(values), strings=array(c.c_char_p, [text("a key", v) for v in values]))

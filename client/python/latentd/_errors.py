@@ -1,0 +1,71 @@
+"""The exceptions. Each derives from `Error` and from the built-in that fits."""
+
+
+class Error(Exception):
+    """The base of every error that latentd raises."""
+
+    def __str__(self) -> str:
+        # KeyError would show the message's repr.
+        return Exception.__str__(self)
+
+
+class InvalidError(Error, ValueError):
+    """An argument or setting cannot work."""
+
+
+class ConflictError(Error, ValueError):
+    """Something disagrees with what is stored, what was saved, or another rank."""
+
+
+class NotFoundError(Error, KeyError, ValueError):
+    """There is no such dataset, version, field or key."""
+
+
+class BudgetError(Error, MemoryError, ValueError):
+    """The request is beyond the daemon's memory budget, or memory ran out."""
+
+
+class StorageError(Error, OSError):
+    """The disk or the system failed."""
+
+
+class DamagedError(StorageError):
+    """Stored bytes fail their checksum."""
+
+
+class BusyError(Error, OSError):
+    """The dataset is in use, or the daemon has no room for another connection."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """No daemon listens."""
+
+
+class TimedOutError(Error, TimeoutError):
+    """The daemon, or another rank, stayed away too long."""
+
+
+class ProtocolError(Error, OSError):
+    """Daemon, client, store or state are too far apart in version."""
+
+
+class UsageError(Error, RuntimeError, ValueError):
+    """An object was used after it was closed, or where it cannot work."""
+
+
+END = 1
+INTERRUPTED = 11
+BY_STATUS: dict[int, type[Error]] = {
+    2: InvalidError,
+    3: NotFoundError,
+    4: ConflictError,
+    5: BudgetError,
+    6: BudgetError,
+    7: StorageError,
+    8: DamagedError,
+    9: UnavailableError,
+    10: TimedOutError,
+    12: BusyError,
+    13: ProtocolError,
+    14: UsageError,
+}

@@ -1,0 +1,125 @@
+"""Lets ranks compare notes through torch.distributed's key-value store.
+
+A collective would hang on a rank that never comes, and under NCCL would start CUDA. Here each rank
+posts a note, and the first rank reads them all and posts the outcome. Whoever runs out of time
+posts an outcome too; the first one posted stands, so all ranks return or raise alike.
+"""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from latentd import _errors, _mesh
+
+Notes = dict[int, Any]
+_LINGER = 2.0
+_rounds: collections.Counter[str] = collections.Counter()
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (
+        f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    )
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+def _failure(kind: type[BaseException], message: str) -> dict[str, str]:
+    known = kind.__name__ if issubclass(kind, _errors.Error) else "Error"
+    return {"error": known, "message": message}
+
+
+def _wait(ready: Callable[[], bool], deadline: float) -> bool:
+    pause = 0.001
+    while not ready():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+    return True
+
+
+class _Round:
+    def __init__(self, distributed: Any, ranks: list[int]) -> None:
+        group = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
+        _rounds[group] += 1
+        # torchrun's store outlives the workers that it restarts.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self.prefix = f"latentd/{attempt}/{group}/{_rounds[group]}/"
+        self.store = distributed.distributed_c10d._get_default_store()
+        self.ranks = ranks
+        self.rank: int = distributed.get_rank()
+
+    def _has(self, *names: object) -> bool:
+        return bool(self.store.check([f"{self.prefix}{name}" for name in names]))
+
+    def _judge(self, decide: Callable[[Notes], Any]) -> dict[str, Any]:
+        texts = self.store.multi_get([f"{self.prefix}{rank}" for rank in self.ranks])
+        notes = dict(zip(self.ranks, map(json.loads, texts), strict=True))
+        if failed := [rank for rank, note in notes.items() if "error" in note]:
+            first = notes[failed[0]]
+            alike = [rank for rank in failed if notes[rank] == first]
+            return first | {"message": f"on {name_ranks(alike)}: {first['message']}"}
+        try:
+            return {"value": decide({rank: note["value"] for rank, note in notes.items()})}
+        except _errors.Error as error:
+            return _failure(type(error), str(error))
+
+    def _absence(self, timeout: float) -> dict[str, Any]:
+        missing = [rank for rank in self.ranks if not self._has(rank)] or self.ranks[:1]
+        return _failure(
+            _errors.TimedOutError,
+            f"{name_ranks(missing)} did not make this loader within {timeout:g} s. Every rank of the "
+            "mesh must make it; for a loader of one rank alone, pass mesh=latentd.Mesh()",
+        )
+
+    def attend(
+        self, note: dict[str, Any], decide: Callable[[Notes], Any], timeout: float
+    ) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout
+        leads = self.rank == self.ranks[0]
+        self.store.set(f"{self.prefix}{self.rank}", json.dumps(note))
+        came = _wait(lambda: self._has("outcome") or (leads and self._has(*self.ranks)), deadline)
+        if not self._has("outcome"):
+            proposal = self._judge(decide) if came else self._absence(timeout)
+            self.store.compare_set(self.prefix + "outcome", "", json.dumps(proposal))
+        outcome: dict[str, Any] = json.loads(self.store.get(self.prefix + "outcome"))
+        self.store.add(self.prefix + "informed", 1)
+        if leads and "error" in outcome:
+            # The store may live in this process, and the others should get the cause before it exits.
+            with suppress(RuntimeError):
+                _wait(
+                    lambda: self.store.add(self.prefix + "informed", 0) == len(self.ranks),
+                    time.monotonic() + _LINGER,
+                )
+        return outcome
+
+
+def meet(
+    ranks: list[int], timeout: float, prepare: Callable[[], Any], decide: Callable[[Notes], Any]
+) -> Any:
+    """Runs `prepare` on every rank, and returns to all what `decide` makes of the results.
+
+    Both give JSON data. If either raises, or a rank stays away, every rank raises.
+    """
+    distributed = _mesh.process_group()
+    if distributed is None or len(ranks) < 2:
+        return decide({0 if distributed is None else distributed.get_rank(): prepare()})
+    cause = None
+    try:
+        note = {"value": prepare()}
+    except Exception as error:
+        cause = error
+        note = _failure(
+            type(error), str(error) if isinstance(error, _errors.Error) else repr(error)
+        )
+    outcome = _Round(distributed, ranks).attend(note, decide, timeout)
+    if "error" in outcome:
+        raise getattr(_errors, outcome["error"])(outcome["message"]) from cause
+    return outcome["value"]

@@ -1,0 +1,182 @@
+"""Opens each rank's stream in agreement with the others, for both placements of the data."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from latentd import _agreement, _meeting
+from latentd._errors import ConflictError, InvalidError
+from latentd._meeting import Notes, name_ranks
+from latentd._mesh import Place
+from latentd._rows import RowsRequest
+from latentd._stream import State, Stream
+
+if TYPE_CHECKING:
+    from latentd._dataset import Dataset
+
+_SETTINGS = ["data_size", "global_batch_size", "seed", "shuffle", "drop_last", "window"]
+_PLAN = ["digest", "keys", "ignore", "order"]
+_LOCAL = ["digest", "keys", "ignore", "eligible", "global_batch_size"]
+"""What a partition's own state has that the others' do not share."""
+
+
+@dataclasses.dataclass
+class Partitions:
+    """Every partition's share of the state, so that the whole state is the same on every rank."""
+
+    shares: list[State]
+
+    def total(self, name: str) -> int:
+        return sum(share[name] for share in self.shares)
+
+    def widen(self, local: State) -> State:
+        # As one string, because torch.distributed.checkpoint needs the same keys in every state.
+        shares = json.dumps(
+            [[share[name] for name in _LOCAL] for share in self.shares], separators=(",", ":")
+        )
+        common = {name: value for name, value in local.items() if name not in _LOCAL}
+        return common | {"global_batch_size": self.total("global_batch_size"), "partitions": shares}
+
+    def load(self, stream: Stream, state: Mapping[str, Any]) -> None:
+        try:
+            shares = [
+                dict(zip(_LOCAL, share, strict=True)) for share in json.loads(state["partitions"])
+            ]
+        except (KeyError, TypeError, ValueError):
+            raise ConflictError(
+                "the state was not saved by a loader with partitioned=True"
+            ) from None
+        if len(shares) != len(self.shares):
+            raise ConflictError(
+                f"the state has {len(shares)} partitions and this loader has {len(self.shares)}; resume on the same nodes"
+            )
+        dataset = stream.dataset
+        ours = {version["digest"] for version in dataset._cache.show(dataset.name)["versions"]}
+        # If no listed version matches, the library gives the reason or finds an older one.
+        share = next((share for share in shares if share["digest"] in ours), shares[0])
+        stream.load({**state, **share})
+        self.shares = shares
+
+
+class Opening:
+    """The steps of making a loader. Any of them may fail on one rank, and then fails on all."""
+
+    def __init__(
+        self, dataset: Dataset, ranks: list[int], timeout: float, partitioned: bool
+    ) -> None:
+        self.dataset, self.ranks, self.timeout, self.partitioned = (
+            dataset,
+            ranks,
+            timeout,
+            partitioned,
+        )
+        self.stream: Stream | None = None
+        self.partitions: Partitions | None = None
+
+    def run(
+        self, check: Callable[[], tuple[RowsRequest, Place]], finish: Callable[[Stream], None]
+    ) -> Stream:
+        """`check` reads the arguments, and `finish` does the rest of a rank's own work."""
+        try:
+            layout = self._meet(lambda: self._begin(*check(), finish), self._decide)
+            if self.partitioned:
+                shares = self._meet(lambda: self._open_share(layout), self._match_steps)
+                self.partitions = Partitions(shares)
+                steps = min(share["steps"] for share in shares)
+                self._meet(lambda: finish(self._open(max_steps=steps)), lambda notes: None)
+        except BaseException:
+            if self.stream is not None:
+                self.stream.close()
+            raise
+        assert self.stream is not None
+        return self.stream
+
+    def _meet(self, prepare: Callable[[], Any], decide: Callable[[Notes], Any]) -> Any:
+        return _meeting.meet(self.ranks, self.timeout, prepare, decide)
+
+    def _open(self, **changes: Any) -> Stream:
+        if self.stream is not None:
+            self.stream.close()
+        self.request: RowsRequest = dataclasses.replace(self.request, **changes)
+        self.stream = Stream(self.dataset, self.request)
+        return self.stream
+
+    def _begin(self, request: RowsRequest, place: Place, finish: Callable[[Stream], None]) -> State:
+        rank, size = place.mesh.data
+        self.request = dataclasses.replace(request, data_rank=rank, data_size=size)
+        self.note = {
+            "partitioned": self.partitioned,
+            "data_rank": rank,
+            "data_size": size,
+            "replica": place.replica,
+        }
+        if self.partitioned:
+            return self.note | self._describe_partition(request, size)
+        stream = self._open()
+        finish(stream)
+        return self.note | stream.save() | {"fields": stream.fields()}
+
+    def _describe_partition(self, request: RowsRequest, size: int) -> State:
+        if size > 1 and not self.ranks:
+            raise InvalidError(
+                "partitioned=True needs torch.distributed to agree on the steps; pass a DeviceMesh, or no mesh"
+            )
+        if not request.drop_last:
+            raise InvalidError(
+                "partitioned=True leaves rows out to keep the ranks in step, so it needs drop_last=True"
+            )
+        if bool(request.batch_size) == bool(request.global_batch_size):
+            raise InvalidError("give exactly one of batch_size and global_batch_size")
+        total = request.global_batch_size or request.batch_size * size
+        if total % size:
+            self._open()  # The library refuses this, with the sizes that work.
+        settings = {
+            name: getattr(request, name) for name in ("seed", "shuffle", "drop_last", "window")
+        }
+        return settings | {"global_batch_size": total, "digest": self.dataset.digest}
+
+    def _decide(self, notes: Notes) -> Any:
+        _agreement.require_equal(notes, ["partitioned"])
+        if not self.partitioned:
+            _agreement.require_equal(notes, _PLAN + _SETTINGS)
+            _agreement.require_same_output(notes)
+            return None
+        _agreement.require_equal(notes, _SETTINGS)
+        for group in _agreement.grouped(notes, "data_rank").values():
+            if len({note["digest"] for note in group.values()}) > 1:
+                raise ConflictError(
+                    f"{name_ranks(list(group))} must get the same rows but hold different partitions; "
+                    "with partitioned=True, only data axes may cross nodes"
+                )
+        # Ranks that hold the same samples form a partition, whichever machines they are on.
+        return {
+            next(iter(group.values()))["digest"]: sorted(
+                {note["data_rank"] for note in group.values()}
+            )
+            for group in _agreement.grouped(notes, "digest").values()
+        }
+
+    def _open_share(self, layout: dict[str, list[int]]) -> State:
+        ours, request = layout[self.dataset.digest], self.request
+        per_rank = request.batch_size or request.global_batch_size // request.data_size
+        stream = self._open(
+            batch_size=per_rank,
+            global_batch_size=0,
+            data_rank=ours.index(request.data_rank),
+            data_size=len(ours),
+        )
+        return self.note | stream.save() | {"fields": stream.fields()}
+
+    @staticmethod
+    def _match_steps(notes: Notes) -> list[State]:
+        _agreement.require_equal(notes, ["ignore", "order"])
+        _agreement.require_same_output(notes)
+        shares = []
+        for group in _agreement.grouped(notes, "digest").values():
+            _agreement.require_equal(group, ["keys"])
+            first = next(iter(group.values()))
+            shares.append({name: first[name] for name in [*_LOCAL, "steps"]})
+        return shares

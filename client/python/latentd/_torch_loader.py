@@ -1,0 +1,80 @@
+"""A loader that is also a PyTorch `IterableDataset`, and behaves under `DataLoader` workers.
+
+The daemon already reads ahead on its own threads, so more workers would gain nothing. The first
+worker serves every batch, in order, and the others none. A worker has only a copy of the loader, so
+the two keep their position in a few words of shared memory.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.context
+import multiprocessing.sharedctypes
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from latentd._batch import Batch
+from latentd._errors import UsageError
+from latentd._loader import Loader
+from latentd._stream import State
+
+
+class TorchLoader(Loader, IterableDataset[Batch]):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._shared = multiprocessing.sharedctypes.RawArray("q", 5)
+        self._publish(*super()._position(), sought=False, by_worker=False)
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        if worker is None:
+            return super().__iter__()
+        return self._serve_in_worker() if worker.id == 0 else iter(())
+
+    def state_dict(self, step: int | None = None) -> State:
+        epoch = self.epoch
+        if not self._read_by_worker():
+            return super().state_dict(step)
+        if step is None and get_worker_info() is None:
+            raise UsageError(
+                "DataLoader workers read ahead, so pass the batches of this epoch that were trained on "
+                "as state_dict(step=...), or use num_workers=0"
+            )
+        return super().state_dict(step) | {"epoch": epoch}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, arguments, state = super().__reduce__()
+        spawning = multiprocessing.context.get_spawning_popen() is not None
+        return kind, arguments, state | {"_shared": self._shared} if spawning else state
+
+    def _publish(self, epoch: int, step: int, *, sought: bool, by_worker: bool) -> None:
+        self._shared[:] = [epoch, step, sought, by_worker, self.dataset.version]
+
+    def _read_by_worker(self) -> bool:
+        return bool(self._shared[3])
+
+    def _position(self) -> tuple[int, int]:
+        if not self._read_by_worker():
+            return super()._position()
+        epoch, step, sought, _, _ = self._shared
+        self._sought = bool(sought)
+        return epoch, step
+
+    def _move(self, epoch: int, step: int, *, sought: bool) -> None:
+        super()._move(epoch, step, sought=sought)
+        if get_worker_info() is None:
+            self._publish(epoch, step, sought=sought, by_worker=False)
+
+    def _serve_in_worker(self) -> Iterator[Batch]:
+        epoch, step, sought, _, version = self._shared
+        if version != self.dataset.version:
+            raise UsageError(
+                "a state of another version was loaded after the workers started; make a new DataLoader"
+            )
+        self._publish(epoch, step, sought=bool(sought), by_worker=True)
+        epoch += step == len(self) and not sought
+        for batch in super().__iter__():
+            self._publish(batch.epoch, batch.step + 1, sought=False, by_worker=True)
+            yield batch
+        self._publish(epoch, len(self), sought=False, by_worker=True)
