@@ -1,0 +1,143 @@
+"""Warm shuffled rows, beside a memory map, the copy limit and the other loaders."""
+
+import statistics
+import time
+
+import peers
+import torch
+from harness import (
+    BATCH,
+    CORES,
+    gigabytes,
+    heading,
+    isolated,
+    median_of,
+    program_output,
+    report,
+    timed_pass,
+)
+
+ROUNDS = 7
+WIDE = 4096
+
+
+def index_select(data):
+    source, out = data.tensor(), torch.empty(BATCH, data.width, dtype=torch.bfloat16)
+
+    def batches():
+        for indices in torch.randperm(data.rows).split(BATCH):
+            yield torch.index_select(source, 0, indices, out=out)
+
+    return batches
+
+
+def read_every_byte(batch):
+    batch.view(torch.int64).sum()
+
+
+def with_reading(batches, data):
+    """The better of one PyTorch thread and all of them."""
+    rates = []
+    for threads in (1, CORES):
+        torch.set_num_threads(threads)
+        rates.append(timed_pass(batches, data, read_every_byte).rate)
+    return max(rates)
+
+
+def drained(loader):
+    """The daemon works ahead while other contenders run. Seeking away discards that head start."""
+
+    def batches():
+        loader.set_epoch(loader.epoch + 1)
+        return (batch["x"] for batch in loader)
+
+    return batches
+
+
+def settle():
+    """Lets the daemon fill its ring, and PyTorch's threads stop spinning."""
+    time.sleep(0.15)
+
+
+def next_times(loader, pause):
+    times, batches = [], iter(loader)
+    for _ in range(min(len(loader), 40)):
+        pause()
+        waited, start = loader.stats()["waited_seconds"], time.perf_counter()
+        batch = next(batches)
+        elapsed = time.perf_counter() - start
+        if loader.stats()["waited_seconds"] == waited:
+            times.append(elapsed)
+        del batch
+    return statistics.median(times) * 1e6
+
+
+def ready_times(loader):
+    """Taken one after another from a full ring, and each after the trainer has slept."""
+    bursts = []
+    for _ in range(20):
+        batches, kept = iter(loader), []
+        settle()
+        for _ in range(4):
+            start = time.perf_counter()
+            kept.append(next(batches))
+            bursts.append(time.perf_counter() - start)
+    kept.clear()
+    return statistics.median(bursts) * 1e6, next_times(loader, lambda: time.sleep(0.01))
+
+
+def run(cache, data, with_peers):
+    heading(
+        f"bf16 rows of {data.width:,}: {data.rows * data.width * 2 / 1e9:.2f} GB, batches of {BATCH:,}"
+    )
+    dataset = data.write_to(cache)
+    loader = dataset.rows(BATCH)
+    ours, theirs = drained(loader), index_select(data)
+    first_ours, first_theirs = timed_pass(ours, data).rate, timed_pass(theirs, data).rate
+
+    rounds = []
+    for _ in range(ROUNDS):
+        results = {}
+        for name, batches in (("ours", ours), ("theirs", theirs)):
+            settle()
+            plain = timed_pass(batches, data)
+            results |= {
+                name: plain.rate,
+                f"{name} cpu": plain.cpu,
+                f"{name} read": with_reading(batches, data),
+            }
+        settle()
+        (results["limit"],) = program_output("copy_limit", data.path, data.batch_bytes, CORES)
+        rounds.append(results)
+
+    def compare(measure, other, suffix="", **target):
+        mine, others = median_of(rounds, "ours" + suffix), median_of(rounds, other + suffix)
+        report(
+            measure,
+            f"{mine / others:.2f}x ({gigabytes(mine)} over {gigabytes(others)})",
+            mine / others,
+            **target,
+        )
+
+    compare("Over a memory map with `index_select(out=)`", "theirs", at_least=1.3)
+    compare("Over the best sequential copy", "limit", at_least=0.7 if data.width >= WIDE else None)
+    compare("Over `index_select`, the trainer reading every byte", "theirs", " read")
+    report(
+        "Over `index_select`, first epoch",
+        f"{first_ours / first_theirs:.2f}x ({gigabytes(first_ours)} over {gigabytes(first_theirs)})",
+    )
+    share = median_of(rounds, "ours cpu") / median_of(rounds, "theirs cpu")
+    report("Trainer's CPU time over `index_select`'s", f"{share:.3f}", share, at_most=0.05)
+    busy, rested = ready_times(loader)
+    report("`next()` of a ready batch, µs", f"{busy:.1f}", busy, at_most=20)
+    report("The same after the trainer slept 10 ms, µs", f"{rested:.1f}", rested, at_most=20)
+    loader.close()
+    with dataset.rows(BATCH, dtype=torch.float32) as widened:
+        rate = statistics.median(timed_pass(drained(widened), data).rate for _ in range(3))
+    report("Cast to f32 on the way, bf16 read", gigabytes(rate))
+
+    for name in peers.PEERS if with_peers else []:
+        rate, settings = isolated(peers.measure, name, data)
+        ratio = median_of(rounds, "ours") / rate
+        report(f"Over {settings}", f"{ratio:.1f}x ({gigabytes(rate)})", ratio, at_least=10)
+    cache.remove(data.name)

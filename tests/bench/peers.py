@@ -1,0 +1,251 @@
+"""The other loaders, each from its own format. Each gets the best of the settings tried here."""
+
+import contextlib
+import functools
+import os
+import shutil
+import warnings
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from harness import BATCH, CORES, TOKENS, timed_pass
+from torch.utils.data import DataLoader, Dataset
+
+BUFFER_BYTES = 256 << 20
+PATIENCE = 5
+PEERS = {}
+
+
+def peer(function):
+    """A peer writes its format, then yields (settings, function that gives an epoch's batches)."""
+    PEERS[function.__name__] = function
+    return function
+
+
+def worker_options(workers):
+    return {"num_workers": workers, "persistent_workers": workers > 0}
+
+
+@peer
+def llamascopium(data, folder):
+    from llamascopium import (
+        ActivationFactory,
+        ActivationFactoryActivationsSource,
+        ActivationFactoryConfig,
+        ActivationFactoryTarget,
+    )
+    from safetensors.torch import save_file
+
+    (folder / "x").mkdir()
+    for number, rows in enumerate(data.tensor().split(4 * BATCH)):
+        ones = torch.ones(len(rows) // TOKENS, TOKENS, dtype=torch.int64)
+        chunk = {
+            "activation": rows.view(-1, TOKENS, data.width),
+            "tokens": ones,
+            "mask": ones.bool(),
+            "attention_mask": ones.clone(),
+        }
+        save_file(chunk, folder / f"x/chunk-{number}.safetensors")
+    for workers in (0, CORES):
+        source = ActivationFactoryActivationsSource(
+            name="x", path=str(folder), num_workers=workers, prefetch=2 if workers else None
+        )
+        config = ActivationFactoryConfig(
+            sources=[source],
+            target=ActivationFactoryTarget.ACTIVATIONS_1D,
+            hook_points=["x"],
+            batch_size=BATCH,
+            buffer_size=BUFFER_BYTES // (2 * data.width),
+        )
+        yield (
+            f"llamascopium {version('llamascopium')}: safetensors, 256 MiB buffer, {workers} workers",
+            lambda config=config: (batch["x"] for batch in ActivationFactory(config).process()),
+        )
+
+
+@peer
+def sae_lens(data, folder):
+    import datasets
+    import pyarrow as pa
+    from sae_lens import ActivationsStore
+
+    # Arrow has no bf16, so this is SAELens's default of f32. Its rate counts the same rows.
+    features = datasets.Features({"x": datasets.Array2D((TOKENS, data.width), "float32")})
+    schema = features.arrow_schema
+    with pa.ipc.new_stream(str(folder / "all.arrow"), schema) as writer:
+        for part in data.tensor().split(BATCH):
+            rows = pa.ListArray.from_arrays(
+                np.arange(BATCH + 1, dtype=np.int32) * data.width, part.float().numpy().ravel()
+            )
+            sequences = pa.ListArray.from_arrays(
+                np.arange(0, BATCH + 1, TOKENS, dtype=np.int32), rows
+            )
+            writer.write_batch(
+                pa.record_batch(
+                    [pa.ExtensionArray.from_storage(schema.field("x").type, sequences)],
+                    schema=schema,
+                )
+            )
+    datasets.Dataset.from_file(str(folder / "all.arrow")).save_to_disk(folder / "cache")
+    (folder / "all.arrow").unlink()
+
+    def batches(prompts):
+        store = ActivationsStore(
+            model=None,
+            dataset=None,
+            streaming=False,
+            hook_name="x",
+            hook_head_index=None,
+            context_size=TOKENS,
+            d_in=data.width,
+            n_sequences_in_buffer=BUFFER_BYTES // (2 * data.width * TOKENS),
+            total_training_tokens=data.rows,
+            store_batch_size_prompts=prompts,
+            train_batch_size_tokens=BATCH,
+            prepend_bos=False,
+            normalize_activations="none",
+            device=torch.device("cpu"),
+            dtype="bfloat16",
+            cached_activations_path=str(folder / "cache"),
+        )
+        return (store.next_batch() for _ in range(data.rows // BATCH))
+
+    for prompts in (32, BUFFER_BYTES // (4 * data.width * TOKENS)):
+        yield (
+            f"SAELens {version('sae-lens')}: Arrow, 256 MiB buffer, {prompts} sequences a read",
+            functools.partial(batches, prompts),
+        )
+
+
+@peer
+def litdata(data, folder):
+    import litdata as ld
+    from litdata.streaming import Cache
+    from litdata.streaming.item_loader import TokensLoader
+
+    cache = Cache(str(folder), chunk_bytes="64MB", item_loader=TokensLoader())
+    for number, rows in enumerate(torch.from_numpy(data.array()).split(TOKENS)):
+        cache[number] = rows.flatten()
+    cache.done()
+    cache.merge()
+    for workers in (0, CORES):
+        dataset = ld.StreamingDataset(
+            str(folder), item_loader=TokensLoader(block_size=data.width), shuffle=True
+        )
+        loader = ld.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers)
+        yield (
+            f"LitData {version('litdata')}: TokensLoader, 64 MB chunks, {workers} workers",
+            loader.__iter__,
+        )
+
+
+def write_mds(data, folder):
+    from streaming import MDSWriter
+
+    with MDSWriter(out=str(folder), columns={"x": f"ndarray:int16:{data.width}"}) as writer:
+        for row in np.asarray(data.array()):
+            writer.write({"x": row})
+
+
+@peer
+def mosaicml(data, folder):
+    from streaming import StreamingDataset
+
+    write_mds(data, folder)
+    dataset = StreamingDataset(local=str(folder), shuffle=True, batch_size=BATCH)
+    loader = DataLoader(dataset, batch_size=BATCH, **worker_options(CORES))
+    yield (
+        f"MosaicML Streaming {version('mosaicml-streaming')}: MDS, py1e shuffle, {CORES} workers",
+        lambda: (batch["x"] for batch in loader),
+    )
+
+
+class MappedRows(Dataset):
+    def __init__(self, data):
+        self.rows = data.tensor()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@peer
+def dataloader(data, folder):
+    for workers in (0, CORES):
+        loader = DataLoader(MappedRows(data), BATCH, shuffle=True, **worker_options(workers))
+        yield (
+            f"PyTorch {torch.__version__} `DataLoader`: row by row from a map, {workers} workers",
+            loader.__iter__,
+        )
+
+
+class LmdbBatches(Dataset):
+    def __init__(self, data, folder):
+        self.data, self.folder, self.env = data, folder, None
+
+    def __len__(self):
+        return self.data.rows
+
+    def __getitems__(self, indices):
+        import lmdb
+
+        self.env = self.env or lmdb.open(
+            str(self.folder), readonly=True, lock=False, readahead=False
+        )
+        with self.env.begin(buffers=True) as txn:
+            rows = bytearray().join([txn.get(index.to_bytes(8, "big")) for index in indices])
+        return torch.frombuffer(rows, dtype=torch.bfloat16).view(len(indices), -1)
+
+
+@peer
+def py_lmdb(data, folder):
+    import lmdb
+
+    with lmdb.open(str(folder), map_size=1 << 40, sync=False) as env:
+        for first in range(0, data.rows, BATCH):
+            with env.begin(write=True) as txn:
+                for index, row in enumerate(np.asarray(data.array()[first : first + BATCH]), first):
+                    txn.put(index.to_bytes(8, "big"), row.tobytes(), append=True)
+    for workers in (CORES, 0):
+        loader = DataLoader(
+            LmdbBatches(data, folder),
+            BATCH,
+            shuffle=True,
+            collate_fn=lambda rows: rows,
+            **worker_options(workers),
+        )
+        yield (
+            f"py-lmdb {version('lmdb')}: a value a row, a transaction a batch, {workers} workers",
+            loader.__iter__,
+        )
+
+
+@contextlib.contextmanager
+def workspace(data, name):
+    """A folder for a peer's files. Its chatter goes to a log beside it, which stays if it fails."""
+    warnings.simplefilter("ignore")
+    torch.multiprocessing.set_start_method("fork", force=True)
+    with (data.folder / "peers.log").open("a") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    folder = data.folder / name
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
+
+
+def measure(name, data):
+    """The better of two epochs under the best settings, and those settings."""
+    results = []
+    with workspace(data, name) as folder:
+        for settings, batches in PEERS[name](data, folder):
+            os.sync()
+            results += [
+                (timed_pass(batches, data, patience=PATIENCE).rate, settings) for _ in range(2)
+            ]
+    return max(results)

@@ -1,0 +1,52 @@
+"""Measures latentd beside its peers and the machine's limits, and prints Markdown tables."""
+
+import argparse
+import platform
+import re
+import tempfile
+from pathlib import Path
+
+import bench_ranks
+import bench_rows
+import bench_write
+from harness import CORES, PROGRAMS, Data, daemon
+
+PARTS = ["rows", "write", "ranks", "memory"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument(
+        "--widths", nargs="+", type=int, default=[768, 4096], help="values in a row"
+    )
+    parser.add_argument(
+        "--size", type=float, default=1.6, help="GB of data; `memory` writes ten times this"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="leave out the slow peers")
+    parser.add_argument(
+        "--folder", default=PROGRAMS.parent, help="where the data goes, on a local disk"
+    )
+    options = parser.parse_args()
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{model[1] if model else platform.machine()}, {CORES} cores, Linux {platform.release()}")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        for width in options.widths:
+            data = Data.make(Path(folder), width, int(options.size * 1e9))
+            with daemon(data.folder / "store") as cache:
+                if "rows" in options.only:
+                    bench_rows.run(cache, data, not options.no_peers)
+                if "write" in options.only:
+                    bench_write.run(cache, data)
+                if "ranks" in options.only:
+                    bench_ranks.run(cache, data, not options.no_peers)
+            if "memory" in options.only and width == min(options.widths):
+                bench_write.run_memory(data)
+            data.path.unlink()
+    if "ranks" in options.only:
+        bench_ranks.run_plan()
+
+
+if __name__ == "__main__":
+    main()

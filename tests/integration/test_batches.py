@@ -1,0 +1,124 @@
+"""A batch is the user's: it never changes while a view of it lives, and changing it harms nobody."""
+
+import copy
+import gc
+import pickle
+import queue
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import flat, ids, python
+
+FRAMEWORKS = pytest.mark.parametrize("framework", ["torch", "numpy"])
+
+
+def in_a_ring(tensor):
+    address = np.asarray(tensor).ctypes.data
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if start <= address < end:
+            return "latentd-ring" in line
+    return False
+
+
+@FRAMEWORKS
+def test_a_plain_loop_gets_the_rings_own_memory(numbers, framework):
+    loader = numbers.rows(10, framework=framework)
+    assert all(in_a_ring(batch["x"]) and in_a_ring(batch.positions) for batch in loader)
+    assert loader.stats()["copies"] == 0
+
+
+@FRAMEWORKS
+def test_views_of_many_batches_never_change_or_stall(daemon, cache, numbers, framework):
+    loader = numbers.rows(10, framework=framework)
+    rng = np.random.default_rng(0)
+    kept = []
+    for epoch in range(6):
+        for batch in loader:
+            kept.append((batch["x"][2:5, 0], batch["id"][2:5].tolist()))
+            if rng.random() < 0.4:
+                kept.pop(rng.integers(len(kept)))
+            if rng.random() < 0.02:
+                loader.seek(int(rng.integers(50, 100)))
+        if epoch == 3:
+            daemon.restart()
+    assert loader.stats()["copies"] > 0
+    cache.close()
+    daemon.stop()
+    del loader, batch
+    gc.collect()
+    assert all(view.tolist() == expected for view, expected in kept)
+
+
+def test_slots_are_lent_again_once_their_views_die(numbers):
+    loader = numbers.rows(10)
+    list(loader)
+    copies = loader.stats()["copies"]
+    assert len(ids(loader)) == 100
+    assert loader.stats()["copies"] == copies > 0
+
+
+def test_a_ring_is_unmapped_with_its_last_view(numbers):
+    gc.collect()
+    before = Path("/proc/self/maps").read_text().count("latentd-ring")
+    with numbers.rows(10) as loader:
+        view = next(iter(loader))["x"][0]
+    assert Path("/proc/self/maps").read_text().count("latentd-ring") == before + 1
+    del view
+    assert Path("/proc/self/maps").read_text().count("latentd-ring") == before
+
+
+@FRAMEWORKS
+def test_writing_to_a_batch_affects_nobody(cache, numbers, framework):
+    vandal, witness = numbers.rows(10, framework=framework), numbers.rows(10, framework=framework)
+    for _ in range(2):
+        for mine, theirs in zip(vandal, witness, strict=True):
+            assert mine["x"][:, 0].tolist() == mine["id"].tolist()
+            for tensor in (mine["x"], mine["id"], mine.sample_ids):
+                tensor[:] = -1
+            assert theirs["x"][:, 0].tolist() == theirs["id"].tolist()
+    assert cache.verify("numbers")["ok"]
+
+
+def test_autograd_keeps_a_batch_alive(numbers):
+    weight = torch.ones(8, requires_grad=True)
+    loss = sum((batch["x"] @ weight).sum() for batch in numbers.rows(10))
+    loss.backward()
+    assert weight.grad.tolist() == [sum(range(1000))] * 8
+
+
+def test_batches_may_die_on_other_threads(numbers):
+    handed, seen = queue.Queue(8), []
+
+    def consume():
+        while (batch := handed.get()) is not None:
+            seen.append(batch["x"][:, 0].long().tolist())
+
+    thread = threading.Thread(target=consume)
+    thread.start()
+    for batch in numbers.rows(5):
+        handed.put(batch)
+    handed.put(None)
+    thread.join()
+    assert sorted(flat(seen)) == list(range(1000))
+
+
+def test_copies_keep_the_attributes_and_rebuilt_batches_explain(numbers):
+    batch = next(iter(numbers.rows(10)))
+    for twin in (pickle.loads(pickle.dumps(batch)), copy.copy(batch), copy.deepcopy(batch)):
+        assert torch.equal(twin["x"], batch["x"])
+        assert (twin.valid, twin.sample_ids.tolist()) == (10, (batch["id"] // 10).tolist())
+    with pytest.raises(AttributeError, match="'sample_ids'.*with_info=True"):
+        _ = type(batch)(batch.items()).sample_ids
+
+
+def test_a_process_may_exit_holding_batches(daemon, numbers):
+    code = """
+import sys, latentd
+batches = iter(latentd.connect(sys.argv[1]).dataset("numbers").rows(10))
+kept = [next(batches) for _ in range(50)]
+"""
+    assert python(code, daemon.socket).stderr == ""

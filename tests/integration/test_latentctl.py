@@ -1,0 +1,116 @@
+import json
+import os
+import subprocess
+
+import pytest
+from support import PROGRAMS, flip_byte_after, latentctl, numbered_sample
+
+
+def test_status_shows_streams_writers_memory_and_disk(daemon, cache, numbers):
+    loader = numbers.rows(10)
+    loader.set_epoch(2)
+    batches = iter(loader)
+    for _ in range(7):
+        next(batches)
+    with cache.writer("numbers") as writer:
+        writer.add(numbered_sample(100))
+        writer.flush()
+        status, text = daemon.report("status"), daemon.ctl("status").stdout
+    (stream,), (written,), (dataset,) = status["streams"], status["writers"], status["datasets"]
+    assert [stream[key] for key in ("pid", "dataset", "epoch", "step", "steps")] == [
+        os.getpid(),
+        "numbers",
+        2,
+        7,
+        100,
+    ]
+    assert stream["bytes_per_second"] > 0
+    assert stream["waited_seconds"] == pytest.approx(loader.stats()["waited_seconds"])
+    assert written["bytes"] == 400
+    assert [dataset[key] for key in ("samples", "rows", "bytes", "uncommitted")] == [
+        100,
+        1000,
+        40_000,
+        1,
+    ]
+    assert (
+        0 < stream["ring_bytes"] < status["memory"]["used_bytes"] < status["memory"]["budget_bytes"]
+    )
+    assert status["disk"]["used_bytes"] == dataset["disk_bytes"] > 40_000
+    assert {"pid": os.getpid(), "uid": os.getuid(), "connections": 3} in status["clients"]
+    assert "7/100" in text
+
+
+def test_watch_repeats(daemon):
+    command = [PROGRAMS / "latentctl", "--socket", daemon.socket, "status", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        first, second = (json.loads(watcher.stdout.readline()) for _ in range(2))
+        watcher.terminate()
+    assert second["uptime_seconds"] > first["uptime_seconds"]
+
+
+def test_ls_show_verify_and_rm(daemon, numbers):
+    assert daemon.ctl("ls").stdout.splitlines()[1].split()[:4] == ["numbers", "1", "100", "1000"]
+    shown = daemon.report("show", "numbers")
+    assert shown["digest"] == shown["versions"][0]["digest"] == numbers.digest
+    assert shown["fields"][1] == {
+        "name": "x",
+        "dtype": "float32",
+        "rank": 2,
+        "rows": 1000,
+        "bytes": 32_000,
+    }
+    assert numbers.digest in daemon.ctl("show", "numbers").stdout
+    assert "checked 100 samples, 39.1 KiB: all intact" in daemon.ctl("verify", "numbers").stdout
+    assert daemon.report("rm", "numbers") == {"removed": "numbers"}
+    assert daemon.report("ls") == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["show", "nothing"], 1, "no dataset 'nothing'"),
+        (["verify", "nothing"], 1, "no dataset 'nothing'"),
+        (["rm", "../x"], 1, "cannot name a dataset"),
+        (["rm"], 2, "takes the name of one dataset"),
+        (["ls", "extra"], 2, "takes no name"),
+        (["ls", "--watch"], 2, "only status"),
+        (["dance"], 2, "'dance' is not a command"),
+        ([], 2, "a command is needed"),
+    ],
+)
+def test_failures_have_exit_codes_and_json(daemon, arguments, code, message):
+    result = daemon.ctl(*arguments, "--json")
+    assert result.returncode == code
+    assert message in result.stderr
+    assert message in json.loads(result.stdout)["error"]
+
+
+def test_a_missing_daemon_or_store_is_not_made_up(tmp_path):
+    assert latentctl("--socket", tmp_path / "nothing", "ls").returncode == 3
+    assert latentctl("--store", tmp_path / "typo", "ls").returncode == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["status", "ls", "show", "verify", "rm"])
+def test_each_command_has_help(command):
+    result = latentctl(command, "--help")
+    assert (result.returncode, f"\n  {command} " in result.stdout) == (0, True)
+
+
+def test_users_text_cannot_drive_the_terminal(daemon, cache):
+    hostile = "%s%n\x1b[2J\x9b\u202e\n"
+    with cache.writer("%s%n", {hostile: hostile}) as writer:
+        writer.add({"%n": list(b"a marker" * 9)}, hostile)
+    flip_byte_after(daemon.segments("%s%n")[0], b"a\0\0\0\0\0\0\0 ")
+    assert daemon.report("verify", "%s%n")["damaged"][0]["key"] == hostile
+    with pytest.raises(OSError, match="damaged"):
+        cache.dataset("%s%n")[hostile]
+    texts = [
+        daemon.ctl(command, "%s%n", *flag).stdout
+        for command in ("show", "verify")
+        for flag in ([], ["--json"])
+    ]
+    for text in [*texts, daemon.log.read_text()]:
+        assert "%s%n" in text
+        assert text.replace("\n", "").isprintable()

@@ -1,0 +1,23 @@
+executable('copy_limit', 'bench/copy_limit.c', dependencies: proto)
+executable('plan_scale', 'bench/plan_scale.c', 'unit/order_rows.c', dependencies: [plan, proto])
+executable('rows_example', '../examples/rows.c', link_with: liblatentd, include_directories: public)
+
+cmocka = dependency('cmocka', required: get_option('tests'))
+if cmocka.found()
+  suites = {
+    'order': {'sources': ['unit/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
+    'gather': {'sources': [], 'needs': [stream]},
+    'text': {'sources': [], 'needs': [proto]},
+    'store': {'sources': ['unit/scratch.c'], 'needs': [store]},
+    'client': {'sources': ['unit/scratch.c'], 'needs': [client]},
+  }
+  foreach name, suite : suites
+    test(
+      name,
+      executable('test_' + name, 'unit/test_' + name + '.c', suite['sources'], dependencies: [cmocka, suite['needs']]),
+      env: {'LATENTD_PROGRAM': daemon.full_path()},
+      depends: daemon,
+      timeout: 300,
+    )
+  endforeach
+endif
