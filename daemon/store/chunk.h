@@ -11,6 +11,11 @@
 #include "proto/hash.h"
 
 #include <stdio.h>
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
 
 #define SEGMENT_BYTES GIB
 #define MAX_SEGMENTS ((uint32_t)1 << 20)

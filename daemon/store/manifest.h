@@ -46,11 +46,11 @@ static inline const struct piece *column_piece(const struct column *column, uint
                                                uint64_t offset) {
     const struct piece *piece = column->pieces + column->piece_starts[sample];
     uint64_t count = column->piece_starts[sample + 1] - column->piece_starts[sample];
-    while (count > 1) {
+    do { /* One piece and two take the same path, which spares a mispredicted branch a row. */
         uint64_t half = count / 2;
         piece += piece[half].start <= offset ? half : 0;
         count -= half;
-    }
+    } while (count > 1);
     return piece;
 }
 

@@ -8,9 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22
-#endif
+
 
 void segments_init(struct segments *segments, int folder, uint64_t seed) {
     segments->folder = folder;

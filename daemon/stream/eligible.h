@@ -45,10 +45,10 @@ void eligible_close(struct eligible *eligible);
 
 /* The run among `count` from `run` on that holds an eligible row. */
 static inline const struct run *run_holding(const struct run *run, uint64_t count, uint64_t row) {
-    while (count > 1) {
+    do {
         uint64_t half = count / 2;
         run += run[half].start <= row ? half : 0;
         count -= half;
-    }
+    } while (count > 1);
     return run;
 }

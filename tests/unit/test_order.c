@@ -172,10 +172,10 @@ TEST(the_order_is_pinned) {
         struct order_settings settings;
         uint64_t step, checksum;
     } pins[] = {
-        {{100, 8, 3, 32, 0, 0, true, true}, 5, 0xA},
-        {{1003, 100, 16, 1 << 20, 42, 0, true, false}, 10, 0xB},
-        {{10000000, 4096, 85, 2796202, 1, 0, true, true}, 1234, 0xC},
-        {{1000000000000, 4096, 16, 524288, UINT64_MAX, 0, true, true}, 200000000, 0xD},
+        {{100, 8, 3, 32, 0, 0, true, true}, 5, 0xe374c70ff1a96303},
+        {{1003, 100, 16, 1 << 20, 42, 0, true, false}, 10, 0x58a12d5e552ec90c},
+        {{10000000, 4096, 85, 2796202, 1, 0, true, true}, 1234, 0xa9ddd323dd9229f3},
+        {{1000000000000, 4096, 16, 524288, UINT64_MAX, 0, true, true}, 200000000, 0x9999225379e82fd},
     };
     for (size_t i = 0; i < COUNT_OF(pins); i++) {
         uint64_t rows[4096] = {0};
