@@ -1,7 +1,10 @@
-/* The ring and the journal together hold every accepted put until a flush makes it durable. Our
+/* The ring and the journals together hold every accepted put until a flush makes it durable. Our
  * mapping outlives the daemon, so after any break the writer connects again and replays the puts
- * that the index does not have. A put too large for the ring goes through it in pieces, and is
- * flushed before the call returns, while the caller's memory can still be read again. */
+ * that the index does not have.
+ *
+ * Each half of the ring has a journal. One half fills while the daemon flushes the other. A put too
+ * large for a half goes through in pieces, and is flushed before the call returns, while the
+ * caller's memory can still be read again. */
 #include "client/lib/client.h"
 #include "client/lib/parcel.h"
 #include "proto/bounds.h"
@@ -11,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A writer flushes by itself when its ring is full, or past any of these. */
+/* A writer flushes by itself when its half of the ring is full, or past any of these. */
 #define JOURNAL_BYTES (4 * MIB)
 #define JOURNAL_AGE (10 * SECOND)
 #define PIECE_BYTES (4 * MIB)
@@ -21,6 +24,12 @@ struct journal_entry {
     size_t offset, size; /* Of its frame. 0 bytes once the daemon has refused it. */
 };
 
+struct journal {
+    struct buffer entries, frames;
+    uint64_t used; /* Of its half. */
+    uint64_t since, last_sequence;
+};
+
 struct latentd_writer {
     latentd_client *client;
     unsigned generation;
@@ -28,12 +37,20 @@ struct latentd_writer {
     uint8_t id[WRITER_ID_BYTES], dataset_id[DATASET_ID_BYTES];
     struct link link;
     struct mapping ring;
-    uint64_t ring_used;
-    struct buffer frames, journal;
-    uint64_t journal_since;
+    uint64_t half_bytes;
+    struct journal journals[2];
+    unsigned half; /* That is filling. */
     uint64_t sequence, durable_sequence;
     int64_t next_key;
 };
+
+static void journal_clear(struct journal *journal) {
+    journal->entries.size = journal->frames.size = journal->used = journal->last_sequence = 0;
+}
+
+static bool holds_puts(const latentd_writer *writer) {
+    return writer->journals[0].entries.size || writer->journals[1].entries.size;
+}
 
 /* Calls the daemon, and drops the connection after anything but a plain refusal: its side of the
  * writer may have forgotten what was not flushed. */
@@ -61,13 +78,13 @@ static int call(latentd_writer *writer, const Wire__Request *request, Wire__Writ
     return code;
 }
 
-static int replay(latentd_writer *writer, struct error *err) {
-    struct journal_entry *entries = writer->journal.data;
-    for (size_t i = 0; i < BUFFER_COUNT(writer->journal, struct journal_entry); i++) {
+static int replay(latentd_writer *writer, const struct journal *journal, struct error *err) {
+    struct journal_entry *entries = journal->entries.data;
+    for (size_t i = 0; i < BUFFER_COUNT(journal->entries, struct journal_entry); i++) {
         Wire__WriterState state;
         if (entries[i].sequence <= writer->durable_sequence || entries[i].size == 0)
             continue;
-        int code = call_packed(writer, (uint8_t *)writer->frames.data + entries[i].offset,
+        int code = call_packed(writer, (uint8_t *)journal->frames.data + entries[i].offset,
                                entries[i].size, &state, err);
         if (code != CODE_OK && link_is_open(&writer->link)) {
             entries[i].size = 0;
@@ -87,24 +104,29 @@ static int open_and_replay(latentd_writer *writer, struct error *err) {
     request.fingerprint = wire_text(writer->fingerprint);
     request.writer_id = wire_bytes(writer->id, sizeof writer->id);
     request.dataset_id = wire_bytes(writer->dataset_id, again ? sizeof writer->dataset_id : 0);
-    request.min_ring_bytes = writer->ring_used;
+    request.min_ring_bytes = holds_puts(writer) ? 2 * writer->half_bytes : 0;
     Wire__WriterState state;
     struct mapping ring;
     TRY(client_dial(writer->client, &writer->link, err));
     int code = call(writer, &WIRE_REQUEST(OPEN_WRITER, open_writer, &request), &state, err);
     TRY(code == CODE_BUSY ? CODE_UNAVAILABLE : code);
     TRY(mapping_open(&ring, link_take_fd(&writer->link), err));
-    if (ring.size < max_u64(writer->ring_used, 2)) {
+    if (ring.size < max_u64(request.min_ring_bytes, 2)) {
         mapping_close(&ring);
         return FAIL(err, CODE_PROTOCOL, "the daemon's ring is too small");
     }
-    if (again)
-        memcpy(ring.base, writer->ring.base, writer->ring_used);
+    if (!holds_puts(writer))
+        writer->half_bytes = ring.size / 2;
+    for (uint64_t half = 0; again && half < 2; half++)
+        if (writer->journals[half].used)
+            memcpy(ring.base + half * writer->half_bytes,
+                   writer->ring.base + half * writer->half_bytes, writer->journals[half].used);
     mapping_close(&writer->ring);
     writer->ring = ring;
     writer->durable_sequence = state.durable_sequence;
     writer->next_key = state.next_key;
-    return replay(writer, err);
+    TRY(replay(writer, &writer->journals[!writer->half], err));
+    return replay(writer, &writer->journals[writer->half], err);
 }
 
 static int attach(void *context, struct error *err) {
@@ -133,13 +155,27 @@ static int flush_once(void *context, struct error *err) {
     Wire__WriterState state;
     TRY(attach(writer, err));
     TRY(call(writer, &WIRE_REQUEST(FLUSH, flush, &flush->request), &state, err));
-    writer->ring_used = writer->frames.size = writer->journal.size = 0;
+    for (size_t half = 0; half < 2; half++)
+        if (!flush->request.background ||
+            writer->journals[half].last_sequence <= state.durable_sequence)
+            journal_clear(&writer->journals[half]);
     flush->version = state.version;
     return CODE_OK;
 }
 
 static int flush_now(latentd_writer *writer, struct error *err) {
     return flush_once(&(struct flush){writer, WIRE__FLUSH__INIT, 0}, err);
+}
+
+static int turn_to_other_half(latentd_writer *writer, struct error *err) {
+    struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
+    flush.request.background = true;
+    TRY(flush_once(&flush, err));
+    /* After a replay, both halves are in the flush that has only just begun. */
+    if (writer->journals[!writer->half].entries.size)
+        TRY(flush_now(writer, err));
+    writer->half = !writer->half;
+    return CODE_OK;
 }
 
 struct delivery {
@@ -149,14 +185,14 @@ struct delivery {
 };
 
 /* Sends the put with the first `length` bytes of its payload. */
-static int send_put(struct delivery *delivery, uint64_t length, Wire__WriterState *state,
-                    struct error *err) {
+static int send_put(struct delivery *delivery, uint64_t offset, uint64_t length,
+                    Wire__WriterState *state, struct error *err) {
     latentd_writer *writer = delivery->writer;
     struct parcel *parcel = &delivery->parcel;
-    parcel->payload.offset = writer->ring_used;
+    parcel->payload.offset = offset;
     parcel->payload.length = length;
     parcel_rewind(parcel);
-    parcel_copy(parcel, writer->ring.base + writer->ring_used, length);
+    parcel_copy(parcel, writer->ring.base + offset, length);
     int code;
     do {
         if (!delivery->sealed)
@@ -174,31 +210,36 @@ static int send_whole(struct delivery *delivery, struct error *err) {
     latentd_writer *writer = delivery->writer;
     struct parcel *parcel = &delivery->parcel;
     const Wire__Request *request = &WIRE_REQUEST(PUT, put, &parcel->put);
+    struct journal *journal = &writer->journals[writer->half];
     /* Once the daemon has accepted it, journalling must not fail. */
-    if (!buffer_reserve(&writer->journal, sizeof(struct journal_entry)) ||
-        !buffer_reserve(&writer->frames, wire__request__get_packed_size(request) + 64))
+    if (!buffer_reserve(&journal->entries, sizeof(struct journal_entry)) ||
+        !buffer_reserve(&journal->frames, wire__request__get_packed_size(request) + 64))
         return FAIL_MEMORY(err);
     Wire__WriterState state;
-    TRY(send_put(delivery, parcel->bytes, &state, err));
+    TRY(send_put(delivery, writer->half * writer->half_bytes + journal->used, parcel->bytes, &state,
+                 err));
     if (state.unchanged)
         return CODE_OK;
-    struct journal_entry entry = {parcel->put.sequence, writer->frames.size, 0};
-    TRY(frame_pack(&request->base, &writer->frames, err));
-    entry.size = writer->frames.size - entry.offset;
-    if (writer->journal.size == 0)
-        writer->journal_since = clock_now();
-    buffer_append(&writer->journal, &entry, sizeof entry);
-    writer->ring_used += parcel->bytes;
+    struct journal_entry entry = {parcel->put.sequence, journal->frames.size, 0};
+    TRY(frame_pack(&request->base, &journal->frames, err));
+    entry.size = journal->frames.size - entry.offset;
+    if (journal->entries.size == 0)
+        journal->since = clock_now();
+    buffer_append(&journal->entries, &entry, sizeof entry);
+    journal->last_sequence = entry.sequence;
+    journal->used += parcel->bytes;
     return CODE_OK;
 }
 
 /* Two places take turns: we fill one while the daemon stores the other. */
 static int send_in_pieces(struct delivery *delivery, struct error *err) {
     latentd_writer *writer = delivery->writer;
-    uint64_t piece = min_u64(PIECE_BYTES, writer->ring.size / 2);
+    uint64_t piece = min_u64(PIECE_BYTES, writer->half_bytes);
     Wire__Payload more = WIRE__PAYLOAD__INIT;
     Wire__WriterState state;
-    TRY(send_put(delivery, piece, &state, err));
+    if (holds_puts(writer))
+        TRY(flush_now(writer, err));
+    TRY(send_put(delivery, 0, piece, &state, err));
     if (state.unchanged)
         return CODE_OK;
     for (uint64_t left = delivery->parcel.bytes - piece; left; left -= more.length) {
@@ -217,11 +258,14 @@ static int deliver_once(void *context, struct error *err) {
     TRY(attach(writer, err));
     if (delivery->parcel.put.sequence <= writer->durable_sequence)
         return CODE_OK;
-    if (writer->journal.size &&
-        (bytes > writer->ring.size - writer->ring_used || writer->frames.size > JOURNAL_BYTES ||
-         clock_now() - writer->journal_since > JOURNAL_AGE))
-        TRY(flush_now(writer, err));
-    return bytes <= writer->ring.size ? send_whole(delivery, err) : send_in_pieces(delivery, err);
+    if (bytes > writer->half_bytes)
+        return send_in_pieces(delivery, err);
+    const struct journal *journal = &writer->journals[writer->half];
+    if (journal->entries.size &&
+        (bytes > writer->half_bytes - journal->used || journal->frames.size > JOURNAL_BYTES ||
+         clock_now() - journal->since > JOURNAL_AGE))
+        TRY(turn_to_other_half(writer, err));
+    return send_whole(delivery, err);
 }
 
 /* `code` is what making the parcel gave. */
@@ -317,12 +361,14 @@ void latentd_writer_close(latentd_writer *writer) {
         return;
     struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
     flush.request.last = true;
-    if (link_is_open(&writer->link) || writer->journal.size)
+    if (link_is_open(&writer->link) || holds_puts(writer))
         flush_once(&flush, NULL);
     link_hang_up(&writer->link);
     mapping_close(&writer->ring);
-    buffer_free(&writer->frames);
-    buffer_free(&writer->journal);
+    for (size_t half = 0; half < 2; half++) {
+        buffer_free(&writer->journals[half].entries);
+        buffer_free(&writer->journals[half].frames);
+    }
     free(writer->name);
     free(writer->fingerprint);
     client_release(writer->client);

@@ -7,8 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#define READ_STEP MIB /* Memory follows the bytes that have come, not the length that is claimed. \
-                       */
+#define READ_STEP                                                                   \
+    MIB /* Memory follows the bytes that have come, not the length that is claimed. \
+         */
 #define KEPT_CAPACITY (64 * KIB)
 
 struct connection {

@@ -7,16 +7,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGEST_RING (64 * MIB)
+#define LARGEST_RING (128 * MIB)
 #define SMALLEST_RING (256 * KIB)
 
-static int reply_state(struct session *session, const struct writer_state *state, uint64_t version,
+static int reply_state(struct session *session, const struct writer_state *state,
                        struct error *err) {
     Wire__WriterState message = WIRE__WRITER_STATE__INIT;
     message.dataset_id = wire_bytes(session->role.dataset->id, DATASET_ID_BYTES);
     message.durable_sequence = state->durable_sequence;
     message.next_key = state->next_key;
-    message.version = version;
+    message.version = state->version;
     message.stale_keys = state->stale_keys;
     message.unchanged = state->unchanged;
     return session_reply(session, &WIRE_REPLY(WRITER, writer, &message), err);
@@ -64,7 +64,7 @@ int handle_open_writer(struct session *session, const Wire__OpenWriter *request,
     struct writer_state state;
     TRY(writer_open(session->role.dataset, session->role.writer_id, &session->writer, &state, err));
     session_attach(session, session->ring.fd);
-    return reply_state(session, &state, 0, err);
+    return reply_state(session, &state, err);
 }
 
 static int check_payload(const struct session *session, const Wire__Payload *payload,
@@ -80,7 +80,7 @@ static int check_payload(const struct session *session, const Wire__Payload *pay
 static int reply_then_store(struct session *session, const struct writer_state *state,
                             const Wire__Payload *payload, struct error *err) {
     TRY(writer_expects(session->writer, payload->length, err));
-    TRY(reply_state(session, state, 0, err));
+    TRY(reply_state(session, state, err));
     writer_feed(session->writer, session->ring.base + payload->offset, payload->length);
     session->bytes_written += payload->length;
     return CODE_OK;
@@ -94,7 +94,7 @@ int handle_put(struct session *session, Wire__Put **request, struct error *err) 
     struct writer_state state;
     TRY(writer_accept(session->writer, request, &state, err));
     if (state.stale_keys || state.unchanged)
-        return reply_state(session, &state, 0, err);
+        return reply_state(session, &state, err);
     return reply_then_store(session, &state, &payload, err);
 }
 
@@ -104,13 +104,13 @@ int handle_put_more(struct session *session, const Wire__Payload *request, struc
 }
 
 int handle_flush(struct session *session, const Wire__Flush *request, struct error *err) {
-    uint64_t version;
+    struct writer_state state;
     TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
-    TRY(writer_flush(session->writer, request->commit, request->last, &version, err));
+    TRY(writer_flush(session->writer, request, &state, err));
     if (request->commit)
-        log_line("pid %d committed version %" PRIu64 " of %s", (int)session->peer.pid, version,
-                 quote(session->role.dataset->name).text);
-    return reply_state(session, &(struct writer_state){0}, version, err);
+        log_line("pid %d committed version %" PRIu64 " of %s", (int)session->peer.pid,
+                 state.version, quote(session->role.dataset->name).text);
+    return reply_state(session, &state, err);
 }
 
 int handle_remove(struct session *session, const Wire__Remove *request, struct error *err) {

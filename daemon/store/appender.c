@@ -26,10 +26,9 @@ struct appender {
     int fd; /* LMDB's. */
     size_t lmdb_page;
     uint64_t chunks;
-    uint64_t end;     /* Of the last chunk. */
-    uint64_t written; /* Writeback has been started up to here. */
+    uint64_t end;      /* Of the last chunk. */
+    uint64_t written;  /* Writeback has been started up to here. */
     uint64_t prepared; /* Huge pages wait in the page cache up to here. */
-    bool dirty, named;
 };
 
 static int open_env(struct appender *appender) {
@@ -49,6 +48,8 @@ static int open_env(struct appender *appender) {
         cause = mdb_env_get_fd(appender->env, &appender->fd);
     if (!cause)
         cause = mdb_env_stat(appender->env, &stat);
+    if (!cause && fsync(appender->folder) != 0)
+        cause = errno;
     appender->lmdb_page = stat.ms_psize;
     return cause;
 }
@@ -140,7 +141,8 @@ static void prepare_huge_pages(struct appender *appender) {
     void *hole = mmap(NULL, end - start, PROT_READ, MAP_SHARED, appender->fd, (off_t)start);
     if (hole == MAP_FAILED)
         return;
-    if (madvise(hole, end - start, MADV_HUGEPAGE) == 0 && madvise(hole, end - start, MADV_RANDOM) == 0)
+    if (madvise(hole, end - start, MADV_HUGEPAGE) == 0 &&
+        madvise(hole, end - start, MADV_RANDOM) == 0)
         madvise(hole, end - start, MADV_POPULATE_READ);
     munmap(hole, end - start);
 }
@@ -148,7 +150,7 @@ static void prepare_huge_pages(struct appender *appender) {
 int appender_append(struct appender *appender, const void *bytes, size_t size, struct extent *where,
                     struct error *err) {
     uint64_t start = 0;
-    appender->dirty = true;
+
     prepare_huge_pages(appender);
     int cause = put_chunk(appender, bytes, size, &start);
     if (cause)
@@ -166,14 +168,10 @@ int appender_append(struct appender *appender, const void *bytes, size_t size, s
 }
 
 int appender_sync(struct appender *appender, struct error *err) {
-    if (!appender->dirty)
-        return CODE_OK;
     int cause = mdb_env_sync(appender->env, 1);
-    if (cause)
-        return FAIL_WRITE(err, appender->folder, cause, "a segment");
-    if (!appender->named)
-        TRY(files_sync(appender->folder, err));
-    appender->named = true;
-    appender->dirty = false;
-    return CODE_OK;
+    return cause ? FAIL_WRITE(err, appender->folder, cause, "a segment") : CODE_OK;
+}
+
+int appender_reopen(const struct appender *appender) {
+    return openat(appender->folder, segment_name(appender->segment).text, O_WRONLY | O_CLOEXEC);
 }

@@ -16,3 +16,6 @@ int appender_append(struct appender *appender, const void *bytes, size_t size, s
                     struct error *err);
 /* Makes every chunk so far durable. After any failure, only close the appender. */
 int appender_sync(struct appender *appender, struct error *err);
+/* A descriptor for syncing from another thread, or -1. It is no dup(): the kernel reports a failed
+ * write once to each opening of a file, and both threads must hear of it. */
+int appender_reopen(const struct appender *appender);

@@ -8,7 +8,7 @@ store = declare_dependency(
   link_with: static_library(
     'store',
     [
-      'appender.c', 'claims.c', 'dataset.c', 'draft.c', 'files.c', 'fingerprint.c', 'guard.c',
+      'appender.c', 'backlog.c', 'claims.c', 'dataset.c', 'draft.c', 'files.c', 'fingerprint.c', 'guard.c',
       'home.c', 'index.c', 'manifest.c', 'packer.c', 'reader.c', 'samples.c', 'schema.c',
       'segments.c', 'store.c', 'table.c', 'versions.c', 'writer.c', records,
     ],

@@ -1,6 +1,8 @@
 #include "daemon/store/packer.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define ALL_OPEN_CHUNKS_BYTES (32 * MIB)
 
@@ -12,9 +14,9 @@ struct open_chunk {
 struct packer {
     struct dataset *dataset;
     struct appender *appender;
-    bool synced;
+
     size_t chunk_bytes;
-    /* A chunk's place is known only once it is full. Until the sync, an extent's page is the
+    /* A chunk's place is known only once it is full. Until packer_finish(), an extent's page is the
      * chunk's index in `places`. */
     struct buffer extents, places;
 
@@ -39,10 +41,10 @@ int packer_new(struct dataset *dataset, struct packer **out, struct error *err) 
     return CODE_OK;
 }
 
-void packer_free(struct packer *packer) {
+void packer_free(struct packer *packer, bool synced) {
     if (!packer)
         return;
-    if (packer->appender && packer->synced)
+    if (packer->appender && synced)
         dataset_return_appender(packer->dataset, packer->appender);
     else
         appender_close(packer->appender);
@@ -56,7 +58,7 @@ void packer_free(struct packer *packer) {
 static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct error *err) {
     if (chunk->bytes.size == 0)
         return CODE_OK;
-    packer->synced = false;
+
     if (packer->appender && !appender_has_room(packer->appender)) {
         TRY(appender_sync(packer->appender, err));
         appender_close(packer->appender);
@@ -113,21 +115,35 @@ size_t packer_extent_count(const struct packer *packer) {
     return BUFFER_COUNT(packer->extents, struct extent);
 }
 
-int packer_sync(struct packer *packer, struct extent **extents, struct error *err) {
+int packer_finish(struct packer *packer, struct written *written, struct error *err) {
     for (size_t i = 0; i < packer->field_count; i++)
         TRY(store_chunk(packer, &packer->chunks[i], err));
-    if (packer->appender)
-        TRY(appender_sync(packer->appender, err));
-    packer->synced = true;
-    *extents = packer->extents.data;
+    if (packer_extent_count(packer) == 0)
+        return CODE_OK;
+    int fd = appender_reopen(packer->appender);
+    if (fd < 0)
+        return FAIL_ERRNO(err, "cannot open a segment to sync it");
+    struct extent *extents = packer->extents.data;
     for (size_t i = 0; i < packer_extent_count(packer); i++) {
-        const struct extent *place = (struct extent *)packer->places.data + (*extents)[i].page;
-        (*extents)[i].segment = place->segment;
-        (*extents)[i].page = place->page;
+        const struct extent *place = (struct extent *)packer->places.data + extents[i].page;
+        extents[i].segment = place->segment;
+        extents[i].page = place->page;
     }
+    *written = (struct written){packer->extents, true, fd};
+    packer->extents = (struct buffer){0};
+    packer->places.size = 0;
     return CODE_OK;
 }
 
-void packer_reset(struct packer *packer) {
-    packer->extents.size = packer->places.size = 0;
+int written_sync(const struct written *written, const struct dataset *dataset, struct error *err) {
+    if (written->unsynced && fdatasync(written->fd) != 0)
+        return FAIL_WRITE(err, dataset->folder, errno, "a segment");
+    return CODE_OK;
+}
+
+void written_free(struct written *written) {
+    if (written->unsynced)
+        close(written->fd);
+    buffer_free(&written->extents);
+    *written = (struct written){0};
 }

@@ -6,7 +6,8 @@
 struct packer;
 
 int packer_new(struct dataset *dataset, struct packer **out, struct error *err);
-void packer_free(struct packer *packer);
+/* `synced` says that nothing failed and all is durable, so another writer may fill the segment. */
+void packer_free(struct packer *packer, bool synced);
 
 /* Announces the bytes that packer_write() will be given next. A row is split between chunks only
  * if it is larger than one. */
@@ -15,6 +16,17 @@ int packer_write(struct packer *packer, const void *bytes, size_t size, struct e
 
 /* The number of extents so far. They are in the order in which their bytes came. */
 size_t packer_extent_count(const struct packer *packer);
-/* Makes all bytes so far durable. The extents stay valid until packer_reset(). */
-int packer_sync(struct packer *packer, struct extent **extents, struct error *err);
-void packer_reset(struct packer *packer);
+
+/* Payload that is in the page cache, and perhaps not on disk. All zeros is none. */
+struct written {
+    struct buffer extents;
+    bool unsynced;
+    int fd;
+};
+
+/* Writes out the open chunks and hands over the extents, after which their count starts at 0. */
+int packer_finish(struct packer *packer, struct written *written, struct error *err);
+
+/* These need no packer, so any thread may call them. */
+int written_sync(const struct written *written, const struct dataset *dataset, struct error *err);
+void written_free(struct written *written);

@@ -8,8 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-
-
 void segments_init(struct segments *segments, int folder, uint64_t seed) {
     segments->folder = folder;
     segments->seed = seed;

@@ -1,9 +1,6 @@
 #include "daemon/store/writer.h"
 
-#include "daemon/store/draft.h"
-#include "daemon/store/packer.h"
-#include "daemon/store/versions.h"
-#include "proto/frame.h"
+#include "daemon/store/backlog.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -21,31 +18,17 @@ struct writer {
     struct hasher *hasher;
     struct error failure;
 
-    struct buffer puts, changes; /* Since the last flush. */
-    uint64_t put_bytes;
-    uint64_t accepted_sequence, stored_sequence;
+    /* While the flusher thread waits for the disk with one backlog, the next one fills. */
+    struct backlog open, flushing;
+    pthread_t flusher;
+    bool has_flusher;
+    struct error flusher_failure;
+    uint64_t accepted_sequence, durable_sequence;
 
     /* Payload goes to this field of the first change that is not yet whole. */
-    size_t whole, field;
+    size_t field;
     uint64_t field_left, payload_left;
 };
-
-static struct key id_key(const struct writer *writer) {
-    return (struct key){writer->id, sizeof writer->id};
-}
-
-static size_t change_count(const struct writer *writer) {
-    return BUFFER_COUNT(writer->changes, struct change);
-}
-
-static int load_sequence(struct txn *txn, void *context, struct error *err) {
-    struct writer *writer = context;
-    Record__Writer *record;
-    TRY(txn_get(txn, TABLE_WRITERS, id_key(writer), &record__writer__descriptor, &record, err));
-    writer->stored_sequence = record ? record->durable_sequence : 0;
-    record_free(record);
-    return CODE_OK;
-}
 
 int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], struct writer **out,
                 struct writer_state *state, struct error *err) {
@@ -54,33 +37,23 @@ int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], stru
         return FAIL_MEMORY(err);
     writer->dataset = dataset;
     memcpy(writer->id, id, sizeof writer->id);
+    writer->open =
+        (struct backlog){.dataset = dataset, .writer_id = {writer->id, sizeof writer->id}};
     writer->hasher = hasher_new();
     pthread_mutex_lock(&dataset->write_lock);
     dataset->writers++;
     *state = (struct writer_state){.next_key = dataset->next_key};
     pthread_mutex_unlock(&dataset->write_lock);
-    int code =
-        writer->hasher ? index_read(dataset->index, load_sequence, writer, err) : FAIL_MEMORY(err);
+    int code = writer->hasher
+                   ? backlog_durable_sequence(&writer->open, &writer->durable_sequence, err)
+                   : FAIL_MEMORY(err);
     if (code != CODE_OK) {
         writer_close(writer, NULL);
         return code;
     }
-    state->durable_sequence = writer->stored_sequence;
+    state->durable_sequence = writer->open.sequence = writer->durable_sequence;
     *out = writer;
     return CODE_OK;
-}
-
-static void forget_changes(struct writer *writer) {
-    pthread_mutex_lock(&writer->dataset->write_lock);
-    for (size_t i = 0; i < change_count(writer); i++)
-        claims_drop(writer->dataset, (struct change *)writer->changes.data + i);
-    pthread_mutex_unlock(&writer->dataset->write_lock);
-    for (size_t i = 0; i < BUFFER_COUNT(writer->puts, Wire__Put *); i++)
-        frame_free_message(((Wire__Put **)writer->puts.data)[i]);
-    writer->puts.size = writer->changes.size = 0;
-    writer->put_bytes = writer->payload_left = writer->whole = 0;
-    if (writer->packer)
-        packer_reset(writer->packer);
 }
 
 static int check_health(const struct writer *writer, struct error *err) {
@@ -93,41 +66,45 @@ static int check_health(const struct writer *writer, struct error *err) {
 static int settle(struct writer *writer, int code, struct error *err) {
     writer->failure.code = code;
     if (code != CODE_OK)
-        forget_changes(writer);
+        backlog_clear(&writer->open);
     return check_health(writer, err);
 }
 
-struct flush {
-    struct writer *writer;
-    struct extent *extents;
-    bool commit, last;
-    uint64_t version;
-};
-
-static int flush_in(struct txn *txn, void *context, struct error *err) {
-    struct flush *flush = context;
-    struct writer *writer = flush->writer;
-    if (writer->whole) {
-        Record__Writer record = RECORD__WRITER__INIT;
-        record.durable_sequence = writer->stored_sequence;
-        TRY(draft_apply(txn, dataset_schema(writer->dataset), writer->changes.data, writer->whole,
-                        flush->extents, err));
-        TRY(txn_put(txn, TABLE_WRITERS, id_key(writer), &record.base, err));
-    }
-    if (flush->last)
-        TRY(txn_delete(txn, TABLE_WRITERS, id_key(writer), err));
-    return flush->commit ? versions_commit(txn, &flush->version, err) : CODE_OK;
+static void *flush_behind(void *context) {
+    struct writer *writer = context;
+    struct error *failure = &writer->flusher_failure;
+    failure->code = backlog_flush(&writer->flushing, &(struct flush_extras){0}, failure);
+    return NULL;
 }
 
-static int flush_whole(struct flush *flush, struct error *err) {
-    struct writer *writer = flush->writer;
-    /* Bytes reach the disk before the index names them. A crash in between wastes space, but
-     * cannot show a torn sample. */
-    if (writer->whole)
-        TRY(packer_sync(writer->packer, &flush->extents, err));
-    if (writer->whole || flush->commit || flush->last)
-        TRY(index_write(writer->dataset->index, flush_in, flush, err));
-    forget_changes(writer);
+static int join_flusher(struct writer *writer, struct error *err) {
+    if (!writer->has_flusher)
+        return CODE_OK;
+    pthread_join(writer->flusher, NULL);
+    writer->has_flusher = false;
+    if (writer->flusher_failure.code == CODE_OK)
+        writer->durable_sequence = writer->flushing.sequence;
+    else
+        *err = writer->flusher_failure;
+    return writer->flusher_failure.code;
+}
+
+static int flush(struct writer *writer, bool background, struct flush_extras *extras,
+                 struct error *err) {
+    struct backlog *open = &writer->open;
+    TRY(join_flusher(writer, err));
+    if (writer->packer)
+        TRY(packer_finish(writer->packer, &open->written, err));
+    struct backlog *flushing = &writer->flushing;
+    *flushing = *open;
+    *open = (struct backlog){
+        .dataset = open->dataset, .writer_id = open->writer_id, .sequence = open->sequence};
+    writer->has_flusher =
+        background && pthread_create(&writer->flusher, NULL, flush_behind, writer) == 0;
+    if (writer->has_flusher)
+        return CODE_OK;
+    TRY(backlog_flush(flushing, extras, err));
+    writer->durable_sequence = flushing->sequence;
     return CODE_OK;
 }
 
@@ -137,30 +114,32 @@ static int check_between_puts(const struct writer *writer, struct error *err) {
                                 : CODE_OK;
 }
 
-int writer_flush(struct writer *writer, bool commit, bool last, uint64_t *version,
+int writer_flush(struct writer *writer, const Wire__Flush *request, struct writer_state *state,
                  struct error *err) {
     TRY(check_between_puts(writer, err));
-    struct flush flush = {.writer = writer, .commit = commit, .last = last};
-    int code = flush_whole(&flush, &writer->failure);
-    *version = flush.version;
+    struct flush_extras extras = {request->commit, request->last, 0};
+    bool background = request->background && !request->commit && !request->last;
+    int code = flush(writer, background, &extras, &writer->failure);
+    *state = (struct writer_state){.durable_sequence = writer->durable_sequence,
+                                   .version = extras.version};
     return settle(writer, code, err);
 }
 
 int writer_close(struct writer *writer, struct error *err) {
-    struct flush flush = {.writer = writer};
-    int code = flush_whole(&flush, err);
-    forget_changes(writer);
+    int code = CODE_OK;
+    if (writer->failure.code == CODE_OK)
+        code =
+            settle(writer, flush(writer, false, &(struct flush_extras){0}, &writer->failure), err);
+    join_flusher(writer, &writer->failure);
     writer->dataset->writers--;
-    packer_free(writer->packer);
+    packer_free(writer->packer, writer->failure.code == CODE_OK);
     hasher_free(writer->hasher);
-    buffer_free(&writer->puts);
-    buffer_free(&writer->changes);
     free(writer);
     return code;
 }
 
 static struct change *current(const struct writer *writer) {
-    return (struct change *)writer->changes.data + writer->whole;
+    return (struct change *)writer->open.changes.data + writer->open.whole;
 }
 
 static void begin_field(struct writer *writer, const struct schema *schema) {
@@ -188,7 +167,7 @@ static int end_sample(struct writer *writer, const struct schema *schema, struct
         return FAIL(err, CODE_DAMAGED, "sample %s changed on its way to the daemon",
                     key_phrase(schema->key_kind, change_key(change)).text);
     change->extent_count = packer_extent_count(writer->packer) - change->first_extent;
-    writer->whole++;
+    writer->open.whole++;
     writer->field = 0;
     return CODE_OK;
 }
@@ -199,8 +178,8 @@ static int advance(struct writer *writer, struct error *err) {
     while (writer->field_left == 0) {
         if (++writer->field == schema->field_count)
             TRY(end_sample(writer, schema, err));
-        if (writer->whole == change_count(writer)) {
-            writer->stored_sequence = writer->accepted_sequence;
+        if (writer->open.whole == backlog_count(&writer->open)) {
+            writer->open.sequence = writer->accepted_sequence;
             break;
         }
         begin_field(writer, schema);
@@ -214,8 +193,8 @@ static int begin_payload(struct writer *writer, const Wire__Put *put, struct err
     if (!writer->packer)
         TRY(packer_new(writer->dataset, &writer->packer, err));
     if (put->mode == WIRE__PUT__MODE__REMOVE) {
-        writer->whole = change_count(writer);
-        writer->stored_sequence = put->sequence;
+        writer->open.whole = backlog_count(&writer->open);
+        writer->open.sequence = put->sequence;
         return CODE_OK;
     }
     for (size_t i = 0; i < put->n_entries; i++)
@@ -261,7 +240,7 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
 static int take_claims(struct writer *writer, const Wire__Put *put, struct change *changes,
                        struct error *err) {
     struct dataset *dataset = writer->dataset;
-    writer->changes.size += put->n_entries * sizeof *changes;
+    writer->open.changes.size += put->n_entries * sizeof *changes;
     for (size_t i = 0; i < put->n_entries; i++) {
         if (changes[i].needed)
             TRY(claims_take(dataset, writer, &changes[i], err));
@@ -274,10 +253,11 @@ static int take_claims(struct writer *writer, const Wire__Put *put, struct chang
 static int accept_checked(struct writer *writer, Wire__Put **owned, struct schema **offered,
                           struct writer_state *state, struct error *err) {
     const Wire__Put *put = *owned;
-    if (!buffer_reserve(&writer->changes, put->n_entries * sizeof(struct change)) ||
-        !buffer_reserve(&writer->puts, sizeof(Wire__Put *)))
+    if (!buffer_reserve(&writer->open.changes, put->n_entries * sizeof(struct change)) ||
+        !buffer_reserve(&writer->open.puts, sizeof(Wire__Put *)))
         return FAIL_MEMORY(err);
-    struct change *changes = (struct change *)writer->changes.data + change_count(writer);
+    struct change *changes =
+        (struct change *)writer->open.changes.data + backlog_count(&writer->open);
 
     pthread_mutex_lock(&writer->dataset->write_lock);
     int code = decide(writer, put, offered, changes, state, err);
@@ -289,20 +269,20 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
     if (!taken)
         return code;
 
-    buffer_append(&writer->puts, owned, sizeof(Wire__Put *));
+    buffer_append(&writer->open.puts, owned, sizeof(Wire__Put *));
     *owned = NULL;
-    writer->put_bytes += wire__put__get_packed_size(put);
+    writer->open.put_bytes += wire__put__get_packed_size(put);
     return settle(writer, code == CODE_OK ? begin_payload(writer, put, &writer->failure) : code,
                   err);
 }
 
 int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *state,
                   struct error *err) {
-    uint64_t version;
-    *state = (struct writer_state){0};
     TRY(check_between_puts(writer, err));
-    if (change_count(writer) >= MAX_HELD_CHANGES || writer->put_bytes >= MAX_HELD_PUT_BYTES)
-        TRY(writer_flush(writer, false, false, &version, err));
+    if (backlog_count(&writer->open) >= MAX_HELD_CHANGES ||
+        writer->open.put_bytes >= MAX_HELD_PUT_BYTES)
+        TRY(writer_flush(writer, &(Wire__Flush)WIRE__FLUSH__INIT, state, err));
+    *state = (struct writer_state){0};
     struct schema *offered = NULL;
     int code = put_check(*put, &offered, err);
     if (code == CODE_OK)

@@ -10,8 +10,10 @@
 
 struct writer;
 
+/* As in wire.proto. */
 struct writer_state {
     uint64_t durable_sequence;
+    uint64_t version;
     int64_t next_key;
     bool stale_keys;
     bool unchanged;
@@ -31,6 +33,5 @@ int writer_expects(const struct writer *writer, uint64_t size, struct error *err
 /* The next call reports a failure. */
 void writer_feed(struct writer *writer, const void *bytes, size_t size);
 
-/* Gives the newest version after a commit. `last` forgets the writer's id. */
-int writer_flush(struct writer *writer, bool commit, bool last, uint64_t *version,
+int writer_flush(struct writer *writer, const Wire__Flush *request, struct writer_state *state,
                  struct error *err);

@@ -19,8 +19,9 @@ def start_daemon(tmp_path):
 
 
 @pytest.fixture
-def daemon(start_daemon):
-    return start_daemon()
+def daemon(start_daemon, request):
+    """An indirect parameter is its --memory."""
+    return start_daemon(*(["--memory", request.param] if hasattr(request, "param") else []))
 
 
 @pytest.fixture

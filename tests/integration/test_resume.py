@@ -161,6 +161,7 @@ def test_trainers_go_on_through_restarts(cache, numbers, chaos):
     assert loader.stats()["reconnections"] >= 6
 
 
+@pytest.mark.parametrize("daemon", ["4M", "32M", "8G"], indirect=True)
 def test_writers_resend_through_restarts(cache, chaos):
     rng, model = random.Random(1), {}
     with cache.writer("d") as writer:

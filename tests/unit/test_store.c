@@ -80,6 +80,14 @@ static void announce(int64_t number, uint64_t rows, uint64_t width) {
     REQUIRE(!owned);
 }
 
+static int flush(bool commit, bool background) {
+    Wire__Flush request = WIRE__FLUSH__INIT;
+    struct writer_state state;
+    request.commit = commit;
+    request.background = background;
+    return writer_flush(writer, &request, &state, &err);
+}
+
 static int read_back(int64_t number, uint64_t size) {
     static uint8_t copy[LARGEST];
     uint8_t key[INTEGER_KEY_BYTES];
@@ -97,7 +105,7 @@ static int read_back(int64_t number, uint64_t size) {
 
 TEST(samples_survive_any_pieces_segments_and_reopening) {
     static const uint64_t widths[] = {0, 1, 1536, 4096, 600000, MIB, MIB + 1, LARGEST};
-    uint64_t seed = 2, sizes[64], version;
+    uint64_t seed = 2, sizes[64];
     for (size_t key = 0; key < COUNT_OF(sizes); key++) {
         uint64_t width = widths[random_below(&seed, COUNT_OF(widths))];
         uint64_t rows = random_below(&seed, LARGEST / max_u64(width, 1) / (key % 3 ? 1 : 50) + 2) %
@@ -109,14 +117,14 @@ TEST(samples_survive_any_pieces_segments_and_reopening) {
             SUCCEEDS(writer_expects(writer, piece, &err));
             writer_feed(writer, payload + key + done, piece);
         }
-        if (key % 7 == 0)
-            SUCCEEDS(writer_flush(writer, key % 2, false, &version, &err));
+        if (key % 3 == 0)
+            SUCCEEDS(flush(key % 4 == 0, key % 2));
         if (key % 20 == 19) {
             close_all();
             open_all();
         }
     }
-    SUCCEEDS(writer_flush(writer, true, false, &version, &err));
+    SUCCEEDS(flush(true, false));
     assert_true(dataset->next_segment > 10);
     for (size_t key = 0; key < COUNT_OF(sizes); key++)
         SUCCEEDS(read_back((int64_t)key, sizes[key]));
@@ -135,10 +143,9 @@ TEST(a_writer_that_leaves_halfway_keeps_only_whole_samples) {
 }
 
 TEST(bytes_that_do_not_match_their_hash_are_never_stored) {
-    uint64_t version;
     announce(0, 10, 100);
     writer_feed(writer, payload + 1, 1000);
-    assert_int_equal(writer_flush(writer, true, false, &version, &err), CODE_DAMAGED);
+    assert_int_equal(flush(true, false), CODE_DAMAGED);
     close_all();
     open_all();
     assert_int_equal(read_back(0, 0), CODE_NOT_FOUND);
