@@ -172,3 +172,19 @@ def flip_byte_after(path, marker):
         at = file.read().index(marker)
         file.seek(at)
         file.write(bytes([marker[0] ^ 1]))
+
+
+JOBS = Path(__file__).parent / "jobs"
+
+
+def job_environment(daemon):
+    return os.environ | {"LATENTD_SOCKET": str(daemon.socket), "OMP_NUM_THREADS": "1"}
+
+
+def job_results(folder, ranks):
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def joined(shares):
+    """Global batches, from each data rank's list of batches."""
+    return [flat(step) for step in zip(*shares, strict=True)]

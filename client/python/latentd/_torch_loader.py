@@ -7,6 +7,7 @@ the two keep their position in a few words of shared memory.
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing.context
 import multiprocessing.sharedctypes
 from collections.abc import Iterator
@@ -20,13 +21,44 @@ from latentd._loader import Loader
 from latentd._stream import State
 
 
+def _is_sharded_again() -> bool:
+    """True under one of Accelerate's wrappers that split a dataset over the ranks. They offer no
+    way to ask, and would silently train on a fraction of the rows."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_code.co_qualname.partition(".")[0]
+        if frame.f_globals.get("__name__") == "accelerate.data_loader" and owner in (
+            "IterableDatasetShard",
+            "DataLoaderDispatcher",
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _EpochSetter:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch = loader.set_epoch
+
+
 class TorchLoader(Loader, IterableDataset[Batch]):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._shared = multiprocessing.sharedctypes.RawArray("q", 5)
         self._publish(*super()._position(), sought=False, by_worker=False)
 
+    @property
+    def sampler(self) -> _EpochSetter:
+        """Lightning, like many training loops, announces each epoch with `sampler.set_epoch`."""
+        return _EpochSetter(self)
+
     def __iter__(self) -> Iterator[Batch]:
+        if self.mesh.data[1] > 1 and _is_sharded_again():
+            raise UsageError(
+                "this loader already gives each rank its slice, and Accelerate would shard it again. "
+                "Iterate over the loader itself, not a prepared DataLoader; with Transformers, use "
+                "latentd.hf.Trainer"
+            )
         worker = get_worker_info()
         if worker is None:
             return super().__iter__()

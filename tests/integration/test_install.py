@@ -1,0 +1,106 @@
+"""Each way to install, tried outside the checkout, and the demo."""
+
+import os
+import re
+import signal
+import sys
+
+import pytest
+from support import ROOT, is_alive, run, wait_until
+
+import latentd
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def stop_embedded(store):
+    with latentd.connect(store=store) as cache:
+        pid = cache.status()["pid"]
+    os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source):
+    if source == "wheel":
+        run(ROOT / "dev", "wheel", tmp_path)
+        (target,) = tmp_path.glob("latentd-*-abi3-manylinux*.whl")
+    elif (ROOT / ".git").exists():
+        target = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    programs = tmp_path / "env/bin"
+    run(programs / "pip", "install", "--no-compile", target, cwd=tmp_path)
+    assert run(programs / "latentd", "--version").stdout == f"latentd {latentd.__version__}\n"
+    if source == "wheel":
+        (daemon,) = (tmp_path / "env").glob("lib/*/site-packages/latentd/bin/latentd")
+        assert re.search(r"latentd\.libs/liblmdb", run("ldd", daemon).stdout)
+
+    run(sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python", "torch")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    for _ in range(2 if source == "wheel" else 1):
+        assert (
+            "torch.Size([4096, 768])"
+            in run(programs / "python", "-c", example, cwd=tmp_path).stdout
+        )
+    assert (
+        "all intact"
+        in run(programs / "latentctl", "--store", "cache", "verify", "gpt2", cwd=tmp_path).stdout
+    )
+    stop_embedded(tmp_path / "cache")
+
+
+def test_meson_installs_what_the_c_example_needs(tmp_path):
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib")
+    run("meson", "compile", "-C", build)
+    run("meson", "test", "-C", build, "client")
+    run("meson", "install", "-C", build)
+
+    library = prefix / "lib/liblatentd.so"
+    dynamic = run("readelf", "--dynamic", library).stdout
+    assert "[liblatentd.so.1]" in dynamic
+    assert not re.search("lmdb|libuv", dynamic)
+    exported = set(
+        re.findall(r" T (\w+)@@LATENTD_1", run("nm", "-D", "--defined-only", library).stdout)
+    )
+    assert exported == set(
+        re.findall(r"\b(latentd_\w+)\(", (prefix / "include/latentd.h").read_text())
+    )
+
+    flags = run(
+        "pkg-config",
+        "--cflags",
+        "--libs",
+        "latentd",
+        env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"},
+    )
+    run(
+        "cc",
+        "-std=c11",
+        "-pedantic",
+        "-Wall",
+        "-Werror",
+        ROOT / "examples/rows.c",
+        *flags.stdout.split(),
+        "-o",
+        tmp_path / "rows",
+    )
+    run("c++", "-fsyntax-only", "-Wall", "-Werror", "-xc++", prefix / "include/latentd.h")
+    result = run(
+        tmp_path / "rows", cwd=tmp_path, env={"LD_LIBRARY_PATH": f"{prefix}/lib", "PATH": ""}
+    )
+    assert result.stdout == f"4 batches, whose first columns sum to {sum(range(128))}\n"
+    stop_embedded(tmp_path / "cache")
+
+
+def test_the_demo_learns_and_encodes_only_once(tmp_path):
+    command = [sys.executable, ROOT / "examples/demo.py", "--store", tmp_path, "--passages=24"]
+    first, second = run(*command, "--steps=30").stdout, run(*command, "--steps=1").stdout
+    assert "Encoded 24 passages" in first
+    assert "Encoded 0 passages; 24 were cached" in second
+    before, after = map(float, re.search(r"Loss fell from (\S+) to (\S+)\.", first).groups())
+    assert after < before / 2
+    assert re.search(r"waited for data [\d.]+%.*STREAM OF", first, re.S)
+    stop_embedded(tmp_path)
