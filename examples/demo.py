@@ -77,16 +77,14 @@ def main() -> None:
         losses = list(tqdm(steps, total=options.steps, desc="training", unit="step"))
         elapsed, stats = time.perf_counter() - start, loader.stats()
         print(f"Loss fell from {losses[0]:.3f} to {statistics.mean(losses[-5:]):.3f}.")
-        print(
-            f"Trained on {stats['batches'] * loader.global_batch_size / elapsed:,.0f} rows/s, and waited for data {stats['waited_seconds'] / elapsed:.2%} of the time."
-        )
+        rate = stats["batches"] * loader.global_batch_size / elapsed
+        waited = stats["waited_seconds"] / elapsed
+        print(f"Trained on {rate:,.0f} rows/s, and waited for data {waited:.2%} of the time.")
 
         start = time.perf_counter()
         served = sum(batch["resid"].nbytes for _ in range(20) for batch in loader)
-        print(
-            f"Without training, the loader serves {served / (time.perf_counter() - start) / 1e9:.1f} GB/s.\n",
-            flush=True,
-        )
+        rate = served / (time.perf_counter() - start) / 1e9
+        print(f"Without training, the loader serves {rate:.1f} GB/s.\n", flush=True)
         subprocess.run(
             [Path(sys.executable).with_name("latentctl"), "--store", options.store, "status"],
             check=True,

@@ -66,7 +66,8 @@ static void scatter(const latentd_sample *sample, uint64_t offset, const uint8_t
     for (size_t i = 0; i < sample->field_count && size; i++) {
         uint64_t field = bytes_of(&sample->fields[i]), skipped = min_u64(offset, field);
         uint64_t taken = min_u64(field - skipped, size);
-        memcpy((uint8_t *)sample->fields[i].data + skipped, bytes, taken);
+        if (sample->fields[i].data)
+            memcpy((uint8_t *)sample->fields[i].data + skipped, bytes, taken);
         offset -= skipped;
         bytes += taken;
         size -= taken;

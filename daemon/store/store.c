@@ -198,7 +198,7 @@ int store_acquire(struct store *store, const void *name, size_t name_size,
     TRY(take_name(&checked, name, name_size, err));
     pthread_mutex_lock(&store->lock);
     int code = acquire_locked(store, checked.text, birth, &dataset, err);
-    if (code == CODE_OK) {
+    if (dataset) {
         dataset->references++;
         *out = dataset;
     }

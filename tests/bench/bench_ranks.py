@@ -7,7 +7,7 @@ import time
 from importlib.metadata import version
 
 import peers
-from harness import BATCH, gigabytes, heading, isolated, program_output, report
+from harness import BATCH, heading, isolated, program_output, report, report_rates
 
 import latentd
 
@@ -61,7 +61,7 @@ def resume_mosaicml(data):
         next(iter(loader))
         state = loader.dataset.state_dict(data.rows // BATCH * 9 // 10 * BATCH, from_beginning=True)
         return f"MosaicML Streaming {version('mosaicml-streaming')}", *fresh_and_resumed(
-            make, state, 3
+            make, state, 1
         )
 
 
@@ -123,12 +123,7 @@ def run(cache, data, with_peers):
 
     rounds = [(joint_rate(dataset, data, 1), joint_rate(dataset, data, 4)) for _ in range(5)]
     one, four = (statistics.median(column) for column in zip(*rounds, strict=True))
-    report(
-        "Four ranks together over one",
-        f"{four / one:.2f}x ({gigabytes(four)} over {gigabytes(one)})",
-        four / one,
-        at_least=0.9,
-    )
+    report_rates("Four ranks together over one", four, one, at_least=0.9)
     cache.remove(data.name)
 
 

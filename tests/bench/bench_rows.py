@@ -14,6 +14,7 @@ from harness import (
     median_of,
     program_output,
     report,
+    report_rates,
     timed_pass,
 )
 
@@ -87,9 +88,7 @@ def ready_times(loader):
 
 
 def run(cache, data, with_peers):
-    heading(
-        f"bf16 rows of {data.width:,}: {data.rows * data.width * 2 / 1e9:.2f} GB, batches of {BATCH:,}"
-    )
+    heading(f"bf16 rows of {data.width:,}: {data.rows * data.width * 2 / 1e9:.2f} GB")
     dataset = data.write_to(cache)
     loader = dataset.rows(BATCH)
     ours, theirs = drained(loader), index_select(data)
@@ -111,21 +110,14 @@ def run(cache, data, with_peers):
         rounds.append(results)
 
     def compare(measure, other, suffix="", **target):
-        mine, others = median_of(rounds, "ours" + suffix), median_of(rounds, other + suffix)
-        report(
-            measure,
-            f"{mine / others:.2f}x ({gigabytes(mine)} over {gigabytes(others)})",
-            mine / others,
-            **target,
+        report_rates(
+            measure, median_of(rounds, "ours" + suffix), median_of(rounds, other + suffix), **target
         )
 
     compare("Over a memory map with `index_select(out=)`", "theirs", at_least=1.3)
     compare("Over the best sequential copy", "limit", at_least=0.7 if data.width >= WIDE else None)
     compare("Over `index_select`, the trainer reading every byte", "theirs", " read")
-    report(
-        "Over `index_select`, first epoch",
-        f"{first_ours / first_theirs:.2f}x ({gigabytes(first_ours)} over {gigabytes(first_theirs)})",
-    )
+    report_rates("Over `index_select`, first epoch", first_ours, first_theirs)
     share = median_of(rounds, "ours cpu") / median_of(rounds, "theirs cpu")
     report("Trainer's CPU time over `index_select`'s", f"{share:.3f}", share, at_most=0.05)
     busy, rested = ready_times(loader)

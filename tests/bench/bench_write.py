@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from harness import BATCH, TOKENS, daemon, gigabytes, heading, report
+from harness import BATCH, TOKENS, daemon, gigabytes, heading, report, report_rates
 
 ROUNDS = 5
 
@@ -35,10 +35,10 @@ def run(cache, data):
         (data.folder / "raw").unlink()
         ours.append(rate_of(lambda: data.write_to(cache, "written"), data))
         cache.remove("written")
-    ratio = statistics.median(ours) / statistics.median(raw)
-    spread = f"{min(raw) / 1e9:.2f} to {max(raw) / 1e9:.2f}"
-    result = f"{ratio:.2f}x ({gigabytes(statistics.median(ours))} over {gigabytes(statistics.median(raw))}; raw runs {spread})"
-    report("Over a raw write and fsync", result, ratio, at_least=0.8)
+    report_rates(
+        "Over a raw write and fsync", statistics.median(ours), statistics.median(raw), at_least=0.8
+    )
+    report("Slowest and fastest raw write", f"{gigabytes(min(raw))}, {gigabytes(max(raw))}")
 
 
 @contextlib.contextmanager

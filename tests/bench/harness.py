@@ -94,7 +94,7 @@ class Pass:
 
 
 def timed_pass(batches, data, use=None, patience=float("inf")):
-    """One epoch. One that is cut short by `patience` is timed from its first batch, in its favour."""
+    """One epoch. If `patience` cuts it short, the wait for its first batch does not count."""
     start, cpu, rows, first = time.perf_counter(), time.process_time(), 0, None
     for batch in batches():
         if use:
@@ -138,6 +138,15 @@ def report(measure, result, value=None, *, at_least=None, at_most=None):
     if at_most is not None:
         target = f"≤ {at_most}: {'met' if value <= at_most else 'MISSED'}"
     print(f"| {measure} | {result} | {target} |", flush=True)
+
+
+def report_rates(measure, ours, theirs, **target):
+    report(
+        measure,
+        f"{ours / theirs:.2f}x ({gigabytes(ours)} over {gigabytes(theirs)})",
+        ours / theirs,
+        **target,
+    )
 
 
 def heading(title):

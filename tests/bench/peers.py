@@ -59,7 +59,8 @@ def llamascopium(data, folder):
             buffer_size=BUFFER_BYTES // (2 * data.width),
         )
         yield (
-            f"llamascopium {version('llamascopium')}: safetensors, 256 MiB buffer, {workers} workers",
+            f"llamascopium {version('llamascopium')}: safetensors, 256 MiB "
+            f"buffer, {workers} workers",
             lambda config=config: (batch["x"] for batch in ActivationFactory(config).process()),
         )
 

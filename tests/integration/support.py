@@ -161,7 +161,7 @@ DTYPES += [
 def random_bits(rng, shape, dtype):
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     return (
-        rng.integers(0, 2 if dtype == bool else 256, size, dtype=np.uint8)
+        rng.integers(0, 2 if dtype.kind == "b" else 256, size, dtype=np.uint8)
         .view(dtype)
         .reshape(shape)
     )

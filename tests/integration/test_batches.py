@@ -1,4 +1,4 @@
-"""A batch is the user's: it never changes while a view of it lives, and changing it harms nobody."""
+"""A batch is the user's: it never changes while a view lives, and changing it harms nobody."""
 
 import copy
 import gc
@@ -111,7 +111,7 @@ def test_copies_keep_the_attributes_and_rebuilt_batches_explain(numbers):
     for twin in (pickle.loads(pickle.dumps(batch)), copy.copy(batch), copy.deepcopy(batch)):
         assert torch.equal(twin["x"], batch["x"])
         assert (twin.valid, twin.sample_ids.tolist()) == (10, (batch["id"] // 10).tolist())
-    with pytest.raises(AttributeError, match="'sample_ids'.*with_info=True"):
+    with pytest.raises(AttributeError, match=r"'sample_ids'.*with_info=True"):
         _ = type(batch)(batch.items()).sample_ids
 
 

@@ -100,7 +100,7 @@ int fstatfs64(int fd, void *disk) { return fstatfs(fd, disk); }
 
 
 def test_no_daemon_is_a_quick_clear_error(tmp_path, monkeypatch, daemon):
-    with pytest.raises(ConnectionError, match="no daemon listens on .*nothing.*start latentd"):
+    with pytest.raises(ConnectionError, match=r"no daemon listens on .*nothing.*start latentd"):
         latentd.connect(socket=tmp_path / "nothing")
     monkeypatch.setenv("LATENTD_SOCKET", str(daemon.socket))
     assert latentd.connect().status()["pid"] == daemon.pid

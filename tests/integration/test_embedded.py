@@ -91,7 +91,7 @@ def test_it_joins_a_daemon_that_listens_elsewhere(daemon):
 
 def test_a_store_that_cannot_be_made_says_why(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(OSError, match="could not start: cannot make the store.*Not a directory"):
+    with pytest.raises(OSError, match=r"could not start: cannot make the store.*Not a directory"):
         latentd.connect(store=tmp_path / "file" / "store")
     with pytest.raises(ValueError, match="not both"):
         latentd.connect(tmp_path / "socket", store=tmp_path)

@@ -109,3 +109,12 @@ def test_a_forked_child_cannot_use_or_spoil_writers_and_batches(cache, numbers):
     assert len(ids(batches)) == 99
     assert held["id"].tolist() == before
     assert cache.dataset("d")[1]["id"][0] == 20
+
+
+def test_a_child_that_moves_its_loader_does_not_move_the_parents_workers(numbers):
+    loader = numbers.rows(100)
+    child = multiprocessing.get_context("fork").Process(target=loader.set_epoch, args=[7])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert ids(DataLoader(loader, batch_size=None, num_workers=1)) == ids(numbers.rows(100))

@@ -65,7 +65,10 @@ def cluster(tmp_path_factory):
                 if node:  # The same samples, in another order and under another version number.
                     write_numbered(cache, keys=range(99, 50, -1))
                 expected = ids(write_numbered(cache).rows(132))
-            flags = f"--nnodes=2 --node-rank={node} --nproc-per-node=2 --master-addr=10.77.0.1 --master-port=29500"
+            flags = (
+                f"--nnodes=2 --node-rank={node} --nproc-per-node=2 --master-addr=10.77.0.1 "
+                "--master-port=29500"
+            )
             command = [
                 *prefix,
                 sys.executable,

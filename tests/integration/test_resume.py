@@ -251,7 +251,7 @@ def test_a_writer_goes_on_after_the_disk_refuses(daemon, cache):
         # The limit on file size covers rings too, so the failure repeats until it is lifted.
         writer.add(numbered_sample(0, width=10_000))
         for _ in range(2):
-            with pytest.raises(latentd.StorageError, match="cannot (write|make)"):
+            with pytest.raises(latentd.StorageError, match=r"cannot (write|make)"):
                 writer.flush()
         resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         writer.add(numbered_sample(1, width=10_000))

@@ -237,7 +237,7 @@ def test_iterators_epochs_and_seeking(numbers):
     counted = iter(loader)
     assert ids(next(counted) for _ in range(len(loader))) == first
     assert ids(loader) == second
-    with pytest.raises(ValueError, match="step 11 .* 10 steps"):
+    with pytest.raises(ValueError, match=r"step 11 .* 10 steps"):
         loader.seek(11)
     loader.close()
     with pytest.raises(latentd.Error, match="loader is closed"):
@@ -312,7 +312,7 @@ def test_the_memory_budget_refuses_and_comes_back(start_daemon):
         dataset = write_numbered(cache, keys=range(20), rows=100, width=1024)
         with pytest.raises(
             latentd.BudgetError,
-            match="2000 rows.* needs 15.8 MiB.* 8.0 MiB memory budget.*--memory",
+            match=r"2000 rows.* needs 15.8 MiB.* 8.0 MiB memory budget.*--memory",
         ):
             dataset.rows(2000)
         with dataset.rows(1000) as loader:
@@ -334,3 +334,11 @@ with latentd.connect(sys.argv[1]) as cache:
     print(type(cache.dataset("d")[0]["x"]).__name__)
 """
     assert python(code, daemon.socket).stdout.split() == ["bfloat16", "int64", "False", "ndarray"]
+
+
+def test_ignored_values_do_not_wrap_around(cache):
+    with cache.writer("d") as writer:
+        writer.add({"signed": np.array([-1, 5]), "unsigned": np.array([2**64 - 1, 5], "u8")})
+    dataset = cache.dataset("d")
+    cases = [("signed", -1), ("signed", 2**64 - 1), ("unsigned", -1), ("unsigned", 2**64 - 1)]
+    assert [len(dataset.rows(1, ignore={field: value})) for field, value in cases] == [1, 2, 2, 1]

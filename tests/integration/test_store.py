@@ -198,10 +198,10 @@ def test_several_writers_give_the_digest_of_one(cache, numbers):
 def test_writers_conflict_before_either_flushes(cache):
     with cache.writer("d") as first, cache.writer("d") as second:
         first.add(ONE, 1)
-        with pytest.raises(latentd.ConflictError, match="another writer.*key 1"):
+        with pytest.raises(latentd.ConflictError, match=r"another writer.*key 1"):
             second.add(TWO, 1)
         with pytest.raises(
-            latentd.ConflictError, match="automatic keys need the only writer.*has 2"
+            latentd.ConflictError, match=r"automatic keys need the only writer.*has 2"
         ):
             second.add(TWO)
         first.close()

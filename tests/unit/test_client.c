@@ -56,8 +56,11 @@ static void add_numbered(latentd_writer *writer, int64_t key) {
     int32_t ids[ROWS];
     float *x = malloc(sizeof(float) * ROWS * WIDTH);
     REQUIRE(x);
-    for (int i = 0; i < ROWS * WIDTH; i++)
-        x[i] = (float)(ids[i / WIDTH] = (int32_t)key * ROWS + i / WIDTH);
+    for (int row = 0; row < ROWS; row++) {
+        ids[row] = (int32_t)key * ROWS + row;
+        for (int column = 0; column < WIDTH; column++)
+            x[row * WIDTH + column] = (float)ids[row];
+    }
     const uint64_t shape[] = {ROWS, WIDTH};
     latentd_tensor fields[] = {{"x", LATENTD_F32, 2, shape, x}, {"id", LATENTD_I32, 1, shape, ids}};
     SUCCEEDS(latentd_add(writer, &(latentd_key){.integer = key}, fields, 2, "{\"a\":1}", &err));

@@ -1,4 +1,4 @@
-"""Checks users' arguments and makes C values of them. ctypes alone would wrap or cut them silently."""
+"""Checks users' arguments and makes C values of them, which ctypes would silently wrap or cut."""
 
 import ctypes as c
 import json
@@ -55,6 +55,11 @@ def listed(name: str, values: Any) -> list[Any]:
     if isinstance(plain, str | bytes | Mapping) or not isinstance(plain, Iterable):
         raise InvalidError(f"{name} must be a list, not {reprlib.repr(values)}")
     return list(plain)
+
+
+def one_or_several(name: str, values: Any) -> list[Any]:
+    single = isinstance(values, str) or getattr(values, "ndim", None) == 0
+    return listed(name, values) if isinstance(values, Iterable) and not single else [values]
 
 
 def _plain(value: Any) -> Any:

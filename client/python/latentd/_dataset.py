@@ -125,7 +125,7 @@ class Dataset:
         with_info: bool = False,
         progress: bool = False,
     ) -> _loader.Loader:
-        """A loader of shuffled rows. Under torch.distributed, every rank of the mesh must call this.
+        """A loader of shuffled rows. Under torch.distributed, all ranks of the mesh must call it.
 
         Args:
             batch_size: Rows for each data rank. Give this or `global_batch_size`.
@@ -167,7 +167,10 @@ class Dataset:
         return _loader.make(self, request, output, mesh, mesh_axes, partitioned, timeout)
 
     def __repr__(self) -> str:
-        return f"<latentd.Dataset {self.name!r}, version {self.version}: {len(self)} samples, {self.num_rows} rows>"
+        return (
+            f"<latentd.Dataset {self.name!r}, version {self.version}: {len(self)} samples, "
+            f"{self.num_rows} rows>"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._cache, self.name, self.version, self.digest)
@@ -186,6 +189,7 @@ def _reopen(cache: Cache, name: str, version: int, digest: str) -> Dataset:
     dataset = cache.dataset(name, version)
     if dataset.digest != digest:
         raise NotFoundError(
-            f"version {version} of dataset {name!r} has the digest {dataset.digest} here, not {digest}"
+            f"version {version} of dataset {name!r} has the digest "
+            f"{dataset.digest} here, not {digest}"
         )
     return dataset

@@ -39,4 +39,5 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
         return np.dtype(NAMES[code])
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, NAMES[code]))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, NAMES[code]))
+    return dtype

@@ -35,7 +35,8 @@ def dense(value: Any, label: str) -> Dense:
             or hasattr(value, "placements")
         ):
             raise InvalidError(
-                f"{label} must be a dense tensor with its own data, not a sparse, nested, meta or distributed one"
+                f"{label} must be a dense tensor with its own data, not a sparse, nested, "
+                "meta or distributed one"
             )
         tensor = value.detach().resolve_neg().cpu().contiguous()
         return Dense(tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, tensor.element_size())
@@ -135,7 +136,11 @@ def prepare(
     masks = None if mask is None else take(_as_bools(mask), "the mask")
 
     lengths = {f"field {name!r}": len(column.addresses) for name, column in columns.items()}
-    for label, values in (("keys", keys), ("meta", metas), ("mask", masks and masks.addresses)):
+    for label, values in (
+        ("keys", keys),
+        ("meta", metas),
+        ("mask", None if masks is None else masks.addresses),
+    ):
         if values is not None:
             lengths[label] = len(values)
     if len(set(lengths.values())) > 1:
@@ -168,7 +173,8 @@ def prepare(
     if masks is not None and count:
         if masks.rank != 1:
             raise InvalidError(
-                f"the mask needs one value for each row of a sample, but has {masks.rank} axes a sample"
+                "the mask needs one value for each row of a sample, but has "
+                f"{masks.rank} axes a sample"
             )
         samples.masks, samples.mask_lengths = words(masks.addresses), words(masks.dims)
     return Prepared(samples, (columns, masks, structs, table))

@@ -108,7 +108,7 @@ class Loader:
         }
 
     def set_epoch(self, epoch: int) -> None:
-        """Moves to the start of an epoch. Naming the epoch of a state just loaded keeps its step."""
+        """Moves to the start of an epoch. Naming that of a state just loaded keeps its step."""
         epoch = _arguments.integer("epoch", epoch)
         if epoch != self.epoch or not self._sought:
             self._move(epoch, 0, sought=False)
@@ -127,7 +127,7 @@ class Loader:
         return state if self._partitions is None else self._partitions.widen(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved state, on any number of ranks, with the version it was saved from."""
+        """Goes on from a saved state, on any number of ranks, with the version that it names."""
         if self._partitions is not None:
             self._partitions.load(self._stream, state)
         elif isinstance(state, Mapping) and "partitions" in state:
@@ -152,7 +152,8 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self._assumes_no_world and (size := _mesh.world_size()) > 1:
             raise UsageError(
-                f"this loader was made before torch.distributed started, so all {size} ranks would get "
+                "this loader was made before torch.distributed started, so all "
+                f"{size} ranks would get "
                 "the same rows; make it afterwards, or pass mesh=latentd.Mesh() if that is meant"
             )
         epoch, step = self._position()
@@ -275,7 +276,7 @@ def make(
         dataset, _mesh.members(mesh), _arguments.seconds("timeout", timeout), bool(partitioned)
     )
     stream = opening.run(check, finish)
-    kind = Loader
+    kind: type[Loader] = Loader
     if output.framework == "torch":
         from latentd._torch_loader import TorchLoader
 

@@ -65,7 +65,7 @@ class _Round:
         if failed := [rank for rank, note in notes.items() if "error" in note]:
             first = notes[failed[0]]
             alike = [rank for rank in failed if notes[rank] == first]
-            return first | {"message": f"on {name_ranks(alike)}: {first['message']}"}
+            return {**first, "message": f"on {name_ranks(alike)}: {first['message']}"}
         try:
             return {"value": decide({rank: note["value"] for rank, note in notes.items()})}
         except _errors.Error as error:
@@ -75,7 +75,8 @@ class _Round:
         missing = [rank for rank in self.ranks if not self._has(rank)] or self.ranks[:1]
         return _failure(
             _errors.TimedOutError,
-            f"{name_ranks(missing)} did not make this loader within {timeout:g} s. Every rank of the "
+            f"{name_ranks(missing)} did not make this loader within {timeout:g} "
+            "s. Every rank of the "
             "mesh must make it; for a loader of one rank alone, pass mesh=latentd.Mesh()",
         )
 
@@ -91,8 +92,8 @@ class _Round:
             self.store.compare_set(self.prefix + "outcome", "", json.dumps(proposal))
         outcome: dict[str, Any] = json.loads(self.store.get(self.prefix + "outcome"))
         self.store.add(self.prefix + "informed", 1)
-        if leads and "error" in outcome:
-            # The store may live in this process, and the others should get the cause before it exits.
+        if leads:
+            # The store may live in this process, which must not exit before the others have read.
             with suppress(RuntimeError):
                 _wait(
                     lambda: self.store.add(self.prefix + "informed", 0) == len(self.ranks),

@@ -83,13 +83,15 @@ def _roles(mesh: Any, given: Mapping[str | int, str]) -> list[str]:
     for axis, role in given.items():
         if axis not in axes or role not in ROLES:
             raise InvalidError(
-                f"mesh_axes gives {axis!r} the role {role!r}, but the axes are {axes} and the roles are {list(ROLES)}"
+                f"mesh_axes gives {axis!r} the role {role!r}, but the axes are {axes} and "
+                f"the roles are {list(ROLES)}"
             )
     meanings: dict[str | int, str] = {**dict(_USUAL.items()), **given}
     if unknown := [axis for axis in axes if axis not in meanings]:
         raise InvalidError(
             f"latentd does not know what mesh axis {unknown[0]!r} means. Pass "
-            f'mesh_axes={{{unknown[0]!r}: "data"}} if its ranks need different rows, or "replica" if '
+            f'mesh_axes={{{unknown[0]!r}: "data"}} if its ranks need different '
+            'rows, or "replica" if '
             f"they need the same. The usual names are {', '.join(_USUAL)}"
         )
     return [meanings[axis] for axis in axes]

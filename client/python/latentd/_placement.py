@@ -51,7 +51,8 @@ class Partitions:
             ) from None
         if len(shares) != len(self.shares):
             raise ConflictError(
-                f"the state has {len(shares)} partitions and this loader has {len(self.shares)}; resume on the same nodes"
+                f"the state has {len(shares)} partitions and this loader has "
+                f"{len(self.shares)}; resume on the same nodes"
             )
         dataset = stream.dataset
         ours = {version["digest"] for version in dataset._cache.show(dataset.name)["versions"]}
@@ -122,11 +123,13 @@ class Opening:
     def _describe_partition(self, request: RowsRequest, size: int) -> State:
         if size > 1 and not self.ranks:
             raise InvalidError(
-                "partitioned=True needs torch.distributed to agree on the steps; pass a DeviceMesh, or no mesh"
+                "partitioned=True needs torch.distributed to agree on the steps; pass a "
+                "DeviceMesh, or no mesh"
             )
         if not request.drop_last:
             raise InvalidError(
-                "partitioned=True leaves rows out to keep the ranks in step, so it needs drop_last=True"
+                "partitioned=True leaves rows out to keep the ranks in step, so it "
+                "needs drop_last=True"
             )
         if bool(request.batch_size) == bool(request.global_batch_size):
             raise InvalidError("give exactly one of batch_size and global_batch_size")
@@ -148,7 +151,8 @@ class Opening:
         for group in _agreement.grouped(notes, "data_rank").values():
             if len({note["digest"] for note in group.values()}) > 1:
                 raise ConflictError(
-                    f"{name_ranks(list(group))} must get the same rows but hold different partitions; "
+                    f"{name_ranks(list(group))} must get the same rows but hold "
+                    "different partitions; "
                     "with partitioned=True, only data axes may cross nodes"
                 )
         # Ranks that hold the same samples form a partition, whichever machines they are on.

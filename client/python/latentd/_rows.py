@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes as c
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,16 +17,22 @@ if TYPE_CHECKING:
 
 
 def _ignored(field: str, values: Any) -> list[int]:
-    several = isinstance(values, Iterable) and getattr(values, "ndim", 1)
-    label = f"a value in `ignore` of field {field!r}"
-    listed = _arguments.listed(f"`ignore` of field {field!r}", values) if several else [values]
-    # A uint64 above the signed range stands for its own bits, and a bool for 0 or 1.
+    label = f"`ignore` of field {field!r}"
     return [
-        c.c_int64(
-            _arguments.integer(label, int(v) if isinstance(v, bool) else v, -(2**63), 2**64 - 1)
-        ).value
-        for v in listed
+        _arguments.integer(
+            f"each of {label}", int(v) if isinstance(v, bool) else v, -(2**63), 2**64 - 1
+        )
+        for v in _arguments.one_or_several(label, values)
     ]
+
+
+def _ignore_struct(field: str, values: list[int], dtype: str | None) -> _library.Ignore:
+    """The library compares 64 bits, so values that the field's type cannot hold must not wrap."""
+    low = 0 if dtype == "uint64" else -(2**63)
+    bits = [c.c_int64(value).value for value in values if low <= value < low + 2**64]
+    return _library.Ignore(
+        _arguments.text("a field's name", field), _arguments.array(c.c_int64, bits), len(bits)
+    )
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class RowsRequest:
         dtype: Any,
     ) -> RowsRequest:
         if fields is not None:
-            fields = [fields] if isinstance(fields, str) else _arguments.listed("fields", fields)
+            fields = _arguments.one_or_several("fields", fields)
             if not fields:
                 raise InvalidError("`fields` is empty; name at least one, or pass None for all")
         if ignore is not None and not isinstance(ignore, Mapping):
@@ -85,11 +91,7 @@ class RowsRequest:
     def open(self, dataset: Dataset) -> Handle:
         names = [_arguments.text("a field's name", name) for name in self.fields or []]
         ignores = [
-            _library.Ignore(
-                _arguments.text("a field's name", field),
-                _arguments.array(c.c_int64, values),
-                len(values),
-            )
+            _ignore_struct(field, values, dataset.fields.get(field))
             for field, values in self.ignore.items()
         ]
         options = _library.RowsOptions(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import multiprocessing.context
 import multiprocessing.sharedctypes
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,8 +45,7 @@ class _EpochSetter:
 class TorchLoader(Loader, IterableDataset[Batch]):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._shared = multiprocessing.sharedctypes.RawArray("q", 5)
-        self._publish(*super()._position(), sought=False, by_worker=False)
+        self._share()
 
     @property
     def sampler(self) -> _EpochSetter:
@@ -55,7 +55,8 @@ class TorchLoader(Loader, IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if self.mesh.data[1] > 1 and _is_sharded_again():
             raise UsageError(
-                "this loader already gives each rank its slice, and Accelerate would shard it again. "
+                "this loader already gives each rank its slice, and Accelerate "
+                "would shard it again. "
                 "Iterate over the loader itself, not a prepared DataLoader; with Transformers, use "
                 "latentd.hf.Trainer"
             )
@@ -70,7 +71,8 @@ class TorchLoader(Loader, IterableDataset[Batch]):
             return super().state_dict(step)
         if step is None and get_worker_info() is None:
             raise UsageError(
-                "DataLoader workers read ahead, so pass the batches of this epoch that were trained on "
+                "DataLoader workers read ahead, so pass the batches of this epoch "
+                "that were trained on "
                 "as state_dict(step=...), or use num_workers=0"
             )
         return super().state_dict(step) | {"epoch": epoch}
@@ -78,7 +80,22 @@ class TorchLoader(Loader, IterableDataset[Batch]):
     def __reduce__(self) -> tuple[Any, ...]:
         kind, arguments, state = super().__reduce__()
         spawning = multiprocessing.context.get_spawning_popen() is not None
-        return kind, arguments, state | {"_shared": self._shared} if spawning else state
+        return (
+            kind,
+            arguments,
+            state | {"_words": self._words, "_owner": self._owner} if spawning else state,
+        )
+
+    def _share(self) -> None:
+        self._words, self._owner = multiprocessing.sharedctypes.RawArray("q", 5), os.getpid()
+        self._publish(*super()._position(), sought=self._sought, by_worker=False)
+
+    @property
+    def _shared(self) -> Any:
+        """A child that is no worker goes its own way, and must not move its parent."""
+        if self._owner != os.getpid() and get_worker_info() is None:
+            self._share()
+        return self._words
 
     def _publish(self, epoch: int, step: int, *, sought: bool, by_worker: bool) -> None:
         self._shared[:] = [epoch, step, sought, by_worker, self.dataset.version]
@@ -102,7 +119,8 @@ class TorchLoader(Loader, IterableDataset[Batch]):
         epoch, step, sought, _, version = self._shared
         if version != self.dataset.version:
             raise UsageError(
-                "a state of another version was loaded after the workers started; make a new DataLoader"
+                "a state of another version was loaded after the workers started; "
+                "make a new DataLoader"
             )
         self._publish(epoch, step, sought=bool(sought), by_worker=True)
         epoch += step == len(self) and not sought

@@ -71,8 +71,7 @@ class Writer:
 
     def remove(self, key: Key | Iterable[Key]) -> None:
         """Leaves a sample, or several, out of the versions to come."""
-        several = isinstance(key, Iterable) and not isinstance(key, str) and getattr(key, "ndim", 1)
-        keys = _arguments.keys(_arguments.listed("keys", key) if several else [key])
+        keys = _arguments.keys(_arguments.one_or_several("keys", key))
         with self._handle.exclusive() as writer:
             _library.call(lib.latentd_remove, writer, c.byref(keys))
 

@@ -40,11 +40,13 @@ class Trainer(transformers.Trainer):
         if isinstance(loader, Loader):
             if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
                 raise UsageError(
-                    f"transformers {transformers.__version__} cannot resume from a loader's state; upgrade it"
+                    f"transformers {transformers.__version__} cannot resume from a "
+                    "loader's state; upgrade it"
                 )
             if self.args.restore_callback_states_from_checkpoint:
                 raise UsageError(
-                    "restore_callback_states_from_checkpoint would detach the loader from later checkpoints; leave it off"
+                    "restore_callback_states_from_checkpoint would detach the loader "
+                    "from later checkpoints; leave it off"
                 )
             self.remove_callback(LatentdPosition)
             self.add_callback(LatentdPosition(loader))
@@ -90,5 +92,6 @@ def _saved_state(checkpoint: Path) -> Any:
         return callbacks[LatentdPosition.__name__]["loader"]
     except (OSError, KeyError):
         raise NotFoundError(
-            f"the checkpoint {str(checkpoint)!r} holds no loader state; it was not saved by latentd.hf.Trainer"
+            f"the checkpoint {str(checkpoint)!r} holds no loader state; it was not saved "
+            "by latentd.hf.Trainer"
         ) from None

@@ -92,9 +92,7 @@ def with_transformers(resume):
 def misuse_transformers():
     from transformers import Trainer
 
-    arguments = transformers_arguments(
-        f"{OUTPUT}/misuse", accelerator_config={"dispatch_batches": False}
-    )
+    arguments = transformers_arguments(f"{OUTPUT}/misuse")
     return Trainer(Model(), arguments, train_dataset=rows()).train()
 
 
