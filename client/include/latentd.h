@@ -283,6 +283,8 @@ typedef struct latentd_batch {
  * number may be kept; past the first few, each costs a copy. */
 latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
                             latentd_error *error);
+/* True if latentd_next() would give a batch now, with no waiting and no copy. */
+bool latentd_ready(const latentd_stream *stream);
 /* Each retain needs one more release. */
 void latentd_batch_retain(latentd_batch *batch);
 void latentd_batch_release(latentd_batch *batch);

@@ -193,6 +193,12 @@ static bool may_lend(const struct ring *ring) {
     return ring->slot_count - leased > min_u64(WORKING_SLOTS, ring->slot_count / 2);
 }
 
+bool ring_can_lend(const struct ring *ring, uint64_t ticket) {
+    unsigned slot;
+    return find(ring, ticket, &slot) && ring_header(ring)->errors[slot].code == CODE_OK &&
+           may_lend(ring);
+}
+
 static void point_at(struct batch *batch, uint8_t *bytes) {
     const struct ring *ring = batch->ring;
     latentd_tensor *tensors = (latentd_tensor *)(batch + 1);

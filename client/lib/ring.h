@@ -22,6 +22,8 @@ struct ring_header *ring_header(const struct ring *ring);
 int ring_await(struct ring *ring, uint64_t ticket, int timeout_ms,
                const struct interrupt *interrupt, unsigned *slot, uint64_t *waited,
                struct error *err);
+/* True if that ticket is a batch that can be lent now. */
+bool ring_can_lend(const struct ring *ring, uint64_t ticket);
 /* Makes a batch of a slot, or reports the slot's error. Counts it in `info`. */
 int ring_take(struct ring *ring, unsigned slot, latentd_batch **batch, latentd_stream_info *info,
               struct error *err);

@@ -138,6 +138,11 @@ static int next_once(latentd_stream *stream, int timeout_ms, latentd_batch **bat
     return CODE_OK;
 }
 
+bool latentd_ready(const latentd_stream *stream) {
+    return stream->flowing && stream->info.step < stream->info.steps &&
+           link_is_open(&stream->feed->link) && ring_can_lend(stream->feed->ring, stream->ticket);
+}
+
 latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
                             latentd_error *error) {
     struct error *err = internal(error);

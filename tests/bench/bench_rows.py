@@ -1,8 +1,10 @@
 """Warm shuffled rows, beside a memory map, the copy limit and the other loaders."""
 
+import itertools
 import statistics
 import time
 
+import numpy as np
 import peers
 import torch
 from harness import (
@@ -60,31 +62,34 @@ def settle():
     time.sleep(0.15)
 
 
-def next_times(loader, pause):
-    times, batches = [], iter(loader)
-    for _ in range(min(len(loader), 40)):
-        pause()
-        waited, start = loader.stats()["waited_seconds"], time.perf_counter()
-        batch = next(batches)
-        elapsed = time.perf_counter() - start
-        if loader.stats()["waited_seconds"] == waited:
-            times.append(elapsed)
-        del batch
-    return statistics.median(times) * 1e6
+def microseconds(function, *arguments):
+    start = time.perf_counter()
+    result = function(*arguments)
+    return (time.perf_counter() - start) * 1e6, result
 
 
-def ready_times(loader):
-    """Taken one after another from a full ring, and each after the trainer has slept."""
-    bursts = []
+def ready_in_a_row(loader):
+    """Batches taken one after another from a full ring."""
+    times = []
     for _ in range(20):
-        batches, kept = iter(loader), []
+        batches = iter(loader)
         settle()
-        for _ in range(4):
-            start = time.perf_counter()
-            kept.append(next(batches))
-            bursts.append(time.perf_counter() - start)
-    kept.clear()
-    return statistics.median(bursts) * 1e6, next_times(loader, lambda: time.sleep(0.01))
+        times += [taken for taken, _ in [microseconds(next, batches) for _ in range(4)]]
+    return statistics.median(times)
+
+
+def ready_after_sleep(loader):
+    """With caches as cold as a sleep leaves them; and PyTorch's own cost of a tensor just then."""
+    ours, floor, array = [], [], np.zeros((4, 4))
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for _ in range(60):
+        time.sleep(0.01)
+        ours.append(microseconds(next, batches)[0])
+        capsule = array.__dlpack__()
+        next(batches)
+        time.sleep(0.01)
+        floor.append(microseconds(torch._C._from_dlpack, capsule)[0])
+    return statistics.median(ours), statistics.median(floor)
 
 
 def run(cache, data, with_peers):
@@ -120,9 +125,10 @@ def run(cache, data, with_peers):
     report_rates("Over `index_select`, first epoch", first_ours, first_theirs)
     share = median_of(rounds, "ours cpu") / median_of(rounds, "theirs cpu")
     report("Trainer's CPU time over `index_select`'s", f"{share:.3f}", share, at_most=0.05)
-    busy, rested = ready_times(loader)
+    busy, (rested, floor) = ready_in_a_row(loader), ready_after_sleep(loader)
     report("`next()` of a ready batch, µs", f"{busy:.1f}", busy, at_most=20)
     report("The same after the trainer slept 10 ms, µs", f"{rested:.1f}", rested, at_most=20)
+    report("Making one tensor from DLPack after such a sleep, µs", f"{floor:.1f}")
     loader.close()
     with dataset.rows(BATCH, dtype=torch.float32) as widened:
         rate = statistics.median(timed_pass(drained(widened), data).rate for _ in range(3))

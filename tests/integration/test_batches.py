@@ -1,16 +1,21 @@
 """A batch is the user's: it never changes while a view lives, and changing it harms nobody."""
 
+import contextlib
 import copy
 import gc
+import itertools
 import pickle
 import queue
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import flat, ids, python
+
+import latentd
 
 FRAMEWORKS = pytest.mark.parametrize("framework", ["torch", "numpy"])
 
@@ -122,3 +127,46 @@ batches = iter(latentd.connect(sys.argv[1]).dataset("numbers").rows(10))
 kept = [next(batches) for _ in range(50)]
 """
     assert python(code, daemon.socket).stderr == ""
+
+
+def test_a_batch_that_could_not_be_made_comes_again(numbers, monkeypatch):
+    expected, wrap, calls = ids(numbers.rows(10)), torch._C._from_dlpack, itertools.count()
+
+    def sometimes_fails(capsule):
+        if next(calls) % 7 == 0:
+            raise MemoryError
+        return wrap(capsule)
+
+    monkeypatch.setattr(torch._C, "_from_dlpack", sometimes_fails)
+    batches, seen = iter(numbers.rows(10)), []
+    while len(seen) < len(expected):
+        with contextlib.suppress(MemoryError):
+            seen.append(next(batches)["id"].tolist())
+    assert seen == expected
+
+
+def test_threads_may_share_an_iterator_while_another_saves_and_closes(numbers):
+    loader, seen = numbers.rows(1), []
+    batches = iter(loader)
+
+    def consume():
+        with contextlib.suppress(latentd.UsageError):
+            for batch in batches:
+                seen.append((batch.step, batch["id"].item()))
+                time.sleep(0)
+
+    threads = [threading.Thread(target=consume) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    while len(seen) < 600:
+        loader.state_dict()
+    loader.close()
+    for thread in threads:
+        thread.join()
+    assert sorted(seen) == list(enumerate(flat(ids(numbers.rows(1)))))[: len(seen)]
+
+
+def test_a_dropped_loader_frees_its_ring_at_once(cache, numbers):
+    for _ in itertools.islice(numbers.rows(10), 5):
+        assert cache.status()["memory"]["used_bytes"] > 0
+    assert cache.status()["memory"]["used_bytes"] == 0

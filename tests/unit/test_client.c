@@ -209,11 +209,14 @@ TEST(next_gives_up_at_its_timeout_and_can_be_called_again) {
     on_threads(write_share);
     latentd_stream *stream = open_rows((latentd_rows_options){.batch_size = 10});
     latentd_batch *batch;
+    assert_false(latentd_ready(stream));
     assert_int_equal(stop_daemon(SIGTERM), 0);
     assert_int_equal(latentd_next(stream, 50, &batch, &err), LATENTD_TIMEOUT);
     start_daemon();
     SUCCEEDS(latentd_next(stream, -1, &batch, &err));
     assert_int_equal(batch->step, 0);
+    for (int attempt = 0; !latentd_ready(stream); attempt++)
+        REQUIRE(attempt < 2000 && usleep(10000) == 0);
     latentd_batch_release(batch);
     latentd_stream_close(stream);
 }

@@ -16,6 +16,7 @@ class Batch(dict[str, Any]):
     items has none, which is what the loader's `with_info` is for.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_lease", "_makers")
     _lease: _native.Lease
     _makers: Makers
 
@@ -58,7 +59,4 @@ class Batch(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         info = {name: getattr(self, name) for name in INFO if hasattr(self, name)}
-        own = {
-            name: value for name, value in vars(self).items() if name not in ("_lease", "_makers")
-        }
-        return type(self), (), own | info, None, iter(self.items())
+        return type(self), (), vars(self) | info, None, iter(self.items())

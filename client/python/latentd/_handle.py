@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from latentd import _native
 from latentd._errors import UsageError
 
 
@@ -18,12 +19,26 @@ class Handle:
         self.closed = False
         self.users = 0
         self.lock = threading.RLock()
+        self._borrower: weakref.ref[_native.Pass] | None = None
         self._free = weakref.finalize(self, free, address)
         # At exit a daemon thread may still be inside a call; the daemon cleans up after us anyway.
         self._free.atexit = False
         _handles.add(self)
 
-    def refuse(self) -> UsageError:
+    def lend(self, borrower: _native.Pass) -> None:
+        """Lets an iterator use the stream under the GIL alone, until anything else needs it."""
+        with self.lock:
+            if not self.closed and not self.users:
+                self._take_back()
+                self._borrower = weakref.ref(borrower)
+                borrower.arm(self.address)
+
+    def _take_back(self) -> None:
+        if self._borrower is not None and (borrower := self._borrower()) is not None:
+            borrower.arm(0)
+        self._borrower = None
+
+    def _refuse(self) -> UsageError:
         if self.closed:
             return UsageError(f"the {self.noun} is closed")
         return UsageError(
@@ -35,32 +50,35 @@ class Handle:
         """For objects that the library lets threads use at once."""
         with self.lock:
             if self.closed:
-                raise self.refuse()
+                raise self._refuse()
+            self._take_back()
             self.users += 1
         try:
             yield self.address
         finally:
             with self.lock:
                 self.users -= 1
-                self.free_if_done()
+                self._free_if_done()
 
     @contextmanager
-    def exclusive(self, *, only_reads: bool = False) -> Iterator[int]:
-        """For the others. Only a signal handler can find one in use while holding its lock."""
+    def exclusive(self, *, nested: bool = False) -> Iterator[int]:
+        """For the others. A signal handler may find one in use in spite of the lock, and is refused
+        unless `nested` says that its call is safe in the middle of another."""
         with self.lock:
-            if self.users and not only_reads:
-                raise self.refuse()
+            if self.users and not nested:
+                raise self._refuse()
             with self.shared() as address:
                 yield address
 
-    def free_if_done(self) -> None:
+    def _free_if_done(self) -> None:
         if self.closed and not self.users:
             self._free()
 
     def close(self) -> None:
         with self.lock:
+            self._take_back()
             self.closed = True
-            self.free_if_done()
+            self._free_if_done()
 
 
 _handles: weakref.WeakSet[Handle] = weakref.WeakSet()

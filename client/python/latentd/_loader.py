@@ -186,51 +186,39 @@ class Loader:
         self._sought = sought
 
 
-class _Pass:
-    """One pass over an epoch. `__next__` is the hot path, so it inlines `Handle.exclusive`."""
+class _Pass(_native.Pass):
+    """One pass over an epoch. Any other use of the stream brings it back to `_next_slowly`."""
 
     def __init__(self, loader: Loader) -> None:
+        names, makers = tuple(loader._stream.request.served(loader.dataset)), loader._makers
+        super().__init__(Batch, names, makers.fields, makers.capsules, makers)
         self._loader = loader
         self._token = loader._pass
-        self._handle = loader._stream.handle
-        self._makers = makers = loader._makers
-        self._arguments = (
-            tuple(loader._stream.request.served(loader.dataset)),
-            makers.fields,
-            makers.capsules,
-        )
-        self._with_info = loader._output.with_info
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Batch:
-        loader, handle = self._loader, self._handle
-        if loader._pass is not self._token:
-            if self._token is _FINISHED:
-                raise StopIteration
-            raise UsageError(
-                "a newer iterator has taken over this loader; make two loaders to read twice"
-            )
-        batch = Batch()
+    def _next_slowly(self) -> Batch:
+        loader, handle = self._loader, self._loader._stream.handle
+        if self._token is _FINISHED:
+            raise StopIteration
+        if self._token is not loader._pass:
+            raise UsageError("a newer iterator has taken over; make two loaders to read twice")
         with handle.lock:
-            if handle.closed or handle.users:
-                raise handle.refuse()
-            handle.users = 1
-            try:
-                taken = _native.take(handle.address, batch, *self._arguments)
-            finally:
-                handle.users = 0
-                if handle.closed:
-                    handle.free_if_done()
-        if isinstance(taken, tuple):
-            self._stop(*taken)
-        loader._sought = False
-        batch._lease = taken
-        batch._makers = self._makers
-        if self._with_info:
-            batch.update({f"_{name}": getattr(batch, name) for name in INFO})
+            with handle.exclusive() as stream:
+                batch = self.wait(stream)
+            if isinstance(batch, tuple):
+                self._stop(*batch)
+            loader._sought = False
+            if loader._output.with_info:
+                batch.update({f"_{name}": getattr(batch, name) for name in INFO})
+            else:
+                handle.lend(self)
         return batch
+
+    def _missed(self, step: int) -> None:
+        """The user never saw that batch, so it must come again."""
+        with self._loader._stream.handle.exclusive(nested=True) as stream:
+            _library.call(
+                _library.lib.latentd_seek, stream, self._loader._stream.info().epoch, step
+            )
 
     def _stop(self, status: int, message: bytes) -> NoReturn:
         if status != _errors.END:

@@ -1,5 +1,8 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
+
+from latentd._batch import Batch
+from latentd._outputs import Makers
 
 INTERRUPTED: int
 """The address of the callback for `latentd_options.interrupted`."""
@@ -11,18 +14,30 @@ class Lease:
     def counts(self) -> tuple[int, int, int, int]:
         """Epoch, step, valid and global_valid."""
 
-def take(
-    stream: int,
-    into: dict[str, Any],
-    names: tuple[str, ...],
-    makers: tuple[Callable[[Any], Any], ...],
-    capsules: bool,
-    /,
-) -> Lease | tuple[int, bytes]:
-    """Waits for the next batch and puts its fields into a dict, or gives a status and message.
+class Pass:
+    """An iterator of batches. Each field's maker gets a DLPack capsule, or without `capsules` a
+    tuple of buffer, shape and dtype.
 
-    Each maker gets a DLPack capsule, or without `capsules` a tuple of buffer, shape and dtype.
+    A subclass provides `_next_slowly()`, for when it is not armed or no batch is ready, and
+    `_missed(step)`, for when a batch was taken but could not be wrapped.
     """
+
+    def __init__(
+        self,
+        batch_type: type[Batch],
+        names: tuple[str, ...],
+        field_makers: tuple[Callable[[Any], Any], ...],
+        capsules: bool,
+        makers: Makers,
+        /,
+    ) -> None: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Batch: ...
+    def wait(self, stream: int, /) -> Batch | tuple[int, bytes]:
+        """Waits for the next batch without the GIL, or gives a status and message."""
+
+    def arm(self, stream: int, /) -> None:
+        """Lets `__next__` take ready batches from a stream that nothing else uses. 0 ends that."""
 
 def raise_pending() -> None:
     """Raises what a signal handler raised while this thread waited, if anything."""

@@ -51,7 +51,7 @@ def torch_tensor(torch: ModuleType, parts: Parts) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Makers:
-    """How a stream's tensors are made: see `_native.take`."""
+    """How a stream's tensors are made: see `_native.Pass`."""
 
     capsules: bool
     fields: tuple[Maker, ...]

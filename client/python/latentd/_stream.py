@@ -41,7 +41,7 @@ class Stream:
 
     def save(self, step: int | None = None) -> State:
         at = _library.CURRENT_STEP if step is None else _arguments.integer("step", step)
-        with self.handle.exclusive(only_reads=True) as stream:
+        with self.handle.exclusive(nested=True) as stream:
             return dict(json.loads(_library.call_for_text(lib.latentd_stream_save, stream, at)))
 
     def load(self, state: Mapping[str, Any]) -> None:

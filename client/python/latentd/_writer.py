@@ -78,7 +78,7 @@ class Writer:
     @property
     def next_key(self) -> int:
         """The next automatic key. It counts flushed samples, so a rerun can go on from here."""
-        with self._handle.exclusive(only_reads=True) as writer:
+        with self._handle.exclusive(nested=True) as writer:
             return int(lib.latentd_writer_next_key(writer))
 
     def flush(self) -> None:

@@ -1,0 +1,154 @@
+/* Ties tensors to their batch. PyTorch's do so through DLPack, without the interpreter's help. */
+#include "client/python/native.h"
+
+#include <dlpack/dlpack.h>
+#include <stdlib.h>
+
+#define DLPACK_BOOL 6 /* Older headers lack the name. */
+
+static PyTypeObject *lease_type;
+
+/* A reference to a batch. As a buffer, it is the bytes of one of the batch's tensors. */
+typedef struct {
+    PyObject base;
+    latentd_batch *batch;
+    void *bytes;
+    Py_ssize_t size;
+} Lease;
+
+PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size) {
+    Lease *lease = PyObject_New(Lease, lease_type);
+    if (!lease)
+        return NULL;
+    latentd_batch_retain(batch);
+    lease->batch = batch;
+    lease->bytes = bytes;
+    lease->size = (Py_ssize_t)size;
+    return &lease->base;
+}
+
+static void lease_free(PyObject *self) {
+    latentd_batch_release(((Lease *)self)->batch);
+    PyObject_Free(self);
+    Py_DECREF(lease_type);
+}
+
+static int lease_get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, self, ((Lease *)self)->bytes, ((Lease *)self)->size, 0, flags);
+}
+
+/* The fields, then the sample ids, then the positions. */
+static latentd_tensor batch_tensor(const latentd_batch *batch, size_t index) {
+    if (index < batch->field_count)
+        return batch->fields[index];
+    return (latentd_tensor){NULL, LATENTD_I64, 1, &batch->rows,
+                            index == batch->field_count ? batch->sample_ids : batch->positions};
+}
+
+/* May run on any thread, without the GIL, or after the interpreter has gone. */
+static void drop_tensor(DLManagedTensor *tensor) {
+    latentd_batch_release(tensor->manager_ctx);
+    free(tensor);
+}
+
+static void drop_unused_capsule(PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+        drop_tensor(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+/* 8-bit floats go as bytes, because older PyTorch has no DLPack code for them. */
+static uint8_t dlpack_code(latentd_dtype dtype) {
+    static const uint8_t codes[] = {
+        [LATENTD_BOOL] = DLPACK_BOOL, [LATENTD_U8] = kDLUInt,     [LATENTD_I8] = kDLInt,
+        [LATENTD_U16] = kDLUInt,      [LATENTD_I16] = kDLInt,     [LATENTD_U32] = kDLUInt,
+        [LATENTD_I32] = kDLInt,       [LATENTD_U64] = kDLUInt,    [LATENTD_I64] = kDLInt,
+        [LATENTD_F16] = kDLFloat,     [LATENTD_BF16] = kDLBfloat, [LATENTD_F32] = kDLFloat,
+        [LATENTD_F64] = kDLFloat,
+    };
+    return dtype < sizeof codes ? codes[dtype] : kDLUInt;
+}
+
+static PyObject *as_capsule(latentd_batch *batch, latentd_tensor tensor) {
+    DLManagedTensor *managed = malloc(sizeof *managed + (size_t)2 * tensor.rank * sizeof(int64_t));
+    if (!managed)
+        return PyErr_NoMemory();
+    int64_t *shape = (int64_t *)(managed + 1), *strides = shape + tensor.rank, stride = 1;
+    for (size_t axis = tensor.rank; axis-- > 0;) {
+        shape[axis] = (int64_t)tensor.shape[axis];
+        strides[axis] = stride;
+        stride *= shape[axis] ? shape[axis] : 1;
+    }
+    DLDataType type = {dlpack_code(tensor.dtype), (uint8_t)(8 * latentd_dtype_size(tensor.dtype)),
+                       1};
+    *managed = (DLManagedTensor){
+        .dl_tensor = {tensor.data, {kDLCPU, 0}, (int)tensor.rank, type, shape, strides, 0},
+        .manager_ctx = batch,
+        .deleter = drop_tensor,
+    };
+    latentd_batch_retain(batch);
+    PyObject *capsule = PyCapsule_New(managed, "dltensor", drop_unused_capsule);
+    if (!capsule)
+        drop_tensor(managed);
+    return capsule;
+}
+
+/* (buffer, shape, dtype). */
+static PyObject *as_parts(latentd_batch *batch, latentd_tensor tensor) {
+    PyObject *shape = PyTuple_New(tensor.rank);
+    uint64_t size = latentd_dtype_size(tensor.dtype);
+    for (uint32_t axis = 0; shape && axis < tensor.rank; axis++) {
+        PyObject *length = PyLong_FromUnsignedLongLong(tensor.shape[axis]);
+        if (!length || PyTuple_SetItem(shape, axis, length) != 0)
+            Py_CLEAR(shape);
+        size *= tensor.shape[axis];
+    }
+    return shape ? Py_BuildValue("(NNI)", lease_new(batch, tensor.data, size), shape, tensor.dtype)
+                 : NULL;
+}
+
+PyObject *lease_make_tensor(latentd_batch *batch, size_t index, bool capsules, PyObject *maker) {
+    PyObject *raw = (capsules ? as_capsule : as_parts)(batch, batch_tensor(batch, index));
+    PyObject *tensor = raw ? PyObject_CallFunctionObjArgs(maker, raw, NULL) : NULL;
+    Py_XDECREF(raw);
+    return tensor;
+}
+
+static PyObject *lease_tensor(PyObject *self, PyObject *arguments) {
+    Py_ssize_t extra;
+    int capsules;
+    PyObject *maker;
+    latentd_batch *batch = ((Lease *)self)->batch;
+    if (!PyArg_ParseTuple(arguments, "npO", &extra, &capsules, &maker))
+        return NULL;
+    return lease_make_tensor(batch, batch->field_count + (extra != 0), capsules, maker);
+}
+
+static PyObject *lease_counts(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const latentd_batch *batch = ((Lease *)self)->batch;
+    typedef unsigned long long count;
+    return Py_BuildValue("(KKKK)", (count)batch->epoch, (count)batch->step, (count)batch->valid,
+                         (count)batch->global_valid);
+}
+
+static PyMethodDef lease_methods[] = {
+    {"tensor", lease_tensor, METH_VARARGS, NULL},
+    {"counts", lease_counts, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot lease_slots[] = {
+    {Py_tp_dealloc, lease_free},
+    {Py_tp_methods, lease_methods},
+    {Py_bf_getbuffer, lease_get_buffer},
+    {0},
+};
+
+static PyType_Spec lease_spec = {"latentd._native.Lease", sizeof(Lease), 0,
+                                 Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                                 lease_slots};
+
+int lease_add_type(PyObject *module) {
+    lease_type = (PyTypeObject *)PyType_FromSpec(&lease_spec);
+    return lease_type ? PyModule_AddType(module, lease_type) : -1;
+}
