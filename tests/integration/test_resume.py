@@ -1,5 +1,7 @@
 """Saved states, and daemons that die."""
 
+import collections
+import itertools
 import json
 import os
 import random
@@ -71,6 +73,25 @@ def test_a_state_can_name_the_step_behind_a_read_ahead(numbers):
     assert ids(resumed) == taken[3:] + ids(batches)
     with pytest.raises(ValueError, match="no step 11 in an epoch of 10"):
         loader.state_dict(step=11)
+
+
+@pytest.mark.parametrize("ahead", [1, 3])
+@pytest.mark.parametrize("across_epochs", [False, True])
+def test_a_wrapper_may_read_ahead_past_the_end_of_an_epoch(numbers, ahead, across_epochs):
+    def read_ahead(batches):
+        waiting = collections.deque()
+        for batch in batches:
+            waiting.append(batch)
+            if len(waiting) > ahead:
+                yield waiting.popleft()
+        yield from waiting
+
+    loader, resumed = numbers.rows(100), numbers.rows(100)
+    passes = [itertools.chain(loader, loader)] if across_epochs else [loader, loader]
+    for batch in itertools.chain.from_iterable(map(read_ahead, passes)):
+        resumed.load_state_dict(loader.state_dict(step=batch.step + 1))
+        assert (resumed.epoch, resumed.step) == (batch.epoch, batch.step + 1)
+    assert loader.state_dict(step=0) == loader.state_dict()
 
 
 def test_a_state_follows_the_data_to_another_name_and_node(numbers, start_daemon):

@@ -60,6 +60,7 @@ class Loader:
         self._sought = False
         """The next pass goes on from the position, instead of starting its epoch."""
         self._pass: object = None
+        self._finished_epoch: int | None = None
         self._assumes_no_world = False
         stream.dataset._cache._adopt(stream)
 
@@ -121,9 +122,13 @@ class Loader:
         """The position and settings as a small dict of JSON data, the same on every rank.
 
         It counts the batches that were taken from the iterator. If a wrapper reads ahead, pass the
-        number of this epoch's batches that were trained on as `step`.
+        number of the epoch's batches that were trained on as `step`.
         """
         state = self._stream.save(step)
+        epoch, taken = self._position()
+        # The wrapper may already have read past the end of the epoch that is being trained on.
+        behind = step is not None and step > taken and self._finished_epoch == epoch - 1
+        state["epoch"] = epoch - behind
         return state if self._partitions is None else self._partitions.widen(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -152,13 +157,14 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self._assumes_no_world and (size := _mesh.world_size()) > 1:
             raise UsageError(
-                "this loader was made before torch.distributed started, so all "
-                f"{size} ranks would get "
-                "the same rows; make it afterwards, or pass mesh=latentd.Mesh() if that is meant"
+                f"this loader was made before torch.distributed started, so all {size} ranks would "
+                "get the same rows; make it afterwards, or pass mesh=latentd.Mesh() on purpose"
             )
         epoch, step = self._position()
         if not self._sought:
-            epoch, step = epoch + (step == len(self)), 0
+            if step == len(self):
+                self._finished_epoch, epoch = epoch, epoch + 1
+            step = 0
         self._move(epoch, step, sought=self._sought)
         self._pass = object()
         batches: Iterator[Batch] = _Pass(self)
@@ -184,6 +190,8 @@ class Loader:
     def _move(self, epoch: int, step: int, *, sought: bool) -> None:
         self._stream.seek(epoch, step)
         self._sought = sought
+        if sought:
+            self._finished_epoch = None
 
 
 class _Pass(_native.Pass):
@@ -224,7 +232,9 @@ class _Pass(_native.Pass):
         if status != _errors.END:
             _library.fail(status, message)
         self._token = _FINISHED
-        self._loader._move(self._loader._stream.info().epoch, 0, sought=False)
+        epoch = self._loader._stream.info().epoch
+        self._loader._move(epoch, 0, sought=False)
+        self._loader._finished_epoch = epoch - 1
         raise StopIteration
 
 

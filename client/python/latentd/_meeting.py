@@ -75,9 +75,8 @@ class _Round:
         missing = [rank for rank in self.ranks if not self._has(rank)] or self.ranks[:1]
         return _failure(
             _errors.TimedOutError,
-            f"{name_ranks(missing)} did not make this loader within {timeout:g} "
-            "s. Every rank of the "
-            "mesh must make it; for a loader of one rank alone, pass mesh=latentd.Mesh()",
+            f"{name_ranks(missing)} did not make this loader within {timeout:g} s. Every rank of "
+            "the mesh must make it; for a loader of one rank alone, pass mesh=latentd.Mesh()",
         )
 
     def attend(

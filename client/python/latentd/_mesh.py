@@ -90,9 +90,8 @@ def _roles(mesh: Any, given: Mapping[str | int, str]) -> list[str]:
     if unknown := [axis for axis in axes if axis not in meanings]:
         raise InvalidError(
             f"latentd does not know what mesh axis {unknown[0]!r} means. Pass "
-            f'mesh_axes={{{unknown[0]!r}: "data"}} if its ranks need different '
-            'rows, or "replica" if '
-            f"they need the same. The usual names are {', '.join(_USUAL)}"
+            f'mesh_axes={{{unknown[0]!r}: "data"}} if its ranks need different rows, or '
+            f'"replica" if they need the same. The usual names are {", ".join(_USUAL)}'
         )
     return [meanings[axis] for axis in axes]
 

@@ -151,9 +151,8 @@ class Opening:
         for group in _agreement.grouped(notes, "data_rank").values():
             if len({note["digest"] for note in group.values()}) > 1:
                 raise ConflictError(
-                    f"{name_ranks(list(group))} must get the same rows but hold "
-                    "different partitions; "
-                    "with partitioned=True, only data axes may cross nodes"
+                    f"{name_ranks(list(group))} must get the same rows but hold different "
+                    "partitions; with partitioned=True, only data axes may cross nodes"
                 )
         # Ranks that hold the same samples form a partition, whichever machines they are on.
         return {

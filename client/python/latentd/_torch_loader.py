@@ -55,10 +55,9 @@ class TorchLoader(Loader, IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if self.mesh.data[1] > 1 and _is_sharded_again():
             raise UsageError(
-                "this loader already gives each rank its slice, and Accelerate "
-                "would shard it again. "
-                "Iterate over the loader itself, not a prepared DataLoader; with Transformers, use "
-                "latentd.hf.Trainer"
+                "this loader already gives each rank its slice, and Accelerate would shard it "
+                "again. Iterate over the loader itself, not a prepared DataLoader; with "
+                "Transformers, use latentd.hf.Trainer"
             )
         worker = get_worker_info()
         if worker is None:
@@ -66,16 +65,12 @@ class TorchLoader(Loader, IterableDataset[Batch]):
         return self._serve_in_worker() if worker.id == 0 else iter(())
 
     def state_dict(self, step: int | None = None) -> State:
-        epoch = self.epoch
-        if not self._read_by_worker():
-            return super().state_dict(step)
-        if step is None and get_worker_info() is None:
+        if step is None and self._read_by_worker() and get_worker_info() is None:
             raise UsageError(
-                "DataLoader workers read ahead, so pass the batches of this epoch "
-                "that were trained on "
-                "as state_dict(step=...), or use num_workers=0"
+                "DataLoader workers read ahead, so pass the batches of this epoch that were "
+                "trained on as state_dict(step=...), or use num_workers=0"
             )
-        return super().state_dict(step) | {"epoch": epoch}
+        return super().state_dict(step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind, arguments, state = super().__reduce__()
