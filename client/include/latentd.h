@@ -313,9 +313,8 @@ const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream)
 #define LATENTD_CURRENT_STEP UINT64_MAX
 
 /* The stream's settings, data and position as a small JSON object, which is the same on every rank.
- * `step` stands in for the current epoch's step, if you have taken batches that you have not trained on; save before
- * the call that returns LATENTD_END. Free
- * the text with latentd_free(). */
+ * `step` stands in for the current epoch's step, if you have taken batches that you have not
+ * trained on; save before the call that returns LATENTD_END. Free the text with latentd_free(). */
 latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, char **json,
                                    latentd_error *error);
 /* Goes on from a saved state, on any number of ranks. If the dataset has changed since, the stream
