@@ -5,10 +5,9 @@ import signal
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import ids, is_alive, latentctl, python, wait_until, write_numbered
+from support import ids, is_alive, latentctl, python, run, wait_until, write_numbered
 
 import latentd
 
@@ -60,7 +59,9 @@ os.killpg(0, signal.SIGKILL)
     pid = int(python(code, store, cwd=tmp_path, start_new_session=True, check=False).stdout)
     with latentd.connect(store=store) as cache:
         assert cache.status()["pid"] == pid
-        assert not any("starter" in os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())
+        held = run("ls", "-l", f"/proc/{pid}/fd", check=False).stdout
+        assert "latentd.lock" in held
+        assert "starter" not in held
         assert os.readlink(f"/proc/{pid}/cwd") == "/"
     assert stat.S_IMODE(store.stat().st_mode) == 0o700
 
