@@ -1,6 +1,5 @@
 #include "daemon/server/listener.h"
 
-#include "daemon/store/files.h"
 #include "proto/address.h"
 #include "proto/text.h"
 

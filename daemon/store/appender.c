@@ -1,7 +1,7 @@
 /* Each chunk is its own unsynced LMDB commit, and the kernel is told to start writing as chunks
  * arrive. So little memory is dirty, the disk works while the next chunks are hashed, and a sync
  * waits only for the last few. A crash may spoil the tree of a segment that was open; that loses
- * nothing, because readers use pages named by the index and no segment is ever reopened. */
+ * nothing, because readers use pages named by the index and LMDB never opens a segment twice. */
 #include "daemon/store/appender.h"
 
 #include <endian.h>

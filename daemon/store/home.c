@@ -14,7 +14,8 @@
 
 #define FORMAT_WORDS "latentd store format "
 
-const char *home_network_name(unsigned long type) {
+/* The name of a network file system with this statfs() type, or NULL. */
+static const char *network_name(unsigned long type) {
     static const struct {
         uint32_t type;
         const char *name;
@@ -57,7 +58,7 @@ static int check_file_system(const struct home *home, struct error *err) {
     struct statfs disk;
     if (fstatfs(home->folder, &disk) != 0)
         return FAIL_ERRNO(err, "cannot inspect the store %s", quote(home->path).text);
-    const char *name = home_network_name((unsigned long)disk.f_type);
+    const char *name = network_name((unsigned long)disk.f_type);
     if (name)
         return FAIL(
             err, CODE_INVALID,

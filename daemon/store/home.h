@@ -13,6 +13,3 @@ struct home {
 /* Call home_close() afterwards, even on failure. */
 int home_open(struct home *home, const char *path, struct error *err);
 void home_close(struct home *home);
-
-/* The name of a network file system with this statfs() type, or NULL. */
-const char *home_network_name(unsigned long type);

@@ -32,6 +32,13 @@ def is_alive(pid):
         return False
 
 
+def stop_embedded(store):
+    with latentd.connect(store=store) as cache:
+        pid = cache.status()["pid"]
+    os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not is_alive(pid))
+
+
 def cpu_seconds(pid):
     """Of every thread, to the nanosecond."""
     return (

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ids, is_alive, latentctl, python, run, wait_until, write_numbered
+from support import ids, is_alive, latentctl, python, run, stop_embedded, wait_until, write_numbered
 
 import latentd
 
@@ -18,10 +18,7 @@ def store(tmp_path):
     path = tmp_path / ("a very long folder, naïve café " * 5) / "ストア"
     yield path
     if (path / "latentd.sock").exists():
-        with latentd.connect(store=path) as cache:
-            pid = cache.status()["pid"]
-        os.kill(pid, signal.SIGTERM)
-        wait_until(lambda: not is_alive(pid))
+        stop_embedded(path)
 
 
 def test_eight_processes_starting_at_once_share_one_daemon(store):

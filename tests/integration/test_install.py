@@ -2,22 +2,14 @@
 
 import os
 import re
-import signal
 import sys
 
 import pytest
-from support import ROOT, is_alive, run, wait_until
+from support import ROOT, run, stop_embedded
 
 import latentd
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def stop_embedded(store):
-    with latentd.connect(store=store) as cache:
-        pid = cache.status()["pid"]
-    os.kill(pid, signal.SIGTERM)
-    wait_until(lambda: not is_alive(pid))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -17,11 +17,9 @@ def require_equal(notes: Notes, names: list[str]) -> None:
     """Raises with the ranks and values of each name that differs between the notes."""
     differences = []
     for name in names:
-        holders: dict[str, list[int]] = defaultdict(list)
-        for rank, note in notes.items():
-            holders[repr(note[name])].append(rank)
+        holders = grouped(notes, name)
         if len(holders) > 1:
-            values = [f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items()]
+            values = [f"{value} on {name_ranks(list(group))}" for value, group in holders.items()]
             differences.append((name, f"{name} is {' but '.join(values[:8])}"))
     if differences:
         advice = _ADVICE.get(

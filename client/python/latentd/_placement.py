@@ -68,12 +68,10 @@ class Opening:
     def __init__(
         self, dataset: Dataset, ranks: list[int], timeout: float, partitioned: bool
     ) -> None:
-        self.dataset, self.ranks, self.timeout, self.partitioned = (
-            dataset,
-            ranks,
-            timeout,
-            partitioned,
-        )
+        self.dataset = dataset
+        self.ranks = ranks
+        self.timeout = timeout
+        self.partitioned = partitioned
         self.stream: Stream | None = None
         self.partitions: Partitions | None = None
 
