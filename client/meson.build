@@ -3,9 +3,10 @@ client_needs = [proto, libraries['jansson']]
 client_objects = static_library(
   'client',
   [
-    'lib/client.c', 'lib/dataset.c', 'lib/inspect.c', 'lib/link.c', 'lib/parcel.c',
-    'lib/process.c', 'lib/public.c', 'lib/ring.c', 'lib/rows.c', 'lib/sample.c', 'lib/spawn.c',
-    'lib/state.c', 'lib/stream.c', 'lib/writer.c',
+    'lib/client.c', 'lib/dataset.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c', 'lib/inspect.c',
+    'lib/keyset.c', 'lib/link.c', 'lib/mock.c', 'lib/options.c', 'lib/parcel.c', 'lib/process.c',
+    'lib/public.c', 'lib/ring.c', 'lib/sample.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c',
+    'lib/stream.c', 'lib/writer.c',
   ],
   include_directories: public,
   dependencies: client_needs,
@@ -16,7 +17,10 @@ client = declare_dependency(link_whole: client_objects, include_directories: pub
 # The client is linked in, so the program runs from wherever it is installed.
 latentctl = executable(
   'latentctl',
-  ['cli/grid.c', 'cli/main.c', 'cli/render.c'],
+  [
+    'cli/bench.c', 'cli/grid.c', 'cli/invocation.c', 'cli/main.c', 'cli/preview.c', 'cli/render.c',
+    'cli/render_loader.c', 'cli/synthetic.c',
+  ],
   dependencies: client,
   install: true,
   install_dir: program_folder,

@@ -20,6 +20,11 @@
 #define MAX_SAMPLES_PER_PUT 262144
 #define MAX_BATCH_ROWS ((uint64_t)1 << 31)
 #define MAX_IGNORED_VALUES ((size_t)1 << 20)
+#define MAX_PATCH 256
+#define MAX_KEYS_PER_LEASE 4096
+#define MAX_MOCK_FIELDS 8
+#define MAX_MOCK_FIELD_BYTES GIB
+#define MAX_MOCK_SAMPLES ((uint64_t)1 << 32)
 
 #define DATASET_ID_BYTES 16
 #define WRITER_ID_BYTES 16

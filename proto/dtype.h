@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* These numbers are stored, hashed, and equal the public latentd_dtype. Only append. */
 enum dtype {
@@ -33,6 +34,17 @@ const char *dtype_name(uint32_t dtype);
 
 static inline bool dtype_is_float(uint32_t dtype) {
     return dtype >= DTYPE_F16 && dtype <= DTYPE_F8_E5M2;
+}
+
+static inline bool dtype_is_signed_integer(uint32_t dtype) {
+    return dtype == DTYPE_I8 || dtype == DTYPE_I16 || dtype == DTYPE_I32 || dtype == DTYPE_I64;
+}
+
+/* `size` is the dtype's. A uint64 keeps its bits. */
+static inline int64_t dtype_load_integer(uint32_t dtype, const uint8_t *bytes, size_t size) {
+    uint64_t value = 0, sign = dtype_is_signed_integer(dtype) ? (uint64_t)1 << (8 * size - 1) : 0;
+    memcpy(&value, bytes, size);
+    return (int64_t)((value ^ sign) - sign);
 }
 
 /* False if the tensor, or an empty one's other axes, would exceed MAX_SAMPLE_BYTES. */

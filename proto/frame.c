@@ -40,6 +40,16 @@ void *frame_unpack(const ProtobufCMessageDescriptor *type, const void *body, siz
     return protobuf_c_message_unpack(type, &allocator, size, body);
 }
 
+void *frame_copy_message(const ProtobufCMessage *message) {
+    uint8_t *packed = malloc(protobuf_c_message_get_packed_size(message) + 1);
+    void *copy = packed
+                     ? protobuf_c_message_unpack(message->descriptor, NULL,
+                                                 protobuf_c_message_pack(message, packed), packed)
+                     : NULL;
+    free(packed);
+    return copy;
+}
+
 void frame_free_message(void *message) {
     protobuf_c_message_free_unpacked(message, NULL);
 }

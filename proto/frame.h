@@ -18,6 +18,8 @@ int frame_pack(const ProtobufCMessage *message, struct buffer *out, struct error
 /* Parses a frame's body, refusing one that would take far more memory than any honest message.
  * Free the result with frame_free_message(). */
 void *frame_unpack(const ProtobufCMessageDescriptor *type, const void *body, size_t size);
+/* A copy that owns all its parts, to free likewise; or NULL when out of memory. */
+void *frame_copy_message(const ProtobufCMessage *message);
 void frame_free_message(void *message);
 
 /* One sendmsg() that neither blocks nor raises SIGPIPE. */

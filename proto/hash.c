@@ -1,6 +1,7 @@
 #include "proto/hash.h"
 
 #include <assert.h>
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 #ifdef HAVE_XXH_DISPATCH
@@ -90,4 +91,12 @@ void hasher_begin_field(struct hasher *hasher, const char *name, uint32_t dtype,
 
 struct hash hasher_finish(struct hasher *hasher) {
     return canonical(XXH3_128bits_digest((XXH3_state_t *)hasher));
+}
+
+bool hash_parse(const char *text, struct hash *hash) {
+    if (!text || strlen(text) != 2 * sizeof hash->bytes || text[strspn(text, "0123456789abcdef")])
+        return false;
+    for (size_t i = 0; i < HASH_BYTES; i++)
+        hash->bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], '\0'}, NULL, 16);
+    return true;
 }

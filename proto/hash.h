@@ -27,6 +27,9 @@ struct hash hash_subtract(struct hash a, struct hash b);
 /* All zeros unless `size` is HASH_BYTES. */
 struct hash hash_load(const uint8_t *bytes, size_t size);
 
+/* False unless `text` is 32 hexadecimal digits in lower case. */
+bool hash_parse(const char *text, struct hash *hash);
+
 struct hasher;
 struct hasher *hasher_new(void);
 void hasher_free(struct hasher *hasher);

@@ -31,6 +31,10 @@ int key_compare(struct key a, struct key b) {
     return order ? order : (a.size > b.size) - (a.size < b.size);
 }
 
+int key_order(const void *a, const void *b) {
+    return key_compare(*(const struct key *)a, *(const struct key *)b);
+}
+
 int key_check(uint32_t kind, struct key key, struct error *err) {
     if (kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
         return CODE_OK;

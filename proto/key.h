@@ -23,6 +23,8 @@ int64_t key_decode_integer(const uint8_t bytes[INTEGER_KEY_BYTES]);
 /* The next automatic key, once the integer `key` is taken too. */
 int64_t key_after(int64_t next, struct key key);
 int key_compare(struct key a, struct key b);
+/* The same, for qsort() and tsearch(), of structs that start with a key. */
+int key_order(const void *a, const void *b);
 int key_check(uint32_t kind, struct key key, struct error *err);
 struct phrase key_phrase(uint32_t kind, struct key key);
 const char *key_kind_name(uint32_t kind);

@@ -5,7 +5,10 @@ proto_needs = [libraries['libprotobuf-c'], libraries['libxxhash'], libraries['th
 proto = declare_dependency(
   link_with: static_library(
     'proto',
-    ['address.c', 'buffer.c', 'dtype.c', 'error.c', 'frame.c', 'hash.c', 'key.c', 'text.c', wire],
+    [
+      'address.c', 'buffer.c', 'convert.c', 'dtype.c', 'error.c', 'frame.c', 'hash.c', 'key.c',
+      'text.c', wire,
+    ],
     include_directories: root,
     implicit_include_directories: false,
     dependencies: proto_needs,

@@ -1,4 +1,5 @@
 executable('copy_limit', 'bench/copy_limit.c', dependencies: proto)
+executable('pack_speed', 'bench/pack_speed.c', dependencies: plan)
 executable('plan_scale', 'bench/plan_scale.c', 'unit/order_rows.c', dependencies: [plan, proto])
 executable('rows_example', '../examples/rows.c', link_with: liblatentd, include_directories: public)
 
@@ -6,10 +7,12 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 if cmocka.found()
   suites = {
     'order': {'sources': ['unit/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
+    'schedule': {'sources': [], 'needs': [plan, proto]},
     'gather': {'sources': [], 'needs': [stream]},
     'text': {'sources': [], 'needs': [proto]},
     'store': {'sources': ['unit/scratch.c'], 'needs': [store]},
-    'client': {'sources': ['unit/scratch.c'], 'needs': [client]},
+    'client': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
+    'samples': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
   }
   foreach name, suite : suites
     test(

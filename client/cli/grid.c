@@ -1,7 +1,5 @@
 #include "client/cli/grid.h"
 
-#include "proto/bounds.h"
-
 #include <stdio.h>
 #include <string.h>
 
@@ -20,6 +18,12 @@ struct phrase grid_plain(const json_t *value, const json_t *row) {
 struct phrase grid_size(const json_t *value, const json_t *row) {
     return json_is_number(value) ? phrase_size((uint64_t)json_number_value(value))
                                  : grid_plain(value, row);
+}
+
+struct phrase grid_text(const char *text) {
+    struct phrase out;
+    text_escape(out.text, sizeof out.text, text, strlen(text));
+    return out;
 }
 
 void grid_print_text(const char *text) {

@@ -1,6 +1,7 @@
 /* Prints a JSON array of objects as aligned columns. Text from the daemon is escaped. */
 #pragma once
 
+#include "proto/bounds.h"
 #include "proto/text.h"
 
 #include <jansson.h>
@@ -13,8 +14,23 @@ struct grid_column {
 };
 
 void grid_print(const json_t *rows, const struct grid_column *columns, size_t count);
+#define GRID(rows, ...)                                            \
+    do {                                                           \
+        static const struct grid_column columns[] = {__VA_ARGS__}; \
+        grid_print(rows, columns, COUNT_OF(columns));              \
+    } while (0)
+
 /* All of the text, however long. */
 void grid_print_text(const char *text);
 
 struct phrase grid_plain(const json_t *value, const json_t *row);
 struct phrase grid_size(const json_t *value, const json_t *row);
+struct phrase grid_text(const char *text);
+
+static inline struct phrase plain(const json_t *object, const char *key) {
+    return grid_plain(json_object_get(object, key), object);
+}
+
+static inline long long number(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}

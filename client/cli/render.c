@@ -1,28 +1,13 @@
 #include "client/cli/render.h"
 
 #include "client/cli/grid.h"
-#include "proto/bounds.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
-#define GRID(rows, ...)                                            \
-    do {                                                           \
-        static const struct grid_column columns[] = {__VA_ARGS__}; \
-        grid_print(rows, columns, COUNT_OF(columns));              \
-    } while (0)
-
-static struct phrase plain(const json_t *object, const char *key) {
-    return grid_plain(json_object_get(object, key), object);
-}
-
 static struct phrase size(const json_t *object, const char *key) {
     return grid_size(json_object_get(object, key), object);
-}
-
-static long long number(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
 }
 
 static struct phrase out_of(const json_t *value, long long total) {
@@ -109,7 +94,8 @@ void render_status(const json_t *status) {
 
 void render_show(const json_t *dataset) {
     char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
-    printf("dataset      %s\n", plain(dataset, "name").text);
+    printf("dataset      %s%s\n", plain(dataset, "name").text,
+           json_is_true(json_object_get(dataset, "mock")) ? " (a mock)" : "");
     printf("version      %lld%s\n", number(dataset, "version"),
            number(dataset, "version") ? "" : " (nothing is committed yet)");
     printf("digest       %s\n", plain(dataset, "digest").text);

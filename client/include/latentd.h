@@ -2,15 +2,24 @@
  *
  * Errors    Calls return a latentd_status. Unless that is LATENTD_OK they fill `error`, which may
  *           be NULL, and leave their other results alone.
+ *
  * Threads   Clients, datasets and batches may be used from several threads at once. Use each writer
  *           and each stream from one thread at a time.
+ *
  * Blocking  Calls that talk to the daemon wait for it. If it goes away they reconnect and go on,
- * and fail with LATENTD_TIMEOUT if it stays away for the client's timeout. fork()    In a child,
- * clients, datasets and streams reconnect by themselves, and writers fail with LATENTD_FORKED.
- * Inherited batches may be released but not read. The parent is unaffected. Lifetimes Objects may
- * be closed in any order. Closing NULL does nothing. Growth    Structs that you fill start with
- * `struct_size`: set it to their sizeof. Structs that the library gives you may gain members at
- * their end. Text is UTF-8. */
+ *           and fail with LATENTD_TIMEOUT if it stays away for the client's timeout.
+ *
+ * fork()    In a child, clients, datasets and streams reconnect by themselves, and writers fail
+ *           with LATENTD_FORKED. Inherited batches may be released but not read. The parent is
+ *           unaffected.
+ *
+ * Lifetime  Objects may be closed in any order, but a fill before its writer. Closing NULL does
+ *           nothing.
+ *
+ * Growth    Structs that you fill start with `struct_size`: set it to their sizeof. Structs that
+ *           the library gives you may gain members at their end.
+ *
+ * Text is UTF-8. */
 #ifndef LATENTD_H
 #define LATENTD_H
 
@@ -143,6 +152,9 @@ latentd_status latentd_writer_open(latentd_client *client, const char *name,
                                    const char *fingerprint, latentd_writer **writer,
                                    latentd_error *error);
 
+/* Samples with a NaN or an infinity are LATENTD_INVALID, unless this allows them. */
+void latentd_writer_allow_nonfinite(latentd_writer *writer, bool allow);
+
 /* Copies one sample. `key` NULL takes the next integer, which needs the dataset's only writer.
  * `meta` is JSON or NULL. A key that is there with the same bytes is left alone; with other bytes
  * it is LATENTD_CONFLICT. A refused write changes nothing, and the writer stays usable. */
@@ -205,11 +217,18 @@ typedef struct latentd_dataset_info {
     bool string_keys;
     size_t field_count;
     const latentd_tensor *fields; /* Names, dtypes and ranks only, in the order of the names. */
+    bool is_view;                 /* It has only some of the version's samples. */
 } latentd_dataset_info;
 
 /* A version, which never changes. 0 is the newest. */
 latentd_status latentd_dataset_open(latentd_client *client, const char *name, uint64_t version,
                                     latentd_dataset **dataset, latentd_error *error);
+/* The newest version with this digest, or else the view. */
+latentd_status latentd_dataset_find(latentd_client *client, const char *name, const char *digest,
+                                    latentd_dataset **dataset, latentd_error *error);
+/* A view of some samples. It has the keys, digest and batches of a dataset without the others. */
+latentd_status latentd_dataset_select(latentd_dataset *dataset, const latentd_keys *keys,
+                                      latentd_dataset **view, latentd_error *error);
 /* Lives as long as the dataset. */
 const latentd_dataset_info *latentd_dataset_describe(const latentd_dataset *dataset);
 void latentd_dataset_close(latentd_dataset *dataset);
@@ -227,6 +246,90 @@ typedef struct latentd_sample {
 /* Without `payload`, gives only shapes and meta. Free the sample with latentd_free(). */
 latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
                                     latentd_sample **sample, latentd_error *error);
+
+/* ---- Encoding once --------------------------------------------------------------------------- */
+
+/* All processes that fill one dataset on one daemon share the keys that it lacks. */
+typedef struct latentd_fill latentd_fill;
+
+typedef struct latentd_fill_options {
+    uint32_t struct_size;
+    /* How long to wait for keys that another process holds, before taking them over from it. One
+     * that has died gives them up at once. 0 is 10 minutes. */
+    uint32_t patience_ms;
+    const latentd_keys *keys; /* A key that is listed again counts once. */
+    /* NULL, or for each key NULL or text that changes when its source does. A sample that was
+     * stored with another stamp, or none, is made again. */
+    const char *const *stamps;
+} latentd_fill_options;
+
+typedef struct latentd_fill_info {
+    uint64_t keys;
+    uint64_t done;          /* By any process, now or before. */
+    const uint8_t *missing; /* For each listed key, 1 if it was needed when the fill was opened. */
+} latentd_fill_info;
+
+/* Uses the writer, under the same rule for threads. */
+latentd_status latentd_fill_open(latentd_writer *writer, const latentd_fill_options *options,
+                                 latentd_fill **fill, latentd_error *error);
+/* Lives as long as the fill, and follows it. */
+const latentd_fill_info *latentd_fill_describe(const latentd_fill *fill);
+
+/* Gives 1 to `most` keys, as places in the list, that are yours to write before the next call. Any
+ * that you do not write are handed out again. While others hold all that are left, it waits up to
+ * `timeout_ms`, or for ever if that is negative, and then sets `*count` to 0. Returns LATENTD_END
+ * once every key is durable. */
+latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms, size_t *places,
+                                 size_t *count, latentd_error *error);
+/* As latentd_write(), for listed keys, with their stamps. If two processes write one key, the first
+ * to flush stands. */
+latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *samples,
+                                  latentd_error *error);
+/* Commits, and gives a dataset of just the listed keys. With `prune`, all others are removed. */
+latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_dataset **dataset,
+                                   latentd_error *error);
+/* Keys that are still yours go to the others when the writer is closed. */
+void latentd_fill_close(latentd_fill *fill);
+
+/* ---- Mock data and FLOPs --------------------------------------------------------------------- */
+
+/* Zero is the default for each. Members of the other kind must be zero. */
+typedef struct latentd_mock_options {
+    uint32_t struct_size;
+    latentd_dtype dtype; /* bfloat16 for activations, and float32 for Wan. */
+    uint64_t samples;    /* 1,024. */
+    uint64_t seed;
+    /* "activations" is [tokens, width], and "tokens" is [tokens]. */
+    uint64_t width;  /* 768. */
+    uint64_t tokens; /* 1,024. */
+    /* "video_latents" is [16, frames, height, width], and "context_embeddings" is
+     * [text_tokens, 4096]. Packs that give no patch or budget take them from here. */
+    bool wan;
+    uint32_t patch[3];    /* 1, 2, 2. */
+    uint64_t latent[3];   /* 24, 104, 60. */
+    uint64_t packed;      /* Samples in a pack: 1. */
+    uint64_t text_tokens; /* 512. */
+} latentd_mock_options;
+
+/* Makes a read-only dataset of seeded values, at no cost in time or disk whatever its size. Making
+ * the same one again does nothing. */
+latentd_status latentd_mock(latentd_client *client, const char *name,
+                            const latentd_mock_options *options, latentd_error *error);
+
+/* Sizes that are 0 are those of the named model. */
+typedef struct latentd_wan_model {
+    uint32_t struct_size;
+    uint32_t hidden, ffn, layers;
+    uint32_t token_width; /* Channels times the patch's size: 64. */
+    uint32_t text_width;  /* 4,096. */
+    const char *name;     /* "wan2.1-1.3b", "wan2.1-14b", or NULL. */
+} latentd_wan_model;
+
+/* The forward and backward FLOPs of one pack of `count` samples. `video` and `text` each have the
+ * tokens of every sample, and `*_padded` is their sum with any padding, or 0 for none. */
+latentd_status latentd_wan_flops(const latentd_wan_model *model, size_t count,
+                                 const uint64_t *video, uint64_t video_padded, const uint64_t *text,
+                                 uint64_t text_padded, uint64_t *flops, latentd_error *error);
 
 /* ---- Streaming ------------------------------------------------------------------------------- */
 
@@ -263,18 +366,130 @@ typedef struct latentd_rows_options {
 
 latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_options *options,
                                  latentd_stream **stream, latentd_error *error);
+
+typedef struct latentd_pad_value {
+    const char *field;
+    double value;
+} latentd_pad_value;
+
+/* A field that is concatenated, padded or patched is a *sequence*. Zero is the default for each. */
+typedef struct latentd_shaping {
+    uint32_t struct_size;
+    /* Frames, height and width. Fields of [C, F, H, W] become [tokens, t * h * w * C], with the
+     * channel varying fastest. */
+    uint32_t patch[3];
+    /* On more than one rank, each sequence is padded to a multiple of 2 * size and cut into that
+     * many chunks. This process gets chunk `rank`, then chunk 2 * size - 1 - rank. The budget of a
+     * pack does not count that padding, so packs are the same on any mesh. */
+    uint32_t context_rank, context_size;
+    uint32_t
+        pad_multiple; /* Each sequence is padded to a multiple of this, which the budget counts. */
+    const latentd_pad_value *pad_values; /* Other fields are padded with 0. */
+    size_t pad_value_count;
+} latentd_shaping;
+
+/* Members that latentd_rows_options has too mean the same, for samples. */
+typedef struct latentd_samples_options {
+    uint32_t struct_size;
+    latentd_dtype dtype;
+    uint64_t batch_size, global_batch_size;
+    uint32_t data_rank, data_size;
+    uint64_t seed, window, max_steps;
+    const char *const *fields;
+    size_t field_count;
+    const latentd_keys *keys;
+    bool in_order, keep_last;
+    /* These fields are padded to the longest of the global batch, so their first axis, or their
+     * tokens, may differ within a bucket. */
+    const char *const *pad;
+    size_t pad_count;
+    const latentd_shaping *shaping; /* May be NULL. */
+} latentd_samples_options;
+
+/* Stacks whole samples. Each global batch comes from one bucket: the samples whose served fields
+ * have the same shapes. Without `keep_last`, a bucket smaller than the batch is never served;
+ * latentd_stream_plan_json() lists those. */
+latentd_status latentd_samples_open(latentd_dataset *dataset,
+                                    const latentd_samples_options *options, latentd_stream **stream,
+                                    latentd_error *error);
+
+/* Likewise. Zero is the default for all but `max_tokens`. */
+typedef struct latentd_packs_options {
+    uint32_t struct_size;
+    latentd_dtype dtype;
+    uint64_t max_tokens; /* In a pack. */
+    /* Over all data ranks. 0 takes that of a loaded state, or else one for each rank. */
+    uint64_t packs_per_step;
+    uint32_t data_rank, data_size;
+    uint64_t seed, window, max_steps;
+    const char *const *fields;
+    size_t field_count;
+    const latentd_keys *keys;
+    bool in_order, keep_last;
+    bool padded;        /* [samples, longest, ...] within the budget, instead of [tokens, ...]. */
+    bool skip_oversize; /* Leaves out samples beyond the budget, instead of refusing. */
+    /* The field whose rows, or patches, are the tokens. NULL if there is no doubt. */
+    const char *by;
+    /* If not 0, the samples that a step should have. `max_tokens` is then only a cap, and the
+     * budget and the packs of a step are derived. */
+    uint64_t effective_batch_size;
+    uint64_t max_samples; /* In a pack. */
+    /* If not 0, the packs of a step are balanced by n * (n + this) for each sample of n tokens: it
+     * is the length at which attention costs as much as the rest of the model. */
+    uint64_t attention_parity;
+    const char *mask; /* The field that `global_mask_sum` adds up. Its first use reads it all. */
+    /* Fields of one shape that are stacked, as scalars are, instead of being sequences. */
+    const char *const *stack;
+    size_t stack_count;
+    const latentd_shaping *shaping;
+} latentd_packs_options;
+
+/* Each batch is one pack, and a rank may get several in a step. Every epoch has the same number of
+ * steps and serves every sample, unless there are too few to give each pack of its last step one.
+ */
+latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_options *options,
+                                  latentd_stream **stream, latentd_error *error);
+
 void latentd_stream_close(latentd_stream *stream);
 
+/* Positions and steps count this rank's batches, here and below. */
 typedef struct latentd_batch {
     uint64_t epoch, step;
-    uint64_t rows;
-    /* This rank's real rows, which come first, and all ranks'. The rest repeat rows as padding. */
+    uint64_t rows; /* Or samples. */
+    /* This rank's real ones, which come first, and the whole step's. The rest are repeats. */
     uint64_t valid, global_valid;
     size_t field_count;
     const latentd_tensor *fields; /* As they were asked for. */
     int64_t *sample_ids;          /* Indices into the keys of the stream's version. */
-    int64_t *positions;           /* Each row's index in its sample, before any mask. */
+    int64_t *positions; /* Each row's index in its sample, before any mask. NULL for samples. */
+
+    uint64_t
+        global_step; /* In the epoch. It differs from `step` with several packs for each rank. */
+    bool ends_step;
+    const latentd_keys *keys; /* NULL for rows. */
+    const char *const *metas; /* Likewise; else JSON or NULL for each sample. */
+    /* For packs: of all ranks' packs of this step, without any padding. */
+    uint64_t global_tokens;
+    double global_mask_sum;
 } latentd_batch;
+
+/* Offsets and lengths are those of whole sequences, also on a context axis. */
+typedef uint32_t latentd_layout;
+enum {
+    LATENTD_LENGTHS,           /* int64 [samples] */
+    LATENTD_CU_SEQLENS,        /* int32 [samples + 1]: 0, then their running sum. */
+    LATENTD_CU_SEQLENS_PADDED, /* The same with padding, which is where the rows are. */
+    LATENTD_MAX_SEQLEN,        /* int64 scalar */
+    LATENTD_MAX_SEQLEN_PADDED,
+    LATENTD_POSITION_IDS, /* int64: for each row here, its index in its sequence. */
+    LATENTD_LOSS_MASK,    /* bool: for each row here, whether it is real. */
+    LATENTD_GRID_SIZES,   /* int32 [samples, 3]: patches along each axis, if it is patched. */
+};
+
+/* Describes the sequences in `fields[field]`, or gives NULL. Fields that always have equal lengths
+ * may share the memory. */
+const latentd_tensor *latentd_batch_layout(const latentd_batch *batch, size_t field,
+                                           latentd_layout layout);
 
 /* Waits up to `timeout_ms`, or for ever if it is negative. After the last batch of an epoch it
  * returns LATENTD_END once, and moves to the next epoch. A failure leaves the position alone.
@@ -295,20 +510,29 @@ latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t ste
                             latentd_error *error);
 
 typedef struct latentd_stream_info {
-    uint64_t version;     /* Of the dataset. Loading a state can change it. */
-    uint64_t epoch, step; /* Of the next batch. */
-    uint64_t steps;       /* In each epoch, on every rank. */
-    uint64_t global_batch_size;
-    uint64_t eligible;       /* Rows left after `keys` and `ignore`. */
-    uint64_t dropped;        /* Eligible rows that each epoch leaves out. */
-    uint64_t batches, bytes; /* Taken so far. */
-    uint64_t copies;         /* Batches that were copied because many others were kept. */
+    uint64_t version;           /* Of the dataset. Loading a state can change it. */
+    uint64_t epoch, step;       /* Of the next batch. */
+    uint64_t steps;             /* In each epoch, on every rank. */
+    uint64_t global_batch_size; /* Rows, samples or packs. */
+    uint64_t eligible;          /* Rows or samples left after `keys`, `ignore` and skipping. */
+    uint64_t dropped;           /* Eligible ones that each epoch leaves out. */
+    uint64_t batches, bytes;    /* Taken so far. */
+    uint64_t copies;            /* Batches that were copied because many others were kept. */
     uint64_t waited_ns;
     uint64_t reconnections;
+    uint64_t batches_per_step; /* For each rank; more than 1 only for packs. */
+    uint64_t max_tokens;       /* The budget of a pack. */
+    uint64_t skipped;          /* Samples beyond it. */
+    const char *digest;        /* Of the version or view. */
 } latentd_stream_info;
 
 /* Lives as long as the stream, and follows it. */
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream);
+
+/* What `latentctl plan --json` prints. A stream reads no payload before its first seek or batch, so
+ * opening one is a preview. Free the text with latentd_free(). */
+latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
+                                        latentd_error *error);
 
 #define LATENTD_CURRENT_STEP UINT64_MAX
 
@@ -319,7 +543,8 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
                                    latentd_error *error);
 /* Goes on from a saved state, on any number of ranks. If the dataset has changed since, the stream
  * moves to the version that the state was saved from. A state of other data or settings is
- * LATENTD_CONFLICT, and leaves the stream as it was. */
+ * LATENTD_CONFLICT, and leaves the stream as it was. So is one from between the packs of a step, on
+ * another number of ranks. */
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error);
 
 #ifdef __cplusplus

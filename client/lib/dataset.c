@@ -26,6 +26,7 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
         .rows = message->rows,
         .string_keys = message->key_kind == KEY_STRING,
         .fields = dataset->fields,
+        .is_view = message->view,
     };
     if (!info->name || (message->fingerprint.len && !info->fingerprint))
         return FAIL_MEMORY(err);
@@ -38,18 +39,16 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
     dataset->reference.name = wire_text(info->name);
     dataset->reference.id = message->id;
     dataset->reference.version = message->version;
+    dataset->reference.view = message->view;
+    if (message->view)
+        dataset->reference.digest = message->digest;
     return CODE_OK;
 }
 
-latentd_status latentd_dataset_open(latentd_client *client, const char *name, uint64_t version,
-                                    latentd_dataset **out, latentd_error *error) {
-    struct error *err = internal(error);
-    Wire__DatasetRef request = WIRE__DATASET_REF__INIT;
-    request.name = wire_text(name);
-    request.version = version;
+int dataset_request(latentd_client *client, const char *name, const Wire__Request *request,
+                    latentd_dataset **out, struct error *err) {
     Wire__Reply *reply;
-    TRY(client_call(client, &WIRE_REQUEST(DESCRIBE, describe, &request), WIRE__REPLY__BODY_DATASET,
-                    &reply, err));
+    TRY(client_call(client, request, WIRE__REPLY__BODY_DATASET, &reply, err));
     latentd_dataset *dataset =
         calloc(1, sizeof *dataset + reply->dataset->n_fields * sizeof(latentd_tensor));
     if (!dataset) {
@@ -64,6 +63,28 @@ latentd_status latentd_dataset_open(latentd_client *client, const char *name, ui
     else
         latentd_dataset_close(dataset);
     return code;
+}
+
+latentd_status latentd_dataset_open(latentd_client *client, const char *name, uint64_t version,
+                                    latentd_dataset **out, latentd_error *error) {
+    Wire__DatasetRef request = WIRE__DATASET_REF__INIT;
+    request.name = wire_text(name);
+    request.version = version;
+    return dataset_request(client, name, &WIRE_REQUEST(DESCRIBE, describe, &request), out,
+                           internal(error));
+}
+
+latentd_status latentd_dataset_find(latentd_client *client, const char *name, const char *digest,
+                                    latentd_dataset **out, latentd_error *error) {
+    Wire__DatasetRef request = WIRE__DATASET_REF__INIT;
+    struct hash hash;
+    if (!hash_parse(digest, &hash))
+        return FAIL(internal(error), CODE_INVALID, "a digest is 32 hexadecimal digits, not %s",
+                    quote(digest ? digest : "").text);
+    request.name = wire_text(name);
+    request.digest = wire_bytes(&hash, sizeof hash);
+    return dataset_request(client, name, &WIRE_REQUEST(DESCRIBE, describe, &request), out,
+                           internal(error));
 }
 
 const latentd_dataset_info *latentd_dataset_describe(const latentd_dataset *dataset) {
@@ -82,8 +103,12 @@ void latentd_dataset_close(latentd_dataset *dataset) {
     free(dataset);
 }
 
-static int fetch_keys(latentd_dataset *dataset, uint32_t kind, struct buffer *list,
-                      struct error *err) {
+uint32_t dataset_key_kind(const latentd_dataset *dataset) {
+    return dataset->info.string_keys ? KEY_STRING : KEY_INTEGER;
+}
+
+int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct error *err) {
+    uint32_t kind = dataset_key_kind(dataset);
     Wire__ListKeys request = WIRE__LIST_KEYS__INIT;
     request.dataset = &dataset->reference;
     while (request.first < dataset->info.samples) {
@@ -105,7 +130,7 @@ static int fetch_keys(latentd_dataset *dataset, uint32_t kind, struct buffer *li
 }
 
 /* One block holds the struct, its array and the strings' bytes. */
-static latentd_keys *decode_keys(uint32_t kind, size_t count, const struct buffer *list) {
+latentd_keys *keys_decode(uint32_t kind, size_t count, const struct buffer *list) {
     latentd_keys *keys =
         malloc(sizeof *keys + count * sizeof(int64_t) + (kind == KEY_STRING ? list->size : 0));
     if (!keys)
@@ -128,10 +153,11 @@ static latentd_keys *decode_keys(uint32_t kind, size_t count, const struct buffe
 
 latentd_status latentd_dataset_keys(latentd_dataset *dataset, latentd_keys **out,
                                     latentd_error *error) {
-    uint32_t kind = dataset->info.string_keys ? KEY_STRING : KEY_INTEGER;
     struct buffer list = {0};
-    int code = fetch_keys(dataset, kind, &list, internal(error));
-    latentd_keys *keys = code == CODE_OK ? decode_keys(kind, dataset->info.samples, &list) : NULL;
+    int code = dataset_fetch_keys(dataset, &list, internal(error));
+    latentd_keys *keys = code == CODE_OK
+                             ? keys_decode(dataset_key_kind(dataset), dataset->info.samples, &list)
+                             : NULL;
     buffer_free(&list);
     TRY(code);
     if (!keys)

@@ -17,3 +17,13 @@ struct latentd_dataset {
 
 /* Checks a field that the daemon described. `tensor->name` is the caller's to free. */
 int tensor_from_wire(latentd_tensor *tensor, const Wire__Field *field, struct error *err);
+
+/* Makes a dataset of the reply to a request. */
+int dataset_request(latentd_client *client, const char *name, const Wire__Request *request,
+                    latentd_dataset **out, struct error *err);
+
+uint32_t dataset_key_kind(const latentd_dataset *dataset);
+/* Appends all keys, as a key list. */
+int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct error *err);
+/* The first `count` of a key list, to free(); or NULL when out of memory. */
+latentd_keys *keys_decode(uint32_t kind, size_t count, const struct buffer *list);

@@ -1,11 +1,14 @@
 #include "client/lib/parcel.h"
 
+#include "client/lib/finite.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define CHECK_STEP (64 * KIB)
 
 /* Payload in the caller's memory. None is empty, and none crosses the end of a field. */
 struct span {
@@ -208,7 +211,45 @@ void parcel_destroy(struct parcel *parcel) {
     buffer_free(&parcel->spans);
 }
 
-int parcel_seal(struct parcel *parcel, int64_t next_key, struct error *err) {
+/* Both read each step while it is in the cache. False if it has a NaN or an infinity. */
+static bool hash_span(struct hasher *hasher, const struct span *span, uint32_t checked_dtype) {
+    for (uint64_t done = 0; done < span->size; done += CHECK_STEP) {
+        size_t size = min_u64(span->size - done, CHECK_STEP);
+        hasher_update(hasher, span->bytes + done, size);
+        if (!all_finite(checked_dtype, span->bytes + done, size))
+            return false;
+    }
+    return true;
+}
+
+static int hash_samples(struct parcel *parcel, struct hasher *hasher, bool allow_nonfinite,
+                        struct error *err) {
+    const Wire__Put *put = &parcel->put;
+    const struct span *span = parcel->spans.data;
+    for (size_t i = 0; i < put->n_entries; i++) {
+        const Wire__Put__Entry *entry = &parcel->entries[i];
+        const uint64_t *dims = entry->dims;
+        struct key key = {entry->key.data, entry->key.len};
+        hasher_begin_sample(hasher, put->key_kind, key, entry->meta.data, entry->meta.len);
+        for (size_t field = 0; field < put->n_fields; dims += parcel->columns[field++]->rank) {
+            const latentd_column *column = parcel->columns[field];
+            uint64_t left = 0;
+            tensor_bytes(column->dtype, dims, column->rank, &left);
+            hasher_begin_field(hasher, column->name, column->dtype, dims, column->rank);
+            for (; left; left -= span++->size)
+                if (!hash_span(hasher, span, allow_nonfinite ? DTYPE_NONE : column->dtype))
+                    return FAIL(
+                        err, CODE_INVALID,
+                        "field %s of sample %s holds NaN or infinity; mend what made it, or "
+                        "write with allow_nonfinite",
+                        quote(column->name).text, key_phrase(put->key_kind, key).text);
+        }
+        parcel->hashes[i] = hasher_finish(hasher);
+    }
+    return CODE_OK;
+}
+
+int parcel_seal(struct parcel *parcel, int64_t next_key, bool allow_nonfinite, struct error *err) {
     const Wire__Put *put = &parcel->put;
     if (put->mode == WIRE__PUT__MODE__REMOVE)
         return CODE_OK;
@@ -217,26 +258,11 @@ int parcel_seal(struct parcel *parcel, int64_t next_key, struct error *err) {
     struct hasher *hasher = hasher_new();
     if (!hasher)
         return FAIL_MEMORY(err);
-    const struct span *span = parcel->spans.data;
-    for (size_t i = 0; i < put->n_entries; i++) {
-        const Wire__Put__Entry *entry = &parcel->entries[i];
-        const uint64_t *dims = entry->dims;
-        if (put->automatic_keys)
-            key_encode_integer(next_key + (int64_t)i, entry->key.data);
-        hasher_begin_sample(hasher, put->key_kind, (struct key){entry->key.data, entry->key.len},
-                            entry->meta.data, entry->meta.len);
-        for (size_t field = 0; field < put->n_fields; dims += parcel->columns[field++]->rank) {
-            const latentd_column *column = parcel->columns[field];
-            uint64_t left = 0;
-            tensor_bytes(column->dtype, dims, column->rank, &left);
-            hasher_begin_field(hasher, column->name, column->dtype, dims, column->rank);
-            for (; left; left -= span++->size)
-                hasher_update(hasher, span->bytes, span->size);
-        }
-        parcel->hashes[i] = hasher_finish(hasher);
-    }
+    for (size_t i = 0; put->automatic_keys && i < put->n_entries; i++)
+        key_encode_integer(next_key + (int64_t)i, parcel->entries[i].key.data);
+    int code = hash_samples(parcel, hasher, allow_nonfinite, err);
     hasher_free(hasher);
-    return CODE_OK;
+    return code;
 }
 
 void parcel_rewind(struct parcel *parcel) {

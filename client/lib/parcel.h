@@ -26,8 +26,8 @@ int parcel_of_samples(struct parcel *parcel, const latentd_samples *samples, str
 int parcel_of_removals(struct parcel *parcel, const latentd_keys *keys, struct error *err);
 void parcel_destroy(struct parcel *parcel);
 
-/* Gives automatic keys their numbers from `next_key` on, and hashes every sample. */
-int parcel_seal(struct parcel *parcel, int64_t next_key, struct error *err);
+/* Gives automatic keys their numbers from `next_key` on, and checks and hashes every sample. */
+int parcel_seal(struct parcel *parcel, int64_t next_key, bool allow_nonfinite, struct error *err);
 
 void parcel_rewind(struct parcel *parcel);
 /* Copies the next `size` bytes of payload. */

@@ -18,13 +18,21 @@ static_assert((int)LATENTD_F8_E5M2 == (int)DTYPE_F8_E5M2, "dtype numbers differ"
 static_assert(sizeof(latentd_tensor) == 32 && sizeof(latentd_column) == 32, "ABI changed");
 static_assert(sizeof(latentd_key) == 16 && sizeof(latentd_keys) == 24, "ABI changed");
 static_assert(sizeof(latentd_ignore) == 24 && sizeof(latentd_error) == 1024, "ABI changed");
+static_assert(sizeof(latentd_pad_value) == 16, "ABI changed");
 /* These only grow. */
 static_assert(offsetof(latentd_options, context) == 40, "ABI changed");
 static_assert(offsetof(latentd_samples, mask_lengths) == 56, "ABI changed");
 static_assert(offsetof(latentd_rows_options, keep_last) == 97, "ABI changed");
-static_assert(offsetof(latentd_batch, positions) == 64, "ABI changed");
-static_assert(offsetof(latentd_dataset_info, fields) == 64, "ABI changed");
-static_assert(offsetof(latentd_stream_info, reconnections) == 88, "ABI changed");
+static_assert(offsetof(latentd_samples_options, shaping) == 104, "ABI changed");
+static_assert(offsetof(latentd_packs_options, shaping) == 144, "ABI changed");
+static_assert(offsetof(latentd_shaping, pad_value_count) == 40, "ABI changed");
+static_assert(offsetof(latentd_fill_options, stamps) == 16, "ABI changed");
+static_assert(offsetof(latentd_fill_info, missing) == 16, "ABI changed");
+static_assert(offsetof(latentd_mock_options, text_tokens) == 88, "ABI changed");
+static_assert(offsetof(latentd_wan_model, name) == 24, "ABI changed");
+static_assert(offsetof(latentd_batch, global_mask_sum) == 112, "ABI changed");
+static_assert(offsetof(latentd_dataset_info, is_view) == 72, "ABI changed");
+static_assert(offsetof(latentd_stream_info, digest) == 120, "ABI changed");
 
 const char *latentd_version(void) {
     return LATENTD_VERSION;

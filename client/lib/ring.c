@@ -1,27 +1,18 @@
 #include "client/lib/ring.h"
 
-#include "client/lib/dataset.h"
+#include "client/lib/slot.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
-#include "proto/dtype.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 /* A batch is copied out rather than leave the daemon fewer slots than this to work in. */
 #define WORKING_SLOTS 2
-#define EXTRA_COLUMNS 2 /* Sample ids and positions. */
 #define NO_SLOT RING_MAX_SLOTS
-
-struct column {
-    latentd_tensor tensor;
-    const uint64_t *row_dims;
-    uint64_t offset, row_bytes;
-};
 
 struct ring {
     _Atomic unsigned references;
@@ -30,14 +21,12 @@ struct ring {
     struct owned_fd bell;
     Wire__Reply *reply;
     unsigned slot_count;
-    uint64_t slot_bytes, max_rows;
-    size_t column_count, dim_count;
-    struct column columns[];
+    struct slot_format format;
 };
 
-/* Its tensors and their shapes follow it. */
+/* What slot_read() needs follows it. */
 struct batch {
-    latentd_batch view;
+    struct slot_view view;
     _Atomic unsigned references;
     struct ring *ring;
     unsigned slot;
@@ -50,8 +39,7 @@ static void ring_release(struct ring *ring) {
     if (mapping_is_live(&ring->mapping))
         pthread_mutex_destroy(&ring->bell_lock);
     mapping_close(&ring->mapping);
-    for (size_t i = 0; i < ring->column_count; i++)
-        free((void *)ring->columns[i].tensor.name);
+    slot_format_destroy(&ring->format);
     frame_free_message(ring->reply);
     free(ring);
 }
@@ -67,23 +55,6 @@ void ring_close(struct ring *ring) {
     ring_release(ring);
 }
 
-static int take_column(struct ring *ring, const Wire__Stream__Column *message, struct error *err) {
-    struct column *column = &ring->columns[ring->column_count];
-    TRY(tensor_from_wire(&column->tensor, message->field, err));
-    ring->column_count++;
-    column->row_dims = message->row_dims;
-    column->offset = message->offset;
-    if (column->tensor.rank != message->n_row_dims + 1 || column->offset > ring->slot_bytes ||
-        !tensor_bytes(column->tensor.dtype, message->row_dims, message->n_row_dims,
-                      &column->row_bytes))
-        return FAIL(err, CODE_PROTOCOL, "the daemon's batches have an impossible shape");
-    if (column->row_bytes)
-        ring->max_rows =
-            min_u64(ring->max_rows, (ring->slot_bytes - column->offset) / column->row_bytes);
-    ring->dim_count += column->tensor.rank;
-    return CODE_OK;
-}
-
 static int set_up(struct ring *ring, struct link *link, struct error *err) {
     const Wire__Stream *plan = ring_plan(ring);
     TRY(mapping_open(&ring->mapping, link_take_fd(link), err));
@@ -92,20 +63,15 @@ static int set_up(struct ring *ring, struct link *link, struct error *err) {
     if (bell >= 0)
         owned_fd_adopt(&ring->bell, bell);
     if (bell < 0 || !plan->dataset || plan->steps == 0 || plan->slots == 0 ||
-        plan->slots > RING_MAX_SLOTS || plan->n_columns <= EXTRA_COLUMNS ||
-        ring->mapping.size < RING_HEADER_BYTES ||
+        plan->slots > RING_MAX_SLOTS || ring->mapping.size < RING_HEADER_BYTES ||
         plan->slot_bytes > (ring->mapping.size - RING_HEADER_BYTES) / plan->slots)
         return FAIL(err, CODE_PROTOCOL, "the daemon's ring does not match its description");
     ring->slot_count = plan->slots;
-    ring->slot_bytes = plan->slot_bytes;
-    ring->max_rows = UINT64_MAX;
-    for (size_t i = 0; i < plan->n_columns; i++)
-        TRY(take_column(ring, plan->columns[i], err));
-    return CODE_OK;
+    return slot_format_init(&ring->format, plan, err);
 }
 
 int ring_open(struct link *link, Wire__Reply *reply, struct ring **out, struct error *err) {
-    struct ring *ring = calloc(1, sizeof *ring + reply->stream->n_columns * sizeof(struct column));
+    struct ring *ring = calloc(1, sizeof *ring);
     if (!ring) {
         frame_free_message(reply);
         return FAIL_MEMORY(err);
@@ -199,25 +165,6 @@ bool ring_can_lend(const struct ring *ring, uint64_t ticket) {
            may_lend(ring);
 }
 
-static void point_at(struct batch *batch, uint8_t *bytes) {
-    const struct ring *ring = batch->ring;
-    latentd_tensor *tensors = (latentd_tensor *)(batch + 1);
-    uint64_t *dims = (uint64_t *)(tensors + ring->column_count);
-    for (size_t i = 0; i < ring->column_count; dims += tensors[i++].rank) {
-        const struct column *column = &ring->columns[i];
-        tensors[i] = column->tensor;
-        tensors[i].shape = dims;
-        tensors[i].data = bytes + column->offset;
-        dims[0] = batch->view.rows;
-        for (size_t axis = 1; axis < column->tensor.rank; axis++)
-            dims[axis] = column->row_dims[axis - 1];
-    }
-    batch->view.field_count = ring->column_count - EXTRA_COLUMNS;
-    batch->view.fields = tensors;
-    batch->view.sample_ids = tensors[batch->view.field_count].data;
-    batch->view.positions = tensors[batch->view.field_count + 1].data;
-}
-
 int ring_take(struct ring *ring, unsigned slot, latentd_batch **out, latentd_stream_info *info,
               struct error *err) {
     struct ring_header *header = ring_header(ring);
@@ -227,29 +174,35 @@ int ring_take(struct ring *ring, unsigned slot, latentd_batch **out, latentd_str
         error_set(err, failure->code, "%.*s", ERROR_MESSAGE_BYTES - 1, failure->message);
         return failure->code;
     }
-    if (label->epoch != info->epoch || label->step != info->step || label->rows > ring->max_rows)
+    uint64_t rows = label->rows;
+    if (label->epoch != info->epoch || label->step != info->step || rows > MAX_BATCH_ROWS)
         return FAIL(err, CODE_PROTOCOL, "the ring holds another batch than the one that is due");
 
-    uint8_t *bytes = ring->mapping.base + RING_HEADER_BYTES + slot * ring->slot_bytes;
     bool lend = may_lend(ring);
-    struct batch *batch = malloc(sizeof *batch + ring->column_count * sizeof(latentd_tensor) +
-                                 ring->dim_count * sizeof(uint64_t));
-    void *copy = lend ? NULL : aligned_alloc(256, round_up(ring->slot_bytes, 256));
-    if (!batch || (!lend && !copy)) {
-        free(batch);
-        free(copy);
+    struct batch *batch = malloc(sizeof *batch + slot_room(&ring->format, rows));
+    if (!batch)
         return FAIL_MEMORY(err);
-    }
     *batch = (struct batch){
-        .view = {label->epoch, label->step, label->rows, label->valid, label->global_valid, 0, NULL,
-                 NULL, NULL},
+        .view.batch = {.epoch = info->epoch,
+                       .step = info->step,
+                       .rows = rows,
+                       .valid = label->valid,
+                       .global_valid = label->global_valid,
+                       .global_step = info->step / info->batches_per_step,
+                       .ends_step = (info->step + 1) % info->batches_per_step == 0},
         .references = 1,
         .ring = ring,
         .slot = lend ? slot : NO_SLOT,
-        .copy = copy,
     };
+    uint8_t *bytes = ring->mapping.base + RING_HEADER_BYTES + slot * ring_plan(ring)->slot_bytes;
+    int code =
+        slot_read(&batch->view, &ring->format, bytes, batch + 1, lend ? NULL : &batch->copy, err);
+    if (code != CODE_OK) {
+        free(batch->copy);
+        free(batch);
+        return code;
+    }
     ring->references++;
-    point_at(batch, lend ? bytes : memcpy(copy, bytes, ring->slot_bytes));
     if (lend)
         label->ticket = RING_LEASED;
     else
@@ -257,9 +210,8 @@ int ring_take(struct ring *ring, unsigned slot, latentd_batch **out, latentd_str
 
     info->batches++;
     info->copies += !lend;
-    for (size_t i = 0; i < batch->view.field_count; i++)
-        info->bytes += batch->view.rows * ring->columns[i].row_bytes;
-    *out = &batch->view;
+    info->bytes += batch->view.field_bytes;
+    *out = &batch->view.batch;
     return CODE_OK;
 }
 

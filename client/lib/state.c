@@ -14,41 +14,101 @@ static struct phrase hex(ProtobufCBinaryData bytes) {
     return phrase_hex(bytes.data, bytes.len);
 }
 
+static bool is_packs(const latentd_stream *stream) {
+    return stream->request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
+}
+
+static const char *size_name(const latentd_stream *stream) {
+    return is_packs(stream) ? "packs_per_step" : "global_batch_size";
+}
+
+static const char *kind_name(const latentd_stream *stream) {
+    bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
+    return rows ? "rows" : is_packs(stream) ? "packs" : "samples";
+}
+
+/* Frees both unless it succeeds. */
+static json_t *merged(json_t *object, json_t *more) {
+    if (json_object_update_new(object, more) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
 /* What the user chose. The seed is stored as a signed number, which every JSON reader can hold. */
-static json_t *settings_json(const latentd_stream *stream) {
+static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch) {
     const Wire__OpenStream *request = stream->request;
-    return json_pack("{ss sI sI sb sb sI}", "kind", "rows", "global_batch_size",
-                     (json_int_t)request->rows->global_batch, "seed", (json_int_t)request->seed,
-                     "shuffle", request->shuffle, "drop_last", request->drop_last, "window",
-                     (json_int_t)request->rows->window_bytes);
+    const Wire__OpenStream__Packs *packs = request->packs;
+    uint64_t window = request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
+                          ? request->rows->window_bytes
+                      : is_packs(stream) ? packs->window_bytes
+                                         : request->samples->window_bytes;
+    json_t *settings =
+        json_pack("{ss sI sI sb sb sI}", "kind", kind_name(stream), size_name(stream),
+                  (json_int_t)global_batch, "seed", (json_int_t)request->seed, "shuffle",
+                  request->shuffle, "drop_last", request->drop_last, "window", (json_int_t)window);
+    if (!is_packs(stream))
+        return settings;
+    return merged(settings,
+                  json_pack("{sI sI sI sI sb}", "max_tokens", (json_int_t)packs->max_tokens,
+                            "effective_batch_size", (json_int_t)packs->effective_batch,
+                            "max_samples", (json_int_t)packs->max_samples, "balance",
+                            (json_int_t)packs->attention_parity, "padded", packs->padded));
 }
 
-/* What that came to on a version of the data. */
-static json_t *plan_json(const struct feed *feed) {
+/* What that came to on a version of the data. Its steps are global ones. */
+static json_t *plan_json(const latentd_stream *stream, const struct feed *feed) {
     const Wire__Stream *plan = ring_plan(feed->ring);
+    bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
     return json_pack("{ss ss ss si sI sI}", "digest", hex(plan->dataset->digest).text, "keys",
-                     hex(plan->keys_hash).text, "ignore", hex(plan->ignore_hash).text, "order",
+                     hex(plan->keys_hash).text, rows ? "ignore" : "shapes",
+                     hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
                      (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
-                     (json_int_t)plan->steps);
+                     (json_int_t)(plan->steps / feed_batches_per_step(stream, feed)));
 }
 
+/* Frees `value`. */
+static int give_text(json_t *value, char **json, struct error *err) {
+    char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
+    json_decref(value);
+    if (!text)
+        return FAIL_MEMORY(err);
+    *json = text;
+    return CODE_OK;
+}
+
+latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
+                                        latentd_error *error) {
+    const Wire__Stream *plan = ring_plan(stream->feed->ring);
+    const latentd_stream_info *info = &stream->info;
+    json_t *report = json_pack(
+        "{ss ss sI sI sI sI sI sI sI sI}", "kind", kind_name(stream), "digest", info->digest,
+        "steps", (json_int_t)(info->steps / info->batches_per_step), "batches",
+        (json_int_t)info->steps, size_name(stream), (json_int_t)info->global_batch_size,
+        "data_size", (json_int_t)stream->request->data_size, "eligible", (json_int_t)info->eligible,
+        "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
+        (json_int_t)(plan->slots * plan->slot_bytes + RING_HEADER_BYTES));
+    if (plan->report.len)
+        report =
+            merged(report, json_loadb((const char *)plan->report.data, plan->report.len, 0, NULL));
+    return give_text(report, json, internal(error));
+}
+
+/* Between two steps, a state says nothing of the mesh that saved it. */
 latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, char **json,
                                    latentd_error *error) {
     const latentd_stream_info *info = &stream->info;
     if (step != LATENTD_CURRENT_STEP && step > info->steps)
         return FAIL(internal(error), CODE_INVALID,
                     "there is no step %" PRIu64 " in an epoch of %" PRIu64, step, info->steps);
-    json_t *state =
-        json_pack("{si sI sI}", "latentd_state", STATE_FORMAT, "epoch", (json_int_t)info->epoch,
-                  "step", (json_int_t)(step == LATENTD_CURRENT_STEP ? info->step : step));
-    int failed = json_object_update_new(state, settings_json(stream));
-    failed |= json_object_update_new(state, plan_json(stream->feed));
-    char *text = failed ? NULL : json_dumps(state, JSON_COMPACT);
-    json_decref(state);
-    if (!text)
-        return FAIL_MEMORY(internal(error));
-    *json = text;
-    return CODE_OK;
+    step = step == LATENTD_CURRENT_STEP ? info->step : step;
+    json_int_t parts = (json_int_t)info->batches_per_step, part = (json_int_t)step % parts;
+    json_t *state = json_pack("{si sI sI}", "latentd_state", STATE_FORMAT, "epoch",
+                              (json_int_t)info->epoch, "step", (json_int_t)step / parts);
+    if (is_packs(stream))
+        state = merged(state, json_pack("{sI sI}", "part", part, "parts", part ? parts : 0));
+    state = merged(state, settings_json(stream, info->global_batch_size));
+    return give_text(merged(state, plan_json(stream, stream->feed)), json, internal(error));
 }
 
 static struct phrase shown(const json_t *value) {
@@ -82,26 +142,40 @@ static int compare(json_t *ours, const json_t *state, const char *advice, struct
     return CODE_OK;
 }
 
-static int compare_settings(const latentd_stream *stream, const json_t *state, struct error *err) {
-    uint64_t saved = (uint64_t)json_integer_value(json_object_get(state, "global_batch_size"));
+static int compare_settings(const latentd_stream *stream, const json_t *state, uint64_t saved,
+                            struct error *err) {
     uint32_t ranks = stream->request->data_size;
+    uint64_t ours = stream->info.global_batch_size;
     char advice[160] = "make the loader with the settings of the state";
-    if (saved != stream->info.global_batch_size && saved % ranks)
+    TRY(compare(json_pack("{ss}", "kind", kind_name(stream)), state, advice, err));
+    if (saved != ours && saved % ranks)
         snprintf(advice, sizeof advice,
                  "resume on a number of data ranks that divides %" PRIu64 ", not on %u", saved,
                  ranks);
-    else if (saved != stream->info.global_batch_size && stream->sized_per_rank)
+    else if (saved && stream->adopts_packs)
+        ours = saved;
+    else if (saved != ours && stream->sized_per_rank)
         snprintf(advice, sizeof advice, "on %u data ranks, use batch_size=%" PRIu64, ranks,
                  saved / ranks);
-    return compare(settings_json(stream), state, advice, err);
+    return compare(settings_json(stream, ours), state, advice, err);
 }
 
-static bool parse_digest(const char *text, struct hash *digest) {
-    if (!text || strlen(text) != 2 * sizeof digest->bytes || text[strspn(text, "0123456789abcdef")])
-        return false;
-    for (size_t i = 0; i < HASH_BYTES; i++)
-        digest->bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], '\0'}, NULL, 16);
-    return true;
+static json_int_t integer(const json_t *state, const char *name) {
+    return json_integer_value(json_object_get(state, name));
+}
+
+/* Other ranks would have taken other packs of the step, so nothing of it could count as done. */
+static int check_part(const latentd_stream *stream, const json_t *state, uint64_t global_batch,
+                      struct error *err) {
+    json_int_t part = integer(state, "part"), parts = integer(state, "parts");
+    if (part && (!is_packs(stream) || (uint64_t)parts != global_batch / stream->request->data_size))
+        return FAIL(
+            err, CODE_CONFLICT,
+            "the state was saved after %lld of each rank's %lld packs of a step, so it fits "
+            "only %lld data ranks; save when a batch ends its step, or set the state's "
+            "\"part\" to 0 to begin that step again",
+            (long long)part, (long long)parts, (long long)global_batch / parts);
+    return CODE_OK;
 }
 
 struct older {
@@ -116,14 +190,14 @@ static int open_older(void *context, struct error *err) {
     if (code != CODE_NOT_FOUND && code != CODE_INVALID)
         return code;
     error_prefix(err, "the state is of other data than this loader's, whose digest is %s",
-                 hex(ring_plan(older->stream->feed->ring)->dataset->digest).text);
+                 older->stream->info.digest);
     if (err)
         err->code = CODE_CONFLICT;
     return CODE_CONFLICT;
 }
 
 static int load(latentd_stream *stream, json_t *state, struct error *err) {
-    json_int_t format = json_integer_value(json_object_get(state, "latentd_state")), epoch, step,
+    json_int_t format = integer(state, "latentd_state"), part = integer(state, "part"), epoch, step,
                steps;
     struct older older = {.stream = stream};
     const char *digest;
@@ -134,24 +208,34 @@ static int load(latentd_stream *stream, json_t *state, struct error *err) {
     if (format < 1 ||
         json_unpack(state, "{sI sI sI ss}", "epoch", &epoch, "step", &step, "steps", &steps,
                     "digest", &digest) != 0 ||
-        !parse_digest(digest, &older.pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
-        step > steps)
+        !hash_parse(digest, &older.pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
+        steps < 0 || step > steps - (part != 0) || part < 0 ||
+        (part && part >= integer(state, "parts")))
         return FAIL(err, CODE_INVALID, "this is not a state that a latentd loader saved");
-    TRY(compare_settings(stream, state, err));
-
+    const latentd_stream_info *info = &stream->info;
     older.pin.steps = (uint64_t)steps;
-    if (strcmp(digest, hex(ring_plan(stream->feed->ring)->dataset->digest).text) != 0 ||
-        (stream->request->max_steps && older.pin.steps != stream->info.steps))
+    older.pin.global_batch = (uint64_t)integer(state, size_name(stream));
+    TRY(compare_settings(stream, state, older.pin.global_batch, err));
+    TRY(check_part(stream, state, older.pin.global_batch, err));
+
+    if (strcmp(digest, info->digest) != 0 || older.pin.global_batch != info->global_batch_size ||
+        (stream->request->max_steps && older.pin.steps != stream->request->max_steps))
         TRY(client_persist(stream->client, open_older, &older, err));
     int code =
-        compare(plan_json(older.feed ? older.feed : stream->feed), state,
-                "give the loader the `keys`, `ignore` and rows that the state was saved with", err);
+        compare(plan_json(stream, older.feed ? older.feed : stream->feed), state,
+                stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
+                    ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
+                    : "give the loader the `keys`, and the fields, padding and patch that decide "
+                      "its buckets or lengths, that the state was saved with",
+                err);
     if (code == CODE_OK && older.feed)
         stream_adopt(stream, older.feed);
     else
         feed_close(older.feed);
     TRY(code);
-    return latentd_seek(stream, (uint64_t)epoch, (uint64_t)step, (latentd_error *)err);
+    return latentd_seek(stream, (uint64_t)epoch,
+                        (uint64_t)step * info->batches_per_step + (uint64_t)part,
+                        (latentd_error *)err);
 }
 
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error) {

@@ -1,5 +1,6 @@
 #include "client/lib/stream.h"
 
+#include "proto/bounds.h"
 #include "proto/clock.h"
 
 #include <inttypes.h>
@@ -17,9 +18,21 @@ int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, 
     Wire__OpenStream request = *stream->request;
     Wire__DatasetRef dataset = *request.dataset;
     request.dataset = &dataset;
+    Wire__OpenStream__Packs packs;
+    if (stream->feed) {
+        const Wire__Dataset *current = ring_plan(stream->feed->ring)->dataset;
+        dataset.version = current->version;
+        dataset.view = current->view && !pin;
+        dataset.digest = wire_bytes(current->digest.data, current->view ? current->digest.len : 0);
+    }
     if (pin) {
         dataset.digest = wire_bytes(&pin->digest, sizeof pin->digest);
         request.max_steps = request.max_steps ? pin->steps : 0;
+    }
+    if (pin && stream->adopts_packs) {
+        packs = *request.packs;
+        packs.packs_per_step = pin->global_batch;
+        request.packs = &packs;
     }
     struct feed *feed = calloc(1, sizeof *feed);
     if (!feed)
@@ -38,16 +51,32 @@ int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, 
     return code;
 }
 
+uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed) {
+    if (stream->request->kind_case != WIRE__OPEN_STREAM__KIND_PACKS)
+        return 1;
+    return max_u64(ring_plan(feed->ring)->global_batch / stream->request->data_size, 1);
+}
+
 void stream_adopt(latentd_stream *stream, struct feed *feed) {
     const Wire__Stream *plan = ring_plan(feed->ring);
     feed_close(stream->feed);
     stream->feed = feed;
     stream->flowing = false;
-    stream->info.version = stream->request->dataset->version = plan->dataset->version;
-    stream->info.steps = plan->steps;
-    stream->request->max_steps = stream->request->max_steps ? plan->steps : 0;
-    stream->info.eligible = plan->eligible;
-    stream->info.dropped = plan->dropped;
+    stream->digest = phrase_hex(plan->dataset->digest.data, plan->dataset->digest.len);
+    latentd_stream_info *info = &stream->info;
+    info->version = plan->dataset->version;
+    info->digest = stream->digest.text;
+    info->steps = plan->steps;
+    info->batches_per_step = feed_batches_per_step(stream, feed);
+    info->global_batch_size = plan->global_batch;
+    info->eligible = plan->eligible;
+    info->dropped = plan->dropped;
+    info->max_tokens = plan->max_tokens;
+    info->skipped = plan->skipped;
+    if (stream->request->max_steps)
+        stream->request->max_steps = plan->steps / info->batches_per_step;
+    if (stream->adopts_packs)
+        stream->request->packs->packs_per_step = plan->global_batch;
 }
 
 int stream_attach(void *context, struct error *err) {

@@ -16,22 +16,25 @@ struct latentd_stream {
     latentd_client *client;
     Wire__OpenStream *request;
     bool sized_per_rank;
+    bool adopts_packs; /* A state may change its packs per step. */
     struct feed *feed; /* Its link is closed while the daemon is away. */
     bool flowing;      /* `ticket` is the batch at our position. */
     uint64_t ticket;
     struct outage outage;
+    struct phrase digest;
     latentd_stream_info info;
 };
 
 /* The data that a saved state ran on. */
 struct pin {
     struct hash digest;
-    uint64_t steps;
+    uint64_t steps, global_batch;
 };
 
 /* Opens the stream's request, on other data if `pin` is not NULL. */
 int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
 void feed_close(struct feed *feed);
+uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed);
 
 /* Makes the stream use this feed and its version from now on. */
 void stream_adopt(latentd_stream *stream, struct feed *feed);

@@ -5,7 +5,8 @@
  * Each half of the ring has a journal. One half fills while the daemon flushes the other. A put too
  * large for a half goes through in pieces, and is flushed before the call returns, while the
  * caller's memory can still be read again. */
-#include "client/lib/client.h"
+#include "client/lib/writer.h"
+
 #include "client/lib/parcel.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
@@ -42,6 +43,7 @@ struct latentd_writer {
     unsigned half; /* That is filling. */
     uint64_t sequence, durable_sequence;
     int64_t next_key;
+    bool allows_nonfinite;
 };
 
 static void journal_clear(struct journal *journal) {
@@ -52,15 +54,19 @@ static bool holds_puts(const latentd_writer *writer) {
     return writer->journals[0].entries.size || writer->journals[1].entries.size;
 }
 
-/* Calls the daemon, and drops the connection after anything but a plain refusal: its side of the
- * writer may have forgotten what was not flushed. */
+/* Drops the connection after anything but a plain refusal: the daemon's side of the writer may have
+ * forgotten what was not flushed. */
+static int after_call(latentd_writer *writer, int code) {
+    if (code != CODE_OK && code != CODE_INVALID && code != CODE_CONFLICT && code != CODE_NOT_FOUND)
+        link_close(&writer->link);
+    return code;
+}
+
 static int call_packed(latentd_writer *writer, const void *frame, size_t size,
                        Wire__WriterState *state, struct error *err) {
     Wire__Reply *reply;
-    int code = link_call_packed(&writer->link, frame, size, WIRE__REPLY__BODY_WRITER, &reply, err);
-    if (code != CODE_OK && code != CODE_INVALID && code != CODE_CONFLICT && code != CODE_NOT_FOUND)
-        link_close(&writer->link);
-    TRY(code);
+    TRY(after_call(writer, link_call_packed(&writer->link, frame, size, WIRE__REPLY__BODY_WRITER,
+                                            &reply, err)));
     *state = *reply->writer;
     if (state->dataset_id.len == DATASET_ID_BYTES)
         memcpy(writer->dataset_id, state->dataset_id.data, DATASET_ID_BYTES);
@@ -196,7 +202,7 @@ static int send_put(struct delivery *delivery, uint64_t offset, uint64_t length,
     int code;
     do {
         if (!delivery->sealed)
-            TRY(parcel_seal(parcel, writer->next_key, err));
+            TRY(parcel_seal(parcel, writer->next_key, writer->allows_nonfinite, err));
         code = call(writer, &WIRE_REQUEST(PUT, put, &parcel->put), state, err);
         if (code == CODE_OK)
             writer->next_key = state->next_key;
@@ -278,20 +284,68 @@ static int deliver(struct delivery *delivery, int code, struct error *err) {
     return code;
 }
 
+int writer_put(latentd_writer *writer, const latentd_samples *samples, const struct hash *stamps,
+               struct error *err) {
+    struct delivery delivery = {.writer = writer};
+    int code = parcel_of_samples(&delivery.parcel, samples, err);
+    delivery.parcel.put.shared = stamps != NULL;
+    for (size_t i = 0; code == CODE_OK && stamps && i < samples->count; i++)
+        if (!hash_equal(stamps[i], (struct hash){0}))
+            delivery.parcel.entries[i].stamp = wire_bytes(&stamps[i], sizeof *stamps);
+    return deliver(&delivery, code, err);
+}
+
+int writer_remove(latentd_writer *writer, const latentd_keys *keys, bool shared,
+                  struct error *err) {
+    struct delivery delivery = {.writer = writer};
+    int code = parcel_of_removals(&delivery.parcel, keys, err);
+    delivery.parcel.put.shared = shared;
+    return deliver(&delivery, code, err);
+}
+
+struct leasing {
+    latentd_writer *writer;
+    Wire__Lease *request;
+    Wire__Reply **reply;
+};
+
+static int lease_once(void *context, struct error *err) {
+    const struct leasing *leasing = context;
+    latentd_writer *writer = leasing->writer;
+    TRY(attach(writer, err));
+    return after_call(writer,
+                      link_call(&writer->link, &WIRE_REQUEST(LEASE, lease, leasing->request),
+                                WIRE__REPLY__BODY_LEASED, leasing->reply, err));
+}
+
+int writer_lease(latentd_writer *writer, Wire__Lease *request, Wire__Reply **reply,
+                 struct error *err) {
+    return client_persist(writer->client, lease_once, &(struct leasing){writer, request, reply},
+                          err);
+}
+
+latentd_client *writer_client(const latentd_writer *writer) {
+    return writer->client;
+}
+
+const char *writer_name(const latentd_writer *writer) {
+    return writer->name;
+}
+
+void latentd_writer_allow_nonfinite(latentd_writer *writer, bool allow) {
+    writer->allows_nonfinite = allow;
+}
+
 latentd_status latentd_write(latentd_writer *writer, const latentd_samples *samples,
                              latentd_error *error) {
-    struct error *err = internal(error);
     latentd_samples given;
-    TRY(public_copy_struct(&given, sizeof given, samples, err));
-    struct delivery delivery = {.writer = writer};
-    return deliver(&delivery, parcel_of_samples(&delivery.parcel, &given, err), err);
+    TRY(public_copy_struct(&given, sizeof given, samples, internal(error)));
+    return writer_put(writer, &given, NULL, internal(error));
 }
 
 latentd_status latentd_remove(latentd_writer *writer, const latentd_keys *keys,
                               latentd_error *error) {
-    struct error *err = internal(error);
-    struct delivery delivery = {.writer = writer};
-    return deliver(&delivery, parcel_of_removals(&delivery.parcel, keys, err), err);
+    return writer_remove(writer, keys, false, internal(error));
 }
 
 latentd_status latentd_add(latentd_writer *writer, const latentd_key *key,

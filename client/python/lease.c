@@ -37,14 +37,6 @@ static int lease_get_buffer(PyObject *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, self, ((Lease *)self)->bytes, ((Lease *)self)->size, 0, flags);
 }
 
-/* The fields, then the sample ids, then the positions. */
-static latentd_tensor batch_tensor(const latentd_batch *batch, size_t index) {
-    if (index < batch->field_count)
-        return batch->fields[index];
-    return (latentd_tensor){NULL, LATENTD_I64, 1, &batch->rows,
-                            index == batch->field_count ? batch->sample_ids : batch->positions};
-}
-
 /* May run on any thread, without the GIL, or after the interpreter has gone. */
 static void drop_tensor(DLManagedTensor *tensor) {
     latentd_batch_release(tensor->manager_ctx);
@@ -106,8 +98,9 @@ static PyObject *as_parts(latentd_batch *batch, latentd_tensor tensor) {
                  : NULL;
 }
 
-PyObject *lease_make_tensor(latentd_batch *batch, size_t index, bool capsules, PyObject *maker) {
-    PyObject *raw = (capsules ? as_capsule : as_parts)(batch, batch_tensor(batch, index));
+PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, bool capsules,
+                            PyObject *maker) {
+    PyObject *raw = (capsules ? as_capsule : as_parts)(batch, which);
     PyObject *tensor = raw ? PyObject_CallFunctionObjArgs(maker, raw, NULL) : NULL;
     Py_XDECREF(raw);
     return tensor;
@@ -120,19 +113,55 @@ static PyObject *lease_tensor(PyObject *self, PyObject *arguments) {
     latentd_batch *batch = ((Lease *)self)->batch;
     if (!PyArg_ParseTuple(arguments, "npO", &extra, &capsules, &maker))
         return NULL;
-    return lease_make_tensor(batch, batch->field_count + (extra != 0), capsules, maker);
+    latentd_tensor tensor = {NULL, LATENTD_I64, 1, &batch->rows,
+                             extra ? batch->positions : batch->sample_ids};
+    return tensor.data ? lease_make_tensor(batch, tensor, capsules, maker) : Py_NewRef(Py_None);
+}
+
+static PyObject *lease_layout(PyObject *self, PyObject *arguments) {
+    Py_ssize_t field;
+    latentd_layout layout;
+    int capsules;
+    PyObject *maker;
+    latentd_batch *batch = ((Lease *)self)->batch;
+    if (!PyArg_ParseTuple(arguments, "nIpO", &field, &layout, &capsules, &maker))
+        return NULL;
+    const latentd_tensor *tensor = latentd_batch_layout(batch, (size_t)field, layout);
+    if (!tensor)
+        Py_RETURN_NONE;
+    return tensor->rank ? lease_make_tensor(batch, *tensor, capsules, maker)
+                        : PyLong_FromLongLong(*(const int64_t *)tensor->data);
+}
+
+static PyObject *lease_labels(PyObject *self, PyObject *which) {
+    const latentd_batch *batch = ((Lease *)self)->batch;
+    if (!batch->keys || !batch->metas)
+        Py_RETURN_NONE;
+    const char *const *texts = which == Py_True ? batch->metas : batch->keys->strings;
+    PyObject *list = PyList_New((Py_ssize_t)batch->rows);
+    for (Py_ssize_t i = 0; list && i < (Py_ssize_t)batch->rows; i++) {
+        PyObject *item =
+            texts ? Py_BuildValue("z", texts[i]) : PyLong_FromLongLong(batch->keys->integers[i]);
+        if (!item || PyList_SetItem(list, i, item) != 0)
+            Py_CLEAR(list);
+    }
+    return list;
 }
 
 static PyObject *lease_counts(PyObject *self, PyObject *unused) {
     (void)unused;
     const latentd_batch *batch = ((Lease *)self)->batch;
     typedef unsigned long long count;
-    return Py_BuildValue("(KKKK)", (count)batch->epoch, (count)batch->step, (count)batch->valid,
-                         (count)batch->global_valid);
+    return Py_BuildValue("(KKKKKNKd)", (count)batch->epoch, (count)batch->step, (count)batch->valid,
+                         (count)batch->global_valid, (count)batch->global_step,
+                         PyBool_FromLong(batch->ends_step), (count)batch->global_tokens,
+                         batch->global_mask_sum);
 }
 
 static PyMethodDef lease_methods[] = {
     {"tensor", lease_tensor, METH_VARARGS, NULL},
+    {"layout", lease_layout, METH_VARARGS, NULL},
+    {"labels", lease_labels, METH_O, NULL},
     {"counts", lease_counts, METH_NOARGS, NULL},
     {0},
 };

@@ -11,5 +11,7 @@ int pass_add_type(PyObject *module);
 
 /* Retains the batch. As a buffer, the lease is those bytes. */
 PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size);
-/* Calls `maker` with a field as a DLPack capsule, or else as (buffer, shape, dtype). */
-PyObject *lease_make_tensor(latentd_batch *batch, size_t index, bool capsules, PyObject *maker);
+/* Calls `maker` with one of the batch's tensors as a DLPack capsule, or else as (buffer, shape,
+ * dtype). */
+PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, bool capsules,
+                            PyObject *maker);

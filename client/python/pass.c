@@ -6,32 +6,32 @@
 typedef struct {
     PyObject base;
     latentd_stream *armed;
-    PyObject *batch_type, *names, *field_makers, *makers;
+    PyObject *batch_type, *names, *field_makers, *origin;
     int capsules;
 } Pass;
 
-static PyObject *lease_name, *makers_name;
+static PyObject *lease_name, *origin_name;
 
 static void clear(Pass *pass) {
     pass->armed = NULL;
     Py_CLEAR(pass->batch_type);
     Py_CLEAR(pass->names);
     Py_CLEAR(pass->field_makers);
-    Py_CLEAR(pass->makers);
+    Py_CLEAR(pass->origin);
 }
 
 static int pass_init(PyObject *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Pass *pass = (Pass *)self;
-    PyObject *batch_type, *names, *field_makers, *makers;
+    PyObject *batch_type, *names, *field_makers, *origin;
     if (!PyArg_ParseTuple(arguments, "OOOpO", &batch_type, &names, &field_makers, &pass->capsules,
-                          &makers))
+                          &origin))
         return -1;
     clear(pass);
     pass->batch_type = Py_NewRef(batch_type);
     pass->names = Py_NewRef(names);
     pass->field_makers = Py_NewRef(field_makers);
-    pass->makers = Py_NewRef(makers);
+    pass->origin = Py_NewRef(origin);
     return 0;
 }
 
@@ -46,7 +46,8 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     for (size_t i = 0; i < batch->field_count; i++) {
         PyObject *name = PyTuple_GetItem(pass->names, (Py_ssize_t)i);
         PyObject *maker = name ? PyTuple_GetItem(pass->field_makers, (Py_ssize_t)i) : NULL;
-        PyObject *tensor = maker ? lease_make_tensor(batch, i, pass->capsules, maker) : NULL;
+        PyObject *tensor =
+            maker ? lease_make_tensor(batch, batch->fields[i], pass->capsules, maker) : NULL;
         int failed = !tensor || PyDict_SetItem(into, name, tensor) != 0;
         Py_XDECREF(tensor);
         if (failed)
@@ -54,7 +55,7 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     }
     PyObject *lease = lease_new(batch, NULL, 0);
     int failed = !lease || PyObject_SetAttr(into, lease_name, lease) != 0 ||
-                 PyObject_SetAttr(into, makers_name, pass->makers) != 0;
+                 PyObject_SetAttr(into, origin_name, pass->origin) != 0;
     Py_XDECREF(lease);
     return failed ? -1 : 0;
 }
@@ -117,8 +118,8 @@ static PyType_Spec pass_spec = {"latentd._native.Pass", sizeof(Pass), 0,
 
 int pass_add_type(PyObject *module) {
     lease_name = PyUnicode_InternFromString("_lease");
-    makers_name = PyUnicode_InternFromString("_makers");
-    PyObject *type = lease_name && makers_name ? PyType_FromSpec(&pass_spec) : NULL;
+    origin_name = PyUnicode_InternFromString("_origin");
+    PyObject *type = lease_name && origin_name ? PyType_FromSpec(&pass_spec) : NULL;
     int result = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
     Py_XDECREF(type);
     return result;

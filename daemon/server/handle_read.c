@@ -2,6 +2,7 @@
 #include "daemon/server/view.h"
 #include "daemon/store/manifest.h"
 #include "daemon/store/reader.h"
+#include "daemon/store/views.h"
 
 #define KEYS_PER_REPLY_BYTES MIB
 #define READ_RING_BYTES (2 * MIB)
@@ -18,12 +19,35 @@ int handle_describe(struct session *session, const Wire__DatasetRef *request, st
     return code;
 }
 
-static ProtobufCBinaryData page_of_keys(const struct manifest *manifest, uint64_t first) {
-    const uint64_t *starts = manifest->key_starts;
-    uint64_t end = first = min_u64(first, manifest->samples);
-    while (end < manifest->samples && starts[end] - starts[first] < KEYS_PER_REPLY_BYTES)
-        end++;
-    return wire_bytes(manifest->keys + starts[first], starts[end] - starts[first]);
+int handle_select(struct session *session, const Wire__Select *request, struct error *err) {
+    struct view view;
+    struct hash digest;
+    int code = view_open(&view, session->service->store, request->dataset, err);
+    if (code == CODE_OK)
+        code = views_make(view.dataset, view.version, request->picked, &digest, err);
+    view_close(&view);
+    TRY(code);
+    Wire__DatasetRef made = *request->dataset;
+    made.digest = wire_bytes(&digest, sizeof digest);
+    made.view = true;
+    return handle_describe(session, &made, err);
+}
+
+static int reply_keys(struct session *session, const struct manifest *manifest, uint64_t sample,
+                      struct error *err) {
+    struct buffer page = {0};
+    bool kept = true;
+    /* A string in the manifest ends in its NUL. */
+    for (; kept && sample < manifest->samples && page.size < KEYS_PER_REPLY_BYTES; sample++) {
+        struct key key = MANIFEST_KEY(manifest, sample);
+        kept =
+            buffer_append(&page, key.bytes, key.size + (manifest->schema->key_kind == KEY_STRING));
+    }
+    int code = kept ? session_reply(session,
+                                    &WIRE_REPLY(KEYS, keys, wire_bytes(page.data, page.size)), err)
+                    : FAIL_MEMORY(err);
+    buffer_free(&page);
+    return code;
 }
 
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
@@ -33,8 +57,7 @@ int handle_list_keys(struct session *session, const Wire__ListKeys *request, str
     if (code == CODE_OK)
         code = manifest_acquire(view.dataset, view.version, &manifest, err);
     if (code == CODE_OK)
-        code = session_reply(session,
-                             &WIRE_REPLY(KEYS, keys, page_of_keys(manifest, request->first)), err);
+        code = reply_keys(session, manifest, request->first, err);
     manifest_release(manifest);
     view_close(&view);
     return code;
@@ -58,6 +81,20 @@ static int copy_payload(struct session *session, struct dataset *dataset,
     return code;
 }
 
+static int find_sample(const struct view *view, uint32_t key_kind, struct key key,
+                       Record__Sample **record, struct error *err) {
+    TRY(reader_find(view->dataset, key_kind, key, view->version->number, record, err));
+    if (!view->version->picked.len)
+        return CODE_OK;
+    struct manifest *manifest;
+    uint64_t sample;
+    TRY(manifest_acquire(view->dataset, view->version, &manifest, err));
+    bool picked = manifest_find(manifest, key, &sample);
+    manifest_release(manifest);
+    return picked ? CODE_OK
+                  : reader_no_key(view->dataset, view->version->number, true, key_kind, key, err);
+}
+
 int handle_read_sample(struct session *session, const Wire__ReadSample *request,
                        struct error *err) {
     struct view view;
@@ -66,8 +103,7 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
     Wire__Sample sample = WIRE__SAMPLE__INIT;
     int code = view_open(&view, session->service->store, request->dataset, err);
     if (code == CODE_OK) {
-        code =
-            reader_find(view.dataset, request->key_kind, key, view.version->number, &record, err);
+        code = find_sample(&view, request->key_kind, key, &record, err);
         if (code == CODE_OK && request->payload)
             code =
                 copy_payload(session, view.dataset, record, request->offset, &sample.length, err);

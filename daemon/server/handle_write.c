@@ -2,6 +2,7 @@
 #include "daemon/server/log.h"
 #include "daemon/server/view.h"
 #include "daemon/store/fingerprint.h"
+#include "daemon/store/mock.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,7 +33,7 @@ static int make_ring(struct session *session, uint64_t at_least, struct error *e
 
 static int become_writer(struct session *session, const Wire__OpenWriter *request,
                          const char *fingerprint, struct error *err) {
-    struct birth birth = {fingerprint, session->peer.uid};
+    struct birth birth = {fingerprint, session->peer.uid, NULL};
     struct role role = {.writes = true};
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
@@ -41,6 +42,9 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
                              request->dataset_id.len ? NULL : &birth, &role.dataset, err);
     if (code == CODE_OK)
         code = view_check_id(role.dataset, request->dataset_id, err);
+    if (code == CODE_OK && role.dataset->mock)
+        code = FAIL(err, CODE_CONFLICT, "dataset %s is a mock; write under another name",
+                    quote(role.dataset->name).text);
     if (code == CODE_OK)
         code = fingerprint_match(role.dataset, fingerprint, err);
     if (code == CODE_OK)
@@ -111,6 +115,56 @@ int handle_flush(struct session *session, const Wire__Flush *request, struct err
         log_line("pid %d committed version %" PRIu64 " of %s", (int)session->peer.pid,
                  state.version, quote(session->role.dataset->name).text);
     return reply_state(session, &state, err);
+}
+
+int handle_lease(struct session *session, const Wire__Lease *request, struct error *err) {
+    struct buffer states = {0};
+    Wire__Leased message = WIRE__LEASED__INIT;
+    TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
+    int code = writer_lease(session->writer, request, &states, &message.leases, err);
+    message.states = wire_bytes(states.data, states.size);
+    if (code == CODE_OK)
+        code = session_reply(session, &WIRE_REPLY(LEASED, leased, &message), err);
+    buffer_free(&states);
+    return code;
+}
+
+static int make_mock(struct session *session, ProtobufCBinaryData name, const struct birth *birth,
+                     struct error *err) {
+    struct dataset *dataset;
+    ProtobufCBinaryData ours = birth->mock->recipe;
+    TRY(fingerprint_check(birth->fingerprint, err));
+    TRY(store_acquire(session->service->store, name.data, name.len, birth, &dataset, err));
+    ProtobufCBinaryData theirs = dataset->record->mock;
+    int code = theirs.len ? fingerprint_match(dataset, birth->fingerprint, err) : CODE_OK;
+    if (code == CODE_OK &&
+        (theirs.len != ours.len || memcmp(theirs.data, ours.data, ours.len) != 0))
+        code =
+            FAIL(err, CODE_CONFLICT,
+                 "dataset %s is there already, and is not this mock; use another name, or remove "
+                 "it first",
+                 quote(dataset->name).text);
+    store_release(dataset);
+    return code;
+}
+
+int handle_make_mock(struct session *session, const Wire__MakeMock *request, struct error *err) {
+    if (!request->mock)
+        return FAIL(err, CODE_PROTOCOL, "the request describes no mock");
+    uint8_t *recipe = malloc(wire__mock__get_packed_size(request->mock) + 1);
+    char *fingerprint = wire_copy_text(request->fingerprint);
+    struct mock *mock = NULL;
+    int code =
+        recipe && fingerprint
+            ? mock_load(wire_bytes(recipe, wire__mock__pack(request->mock, recipe)), &mock, err)
+            : FAIL_MEMORY(err);
+    if (code == CODE_OK)
+        code = make_mock(session, request->name,
+                         &(struct birth){fingerprint, session->peer.uid, mock}, err);
+    mock_free(mock);
+    free(fingerprint);
+    free(recipe);
+    return code;
 }
 
 int handle_remove(struct session *session, const Wire__Remove *request, struct error *err) {

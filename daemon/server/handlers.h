@@ -5,6 +5,7 @@
 
 /* handle_read.c */
 int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err);
+int handle_select(struct session *session, const Wire__Select *request, struct error *err);
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err);
 int handle_read_sample(struct session *session, const Wire__ReadSample *request, struct error *err);
 
@@ -12,6 +13,8 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
 int handle_open_writer(struct session *session, const Wire__OpenWriter *request, struct error *err);
 int handle_put(struct session *session, Wire__Put **request, struct error *err);
 int handle_put_more(struct session *session, const Wire__Payload *request, struct error *err);
+int handle_lease(struct session *session, const Wire__Lease *request, struct error *err);
+int handle_make_mock(struct session *session, const Wire__MakeMock *request, struct error *err);
 int handle_flush(struct session *session, const Wire__Flush *request, struct error *err);
 int handle_remove(struct session *session, const Wire__Remove *request, struct error *err);
 

@@ -12,8 +12,13 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err);
 int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
                   struct error *err);
 
+struct samples;
+/* Text to free(), or NULL when out of memory. */
+char *report_plan(const struct samples *samples);
+
 /* Bytes that are not UTF-8 are escaped. */
 json_t *report_text(const void *bytes, size_t size);
+json_t *report_key(uint32_t kind, struct key key);
 
 static inline json_int_t report_count(uint64_t count) {
     return (json_int_t)min_u64(count, INT64_MAX);

@@ -19,6 +19,12 @@ json_t *report_text(const void *bytes, size_t size) {
     return text;
 }
 
+json_t *report_key(uint32_t kind, struct key key) {
+    if (kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
+        return json_integer(key_decode_integer(key.bytes));
+    return report_text(key.bytes, key.size);
+}
+
 static json_t *version_json(const Record__Version *version) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < version->n_bytes; i++)
@@ -77,9 +83,10 @@ static int add_version(const Record__Version *version, void *context, struct err
 }
 
 static int summarise(struct dataset *dataset, json_t *versions, json_t **out, struct error *err) {
-    json_t *object = json_pack("{ss sI si si}", "name", dataset->name, "disk_bytes",
-                               report_count(files_disk_bytes(dataset->folder)), "writers",
-                               (int)dataset->writers, "streams", (int)dataset->streams);
+    json_t *object =
+        json_pack("{ss sb sI si si}", "name", dataset->name, "mock", dataset->mock != NULL,
+                  "disk_bytes", report_count(files_disk_bytes(dataset->folder)), "writers",
+                  (int)dataset->writers, "streams", (int)dataset->streams);
     struct summary summary = {dataset, object, versions, 0};
     int code = object ? versions_each(dataset, add_version, &summary, err) : FAIL_MEMORY(err);
     if (code == CODE_OK)

@@ -81,8 +81,9 @@ int report_status(struct service *service, json_t **out, struct error *err) {
     fstatvfs(store_folder(service->store), &disk);
     const char *store = store_path(service->store);
     *out = json_pack(
-        "{ss si so so sf si s{sI sI sI} s{sI sI sI} so s[] s[] s[]}", "version", LATENTD_VERSION,
-        "pid", (int)getpid(), "store", report_text(store, strlen(store)), "socket",
+        "{ss ss si so so sf si s{sI sI sI} s{sI sI sI} so s[] s[] s[]}", "version", LATENTD_VERSION,
+        "instance", phrase_hex(service->instance, sizeof service->instance).text, "pid",
+        (int)getpid(), "store", report_text(store, strlen(store)), "socket",
         report_text(service->socket_path, strlen(service->socket_path)), "uptime_seconds",
         (double)(clock_now() - service->started_at) / (double)SECOND, "threads",
         (int)service->threads, "memory", "budget_bytes", report_count(service->budget.limit),

@@ -17,12 +17,6 @@ struct audit {
     struct hash digest;
 };
 
-static json_t *key_json(uint32_t kind, struct key key) {
-    if (kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
-        return json_integer(key_decode_integer(key.bytes));
-    return report_text(key.bytes, key.size);
-}
-
 /* True if the newest version, or the one to come, has this very record. */
 static bool is_current(const struct audit *audit, struct key key, const Record__Sample *record) {
     const uint64_t versions[] = {audit->newest, VERSION_DRAFT};
@@ -52,7 +46,7 @@ static int note_damage(struct audit *audit, const struct bookmark *bookmark,
     }
     if (audit->damaged_count++ >= DAMAGE_LISTED)
         return CODE_OK;
-    json_t *entry = json_pack("{so sI so}", "key", key_json(schema->key_kind, key), "version",
+    json_t *entry = json_pack("{so sI so}", "key", report_key(schema->key_kind, key), "version",
                               report_count(bookmark_version(bookmark)), "error",
                               report_text(problem->message, strlen(problem->message)));
     return json_array_append_new(audit->damaged, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
@@ -98,10 +92,9 @@ static int run_audit(struct audit *audit, const Record__Version *newest,
                           : check_next(audit, &bookmark, err);
     if (code != CODE_END)
         return code;
-    bool adds_up =
-        !newest ||
-        (samples_each(audit->dataset, newest->number, add_hash, audit, NULL) == CODE_OK &&
-         hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
+    bool adds_up = !newest || audit->dataset->mock ||
+                   (samples_each(audit->dataset, newest, add_hash, audit, NULL) == CODE_OK &&
+                    hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
     *out = json_pack("{ss sb sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
                      adds_up && audit->damaged_count == 0, "version", report_count(audit->newest),
                      "samples", report_count(audit->samples), "bytes", report_count(audit->bytes),

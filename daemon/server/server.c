@@ -164,6 +164,7 @@ int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
         .idle_exit_ms = options->idle_exit_ms,
         .max_connections = raise_descriptor_limit(),
     };
+    TRY(files_random(server.service.instance, sizeof server.service.instance, err));
     if (uv_loop_init(&server.loop) != 0)
         return FAIL(err, CODE_IO, "cannot make the event loop");
     server.loop.data = &server;

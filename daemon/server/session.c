@@ -109,6 +109,12 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_open_stream(session, request->open_stream, err);
     case WIRE__REQUEST__BODY_SEEK:
         return handle_seek(session, request->seek, err);
+    case WIRE__REQUEST__BODY_LEASE:
+        return handle_lease(session, request->lease, err);
+    case WIRE__REQUEST__BODY_SELECT:
+        return handle_select(session, request->select, err);
+    case WIRE__REQUEST__BODY_MAKE_MOCK:
+        return handle_make_mock(session, request->make_mock, err);
     default:
         return FAIL(err, CODE_PROTOCOL, "this latentd does not know the request; upgrade it");
     }

@@ -17,6 +17,7 @@ struct service {
     unsigned threads;
     const char *socket_path;
     uint64_t started_at;
+    uint8_t instance[16]; /* Random, so that ranks can tell whether they share a daemon. */
 
     /* Guards the list, and each session's `role`. Never held while waiting for the disk. */
     pthread_mutex_t lock;

@@ -1,6 +1,7 @@
 #include "daemon/server/view.h"
 
 #include "daemon/store/versions.h"
+#include "daemon/store/views.h"
 #include "proto/frame.h"
 
 #include <string.h>
@@ -21,8 +22,16 @@ int view_open(struct view *view, struct store *store, const Wire__DatasetRef *re
     TRY(store_acquire(store, reference->name.data, reference->name.len, NULL, &view->dataset, err));
     TRY(view_check_id(view->dataset, reference->id, err));
     struct hash digest = hash_load(reference->digest.data, reference->digest.len);
-    return versions_find(view->dataset, reference->version, reference->digest.len ? &digest : NULL,
-                         &view->version, err);
+    int code =
+        reference->view
+            ? FAIL(err, CODE_NOT_FOUND, "dataset %s has no view with the digest %s",
+                   quote(view->dataset->name).text, phrase_hex(digest.bytes, HASH_BYTES).text)
+            : versions_find(view->dataset, reference->version,
+                            reference->digest.len ? &digest : NULL, &view->version, err);
+    if (code != CODE_NOT_FOUND || !reference->digest.len)
+        return code;
+    TRY(views_find(view->dataset, digest, &view->version, err));
+    return view->version ? CODE_OK : code;
 }
 
 void view_close(struct view *view) {
@@ -39,6 +48,7 @@ void view_describe(const struct view *view, struct description *description) {
     message->id = wire_bytes(view->dataset->id, sizeof view->dataset->id);
     message->version = view->version->number;
     message->digest = wire_bytes(&description->digest, sizeof description->digest);
+    message->view = view->version->picked.len > 0;
     message->samples = view->version->samples;
     message->rows = version_widest(view->version).rows;
     message->key_kind = schema->key_kind;

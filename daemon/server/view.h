@@ -1,4 +1,4 @@
-/* The version of a dataset that a request refers to, and its description on the wire. */
+/* The version or view of a dataset that a request refers to, and its description on the wire. */
 #pragma once
 
 #include "daemon/store/store.h"

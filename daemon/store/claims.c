@@ -10,13 +10,20 @@
 
 /* What a key will hold once its writers flush. */
 struct claim {
-    struct key key;
+    struct key key;     /* First, for key_order(). */
     const void *writer; /* NULL if several writers are adding the same bytes. */
     unsigned references;
     bool removed;
-    struct hash hash;
+    bool shared;
+    struct hash hash; /* All zeros if shared puts differ. */
     uint8_t key_bytes[];
 };
+
+bool sample_is_fresh(const Record__Sample *record, ProtobufCBinaryData stamp) {
+    struct hash wanted = hash_load(stamp.data, stamp.len);
+    return record && (hash_equal(wanted, (struct hash){0}) ||
+                      hash_equal(wanted, hash_load(record->stamp.data, record->stamp.len)));
+}
 
 static int check_meta(ProtobufCBinaryData meta, struct error *err) {
     if (meta.len == 0)
@@ -53,7 +60,7 @@ static int check_kept(const struct schema *schema, const Wire__Put__Entry *entry
 static int check_entry(const struct schema *schema, const Wire__Put__Entry *entry,
                        struct error *err) {
     uint64_t bytes;
-    if (entry->hash.len != HASH_BYTES)
+    if (entry->hash.len != HASH_BYTES || (entry->stamp.len && entry->stamp.len != HASH_BYTES))
         return FAIL(err, CODE_INVALID, "it has no hash");
     TRY(schema_sample_bytes(schema, entry->dims, entry->n_dims, &bytes, err));
     TRY(check_kept(schema, entry, err));
@@ -89,13 +96,8 @@ int put_check(const Wire__Put *put, struct schema **schema, struct error *err) {
     return *schema ? check_all(put, *schema, err) : FAIL_MEMORY(err);
 }
 
-/* A claim starts with its key. */
-static int compare_keys(const void *a, const void *b) {
-    return key_compare(*(const struct key *)a, *(const struct key *)b);
-}
-
 static struct claim *find_claim(struct dataset *dataset, struct key key) {
-    struct claim **found = tfind(&key, &dataset->claims, compare_keys);
+    struct claim **found = tfind(&key, &dataset->claims, key_order);
     return found ? *found : NULL;
 }
 
@@ -127,6 +129,10 @@ static int decide_one(struct txn *txn, const struct decision *decision, struct c
     uint32_t kind = decision->put->key_kind;
     const struct claim *claim = find_claim(dataset, key);
     bool removing = change->mode == WIRE__PUT__MODE__REMOVE, exists, same;
+    if (claim && claim->shared && change->shared && claim->removed == removing) {
+        change->needed = true; /* The other writer may never flush. */
+        return CODE_OK;
+    }
     if (claim) {
         exists = !claim->removed;
         same = exists && !removing && hash_equal(claim->hash, change_hash(change));
@@ -144,11 +150,15 @@ static int decide_one(struct txn *txn, const struct decision *decision, struct c
         exists = record != NULL;
         same = exists && !removing &&
                hash_equal(hash_load(record->hash.data, record->hash.len), change_hash(change));
-        change->needed = !same || (change->mode == WIRE__PUT__MODE__REPLACE &&
-                                   !replaces_nothing(dataset, change, record));
+        if (change->shared)
+            change->needed = removing || !sample_is_fresh(record, change->entry->stamp);
+        else
+            change->needed = !same || (change->mode == WIRE__PUT__MODE__REPLACE &&
+                                       !replaces_nothing(dataset, change, record));
         record_free(record);
     }
-    if (removing && !exists)
+    change->needed &= !removing || exists;
+    if (removing && !exists && !change->shared)
         return FAIL(err, CODE_NOT_FOUND, "dataset %s has no key %s to remove",
                     quote(dataset->name).text, key_phrase(kind, key).text);
     if (change->mode == WIRE__PUT__MODE__ADD && exists && !same)
@@ -194,7 +204,8 @@ static int settle_repeats(const Wire__Put *put, struct change *changes, struct e
 int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                   struct change *changes, struct error *err) {
     for (size_t i = 0; i < put->n_entries; i++)
-        changes[i] = (struct change){.entry = put->entries[i], .mode = put->mode};
+        changes[i] =
+            (struct change){.entry = put->entries[i], .mode = put->mode, .shared = put->shared};
     struct decision decision = {dataset, writer, put, changes};
     TRY(index_read(dataset->index, decide_in, &decision, err));
     return settle_repeats(put, changes, err);
@@ -208,10 +219,13 @@ int claims_take(struct dataset *dataset, const void *writer, struct change *chan
         claim = malloc(sizeof *claim + key.size);
         if (!claim)
             return FAIL_MEMORY(err);
-        *claim = (struct claim){.key = {claim->key_bytes, key.size}, .writer = writer};
+        *claim = (struct claim){.key = {claim->key_bytes, key.size},
+                                .writer = writer,
+                                .shared = true,
+                                .hash = change_hash(change)};
         if (key.size)
             memcpy(claim->key_bytes, key.bytes, key.size);
-        if (!tsearch(claim, &dataset->claims, compare_keys)) {
+        if (!tsearch(claim, &dataset->claims, key_order)) {
             free(claim);
             return FAIL_MEMORY(err);
         }
@@ -220,7 +234,9 @@ int claims_take(struct dataset *dataset, const void *writer, struct change *chan
         claim->writer = NULL;
     claim->references++;
     claim->removed = change->mode == WIRE__PUT__MODE__REMOVE;
-    claim->hash = change_hash(change);
+    claim->shared &= change->shared;
+    bool unsure = claim->shared && !hash_equal(claim->hash, change_hash(change));
+    claim->hash = unsure ? (struct hash){0} : change_hash(change);
     change->claim = claim;
     return CODE_OK;
 }
@@ -230,6 +246,10 @@ void claims_drop(struct dataset *dataset, struct change *change) {
     change->claim = NULL;
     if (!claim || --claim->references)
         return;
-    tdelete(claim, &dataset->claims, compare_keys);
+    tdelete(claim, &dataset->claims, key_order);
     free(claim);
+}
+
+bool claims_has(struct dataset *dataset, struct key key) {
+    return find_claim(dataset, key) != NULL;
 }

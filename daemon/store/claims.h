@@ -11,6 +11,7 @@ struct claim;
 struct change {
     const Wire__Put__Entry *entry;
     Wire__Put__Mode mode;
+    bool shared;
     bool needed;         /* False if the dataset has it already. */
     struct claim *claim; /* Set by claims_take(). */
     size_t first_extent, extent_count;
@@ -19,6 +20,9 @@ struct change {
 static inline struct key change_key(const struct change *change) {
     return (struct key){change->entry->key.data, change->entry->key.len};
 }
+
+/* True if there is a sample, and it has this stamp or the stamp is empty or all zeros. */
+bool sample_is_fresh(const Record__Sample *record, ProtobufCBinaryData stamp);
 
 /* Checks all that a put says about itself, without the lock. Gives its schema, to free(). */
 int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
@@ -29,3 +33,4 @@ int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *
 int claims_take(struct dataset *dataset, const void *writer, struct change *change,
                 struct error *err);
 void claims_drop(struct dataset *dataset, struct change *change);
+bool claims_has(struct dataset *dataset, struct key key);

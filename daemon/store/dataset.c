@@ -1,6 +1,7 @@
 #include "daemon/store/dataset.h"
 
 #include "daemon/store/manifest.h"
+#include "daemon/store/mock.h"
 #include "daemon/store/versions.h"
 #include "proto/frame.h"
 
@@ -14,31 +15,48 @@ static int put_record(struct txn *txn, void *record, struct error *err) {
     return txn_put(txn, TABLE_INFO, info_key, record, err);
 }
 
-static int put_first_records(struct txn *txn, void *record, struct error *err) {
+struct first_records {
+    Record__Dataset *dataset;
+    const struct mock *mock;
+};
+
+static int put_first_records(struct txn *txn, void *context, struct error *err) {
+    const struct first_records *first = context;
     Record__Version draft = RECORD__VERSION__INIT;
     draft.number = 1;
-    TRY(versions_put_draft(txn, &draft, err));
-    return put_record(txn, record, err);
+    TRY(put_record(txn, first->dataset, err));
+    if (!first->mock)
+        return versions_put_draft(txn, &draft, err);
+    struct totals totals;
+    totals_init(&totals, first->mock->schema, &draft);
+    mock_count(first->mock, &totals);
+    TRY(versions_put_draft(txn, &totals.version, err));
+    return versions_commit(txn, &draft.number, err);
 }
 
-int dataset_format(int folder, const char *fingerprint, uint32_t creator_uid, struct error *err) {
+int dataset_format(int folder, const struct birth *birth, struct error *err) {
     uint8_t id[DATASET_ID_BYTES];
     TRY(files_random(id, sizeof id, err));
     Record__Dataset record = RECORD__DATASET__INIT;
     record.format = STORE_FORMAT;
     record.id = wire_bytes(id, sizeof id);
-    record.fingerprint = wire_text(fingerprint);
-    record.creator_uid = creator_uid;
+    record.fingerprint = wire_text(birth->fingerprint);
+    record.creator_uid = birth->creator_uid;
+    if (birth->mock)
+        record.mock = birth->mock->recipe;
 
     struct index *index;
     TRY(index_open(folder, &index, err));
-    int code = index_write(index, put_first_records, &record, err);
+    int code =
+        index_write(index, put_first_records, &(struct first_records){&record, birth->mock}, err);
     index_close(index);
     return code == CODE_OK ? files_sync(folder, err) : code;
 }
 
 static int load_schema(struct dataset *dataset, struct error *err) {
     const Record__Dataset *record = dataset->record;
+    if (record->mock.len)
+        return mock_load(record->mock, &dataset->mock, err);
     if (record->n_fields == 0)
         return CODE_OK;
     dataset->schema = schema_new(record->key_kind, record->n_fields);
@@ -114,6 +132,7 @@ void dataset_close(struct dataset *dataset) {
     buffer_free(&dataset->spare_appenders);
     manifest_release(dataset->manifest);
     segments_destroy(&dataset->segments);
+    mock_free(dataset->mock);
     index_close(dataset->index);
     record_free(dataset->record);
     free(dataset->schema);
@@ -125,7 +144,7 @@ void dataset_close(struct dataset *dataset) {
 
 const struct schema *dataset_schema(struct dataset *dataset) {
     static const struct schema none;
-    const struct schema *schema = dataset->schema;
+    const struct schema *schema = dataset->mock ? dataset->mock->schema : dataset->schema;
     return schema ? schema : &none;
 }
 

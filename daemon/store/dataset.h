@@ -9,6 +9,8 @@
 
 #define STORE_FORMAT 1
 
+struct mock;
+
 struct dataset {
     char name[MAX_DATASET_NAME + 1];
     uint8_t id[DATASET_ID_BYTES];
@@ -20,8 +22,12 @@ struct dataset {
     struct segments segments;
     _Atomic unsigned writers, streams;
 
-    pthread_mutex_t write_lock; /* Guards the next four. */
-    void *claims;               /* Keys that writers have accepted but not flushed. */
+    struct mock *mock; /* NULL if its samples are stored. */
+
+    pthread_mutex_t write_lock; /* Guards the next six. */
+    void *leases;               /* Keys that a writer has been given to make. */
+    uint64_t lease_count;
+    void *claims; /* Keys that writers have accepted but not flushed. */
     int64_t next_key;
     uint32_t next_segment;
     struct buffer spare_appenders; /* Left by closed writers, for the next ones to fill. */
@@ -35,8 +41,15 @@ struct dataset {
     uint64_t released_at;
 };
 
-/* Makes an empty dataset in an empty folder. */
-int dataset_format(int folder, const char *fingerprint, uint32_t creator_uid, struct error *err);
+/* What a dataset is made with. */
+struct birth {
+    const char *fingerprint;
+    uint32_t creator_uid;
+    const struct mock *mock; /* NULL for an empty dataset. */
+};
+
+/* The folder must be empty. */
+int dataset_format(int folder, const struct birth *birth, struct error *err);
 /* Takes over `folder`, even on failure. */
 int dataset_open(int folder, const char *name, struct dataset **out, struct error *err);
 void dataset_close(struct dataset *dataset);

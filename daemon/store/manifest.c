@@ -1,5 +1,6 @@
 #include "daemon/store/manifest.h"
 
+#include "daemon/store/mock.h"
 #include "daemon/store/samples.h"
 
 #include <inttypes.h>
@@ -37,6 +38,7 @@ static size_t lay_out(struct manifest *manifest, const struct counts *counts) {
     manifest->kept = take(base, &used, counts->kept, word);
     for (size_t i = 0; i < schema->field_count; i++) {
         struct column *column = &manifest->columns[i];
+        column->dim_stride = schema->fields[i].rank;
         column->dims = take(base, &used, counts->samples * schema->fields[i].rank, word);
         column->piece_starts = take(base, &used, counts->samples + 1, word);
         column->pieces = take(base, &used, counts->pieces[i], sizeof(struct piece));
@@ -93,9 +95,8 @@ static int add_sample(struct key key, const Record__Sample *record, void *contex
 static int build_table(struct manifest *manifest, struct dataset *dataset,
                        const Record__Version *version, struct counts *counts, struct error *err) {
     struct build build = {.manifest = manifest, .counts = counts};
-    TRY(samples_each(dataset, version->number, add_sample, &build, err));
-    if (counts->samples != version->samples ||
-        !hash_equal(build.digest, hash_load(version->digest.data, version->digest.len)))
+    TRY(samples_each(dataset, version, add_sample, &build, err));
+    if (counts->samples != version->samples || !hash_equal(build.digest, manifest->digest))
         return FAIL(err, CODE_DAMAGED,
                     "the index lists %" PRIu64 " samples, which do not add up to the digest of the "
                     "%" PRIu64 " that were committed",
@@ -103,18 +104,35 @@ static int build_table(struct manifest *manifest, struct dataset *dataset,
     TRY(table_create(&manifest->table, dataset, lay_out(manifest, counts), err));
     lay_out(manifest, counts);
     build = (struct build){.manifest = manifest, .counts = manifest->table.data, .writing = true};
-    return samples_each(dataset, version->number, add_sample, &build, err);
+    return samples_each(dataset, version, add_sample, &build, err);
+}
+
+static int load_mock(struct manifest *manifest, struct dataset *dataset, struct error *err) {
+    const struct mock *mock = dataset->mock;
+    manifest->uniform = true;
+    manifest->samples = mock->message->samples;
+    for (size_t i = 0; i < manifest->schema->field_count; i++)
+        manifest->columns[i] =
+            (struct column){.dims = mock->message->parts[i]->dims, .cycle = mock->cycles[i]};
+    return mock_make_values(dataset, err);
+}
+
+struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,
+                            size_t size) {
+    struct {
+        uint64_t layout, version;
+        struct hash digest, kind, details;
+    } inputs = {MANIFEST_LAYOUT, manifest->version, manifest->digest,
+                hash_bytes(kind, strlen(kind)), hash_bytes(details, size)};
+    return hash_bytes(&inputs, sizeof inputs);
 }
 
 static int load(struct manifest *manifest, struct dataset *dataset, const Record__Version *version,
                 struct error *err) {
-    struct {
-        char kind[8];
-        uint64_t layout, version, fields;
-        struct hash digest;
-    } inputs = {"samples", MANIFEST_LAYOUT, version->number, manifest->schema->field_count,
-                hash_load(version->digest.data, version->digest.len)};
-    struct hash recipe = hash_bytes(&inputs, sizeof inputs);
+    if (dataset->mock)
+        return load_mock(manifest, dataset, err);
+    struct hash recipe =
+        manifest_recipe(manifest, "samples", &manifest->schema->field_count, sizeof(size_t));
     if (table_open(&manifest->table, dataset, recipe)) {
         lay_out(manifest, manifest->table.data);
         return CODE_OK;
@@ -135,7 +153,9 @@ static int make_current(struct dataset *dataset, const Record__Version *version,
                         struct error *err) {
     const struct schema *schema = dataset_schema(dataset);
     struct manifest *last = dataset->manifest;
-    if (last && last->version == version->number && last->schema == schema)
+    struct hash digest = hash_load(version->digest.data, version->digest.len);
+    if (last && last->version == version->number && hash_equal(last->digest, digest) &&
+        last->schema == schema)
         return CODE_OK;
     struct manifest *manifest =
         calloc(1, sizeof *manifest + schema->field_count * sizeof(struct column));
@@ -143,6 +163,8 @@ static int make_current(struct dataset *dataset, const Record__Version *version,
         return FAIL_MEMORY(err);
     manifest->references = 1;
     manifest->version = version->number;
+    manifest->digest = digest;
+    manifest->is_view = version->picked.len > 0;
     manifest->schema = schema;
     int code = load(manifest, dataset, version, err);
     if (code == CODE_OK)
@@ -170,16 +192,24 @@ void manifest_release(struct manifest *manifest) {
     free(manifest);
 }
 
-struct key manifest_key(const struct manifest *manifest, uint64_t sample) {
+struct key manifest_key(const struct manifest *manifest, uint64_t sample, struct key_space *space) {
+    if (manifest->uniform) {
+        key_encode_integer((int64_t)sample, space->bytes);
+        return (struct key){space->bytes, sizeof space->bytes};
+    }
     uint64_t start = manifest->key_starts[sample], end = manifest->key_starts[sample + 1];
     return (struct key){manifest->keys + start,
                         end - start - (manifest->schema->key_kind == KEY_STRING)};
 }
 
+struct phrase manifest_phrase(const struct manifest *manifest, uint64_t sample) {
+    return key_phrase(manifest->schema->key_kind, MANIFEST_KEY(manifest, sample));
+}
+
 bool manifest_find(const struct manifest *manifest, struct key key, uint64_t *sample) {
     for (uint64_t low = 0, high = manifest->samples; low < high;) {
         *sample = low + (high - low) / 2;
-        int order = key_compare(manifest_key(manifest, *sample), key);
+        int order = key_compare(MANIFEST_KEY(manifest, *sample), key);
         if (order == 0)
             return true;
         if (order < 0)

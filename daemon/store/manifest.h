@@ -1,7 +1,10 @@
 /* A version's samples as flat arrays in key order: all that planning needs, without LMDB or any
- * payload. It is a derived table, so it takes page cache and not the daemon's own memory. */
+ * payload. It is a derived table, so it takes page cache and not the daemon's own memory.
+ *
+ * A mock's has no arrays at all: its samples have one shape, and keys and places are arithmetic. */
 #pragma once
 
+#include "daemon/store/cycle.h"
 #include "daemon/store/table.h"
 
 struct piece {
@@ -11,14 +14,19 @@ struct piece {
 
 /* One field. An array of starts has an entry for each sample, and one more for the end. */
 struct column {
-    uint64_t *dims; /* `rank` for each sample. */
+    uint64_t *dims;
+    size_t dim_stride; /* From one sample's shape to the next. */
     uint64_t *piece_starts;
     struct piece *pieces;
+    struct cycle cycle; /* A mock has this instead of pieces. */
 };
 
 struct manifest {
     _Atomic unsigned references;
     uint64_t version;
+    struct hash digest;
+    bool is_view;
+    bool uniform; /* It is a mock's. */
     const struct schema *schema;
     uint64_t samples;
     uint64_t *key_starts;
@@ -33,12 +41,24 @@ int manifest_acquire(struct dataset *dataset, const Record__Version *version, st
                      struct error *err);
 void manifest_release(struct manifest *manifest);
 
-struct key manifest_key(const struct manifest *manifest, uint64_t sample);
+/* For table_open(): names a table that is derived from these samples. */
+struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,
+                            size_t size);
+
+struct key_space {
+    uint8_t bytes[INTEGER_KEY_BYTES];
+};
+
+struct key manifest_key(const struct manifest *manifest, uint64_t sample, struct key_space *space);
+/* Valid until the end of the enclosing block. */
+#define MANIFEST_KEY(manifest, sample) manifest_key(manifest, sample, &(struct key_space){{0}})
+struct phrase manifest_phrase(const struct manifest *manifest, uint64_t sample);
 bool manifest_find(const struct manifest *manifest, struct key key, uint64_t *sample);
 
 static inline const uint64_t *manifest_shape(const struct manifest *manifest, size_t field,
                                              uint64_t sample) {
-    return manifest->columns[field].dims + sample * manifest->schema->fields[field].rank;
+    const struct column *column = &manifest->columns[field];
+    return column->dim_stride ? column->dims + sample * column->dim_stride : column->dims;
 }
 
 /* The piece that holds byte `offset` of a sample's field. */
@@ -57,6 +77,8 @@ static inline const struct piece *column_piece(const struct column *column, uint
 /* As much of `length` bytes from `offset` of a sample's field as lie in one piece. */
 static inline struct extent column_extent(const struct column *column, uint64_t sample,
                                           uint64_t offset, uint64_t length) {
+    if (column->cycle.step)
+        return cycle_extent(column->cycle, sample, offset, length);
     const struct piece *piece = column_piece(column, sample, offset);
     struct extent extent = piece->extent;
     uint32_t skipped = (uint32_t)(offset - piece->start);

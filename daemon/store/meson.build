@@ -9,8 +9,9 @@ store = declare_dependency(
     'store',
     [
       'appender.c', 'backlog.c', 'claims.c', 'dataset.c', 'draft.c', 'files.c', 'fingerprint.c', 'guard.c',
-      'home.c', 'index.c', 'manifest.c', 'packer.c', 'reader.c', 'samples.c', 'schema.c',
-      'segments.c', 'store.c', 'table.c', 'versions.c', 'writer.c', records,
+      'home.c', 'index.c', 'leases.c', 'manifest.c', 'metas.c', 'mock.c', 'mock_values.c', 'packer.c',
+      'reader.c', 'samples.c', 'schema.c', 'segments.c', 'store.c', 'table.c', 'totals.c',
+      'versions.c', 'views.c', 'writer.c', records,
     ],
     implicit_include_directories: false,
     dependencies: store_needs,

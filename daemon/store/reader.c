@@ -1,6 +1,7 @@
 #include "daemon/store/reader.h"
 
 #include "daemon/store/guard.h"
+#include "daemon/store/mock.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -17,10 +18,11 @@ static int look_up(struct txn *txn, void *context, struct error *err) {
     return samples_get(txn, lookup->schema, lookup->key, lookup->version, lookup->record, err);
 }
 
-int reader_no_key(struct dataset *dataset, uint64_t version, uint32_t key_kind, struct key key,
-                  struct error *err) {
-    return FAIL(err, CODE_NOT_FOUND, "version %" PRIu64 " of dataset %s has no key %s", version,
-                quote(dataset->name).text, key_phrase(key_kind, key).text);
+int reader_no_key(struct dataset *dataset, uint64_t version, bool is_view, uint32_t key_kind,
+                  struct key key, struct error *err) {
+    return FAIL(err, CODE_NOT_FOUND, "%sversion %" PRIu64 " of dataset %s has no key %s",
+                is_view ? "this view of " : "", version, quote(dataset->name).text,
+                key_phrase(key_kind, key).text);
 }
 
 int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint64_t version,
@@ -29,8 +31,9 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
     *record = NULL;
     TRY(key_check(key_kind, key, err));
     if (key_kind == lookup.schema->key_kind)
-        TRY(index_read(dataset->index, look_up, &lookup, err));
-    return *record ? CODE_OK : reader_no_key(dataset, version, key_kind, key, err);
+        TRY(dataset->mock ? mock_find(dataset, key, record, err)
+                          : index_read(dataset->index, look_up, &lookup, err));
+    return *record ? CODE_OK : reader_no_key(dataset, version, false, key_kind, key, err);
 }
 
 struct copy {

@@ -7,9 +7,9 @@
 int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint64_t version,
                 Record__Sample **record, struct error *err);
 
-/* That failure. */
-int reader_no_key(struct dataset *dataset, uint64_t version, uint32_t key_kind, struct key key,
-                  struct error *err);
+/* That failure, for a version or a view of it. */
+int reader_no_key(struct dataset *dataset, uint64_t version, bool is_view, uint32_t key_kind,
+                  struct key key, struct error *err);
 
 /* Copies the payload from `offset` on, until it ends or `*size` bytes are copied. Sets `*size`. */
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,

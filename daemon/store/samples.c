@@ -110,7 +110,16 @@ struct scan {
     sample_visitor *visit;
     void *context;
     struct buffer held; /* Records whose long keys share a start. */
+    ProtobufCBinaryData picked;
+    uint64_t seen;
 };
+
+static int offer(struct scan *scan, struct key key, const Record__Sample *record,
+                 struct error *err) {
+    if (scan->picked.len && !picked_has(scan->picked, scan->seen++))
+        return CODE_OK;
+    return scan->visit(key, record, scan->context, err);
+}
 
 static struct key held_key(const void *held) {
     const Record__Sample *record = *(Record__Sample *const *)held;
@@ -129,7 +138,7 @@ static int release_held(struct scan *scan, int code, struct error *err) {
         qsort(held, count, sizeof(Record__Sample *), compare_held);
     for (size_t i = 0; i < count; i++) {
         if (code == CODE_OK)
-            code = scan->visit(held_key(&held[i]), held[i], scan->context, err);
+            code = offer(scan, held_key(&held[i]), held[i], err);
         record_free(held[i]);
     }
     scan->held.size = 0;
@@ -145,7 +154,7 @@ static int scan_entry(struct scan *scan, struct raw_entry entry, struct error *e
     TRY(decode(scan->schema, entry, &record, err));
     int code = CODE_OK;
     if (!record->removed && record->long_key.len <= KEY_START)
-        code = scan->visit(name_key(scan->schema, entry.key, record), record, scan->context, err);
+        code = offer(scan, name_key(scan->schema, entry.key, record), record, err);
     else if (!record->removed && buffer_append(&scan->held, &record, sizeof(Record__Sample *)))
         return CODE_OK;
     else if (!record->removed)
@@ -171,9 +180,10 @@ static int scan_in(struct txn *txn, void *context, struct error *err) {
     return release_held(scan, code, err);
 }
 
-int samples_each(struct dataset *dataset, uint64_t version, sample_visitor *visit, void *context,
-                 struct error *err) {
-    struct scan scan = {dataset_schema(dataset), version, visit, context, {0}};
+int samples_each(struct dataset *dataset, const Record__Version *version, sample_visitor *visit,
+                 void *context, struct error *err) {
+    struct scan scan = {
+        dataset_schema(dataset), version->number, visit, context, {0}, version->picked, 0};
     int code = index_read(dataset->index, scan_in, &scan, err);
     buffer_free(&scan.held);
     return code;

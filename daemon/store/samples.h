@@ -13,11 +13,15 @@ int samples_get(struct txn *txn, const struct schema *schema, struct key key, ui
 int samples_put(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
                 Record__Sample *record, struct error *err);
 
-/* Visits a version's samples in key order. */
+/* Visits the samples of a version or view in key order. */
 typedef int sample_visitor(struct key key, const Record__Sample *record, void *context,
                            struct error *err);
-int samples_each(struct dataset *dataset, uint64_t version, sample_visitor *visit, void *context,
-                 struct error *err);
+int samples_each(struct dataset *dataset, const Record__Version *version, sample_visitor *visit,
+                 void *context, struct error *err);
+
+static inline bool picked_has(ProtobufCBinaryData picked, uint64_t sample) {
+    return sample / 8 < picked.len && (picked.data[sample / 8] >> (sample % 8) & 1);
+}
 
 /* A place in the table that outlives transactions. All zeros is before the first record. */
 struct bookmark {

@@ -30,8 +30,9 @@ static void each_mapped(struct segments *segments,
 }
 
 static void unmap(struct segments *segments, uint32_t id, struct segment *segment) {
-    (void)segments, (void)id;
-    munmap((void *)segment->base, SEGMENT_BYTES);
+    (void)id;
+    if (!segments->borrowed)
+        munmap((void *)segment->base, SEGMENT_BYTES);
     free(segment);
 }
 
@@ -79,7 +80,8 @@ static int map_file(int folder, uint32_t id, struct segment *segment, struct err
     return CODE_OK;
 }
 
-static int map_locked(struct segments *segments, uint32_t id, struct error *err) {
+static int map_locked(struct segments *segments, uint32_t id, const void *memory,
+                      struct error *err) {
     struct shelf *_Atomic *shelf = &segments->shelves[id / SEGMENTS_PER_SHELF];
     if (find(segments, id))
         return CODE_OK;
@@ -88,11 +90,20 @@ static int map_locked(struct segments *segments, uint32_t id, struct error *err)
     struct segment *segment = *shelf ? calloc(1, sizeof *segment) : NULL;
     if (!segment)
         return FAIL_MEMORY(err);
-    int code = map_file(segments->folder, id, segment, err);
+    segment->base = memory;
+    int code = memory ? CODE_OK : map_file(segments->folder, id, segment, err);
     if (code == CODE_OK)
         (*shelf)->segments[id % SEGMENTS_PER_SHELF] = segment;
     else
         free(segment);
+    return code;
+}
+
+int segments_borrow(struct segments *segments, const void *memory, struct error *err) {
+    pthread_mutex_lock(&segments->lock);
+    segments->borrowed = true;
+    int code = map_locked(segments, 0, memory, err);
+    pthread_mutex_unlock(&segments->lock);
     return code;
 }
 
@@ -143,13 +154,15 @@ static int check_pages(struct segments *segments, struct segment *segment,
 int segments_admit(struct segments *segments, const struct extent *extent, enum check check,
                    struct error *err) {
     uint64_t offset = extent_file_offset(extent);
+    if (segments->borrowed)
+        return CODE_OK;
     if (extent->segment >= MAX_SEGMENTS ||
         !span_fits(extent->offset, extent->length, CHUNK_BYTES) ||
         !span_fits(offset, extent->length, SEGMENT_BYTES))
         return FAIL(err, CODE_DAMAGED, "the index points outside a segment");
     if (!find(segments, extent->segment)) {
         pthread_mutex_lock(&segments->lock);
-        int code = map_locked(segments, extent->segment, err);
+        int code = map_locked(segments, extent->segment, NULL, err);
         pthread_mutex_unlock(&segments->lock);
         TRY(code);
     }

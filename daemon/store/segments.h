@@ -22,6 +22,7 @@ struct shelf {
 struct segments {
     int folder;
     uint64_t seed;
+    bool borrowed; /* Segment 0 is memory that is not ours, and needs no checks. */
     pthread_mutex_t lock;
     struct shelf *_Atomic shelves[MAX_SEGMENTS / SEGMENTS_PER_SHELF];
 };
@@ -29,6 +30,9 @@ struct segments {
 /* `segments` must be zeroed, and the folder must outlive it. */
 void segments_init(struct segments *segments, int folder, uint64_t seed);
 void segments_destroy(struct segments *segments);
+
+/* Makes `memory` the only segment, before any is used. */
+int segments_borrow(struct segments *segments, const void *memory, struct error *err);
 
 enum check { CHECK_IF_NEW, CHECK_ALWAYS };
 

@@ -141,7 +141,7 @@ static int create(int parent, const char *name, const struct birth *birth, struc
         return FAIL_WRITE(err, parent, errno, "a new dataset");
     int folder = files_open_folder(parent, transit.text);
     int code = folder < 0 ? FAIL_ERRNO(err, "cannot open a new dataset's folder")
-                          : dataset_format(folder, birth->fingerprint, birth->creator_uid, err);
+                          : dataset_format(folder, birth, err);
     if (folder >= 0)
         close(folder);
     if (code == CODE_OK && renameat(parent, transit.text, parent, name) != 0)

@@ -14,12 +14,6 @@ void store_close(struct store *store);
 const char *store_path(const struct store *store);
 int store_folder(const struct store *store);
 
-/* What a dataset is made with if it does not exist. */
-struct birth {
-    const char *fingerprint;
-    uint32_t creator_uid;
-};
-
 /* Opens a dataset, or makes it if `birth` is not NULL. */
 int store_acquire(struct store *store, const void *name, size_t name_size,
                   const struct birth *birth, struct dataset **out, struct error *err);

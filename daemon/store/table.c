@@ -117,6 +117,18 @@ void table_keep(struct table *table, const struct dataset *dataset, struct hash 
     table->building = false;
 }
 
+int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe,
+                 int (*build)(void *context, struct error *err), void *context, struct error *err) {
+    if (table_open(table, dataset, recipe))
+        return CODE_OK;
+    int code = CODE_OK;
+    pthread_mutex_lock(&dataset->table_lock);
+    if (!table_open(table, dataset, recipe) && (code = build(context, err)) == CODE_OK)
+        table_keep(table, dataset, recipe);
+    pthread_mutex_unlock(&dataset->table_lock);
+    return code;
+}
+
 void table_close(struct table *table) {
     if (table->data)
         munmap(header(table), HEADER_BYTES + table->size);

@@ -23,4 +23,9 @@ int table_resize(struct table *table, size_t size, struct error *err);
 /* Ends the building, and keeps the file for later if it can. */
 void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe);
 
+/* Opens the table, or has `build` create and fill it, once for all who ask at the same time. Close
+ * it even on failure. */
+int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe,
+                 int (*build)(void *context, struct error *err), void *context, struct error *err);
+
 void table_close(struct table *table);

@@ -1,6 +1,7 @@
 #include "daemon/store/writer.h"
 
 #include "daemon/store/backlog.h"
+#include "daemon/store/leases.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,7 @@ struct writer {
     struct packer *packer;
     struct hasher *hasher;
     struct error failure;
+    struct buffer leases;
 
     /* While the flusher thread waits for the disk with one backlog, the next one fills. */
     struct backlog open, flushing;
@@ -125,12 +127,19 @@ int writer_flush(struct writer *writer, const Wire__Flush *request, struct write
     return settle(writer, code, err);
 }
 
+int writer_lease(struct writer *writer, const Wire__Lease *request, struct buffer *states,
+                 uint64_t *leases, struct error *err) {
+    TRY(check_between_puts(writer, err));
+    return leases_renew(writer->dataset, &writer->leases, request, states, leases, err);
+}
+
 int writer_close(struct writer *writer, struct error *err) {
     int code = CODE_OK;
     if (writer->failure.code == CODE_OK)
         code =
             settle(writer, flush(writer, false, &(struct flush_extras){0}, &writer->failure), err);
     join_flusher(writer, &writer->failure);
+    leases_end(writer->dataset, &writer->leases);
     writer->dataset->writers--;
     packer_free(writer->packer, writer->failure.code == CODE_OK);
     hasher_free(writer->hasher);

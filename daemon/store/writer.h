@@ -33,5 +33,8 @@ int writer_expects(const struct writer *writer, uint64_t size, struct error *err
 /* The next call reports a failure. */
 void writer_feed(struct writer *writer, const void *bytes, size_t size);
 
+int writer_lease(struct writer *writer, const Wire__Lease *request, struct buffer *states,
+                 uint64_t *leases, struct error *err);
+
 int writer_flush(struct writer *writer, const Wire__Flush *request, struct writer_state *state,
                  struct error *err);

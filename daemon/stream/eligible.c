@@ -94,14 +94,6 @@ static int add_rows(struct eligible *eligible, struct run run, uint64_t count, s
     return CODE_OK;
 }
 
-static int64_t load_integer(uint32_t dtype, const uint8_t *bytes, size_t size) {
-    uint64_t value = 0;
-    memcpy(&value, bytes, size);
-    bool is_signed = dtype == DTYPE_I8 || dtype == DTYPE_I16 || dtype == DTYPE_I32;
-    uint64_t sign = is_signed ? (uint64_t)1 << (8 * size - 1) : 0;
-    return (int64_t)((value ^ sign) - sign);
-}
-
 static int mark_ignored(const struct build *build, const struct ignore *ignore, uint64_t row,
                         size_t count, bool *ignored, struct error *err) {
     struct segments *segments = &build->dataset->segments;
@@ -114,7 +106,7 @@ static int mark_ignored(const struct build *build, const struct ignore *ignore, 
         TRY(segments_admit(segments, &extent, CHECK_IF_NEW, err));
         const uint8_t *bytes = segments_bytes(segments, &extent);
         for (size_t at = 0; at < extent.length; at += size, done++) {
-            int64_t value = load_integer(dtype, bytes + at, size);
+            int64_t value = dtype_load_integer(dtype, bytes + at, size);
             if (value >= ignore->values[0] && value <= ignore->values[ignore->count - 1] &&
                 bsearch(&value, ignore->values, ignore->count, sizeof value, compare_values))
                 ignored[done] = true;
@@ -154,8 +146,11 @@ static int add_samples(void *context, struct error *err) {
         if (!subset_has(build->subset, sample))
             continue;
         struct run run = {.sample = sample};
-        const uint64_t *kept = manifest->kept + manifest->kept_starts[sample];
-        const uint64_t *end = manifest->kept + manifest->kept_starts[sample + 1];
+        const uint64_t *kept = NULL, *end = NULL;
+        if (!manifest->uniform) {
+            kept = manifest->kept + manifest->kept_starts[sample];
+            end = manifest->kept + manifest->kept_starts[sample + 1];
+        }
         if (kept == end || rank == 0) {
             uint64_t rows = tensor_rows(manifest_shape(manifest, build->field, sample), rank);
             TRY(add_filtered(build, run, rows, err));
@@ -169,17 +164,17 @@ static int add_samples(void *context, struct error *err) {
     return CODE_OK;
 }
 
-static int build_table(struct build *build, struct hash recipe, struct error *err) {
+static int build_table(void *context, struct error *err) {
+    struct build *build = context;
     struct eligible *eligible = build->eligible;
     struct table *table = &eligible->table;
     TRY(table_create(table, build->dataset, 64 * KIB, err));
     int code = guard_run(add_samples, build, err);
     if (code != CODE_OK)
-        return reader_blame(build->dataset, manifest_key(build->manifest, build->sample), code,
+        return reader_blame(build->dataset, MANIFEST_KEY(build->manifest, build->sample), code,
                             err);
     TRY(table_resize(table, (eligible->run_count + 1) * sizeof(struct run), err));
     ((struct run *)table->data)[eligible->run_count] = (struct run){.start = eligible->rows};
-    table_keep(table, build->dataset, recipe);
     return CODE_OK;
 }
 
@@ -190,22 +185,21 @@ int eligible_open(struct eligible *eligible, struct dataset *dataset,
     if (filter->count)
         field = filter->ignores[0].field;
     struct {
-        char kind[8];
-        uint64_t layout, version, field;
+        uint64_t layout, field;
         struct hash subset, filter;
-    } inputs = {"rows", ELIGIBLE_LAYOUT, manifest->version, field, subset->hash, filter->hash};
-    struct hash recipe = hash_bytes(&inputs, sizeof inputs);
+    } details = {ELIGIBLE_LAYOUT, field, subset->hash, filter->hash};
     struct build build = {eligible, dataset, manifest, field, subset, filter, 0};
 
     *eligible = (struct eligible){0};
-    int code = CODE_OK;
-    if (!table_open(&eligible->table, dataset, recipe)) {
-        pthread_mutex_lock(&dataset->table_lock);
-        if (!table_open(&eligible->table, dataset, recipe))
-            code = build_table(&build, recipe, err);
-        pthread_mutex_unlock(&dataset->table_lock);
+    if (manifest->uniform && !subset->bits && !filter->count) {
+        eligible->stride =
+            tensor_rows(manifest_shape(manifest, field, 0), manifest->schema->fields[field].rank);
+        eligible->rows = eligible->stride * manifest->samples;
+        return CODE_OK;
     }
-    TRY(code);
+    TRY(table_obtain(&eligible->table, dataset,
+                     manifest_recipe(manifest, "rows", &details, sizeof details), build_table,
+                     &build, err));
     eligible->runs = eligible->table.data;
     eligible->run_count = eligible->table.size / sizeof(struct run) - 1;
     eligible->rows = eligible->runs[eligible->run_count].start;

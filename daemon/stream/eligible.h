@@ -34,6 +34,7 @@ struct eligible {
     const struct run *runs; /* With one more at the end, which starts at `rows`. */
     uint64_t run_count;
     uint64_t rows;
+    uint64_t stride; /* If not 0, there are no runs: all of a mock's samples have this many rows. */
     struct table table;
 };
 

@@ -1,7 +1,7 @@
 /* The one copy on the host: scattered rows into a contiguous batch, cast on the way. */
 #pragma once
 
-#include "daemon/stream/convert.h"
+#include "proto/convert.h"
 
 struct gather {
     struct cast cast;

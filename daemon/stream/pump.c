@@ -49,6 +49,10 @@ struct stream {
         bool busy;
     } parts[SOURCE_MAX_PARTS];
     struct reading older, newer;
+
+    /* For a source that has to enter each epoch. */
+    enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_ENTERED } epoch_state;
+    struct error entry_failure;
 };
 
 struct pump {
@@ -71,19 +75,61 @@ static bool find_free_slot(const struct stream *stream, unsigned *slot) {
     return false;
 }
 
+static void stop_working(struct stream *stream) {
+    if (--stream->workers == 0 && !stream->flowing)
+        pthread_cond_broadcast(&stream->pump->quiet);
+}
+
+/* It counts as one of the stream's workers, so nothing else touches the source or moves the stream.
+ */
+static void *enter_epoch(void *context) {
+    struct stream *stream = context;
+    struct pump *pump = stream->pump;
+    struct error *failure = &stream->entry_failure;
+    failure->code = stream->source->enter(stream->source, stream->next_epoch, failure);
+    pthread_mutex_lock(&pump->lock);
+    stream->epoch_state = EPOCH_ENTERED;
+    stop_working(stream);
+    pthread_cond_signal(&pump->work);
+    pthread_mutex_unlock(&pump->lock);
+    return NULL;
+}
+
+/* Planning waits for the last epoch's batches to be filled. The trainer has those to go on with. */
+static bool is_in_epoch(struct stream *stream) {
+    if (stream->source->enter && stream->epoch_state == EPOCH_UNKNOWN && !stream->slots_filling) {
+        pthread_t thread;
+        bool started = pthread_create(&thread, NULL, enter_epoch, stream) == 0;
+        if (started)
+            pthread_detach(thread);
+        else
+            error_set(&stream->entry_failure, CODE_NO_MEMORY,
+                      "cannot start a thread to plan the epoch");
+        stream->workers += started;
+        stream->epoch_state = started ? EPOCH_ENTERING : EPOCH_ENTERED;
+    }
+    return !stream->source->enter || stream->epoch_state == EPOCH_ENTERED;
+}
+
 static bool begin_batch(struct stream *stream) {
     unsigned slot;
+    if (!is_in_epoch(stream))
+        return false;
     if (!find_free_slot(stream, &slot)) {
         stream->header->daemon_sleeps = 1;
         if (!find_free_slot(stream, &slot))
             return false;
     }
     stream->slots_filling |= bit(slot);
-    stream->fillings[stream->next_ticket++ % RING_MAX_SLOTS] =
-        (struct filling){slot, stream->source->parts, stream->next_epoch, stream->next_step, false};
+    bool failed = stream->entry_failure.code != CODE_OK;
+    if (failed)
+        stream->header->errors[slot] = stream->entry_failure;
+    stream->fillings[stream->next_ticket++ % RING_MAX_SLOTS] = (struct filling){
+        slot, stream->source->parts, stream->next_epoch, stream->next_step, failed};
     if (++stream->next_step == stream->source->steps) {
         stream->next_step = 0;
         stream->next_epoch++;
+        stream->epoch_state = EPOCH_UNKNOWN;
     }
     return true;
 }
@@ -132,7 +178,8 @@ static void take_reading(struct stream *stream, uint64_t now) {
 /* Returns true if the client needs to be woken. */
 static bool publish(struct stream *stream, const struct filling *filling, uint64_t ticket) {
     struct ring_slot *slot = &stream->header->slots[filling->slot];
-    struct slice slice = stream->source->slice(stream->source, filling->step);
+    struct slice slice =
+        filling->failed ? (struct slice){0} : stream->source->slice(stream->source, filling->step);
     slot->epoch = filling->epoch;
     slot->step = filling->step;
     slot->rows = slice.slots;
@@ -178,8 +225,7 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
             pthread_mutex_lock(&pump->lock);
         }
     }
-    if (--stream->workers == 0 && !stream->flowing)
-        pthread_cond_broadcast(&pump->quiet);
+    stop_working(stream);
 }
 
 static void *work(void *context) {
@@ -253,8 +299,8 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
                 struct stream **out, struct error *err) {
     unsigned slots = choose_slots(source->slot_bytes, budget_free(budget));
     char purpose[96];
-    snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " rows, %.16s each,",
-             slots, source->slice(source, 0).slots, phrase_size(source->slot_bytes).text);
+    snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " %s, %.16s each,", slots,
+             source->slice(source, 0).slots, source->noun, phrase_size(source->slot_bytes).text);
     struct stream *stream = calloc(1, sizeof *stream);
     int code = stream ? shared_create(&stream->ring, budget,
                                       RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
@@ -306,6 +352,7 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
     stream->slots_filling = 0;
     stream->next_epoch = epoch;
     stream->next_step = step;
+    stream->epoch_state = EPOCH_UNKNOWN;
     for (unsigned i = 0; i < stream->source->parts; i++)
         stream->parts[i].ticket = stream->next_ticket;
     *first_ticket = stream->next_ticket;

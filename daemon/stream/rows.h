@@ -2,9 +2,9 @@
 #pragma once
 
 #include "daemon/stream/budget.h"
-#include "daemon/stream/convert.h"
 #include "daemon/stream/eligible.h"
 #include "daemon/stream/source.h"
+#include "proto/convert.h"
 
 struct row_field {
     size_t field;
@@ -36,7 +36,6 @@ struct rows {
     struct order order;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
-    bool has_keys, has_ignore;
 
     struct row_field *fields;
     size_t field_count;

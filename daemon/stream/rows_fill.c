@@ -53,7 +53,7 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
             struct extent extent = column_extent(column, run->sample, offset, left);
             int code = admit_extent(admission, extent, err);
             if (code != CODE_OK)
-                return reader_blame(rows->dataset, manifest_key(rows->manifest, run->sample), code,
+                return reader_blame(rows->dataset, MANIFEST_KEY(rows->manifest, run->sample), code,
                                     err);
             offset += extent.length;
             left -= extent.length;
@@ -97,8 +97,24 @@ struct group {
     uint64_t samples[GROUP], rows[GROUP], positions[GROUP];
 };
 
+static void find_uniform_rows(uint64_t stride, struct lane *lane, const struct place *places,
+                              struct group *group) {
+    for (size_t i = 0; i < group->count; i++) {
+        struct block *block = &lane->blocks[places[i].block];
+        if (block->runs == 0)
+            *block = (struct block){window_block(&lane->epoch, &lane->window, places[i].block).row,
+                                    0, 1};
+        group->samples[i] = (block->row + places[i].offset) / stride;
+        group->rows[i] = group->positions[i] = (block->row + places[i].offset) % stride;
+    }
+}
+
 static int find_rows(struct rows *rows, struct lane *lane, const struct place *places,
                      struct group *group, struct error *err) {
+    if (rows->eligible.stride) {
+        find_uniform_rows(rows->eligible.stride, lane, places, group);
+        return CODE_OK;
+    }
     for (size_t i = 0; i < group->count; i++)
         if (lane->blocks[places[i].block].runs == 0)
             TRY(admit_block(rows, lane, places[i].block, err));

@@ -1,71 +1,25 @@
 #include "daemon/store/versions.h"
+#include "daemon/stream/request.h"
 #include "daemon/stream/rows.h"
 #include "daemon/stream/shared.h"
 #include "proto/dtype.h"
+#include "proto/frame.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define SMALLEST_PART (256 * KIB)
-#define PARTS_PER_THREAD 4
-
-static int check_batch(const Wire__OpenStream *request, struct error *err) {
-    uint64_t batch = request->rows->global_batch, size = request->data_size;
-    if (request->data_rank >= size)
-        return FAIL(err, CODE_INVALID, "data rank %u is not among %u ranks", request->data_rank,
-                    request->data_size);
-    if (batch == 0 || batch > MAX_BATCH_ROWS)
-        return FAIL(err, CODE_INVALID, "a global batch has 1 to %" PRIu64 " rows, not %" PRIu64,
-                    MAX_BATCH_ROWS, batch);
-    if (batch < size)
-        return FAIL(err, CODE_INVALID,
-                    "a global batch of %" PRIu64 " cannot be divided among %" PRIu64
-                    " data ranks; the nearest size that works is %" PRIu64,
-                    batch, size, size);
-    if (batch % size)
-        return FAIL(err, CODE_INVALID,
-                    "a global batch of %" PRIu64 " cannot be divided among %" PRIu64
-                    " data ranks; the nearest sizes that work are %" PRIu64 " and %" PRIu64,
-                    batch, size, batch / size * size, round_up(batch, size));
-    if (request->rows->window_bytes == 0)
-        return FAIL(err, CODE_INVALID, "the window must be at least 1 byte");
-    if (request->max_steps && !request->drop_last)
-        return FAIL(err, CODE_INVALID, "a limit on steps leaves rows out, so it needs drop_last");
-    if (request->dtype != DTYPE_NONE && !convert_can_make(request->dtype))
-        return FAIL(err, CODE_INVALID,
-                    "floating-point fields can be cast to float16, bfloat16, float32 or float64, "
-                    "not to %s",
-                    dtype_name(request->dtype));
-    return CODE_OK;
-}
-
 static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
     const struct schema *schema = rows->manifest->schema;
-    size_t count = request->n_fields ? request->n_fields : schema->field_count;
-    bool picked[MAX_FIELDS] = {false};
+    size_t picked[MAX_FIELDS];
     rows->fields = calloc(schema->field_count, sizeof *rows->fields);
     if (!rows->fields)
         return FAIL_MEMORY(err);
-    for (size_t i = 0; i < count; i++) {
-        size_t field = i;
-        if (request->n_fields)
-            TRY(schema_find(schema, request->fields[i].data, request->fields[i].len, &field, err));
-        if (picked[field])
-            return FAIL(err, CODE_INVALID, "`fields` names %s twice",
-                        quote(schema->fields[field].name).text);
-        picked[field] = true;
-        uint32_t dtype = schema->fields[field].dtype;
-        rows->fields[rows->field_count++] = (struct row_field){
-            .field = field,
-            .cast = {dtype, request->dtype && dtype_is_float(dtype) ? request->dtype : dtype},
-        };
-    }
+    TRY(request_pick_fields(request, schema, picked, &rows->field_count, err));
+    for (size_t i = 0; i < rows->field_count; i++)
+        rows->fields[i] = (struct row_field){
+            .field = picked[i], .cast = request_cast(request, &schema->fields[picked[i]])};
     return CODE_OK;
-}
-
-static struct phrase sample_phrase(const struct manifest *manifest, uint64_t sample) {
-    return key_phrase(manifest->schema->key_kind, manifest_key(manifest, sample));
 }
 
 /* Checks that a field has as many rows as `leader` in each sample, and that they all have one
@@ -76,8 +30,8 @@ static int check_field(const struct manifest *manifest, const struct subset *sub
     uint32_t rank = fields[field].rank, leader_rank = fields[leader].rank;
     uint64_t example_sample = 0;
     *example = NULL;
-    for (uint64_t sample = 0; sample < manifest->samples; sample++) {
-        if (!subset_has(subset, sample))
+    for (uint64_t sample = 0; sample < (manifest->uniform ? 1 : manifest->samples); sample++) {
+        if (!manifest->uniform && !subset_has(subset, sample))
             continue;
         const uint64_t *shape = manifest_shape(manifest, field, sample);
         uint64_t count = tensor_rows(shape, rank);
@@ -86,7 +40,7 @@ static int check_field(const struct manifest *manifest, const struct subset *sub
             return FAIL(err, CODE_INVALID,
                         "in sample %s, field %s has %" PRIu64 " rows but field %s has %" PRIu64
                         "; use `fields` to pick ones that line up",
-                        sample_phrase(manifest, sample).text, quote(fields[leader].name).text,
+                        manifest_phrase(manifest, sample).text, quote(fields[leader].name).text,
                         expected, quote(fields[field].name).text, count);
         if (count && !*example) {
             *example = shape;
@@ -97,8 +51,8 @@ static int check_field(const struct manifest *manifest, const struct subset *sub
                         "the rows of field %s differ in width: it is %s in sample %s but %s in "
                         "sample %s; use `keys` or `fields` to pick ones that agree",
                         quote(fields[field].name).text, phrase_shape(*example, rank).text,
-                        sample_phrase(manifest, example_sample).text,
-                        phrase_shape(shape, rank).text, sample_phrase(manifest, sample).text);
+                        manifest_phrase(manifest, example_sample).text,
+                        phrase_shape(shape, rank).text, manifest_phrase(manifest, sample).text);
     }
     return CODE_OK;
 }
@@ -146,8 +100,8 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
     if (code == CODE_OK)
         code = eligible_open(&rows->eligible, rows->dataset, rows->manifest, rows->fields[0].field,
                              &subset, &filter, err);
-    rows->has_keys = subset.bits != NULL;
-    rows->has_ignore = filter.count > 0;
+    rows->source.plan.keys_hash = wire_bytes(&rows->keys_hash, subset.bits ? HASH_BYTES : 0);
+    rows->source.plan.ignore_hash = wire_bytes(&rows->ignore_hash, filter.count ? HASH_BYTES : 0);
     rows->keys_hash = subset.hash;
     rows->ignore_hash = filter.hash;
     subset_destroy(&subset);
@@ -162,7 +116,9 @@ static int plan_order(struct rows *rows, const Record__Version *version,
     if (eligible == 0 || eligible > ORDER_MAX_ROWS)
         return FAIL(err, CODE_INVALID, "dataset %s has %s rows%s", quote(rows->dataset->name).text,
                     eligible ? "too many" : "no",
-                    rows->has_keys || rows->has_ignore ? " left after `keys` and `ignore`" : "");
+                    rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
+                        ? " left after `keys` and `ignore`"
+                        : "");
     order_init(&rows->order,
                &(struct order_settings){
                    .rows = eligible,
@@ -188,25 +144,45 @@ static int plan_order(struct rows *rows, const Record__Version *version,
                 batch, eligible, eligible / size * size);
 }
 
-/* Sizes saturate far above any budget, which then refuses them. */
-static uint64_t reserve(uint64_t *used, uint64_t count, uint64_t row_bytes) {
-    const uint64_t most = (uint64_t)1 << 56;
-    uint64_t offset = *used, bytes;
-    if (__builtin_mul_overflow(count, row_bytes, &bytes))
-        bytes = most;
-    *used = min_u64(offset + round_up(min_u64(bytes, most), 256), most);
-    return offset;
+static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, uint64_t *offset,
+                   struct error *err) {
+    *offset = source_reserve(&rows->source, count, sizeof(int64_t));
+    return source_add_column(
+        &rows->source,
+        (struct slot_column){
+            .name = "", .dtype = DTYPE_I64, .rank = 1, .role = role, .offset = *offset},
+        err);
 }
 
-static void lay_out_slot(struct rows *rows) {
-    uint64_t count = order_slice(&rows->order, 0, rows->data_rank, rows->data_size).slots, used = 0;
+static int lay_out_slot(struct rows *rows, struct error *err) {
+    uint64_t count = order_slice(&rows->order, 0, rows->data_rank, rows->data_size).slots;
     for (size_t i = 0; i < rows->field_count; i++) {
-        rows->fields[i].offset = reserve(&used, count, rows->fields[i].out_bytes);
-        rows->source.batch_bytes += count * rows->fields[i].out_bytes;
+        struct row_field *served = &rows->fields[i];
+        const struct field *stored = &rows->manifest->schema->fields[served->field];
+        served->offset = source_reserve(&rows->source, count, served->out_bytes);
+        rows->source.batch_bytes += count * served->out_bytes;
+        TRY(source_add_column(&rows->source,
+                              (struct slot_column){.name = stored->name,
+                                                   .dtype = served->cast.to,
+                                                   .rank = stored->rank ? stored->rank : 1,
+                                                   .row_dims = served->row_dims,
+                                                   .offset = served->offset},
+                              err));
     }
-    rows->ids_offset = reserve(&used, count, sizeof(int64_t));
-    rows->positions_offset = reserve(&used, count, sizeof(int64_t));
-    rows->source.slot_bytes = used;
+    TRY(add_ids(rows, WIRE__STREAM__ROLE__SAMPLE_IDS, count, &rows->ids_offset, err));
+    return add_ids(rows, WIRE__STREAM__ROLE__POSITIONS, count, &rows->positions_offset, err);
+}
+
+static void describe_order(struct rows *rows) {
+    const struct order_settings *settings = &rows->order.settings;
+    Wire__Stream *plan = &rows->source.plan;
+    rows->source.steps = rows->order.steps;
+    plan->eligible = settings->rows;
+    plan->dropped = settings->drop_last ? rows->order.tail : 0;
+    plan->order_version = ORDER_VERSION;
+    plan->global_batch = settings->batch;
+    plan->block_rows = settings->block_rows;
+    plan->window_rows = settings->window_rows;
 }
 
 static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads,
@@ -231,9 +207,7 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         if (!lane->blocks)
             return FAIL_MEMORY(err);
     }
-    uint64_t parts =
-        min_u64(rows->source.slot_bytes / SMALLEST_PART, (uint64_t)threads * PARTS_PER_THREAD);
-    rows->source.parts = (unsigned)max_u64(min_u64(parts, count), 1);
+    source_divide(&rows->source, rows->source.slot_bytes, threads, count);
     return CODE_OK;
 }
 
@@ -247,6 +221,7 @@ static void rows_free(struct source *source) {
     for (unsigned i = 0; i < rows->lane_count; i++)
         free(rows->lanes[i].blocks);
     free(rows->lanes);
+    buffer_free(&source->columns);
     free(rows->fields);
     budget_refund(&rows->receipt);
     eligible_close(&rows->eligible);
@@ -256,26 +231,29 @@ static void rows_free(struct source *source) {
 
 static int plan(struct rows *rows, const Record__Version *version, Wire__OpenStream *request,
                 struct budget *budget, unsigned threads, struct error *err) {
-    if (version->samples == 0)
-        return FAIL(err, CODE_INVALID, "version %" PRIu64 " of dataset %s has no samples",
-                    version->number, quote(rows->dataset->name).text);
     segments_notice_changes(&rows->dataset->segments);
     TRY(manifest_acquire(rows->dataset, version, &rows->manifest, err));
     TRY(pick_fields(rows, request, err));
     TRY(select_rows(rows, request, err));
     TRY(plan_order(rows, version, request, err));
-    rows->source.steps = rows->order.steps;
-    lay_out_slot(rows);
+    describe_order(rows);
+    TRY(lay_out_slot(rows, err));
     return make_lanes(rows, budget, threads, err);
 }
 
 int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err) {
-    TRY(check_batch(request, err));
+    TRY(request_check(request, dataset, version, request->rows->window_bytes, err));
+    TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
+                            err));
     struct rows *rows = calloc(1, sizeof *rows);
     if (!rows)
         return FAIL_MEMORY(err);
-    rows->source = (struct source){.slice = rows_slice, .fill = rows_fill, .free = rows_free};
+    rows->source = (struct source){.noun = "rows",
+                                   .plan = WIRE__STREAM__INIT,
+                                   .slice = rows_slice,
+                                   .fill = rows_fill,
+                                   .free = rows_free};
     rows->dataset = dataset;
     rows->data_rank = request->data_rank;
     rows->data_size = request->data_size;

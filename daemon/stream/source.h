@@ -3,18 +3,44 @@
 #pragma once
 
 #include "daemon/plan/order.h"
+#include "proto/buffer.h"
 #include "proto/error.h"
+#include "proto/wire.pb-c.h"
 
 #define SOURCE_MAX_PARTS ORDER_MAX_LANES
 
-struct source {
-    uint64_t steps; /* In an epoch; at least 1. */
-    uint64_t slot_bytes;
-    uint64_t batch_bytes; /* The fields' share of a slot. */
-    unsigned parts;
+/* A tensor in each slot, as Wire__Stream__Column. It borrows its name and dims. */
+struct slot_column {
+    const char *name;
+    uint32_t dtype, rank;
+    Wire__Stream__Role role;
+    uint32_t owner;
+    const uint64_t *row_dims;
+    uint64_t offset, shape_offset;
+};
 
+struct source {
+    uint64_t steps; /* Batches in an epoch; at least 1. */
+    uint64_t slot_bytes;
+    uint64_t batch_bytes; /* The fields' share of a slot, on average. */
+    unsigned parts;
+    const char *noun; /* "rows" or "samples". */
+
+    struct buffer columns;
+    Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
+
+    /* May be NULL. Called before an epoch's batches, while no other call runs, and on a thread of
+     * its own, so it may take long. */
+    int (*enter)(struct source *source, uint64_t epoch, struct error *err);
     struct slice (*slice)(const struct source *source, uint64_t step);
     int (*fill)(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
                 struct error *err);
     void (*free)(struct source *source);
 };
+
+/* Takes room in the slot and gives its offset. Sizes saturate far above any budget, which then
+ * refuses them. */
+uint64_t source_reserve(struct source *source, uint64_t count, uint64_t size);
+int source_add_column(struct source *source, struct slot_column column, struct error *err);
+/* Sets `parts`, once the slot is laid out, for a batch of this size. */
+void source_divide(struct source *source, uint64_t bytes, unsigned threads, unsigned most);

@@ -17,7 +17,7 @@ int subset_init(struct subset *subset, struct dataset *dataset, const struct man
         uint64_t sample;
         TRY(schema_check_key_kind(manifest->schema, key_kind, err));
         if (!manifest_find(manifest, key, &sample))
-            return reader_no_key(dataset, manifest->version, key_kind, key, err);
+            return reader_no_key(dataset, manifest->version, manifest->is_view, key_kind, key, err);
         subset->bits[sample / 64] |= (uint64_t)1 << (sample % 64);
     }
     if (list.size)

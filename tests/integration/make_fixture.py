@@ -48,7 +48,7 @@ def write(cache):
         writer.commit()
         writer.add(sequence(2), 100)
         writer.close()
-    with cache.writer("names") as writer:
+    with cache.writer("names", allow_nonfinite=True) as writer:
         for key in ("é", "", "k" * 500 + "b", "k" * 500 + "a"):
             writer.add(
                 {str(rank): random_bits(rng, (2,) * rank, DTYPES[-1 - rank]) for rank in range(3)},

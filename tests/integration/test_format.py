@@ -45,7 +45,7 @@ def test_samples_and_digests_are_as_they_were_written(fixture):
             [key, dataset.meta(key), plain(dataset.read(key, "numpy"))] for key in dataset
         ] == version["samples"]
         assert cache.verify(dataset.name)["ok"]
-        with cache.writer("copy") as writer:
+        with cache.writer("copy", allow_nonfinite=True) as writer:
             for key in dataset:
                 writer.add(dataset[key], key, dataset.meta(key))
         assert cache.dataset("copy").digest == version["digest"]

@@ -18,7 +18,7 @@ def random_dataset(cache, rng):
     token_dtype = rng.choice(["i1", "u2", "i4", "i8"])
     longest = rng.choice([2, 9, 120])
     rows = {}
-    with cache.writer("d") as writer:
+    with cache.writer("d", allow_nonfinite=True) as writer:
         for number in rng.permutation(rng.integers(2, 30)).tolist():
             key, count = (
                 f"k{number}" if longest == 9 else 3 * number - 20,
@@ -151,7 +151,7 @@ def interesting_values(dtype):
 @pytest.mark.parametrize("source", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_casts_round_as_pytorch_does(cache, source):
     values = interesting_values(source)
-    with cache.writer("d") as writer:
+    with cache.writer("d", allow_nonfinite=True) as writer:
         writer.add(
             {
                 "long": values.view(-1, 1024),
@@ -178,7 +178,7 @@ def test_casts_round_as_pytorch_does(cache, source):
 def test_every_dtype_streams_as_a_tensor(cache):
     rng = np.random.default_rng(0)
     sample = {dtype.name: random_bits(rng, (6, 4), dtype) for dtype in DTYPES}
-    with cache.writer("d") as writer:
+    with cache.writer("d", allow_nonfinite=True) as writer:
         writer.add(sample)
     (batch,) = cache.dataset("d").rows(6, shuffle=False)
     for name, array in sample.items():

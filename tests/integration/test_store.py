@@ -23,7 +23,7 @@ def test_every_dtype_and_shape_comes_back_bit_for_bit(cache):
         }
         for _ in range(6)
     ]
-    with cache.writer("all") as writer:
+    with cache.writer("all", allow_nonfinite=True) as writer:
         assert [
             writer.add(sample, meta={"n": n, "é": [None, 1.5]}) for n, sample in enumerate(samples)
         ] == list(range(6))
@@ -36,7 +36,7 @@ def test_every_dtype_and_shape_comes_back_bit_for_bit(cache):
             assert same_bits(arrays[name], array)
             assert tensors[name].dtype == getattr(torch, array.dtype.name)
             assert tensors[name].shape == array.shape
-    with cache.writer("again") as writer:
+    with cache.writer("again", allow_nonfinite=True) as writer:
         for key in dataset:
             writer.add(dataset[key], key, dataset.meta(key))
     assert cache.dataset("again").digest == dataset.digest

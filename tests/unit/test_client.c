@@ -1,55 +1,14 @@
-/* The C API against a real daemon, which is built with the same sanitizers and must exit cleanly.
- */
-#include "latentd.h"
+/* Writers and streams of rows, through the C API. */
 #include "proto/bounds.h"
-#include "tests/unit/check.h"
-#include "tests/unit/scratch.h"
+#include "tests/unit/daemon.h"
 
 #include <pthread.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-enum { SAMPLES = 64, ROWS = 30, WIDTH = 2048, TOTAL = SAMPLES * ROWS, THREADS = 4 };
-
-static _Thread_local latentd_error err;
-static char *folder, socket_path[4200];
-static pid_t daemon_pid;
-static latentd_client *client;
-
-static void start_daemon(void) {
-    char *program = getenv("LATENTD_PROGRAM");
-    char *arguments[] = {"latentd", "--store", folder, "--threads", "3", NULL};
-    REQUIRE(program && posix_spawn(&daemon_pid, program, NULL, NULL, arguments, environ) == 0);
-}
-
-static int stop_daemon(int signal_number) {
-    int status = -1;
-    REQUIRE(kill(daemon_pid, signal_number) == 0 && waitpid(daemon_pid, &status, 0) == daemon_pid);
-    return status;
-}
-
-static int set_up(void **state) {
-    (void)state;
-    folder = scratch_make();
-    snprintf(socket_path, sizeof socket_path, "%s/latentd.sock", folder);
-    start_daemon();
-    latentd_options options = {.struct_size = sizeof options, .socket = socket_path};
-    for (int attempt = 0; latentd_connect(&options, &client, &err) != LATENTD_OK; attempt++)
-        REQUIRE(attempt < 2000 && usleep(10000) == 0);
-    return 0;
-}
-
-static int tear_down(void **state) {
-    (void)state;
-    latentd_disconnect(client);
-    assert_int_equal(stop_daemon(SIGTERM), 0);
-    scratch_remove(folder);
-    return 0;
-}
+enum { SAMPLES = 64, ROWS = 30, WIDTH = 2048, TOTAL = SAMPLES * ROWS };
 
 /* Row r of sample k has the id k * ROWS + r in "id" and in every column of "x". */
 static void add_numbered(latentd_writer *writer, int64_t key) {
@@ -75,17 +34,6 @@ static void *write_share(void *first) {
     SUCCEEDS(latentd_commit(writer, NULL, &err));
     latentd_writer_close(writer);
     return NULL;
-}
-
-static void on_threads(void *(*work)(void *)) {
-    pthread_t threads[THREADS];
-    uint32_t numbers[THREADS];
-    for (uint32_t i = 0; i < THREADS; i++) {
-        numbers[i] = i;
-        REQUIRE(pthread_create(&threads[i], NULL, work, &numbers[i]) == 0);
-    }
-    for (size_t i = 0; i < THREADS; i++)
-        pthread_join(threads[i], NULL);
 }
 
 static latentd_stream *open_rows(latentd_rows_options options) {
@@ -270,8 +218,6 @@ TEST(samples_keys_and_reports_can_be_read) {
     SUCCEEDS(latentd_remove_dataset(client, "s", &err));
     assert_int_equal(latentd_dataset_open(client, "s", 0, &dataset, NULL), LATENTD_NOT_FOUND);
 }
-
-#define WITH_DAEMON(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void) {
     const struct CMUnitTest tests[] = {

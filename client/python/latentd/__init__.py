@@ -1,6 +1,6 @@
 """Cache activations and latents once, and stream the same batches to any number of ranks."""
 
-from latentd._batch import Batch
+from latentd._batch import Batch, Pack, SampleBatch
 from latentd._cache import Cache, connect
 from latentd._dataset import Dataset
 from latentd._errors import (
@@ -8,6 +8,8 @@ from latentd._errors import (
     BusyError,
     ConflictError,
     DamagedError,
+    DataWarning,
+    EncodeError,
     Error,
     InvalidError,
     NotFoundError,
@@ -17,9 +19,12 @@ from latentd._errors import (
     UnavailableError,
     UsageError,
 )
+from latentd._fill import stamp_files
 from latentd._library import lib as _lib
 from latentd._loader import Loader
 from latentd._mesh import Mesh
+from latentd._posterior import sample_posterior
+from latentd._wan import wan_flops
 from latentd._writer import Writer
 
 __version__: str = _lib.latentd_version().decode()
@@ -31,17 +36,24 @@ __all__ = [
     "Cache",
     "ConflictError",
     "DamagedError",
+    "DataWarning",
     "Dataset",
+    "EncodeError",
     "Error",
     "InvalidError",
     "Loader",
     "Mesh",
     "NotFoundError",
+    "Pack",
     "ProtocolError",
+    "SampleBatch",
     "StorageError",
     "TimedOutError",
     "UnavailableError",
     "UsageError",
     "Writer",
     "connect",
+    "sample_posterior",
+    "stamp_files",
+    "wan_flops",
 ]

@@ -1,4 +1,4 @@
-"""What the ranks of a loader must have in common."""
+"""What the ranks of a loader or a fill must have in common."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from latentd._meeting import Notes, name_ranks
 
 _ADVICE = {
     "digest": "Give every node the same samples, or pass partitioned=True if each holds its own",
+    "shapes": "Give every rank the fields, `pad`, `by` and `patch` that decide buckets and lengths",
 }
 
 
-def require_equal(notes: Notes, names: list[str]) -> None:
+def require_equal(notes: Notes, names: list[str], advice: str | None = None) -> None:
     """Raises with the ranks and values of each name that differs between the notes."""
     differences = []
     for name in names:
@@ -22,7 +23,7 @@ def require_equal(notes: Notes, names: list[str]) -> None:
             values = [f"{value} on {name_ranks(list(group))}" for value, group in holders.items()]
             differences.append((name, f"{name} is {' but '.join(values[:8])}"))
     if differences:
-        advice = _ADVICE.get(
+        advice = advice or _ADVICE.get(
             differences[0][0], "Make the loader with the same settings on every rank"
         )
         raise ConflictError(

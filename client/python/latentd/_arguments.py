@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from latentd import _library
+from latentd import _structs
 from latentd._errors import InvalidError
 
 Key = int | str
@@ -25,6 +25,24 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
             f"{name} must be an integer from {low} to {high}, not {reprlib.repr(value)}"
         )
     return number
+
+
+def seed(value: Any) -> int:
+    return integer("seed", value, INT64_MIN, 2**64 - 1) % 2**64
+
+
+def triple(name: str, value: Any) -> tuple[int, ...]:
+    """All zeros for None."""
+    sizes = [0, 0, 0] if value is None else listed(name, value)
+    if len(sizes) != 3:
+        raise InvalidError(f"{name} must be (frames, height, width), not {reprlib.repr(value)}")
+    return tuple(
+        integer(f"each size of {name}", size, int(value is not None), 2**32 - 1) for size in sizes
+    )
+
+
+def milliseconds(duration: float) -> int:
+    return max(1, int(min(duration * 1000, 2**32 - 1)))
 
 
 def seconds(name: str, value: Any) -> float:
@@ -68,8 +86,14 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
+class JsonText(bytes):
+    """JSON that keeps its spelling."""
+
+
 def json_text(name: str, value: Any) -> bytes:
     """One spelling for each value, because meta is hashed as text."""
+    if isinstance(value, JsonText):
+        return bytes(value)
     try:
         return json.dumps(
             value,
@@ -89,22 +113,26 @@ def array(element: Any, values: list[Any]) -> Any:
     return result
 
 
-def key(value: Any) -> _library.Key:
+def key(value: Any) -> _structs.Key:
     if isinstance(value, str):
-        return _library.Key(string=text("a key", value))
-    return _library.Key(integer=_integer_key(value))
+        return _structs.Key(string=text("a key", value))
+    return _structs.Key(integer=_integer_key(value))
 
 
 def _integer_key(value: Any) -> int:
     return integer("a key that is not a string", value, INT64_MIN)
 
 
-def keys(values: list[Any]) -> _library.Keys:
+def plain_key(value: Any) -> Key:
+    return str.__str__(value) if isinstance(value, str) else _integer_key(value)
+
+
+def keys(values: list[Any]) -> _structs.Keys:
     strings = sum(isinstance(value, str) for value in values)
     if not strings:
-        return _library.Keys(
+        return _structs.Keys(
             len(values), integers=array(c.c_int64, [_integer_key(v) for v in values])
         )
     if strings < len(values):
         raise InvalidError(f"keys must be all integers or all strings, not {reprlib.repr(values)}")
-    return _library.Keys(len(values), strings=array(c.c_char_p, [text("a key", v) for v in values]))
+    return _structs.Keys(len(values), strings=array(c.c_char_p, [text("a key", v) for v in values]))

@@ -1,12 +1,31 @@
-"""The dict that a loader yields."""
+"""The dicts that loaders yield."""
 
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from latentd import _native
+from latentd._errors import InvalidError
 from latentd._outputs import Makers
 
-INFO = ("sample_ids", "positions", "valid", "global_valid", "epoch", "step")
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What all batches of a loader share."""
+
+    makers: Makers
+    names: tuple[str, ...]
+    seed: int
+    patch: tuple[int, int, int] | None
+    by: str | None
+    global_valid: int | None
+    """If it is not the daemon's count."""
+    absent: Mapping[str, str]
+    """Attributes that these batches lack, with the reason."""
 
 
 class Batch(dict[str, Any]):
@@ -16,27 +35,46 @@ class Batch(dict[str, Any]):
     items has none, which is what the loader's `with_info` is for.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_lease", "_makers")
+    __slots__ = ("__dict__", "__weakref__", "_lease", "_origin")
     _lease: _native.Lease
-    _makers: Makers
+    _origin: Origin
+    _INFO: ClassVar[tuple[str, ...]] = (
+        "sample_ids",
+        "positions",
+        "valid",
+        "global_valid",
+        "epoch",
+        "step",
+    )
 
     def __getattr__(self, name: str) -> Any:
-        hint = (
-            "; if a framework rebuilt it, make the loader with with_info=True"
-            if name in INFO
-            else ""
-        )
+        hint = ""
+        if name in self._INFO:
+            absent = getattr(getattr(self, "_origin", None), "absent", {})
+            hint = "; " + absent.get(
+                name, "if a framework rebuilt it, make the loader with with_info=True"
+            )
         raise AttributeError(f"the batch has no attribute {name!r}{hint}")
+
+    def _unless_absent(self, name: str, value: Any) -> Any:
+        if name in self._origin.absent:
+            raise AttributeError(name)
+        return value
+
+    def _info(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._INFO if hasattr(self, name)}
 
     @cached_property
     def sample_ids(self) -> Any:
-        """For each row, its sample's index in `loader.dataset.keys()`."""
-        return self._lease.tensor(0, self._makers.capsules, self._makers.info)
+        """For each row or sample, the sample's index in `loader.dataset.keys()`."""
+        makers = self._origin.makers
+        return self._lease.tensor(0, makers.capsules, makers.info)
 
     @cached_property
     def positions(self) -> Any:
         """For each row, its index in its sample as that was written, before any mask."""
-        return self._lease.tensor(1, self._makers.capsules, self._makers.info)
+        makers = self._origin.makers
+        return self._unless_absent("positions", self._lease.tensor(1, makers.capsules, makers.info))
 
     @cached_property
     def epoch(self) -> int:
@@ -44,19 +82,168 @@ class Batch(dict[str, Any]):
 
     @cached_property
     def step(self) -> int:
-        """This batch's index in its epoch."""
+        """This batch's index among the rank's batches of its epoch."""
         return self._lease.counts()[1]
 
     @cached_property
     def valid(self) -> int:
-        """How many of this rank's rows are real. They come first; the rest are padding."""
+        """How many of this rank's rows or samples are real. They come before any repeats."""
         return self._lease.counts()[2]
 
     @cached_property
     def global_valid(self) -> int:
-        """The real rows of all data ranks at this step."""
-        return self._lease.counts()[3]
+        """The real rows or samples of all data ranks at this step."""
+        count = self._origin.global_valid or self._lease.counts()[3]
+        return int(self._unless_absent("global_valid", count))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        info = {name: getattr(self, name) for name in INFO if hasattr(self, name)}
-        return type(self), (), vars(self) | info, None, iter(self.items())
+        return type(self), (), vars(self) | self._info(), None, iter(self.items())
+
+
+_LAYOUTS = (
+    "lengths",
+    "cu_seqlens",
+    "cu_seqlens_padded",
+    "max_seqlen",
+    "max_seqlen_padded",
+    "position_ids",
+    "loss_mask",
+    "grid_sizes",
+)
+"""In the order of latentd_layout."""
+
+
+class SampleBatch(Batch):
+    """Whole samples. Its dicts describe *sequences*: padded, patched or concatenated fields.
+
+    Their tensors are on the fields' device. Lengths and offsets are those of whole sequences, also
+    on a context axis.
+    """
+
+    __slots__ = ()
+    _INFO = (*Batch._INFO, "sample_keys", "meta", "seed", "patch", *_LAYOUTS)
+
+    def _layout(self, name: str) -> dict[str, Any]:
+        makers, layout = self._origin.makers, _LAYOUTS.index(name)
+        found = {
+            field: self._lease.layout(index, layout, makers.capsules, makers.layout)
+            for index, field in enumerate(self._origin.names)
+        }
+        return {field: value for field, value in found.items() if value is not None}
+
+    @cached_property
+    def sample_keys(self) -> list[Any]:
+        """Each sample's key."""
+        return self._lease.labels(False)
+
+    @cached_property
+    def meta(self) -> list[Any]:
+        """Each sample's meta, or None."""
+        return [None if text is None else json.loads(text) for text in self._lease.labels(True)]
+
+    @cached_property
+    def seed(self) -> int:
+        """The loader's."""
+        return self._origin.seed
+
+    @cached_property
+    def patch(self) -> tuple[int, int, int] | None:
+        """The loader's."""
+        return self._origin.patch
+
+    @cached_property
+    def lengths(self) -> dict[str, Any]:
+        """Each sample's rows or tokens, without padding."""
+        return self._layout("lengths")
+
+    @cached_property
+    def cu_seqlens(self) -> dict[str, Any]:
+        """0 and then the running sum of the lengths, as int32."""
+        return self._layout("cu_seqlens")
+
+    @cached_property
+    def cu_seqlens_padded(self) -> dict[str, Any]:
+        """The same with padding, which is where the rows are."""
+        return self._layout("cu_seqlens_padded")
+
+    @cached_property
+    def max_seqlen(self) -> dict[str, int]:
+        return self._layout("max_seqlen")
+
+    @cached_property
+    def max_seqlen_padded(self) -> dict[str, int]:
+        return self._layout("max_seqlen_padded")
+
+    @cached_property
+    def position_ids(self) -> dict[str, Any]:
+        """For each row on this rank, its index in its sequence."""
+        return self._layout("position_ids")
+
+    @cached_property
+    def loss_mask(self) -> dict[str, Any]:
+        """For each row on this rank, False if it is padding or belongs to a repeated sample."""
+        return self._layout("loss_mask")
+
+    @cached_property
+    def grid_sizes(self) -> dict[str, Any]:
+        """For patched fields, each sample's patches along frames, height and width."""
+        return self._layout("grid_sizes")
+
+
+class Pack(SampleBatch):
+    """The samples of one pack, with the totals of all ranks' packs of its step."""
+
+    __slots__ = ()
+    _INFO = (
+        *SampleBatch._INFO,
+        "by",
+        "global_step",
+        "ends_step",
+        "global_samples",
+        "global_tokens",
+        "global_mask_sum",
+    )
+
+    @cached_property
+    def by(self) -> str | None:
+        """The field whose tokens the budget counts."""
+        return self._origin.by
+
+    @cached_property
+    def global_step(self) -> int:
+        """The index of this pack's step in its epoch."""
+        return self._lease.counts()[4]
+
+    @cached_property
+    def ends_step(self) -> bool:
+        """True for this rank's last pack of the step."""
+        return self._lease.counts()[5]
+
+    @cached_property
+    def global_samples(self) -> int:
+        return self.global_valid
+
+    @cached_property
+    def global_tokens(self) -> int:
+        """Of the field `by`, without padding."""
+        return int(self._unless_absent("global_tokens", self._lease.counts()[6]))
+
+    @cached_property
+    def global_mask_sum(self) -> float:
+        """The sum of the loader's `mask` field."""
+        return float(self._unless_absent("global_mask_sum", self._lease.counts()[7]))
+
+
+BY_KIND: dict[str, type[Batch]] = {"rows": Batch, "samples": SampleBatch, "packs": Pack}
+
+
+def info_of(batch: Mapping[str, Any], name: str) -> Any:
+    """An attribute, or the item that `with_info` made of it."""
+    if hasattr(batch, name):
+        return getattr(batch, name)
+    if not isinstance(batch, Mapping) or f"_{name}" not in batch:
+        raise InvalidError(
+            f"this needs a batch with `{name}`, from a loader of samples or packs; if a framework "
+            "rebuilds batches, make the loader with with_info=True"
+        )
+    return batch[f"_{name}"]

@@ -6,15 +6,18 @@ import ctypes as c
 import json
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol, Self
 
-from latentd import _arguments, _library, _native, _programs
+from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _structs
+from latentd._arguments import Key
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError
 from latentd._handle import Handle
 from latentd._library import lib
+from latentd._request import optional_count
+from latentd._work import Encoder
 from latentd._writer import Writer
 
 Path = str | os.PathLike[str]
@@ -39,9 +42,9 @@ class Cache:
     def __init__(self, socket: Path | None, store: Path | None, timeout: float) -> None:
         self._socket, self._store = _path("socket", socket), _path("store", store)
         self._timeout = _arguments.seconds("timeout", timeout)
-        options = _library.Options(
-            struct_size=c.sizeof(_library.Options),
-            timeout_ms=max(1, int(min(self._timeout * 1000, 2**32 - 1))),
+        options = _structs.Options(
+            struct_size=c.sizeof(_structs.Options),
+            timeout_ms=_arguments.milliseconds(self._timeout),
             socket=None if self._socket is None else os.fsencode(self._socket),
             store=None if self._store is None else os.fsencode(self._store),
             daemon=os.fsencode(_programs.path("latentd")),
@@ -51,18 +54,107 @@ class Cache:
         self._handle = Handle(address, lib.latentd_disconnect, "cache")
         self._children: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
 
-    def writer(self, name: str, fingerprint: Mapping[str, Any] | None = None) -> Writer:
+    def writer(
+        self,
+        name: str,
+        fingerprint: Mapping[str, Any] | None = None,
+        *,
+        allow_nonfinite: bool = False,
+    ) -> Writer:
         """Opens a dataset for writing, and makes it if need be.
 
         `fingerprint` says what makes the data (model, revision, layer). It must equal the one that
-        the dataset was made with.
+        the dataset was made with. Samples with NaN or infinity need `allow_nonfinite`.
         """
         text = None if fingerprint is None else _arguments.json_text("the fingerprint", fingerprint)
         with self._handle.shared() as client:
             address = _library.call_for_address(lib.latentd_writer_open, client, _name(name), text)
         writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self)
+        writer._allow_nonfinite(bool(allow_nonfinite))
         self._adopt(writer)
         return writer
+
+    def fill(
+        self,
+        name: str,
+        keys: Iterable[Key],
+        encode: Encoder,
+        *,
+        fingerprint: Mapping[str, Any] | None = None,
+        stamps: Iterable[Any] | Mapping[Key, Any] | None = None,
+        batch_size: int = 1,
+        prune: bool = False,
+        allow_nonfinite: bool = False,
+        mesh: Any = None,
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        progress: bool = True,
+    ) -> Dataset:
+        """Encodes the keys that are missing or stale, each on one rank, and gives a committed view
+        of all that are listed. Under torch.distributed, all ranks of the mesh must call it.
+
+        Args:
+            name: The dataset, which is made if need be.
+            keys: What it should hold.
+            encode: Gets a list of keys, and gives for each a dict of fields, or `(fields, meta)`.
+            fingerprint: As for `writer`.
+            stamps: For each key, JSON data or bytes that change when its source does.
+            batch_size: The most keys in a call of `encode`.
+            prune: Removes the samples that are not listed.
+            allow_nonfinite: Stores NaN and infinity, instead of refusing them.
+            mesh: The ranks that share the work: a `DeviceMesh`, or `Mesh()` for this one alone. By
+                default, the whole world.
+            partitioned: Each node keeps its own samples, and gets a view of those.
+            timeout: Seconds to wait for a rank that makes no progress.
+            progress: Show a bar on the first rank.
+        """
+        return _fill.fill(self, locals())
+
+    def mock(
+        self,
+        name: str,
+        kind: str | None = None,
+        *,
+        samples: int = 1024,
+        seed: int = 0,
+        dtype: Any = None,
+        width: int | None = None,
+        tokens: int | None = None,
+        latent: Iterable[int] | None = None,
+        patch: Iterable[int] | None = None,
+        packed: int | None = None,
+        text_tokens: int | None = None,
+    ) -> Dataset:
+        """A read-only dataset of seeded values, which takes no time or disk however large it is.
+
+        Args:
+            name: Making the same mock under it again does nothing.
+            kind: "activations" or "wan". By default, whichever the other arguments are for.
+            samples: Their keys count from 0.
+            seed: Decides the values.
+            dtype: By default bfloat16 for activations, and float32 for Wan.
+            width, tokens: "activations" is [tokens, width], by default [1024, 768].
+            latent: "video_latents" is [16, *latent], by default with (24, 104, 60).
+            patch, packed: What `packs()` takes by default: (1, 2, 2), and 1 sample in each.
+            text_tokens: "context_embeddings" is [text_tokens, 4096], by default with 512.
+        """
+        given = locals()
+        if kind not in (None, "activations", "wan"):
+            raise InvalidError(f'a mock is of "activations" or of "wan", not of {kind!r}')
+        for_wan = any(value is not None for value in (latent, patch, packed, text_tokens))
+        counts = ("samples", "width", "tokens", "packed", "text_tokens")
+        options = _structs.MockOptions(
+            struct_size=c.sizeof(_structs.MockOptions),
+            dtype=0 if dtype is None else _dtypes.code_of(dtype, "dtype"),
+            seed=_arguments.seed(seed),
+            wan=for_wan if kind is None else kind == "wan",
+            patch=_arguments.triple("patch", patch),
+            latent=_arguments.triple("latent", latent),
+            **{count: optional_count(given, count) for count in counts},
+        )
+        with self._handle.shared() as client:
+            _library.call(lib.latentd_mock, client, _name(name), c.byref(options))
+        return self.dataset(name)
 
     def dataset(self, name: str, version: int | None = None) -> Dataset:
         """A committed version, by default the newest. Later commits do not change it."""
@@ -71,9 +163,7 @@ class Cache:
             address = _library.call_for_address(
                 lib.latentd_dataset_open, client, _name(name), number
             )
-        dataset = Dataset(Handle(address, lib.latentd_dataset_close, "cache of this dataset"), self)
-        self._adopt(dataset._handle)
-        return dataset
+        return self._dataset_at(address)
 
     def datasets(self) -> list[str]:
         """The names of the datasets that have been committed."""
@@ -115,6 +205,18 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._socket, self._store, self._timeout)
+
+    def _dataset_at(self, address: int) -> Dataset:
+        dataset = Dataset(Handle(address, lib.latentd_dataset_close, "cache of this dataset"), self)
+        self._adopt(dataset._handle)
+        return dataset
+
+    def _dataset_with(self, name: str, digest: str) -> Dataset:
+        with self._handle.shared() as client:
+            address = _library.call_for_address(
+                lib.latentd_dataset_find, client, _name(name), _arguments.text("a digest", digest)
+            )
+        return self._dataset_at(address)
 
     def _adopt(self, child: _Closable) -> None:
         self._children[id(child)] = child

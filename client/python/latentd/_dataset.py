@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from latentd import _arguments, _dtypes, _library, _loader, _outputs
+from latentd import _arguments, _dtypes, _library, _making, _outputs, _structs
 from latentd._arguments import Key
 from latentd._errors import InvalidError, NotFoundError
 from latentd._handle import Handle
 from latentd._library import lib
+from latentd._loader import Loader
 from latentd._rows import RowsRequest
+from latentd._samples import PacksRequest, SamplesRequest
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -26,7 +28,7 @@ class _Sample:
     """The library's copy of a sample, freed when its last tensor is."""
 
     def __init__(self, address: int) -> None:
-        self.struct = _library.Sample.from_address(address)
+        self.struct = _structs.Sample.from_address(address)
         weakref.finalize(self, lib.latentd_free, address).atexit = False
 
     def parts(self, index: int) -> _outputs.Parts:
@@ -39,13 +41,17 @@ class _Sample:
 
 
 class Dataset:
-    """A version of a dataset, which never changes. Make one with `Cache.dataset`."""
+    """A version of a dataset, or a view of some of its samples. Neither ever changes.
+
+    Make one with `Cache.dataset`, `Cache.fill` or `select`.
+    """
 
     def __init__(self, handle: Handle, cache: Cache) -> None:
         self._handle = handle
         self._cache = cache
         info = lib.latentd_dataset_describe(handle.address).contents
         self._length = int(info.samples)
+        self._is_view: bool = info.is_view
         self.name: str = info.name.decode()
         self.version: int = info.version
         self.digest: str = info.digest.decode()
@@ -67,7 +73,7 @@ class Dataset:
         with self._handle.shared() as dataset:
             address = _library.call_for_address(lib.latentd_dataset_keys, dataset)
         try:
-            keys = _library.Keys.from_address(address)
+            keys = _structs.Keys.from_address(address)
             if keys.strings:
                 return [key.decode() for key in keys.strings[: keys.count]]
             return list(keys.integers[: keys.count])
@@ -102,6 +108,15 @@ class Dataset:
         sample = self._read(key, payload=False)
         return json.loads(sample.struct.meta or "null")
 
+    def select(self, keys: Iterable[Key]) -> Dataset:
+        """A view with the keys, digest and batches of a dataset that has only these samples."""
+        listed = _arguments.keys(_arguments.listed("keys", keys))
+        with self._handle.shared() as dataset:
+            address = _library.call_for_address(
+                lib.latentd_dataset_select, dataset, c.byref(listed)
+            )
+        return self._cache._dataset_at(address)
+
     def rows(
         self,
         batch_size: int | None = None,
@@ -124,7 +139,7 @@ class Dataset:
         dtensor: bool = False,
         with_info: bool = False,
         progress: bool = False,
-    ) -> _loader.Loader:
+    ) -> Loader:
         """A loader of shuffled rows. Under torch.distributed, all ranks of the mesh must call it.
 
         Args:
@@ -148,31 +163,108 @@ class Dataset:
             with_info: Also put the batch's attributes into the dict, as "_sample_ids" and so on.
             progress: Show a progress bar.
         """
+        return _making.make(self, RowsRequest, locals())
 
-        def request() -> RowsRequest:
-            return RowsRequest.checked(
-                batch_size,
-                global_batch_size,
-                fields,
-                keys,
-                ignore,
-                seed,
-                shuffle,
-                window,
-                drop_last,
-                dtype,
-            )
+    def samples(
+        self,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        pad: Iterable[str] | None = None,
+        patch: Iterable[int] | None = None,
+        pad_multiple: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[Key] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        window: int = 4 << 30,
+        drop_last: bool = True,
+        mesh: Any = None,
+        mesh_axes: Mapping[str | int, str] | None = None,
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        dtype: Any = None,
+        device: Any = None,
+        framework: Framework = "torch",
+        dtensor: bool = False,
+        with_info: bool = False,
+        progress: bool = False,
+    ) -> Loader:
+        """A loader of whole samples, stacked. Each global batch comes from one bucket: the samples
+        whose served fields have the same shapes. The options that `rows` has mean the same here.
 
-        output = _loader.Output(framework, device, dtensor, with_info, progress)
-        return _loader.make(self, request, output, mesh, mesh_axes, partitioned, timeout)
+        Args:
+            pad: Fields whose first axis is padded to the longest of the global batch, instead of
+                being bucketed on. `batch.lengths` has their lengths.
+            patch: (t, h, w). Fields of [C, F, H, W] become tokens, in Wan's order.
+            pad_multiple: Padded and patched fields get a length that is a multiple of this.
+            pad_values: What to pad with, by field, if not with 0.
+        """
+        return _making.make(self, SamplesRequest, locals())
+
+    def packs(
+        self,
+        max_tokens: int | None = None,
+        *,
+        by: str | None = None,
+        packs_per_step: int | None = None,
+        effective_batch_size: int | None = None,
+        padded: bool = False,
+        balance: Literal["tokens", "attention"] | int = "tokens",
+        mask: str | None = None,
+        oversize: Literal["error", "skip"] = "error",
+        max_samples: int | None = None,
+        stack: Iterable[str] | None = None,
+        patch: Iterable[int] | None = None,
+        pad_multiple: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[Key] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        window: int = 4 << 30,
+        drop_last: bool = True,
+        mesh: Any = None,
+        mesh_axes: Mapping[str | int, str] | None = None,
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        dtype: Any = None,
+        device: Any = None,
+        framework: Framework = "torch",
+        dtensor: bool = False,
+        with_info: bool = False,
+        progress: bool = False,
+    ) -> Loader:
+        """A loader of samples that are concatenated up to a budget. The options that `rows` and
+        `samples` have mean the same here.
+
+        Args:
+            max_tokens: The budget of each pack. A mock of Wan has its own.
+            by: The field whose rows, or patches, are the tokens. It is needed if lengths differ.
+            packs_per_step: Over all data ranks. By default a loaded state's, else one for each.
+            effective_batch_size: The samples that a step should have. `max_tokens` is then only a
+                cap, and `loader.max_tokens` and `loader.accumulation_steps` are derived.
+            padded: Stack and pad instead, so that a pack takes its longest length for each sample.
+            balance: The cost that is evened out in a step: tokens; their squares; or both, given
+                the length at which attention costs as much as the rest of the model.
+            mask: The field that `batch.global_mask_sum` adds up.
+            oversize: "skip" leaves out samples beyond the budget, and warns.
+            max_samples: In each pack.
+            stack: Fields of one shape that are stacked, as scalars are, and not concatenated.
+        """
+        return _making.make(self, PacksRequest, locals())
 
     def __repr__(self) -> str:
+        view = "a view of " if self._is_view else ""
         return (
-            f"<latentd.Dataset {self.name!r}, version {self.version}: {len(self)} samples, "
+            f"<latentd.Dataset {self.name!r}, {view}version {self.version}: {len(self)} samples, "
             f"{self.num_rows} rows>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_view:
+            return self._cache._dataset_with, (self.name, self.digest)
         return _reopen, (self._cache, self.name, self.version, self.digest)
 
     def _read(self, key: Any, *, payload: bool) -> _Sample:

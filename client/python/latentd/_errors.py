@@ -53,6 +53,17 @@ class UsageError(Error, RuntimeError, ValueError):
     """An object was used after it was closed, or where it cannot work."""
 
 
+class EncodeError(Error, RuntimeError):
+    """A fill's `encode` raised. On that rank, its exception is this one's cause."""
+
+    keys: list[int | str]
+    """Those of the call that raised."""
+
+
+class DataWarning(UserWarning):
+    """A loader never serves some of the samples."""
+
+
 END = 1
 INTERRUPTED = 11
 BY_STATUS: dict[int, type[Error]] = {

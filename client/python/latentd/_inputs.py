@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from latentd import _arguments, _dtypes, _library
+from latentd import _arguments, _dtypes, _structs
 from latentd._errors import InvalidError
 
 
@@ -114,7 +114,7 @@ def _as_bools(mask: Any) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    samples: _library.Samples
+    samples: _structs.Samples
     owners: Any
 
 
@@ -152,7 +152,7 @@ def prepare(
         return _arguments.array(c.c_uint64, values)
 
     structs = [
-        _library.Column(
+        _structs.Column(
             _arguments.text("a field's name", name),
             column.dtype,
             column.rank,
@@ -161,10 +161,10 @@ def prepare(
         )
         for name, column in columns.items()
     ]
-    samples = _library.Samples(
-        c.sizeof(_library.Samples), replace, count, column_count=len(structs)
+    samples = _structs.Samples(
+        c.sizeof(_structs.Samples), replace, count, column_count=len(structs)
     )
-    samples.columns = table = _arguments.array(_library.Column, structs)
+    samples.columns = table = _arguments.array(_structs.Column, structs)
     if keys is not None:
         samples.keys = c.pointer(_arguments.keys(keys))
     if metas is not None:

@@ -1,136 +1,12 @@
-"""latentd.h, for ctypes. Every call releases the GIL."""
+"""The calls of latentd.h, for ctypes. Every call releases the GIL."""
 
 import ctypes as c
 from typing import Any, NoReturn
 
 from latentd import _errors, _native
+from latentd._structs import DatasetInfo, Failure, FillInfo, StreamInfo
 
 lib = c.CDLL(_native.__file__)
-
-
-def _members(**types: Any) -> list[tuple[str, Any]]:
-    return list(types.items())
-
-
-class Failure(c.Structure):
-    _fields_ = _members(status=c.c_int, message=c.c_char * 1020)
-
-
-class Options(c.Structure):
-    _fields_ = _members(
-        struct_size=c.c_uint32,
-        timeout_ms=c.c_uint32,
-        socket=c.c_char_p,
-        store=c.c_char_p,
-        daemon=c.c_char_p,
-        interrupted=c.c_void_p,
-        context=c.c_void_p,
-    )
-
-
-class Tensor(c.Structure):
-    _fields_ = _members(
-        name=c.c_char_p,
-        dtype=c.c_uint32,
-        rank=c.c_uint32,
-        shape=c.POINTER(c.c_uint64),
-        data=c.c_void_p,
-    )
-
-
-class Key(c.Structure):
-    _fields_ = _members(string=c.c_char_p, integer=c.c_int64)
-
-
-class Keys(c.Structure):
-    _fields_ = _members(
-        count=c.c_size_t, strings=c.POINTER(c.c_char_p), integers=c.POINTER(c.c_int64)
-    )
-
-
-class Column(c.Structure):
-    _fields_ = _members(
-        name=c.c_char_p,
-        dtype=c.c_uint32,
-        rank=c.c_uint32,
-        shapes=c.POINTER(c.c_uint64),
-        data=c.POINTER(c.c_uint64),
-    )
-
-
-class Samples(c.Structure):
-    _fields_ = _members(
-        struct_size=c.c_uint32,
-        replace=c.c_bool,
-        count=c.c_size_t,
-        keys=c.POINTER(Keys),
-        columns=c.POINTER(Column),
-        column_count=c.c_size_t,
-        metas=c.POINTER(c.c_char_p),
-        masks=c.POINTER(c.c_uint64),
-        mask_lengths=c.POINTER(c.c_uint64),
-    )
-
-
-class DatasetInfo(c.Structure):
-    _fields_ = _members(
-        name=c.c_char_p,
-        version=c.c_uint64,
-        digest=c.c_char_p,
-        fingerprint=c.c_char_p,
-        samples=c.c_uint64,
-        rows=c.c_uint64,
-        string_keys=c.c_bool,
-        field_count=c.c_size_t,
-        fields=c.POINTER(Tensor),
-    )
-
-
-class Sample(c.Structure):
-    _fields_ = _members(field_count=c.c_size_t, fields=c.POINTER(Tensor), meta=c.c_char_p)
-
-
-class Ignore(c.Structure):
-    _fields_ = _members(field=c.c_char_p, values=c.POINTER(c.c_int64), count=c.c_size_t)
-
-
-class RowsOptions(c.Structure):
-    _fields_ = _members(
-        struct_size=c.c_uint32,
-        dtype=c.c_uint32,
-        batch_size=c.c_uint64,
-        global_batch_size=c.c_uint64,
-        data_rank=c.c_uint32,
-        data_size=c.c_uint32,
-        seed=c.c_uint64,
-        window=c.c_uint64,
-        max_steps=c.c_uint64,
-        fields=c.POINTER(c.c_char_p),
-        field_count=c.c_size_t,
-        keys=c.POINTER(Keys),
-        ignore=c.POINTER(Ignore),
-        ignore_count=c.c_size_t,
-        in_order=c.c_bool,
-        keep_last=c.c_bool,
-    )
-
-
-class StreamInfo(c.Structure):
-    _fields_ = _members(
-        version=c.c_uint64,
-        epoch=c.c_uint64,
-        step=c.c_uint64,
-        steps=c.c_uint64,
-        global_batch_size=c.c_uint64,
-        eligible=c.c_uint64,
-        dropped=c.c_uint64,
-        batches=c.c_uint64,
-        bytes=c.c_uint64,
-        copies=c.c_uint64,
-        waited_ns=c.c_uint64,
-        reconnections=c.c_uint64,
-    )
-
 
 CURRENT_STEP = 2**64 - 1
 
@@ -149,9 +25,20 @@ _FALLIBLE: dict[str, list[Any]] = {
     "flush": [_P],
     "commit": [_P, _P],
     "dataset_open": [_P, _TEXT, _U64, _P],
+    "dataset_find": [_P, _TEXT, _TEXT, _P],
+    "dataset_select": [_P, _P, _P],
     "dataset_keys": [_P, _P],
     "dataset_read": [_P, _P, c.c_bool, _P],
+    "fill_open": [_P, _P, _P],
+    "fill_next": [_P, c.c_size_t, c.c_int, _P, _P],
+    "fill_write": [_P, _P],
+    "fill_finish": [_P, c.c_bool, _P],
+    "mock": [_P, _TEXT, _P],
+    "wan_flops": [_P, c.c_size_t, _P, _U64, _P, _U64, _P],
     "rows_open": [_P, _P, _P],
+    "samples_open": [_P, _P, _P],
+    "packs_open": [_P, _P, _P],
+    "stream_plan_json": [_P, _P],
     "seek": [_P, _U64, _U64],
     "stream_save": [_P, _U64, _P],
     "stream_load": [_P, _TEXT],
@@ -163,7 +50,10 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "free": (None, [_P]),
     "disconnect": (None, [_P]),
     "writer_next_key": (c.c_int64, [_P]),
+    "writer_allow_nonfinite": (None, [_P, c.c_bool]),
     "writer_close": (None, [_P]),
+    "fill_describe": (c.POINTER(FillInfo), [_P]),
+    "fill_close": (None, [_P]),
     "dataset_describe": (c.POINTER(DatasetInfo), [_P]),
     "dataset_close": (None, [_P]),
     "stream_describe": (c.POINTER(StreamInfo), [_P]),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from latentd import _arguments, _errors, _library, _mesh, _native, _outputs
-from latentd._batch import INFO, Batch
+from latentd._batch import BY_KIND, Batch, Origin
 from latentd._errors import ConflictError, InvalidError, UsageError
-from latentd._placement import Opening, Partitions
-from latentd._rows import RowsRequest
+from latentd._placement import Partitions
 from latentd._stream import State, Stream
 
 if TYPE_CHECKING:
@@ -29,18 +28,37 @@ class Output:
 
     def makers(self, stream: Stream, as_dtensor: _outputs.Maker | None) -> _outputs.Makers:
         served = stream.request.served(stream.dataset)
-        if self.with_info and (taken := [name for name in INFO if f"_{name}" in served]):
+        info = BY_KIND[stream.request.KIND]._INFO
+        if self.with_info and (taken := [name for name in info if f"_{name}" in served]):
             raise InvalidError(
                 f"with_info would overwrite the field '_{taken[0]}'; leave it out with `fields`"
             )
         return _outputs.makers(self.framework, list(served.values()), self.device, as_dtensor)
 
 
+def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | None) -> Origin:
+    request, plan = stream.request, stream.plan()
+    absent, global_valid = {}, None
+    if request.KIND != "rows":
+        absent["positions"] = "that is for rows, and sequences have `position_ids`"
+    if not getattr(request, "mask", None):
+        absent["global_mask_sum"] = "name the field to add up with the loader's `mask`"
+    if partitions is not None and request.KIND == "packs":
+        reason = "with partitioned=True no node knows the others' packs, so use an all-reduce"
+        absent |= {f"global_{name}": reason for name in ("valid", "samples", "tokens", "mask_sum")}
+    elif partitions is not None:
+        global_valid = partitions.total(request.SIZE)
+    patch = tuple(plan["patch"]) if plan.get("patch") else None
+    names = tuple(request.served(stream.dataset))
+    return Origin(makers, names, request.seed, patch, plan.get("by"), global_valid, absent)
+
+
 class Loader:
-    """Batches of one version of a dataset. Make one with `Dataset.rows`.
+    """Batches of one version of a dataset. Make one with `Dataset.rows`, `samples` or `packs`.
 
     A new iterator starts the current epoch afresh, except right after `load_state_dict` or `seek`.
-    A finished pass moves to the next epoch.
+    A finished pass moves to the next epoch. Lengths and steps count this rank's batches, of which a
+    loader of packs may have several for each optimiser step.
     """
 
     def __init__(
@@ -56,7 +74,7 @@ class Loader:
         self._stream = stream
         self._output = output
         self._partitions = partitions
-        self._makers = makers or output.makers(stream, None)
+        self._origin = _origin(stream, makers or output.makers(stream, None), partitions)
         self._sought = False
         """The next pass goes on from the position, instead of starting its epoch."""
         self._pass: object = None
@@ -80,16 +98,35 @@ class Loader:
 
     @property
     def global_batch_size(self) -> int:
-        return self._total("global_batch_size")
+        """The rows, samples or packs of a step, over all ranks."""
+        if self._partitions is not None:
+            return self._partitions.total(self._stream.request.SIZE)
+        return int(self._stream.info().global_batch_size)
+
+    @property
+    def accumulation_steps(self) -> int:
+        """This rank's batches in each step: more than 1 only for packs."""
+        return int(self._stream.info().batches_per_step)
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The budget of a pack, as it was given or derived."""
+        return int(self._stream.info().max_tokens) or None
 
     @property
     def dropped(self) -> int:
-        """The eligible rows that each epoch leaves out, over all ranks. Each epoch drops others."""
-        return max(0, self._total("eligible") - len(self) * self.global_batch_size)
+        """The eligible rows or samples that each epoch leaves out, over all ranks."""
+        if self._partitions is None or self._stream.request.KIND == "packs":
+            return self._total("dropped")
+        return self._total("eligible") - len(self) * self.global_batch_size
 
     def __len__(self) -> int:
-        """The steps of an epoch, which are the same on every rank."""
+        """The batches of an epoch, which are as many on every rank and in every epoch."""
         return int(self._stream.info().steps)
+
+    def plan(self) -> dict[str, Any]:
+        """What `latentctl plan --json` prints: steps, buckets, fill, and what is left out."""
+        return self._stream.plan()
 
     def stats(self) -> dict[str, Any]:
         """This loader's position, what it leaves out, and what it has taken and waited for."""
@@ -101,6 +138,7 @@ class Loader:
             "eligible": self._total("eligible"),
             "dropped": self.dropped,
             "dropped_here": info.dropped,
+            "skipped": info.skipped,
             "batches": info.batches,
             "bytes": info.bytes,
             "copies": info.copies,
@@ -198,8 +236,8 @@ class _Pass(_native.Pass):
     """One pass over an epoch. Any other use of the stream brings it back to `_next_slowly`."""
 
     def __init__(self, loader: Loader) -> None:
-        names, makers = tuple(loader._stream.request.served(loader.dataset)), loader._makers
-        super().__init__(Batch, names, makers.fields, makers.capsules, makers)
+        origin, kind = loader._origin, BY_KIND[loader._stream.request.KIND]
+        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.capsules, origin)
         self._loader = loader
         self._token = loader._pass
 
@@ -216,7 +254,7 @@ class _Pass(_native.Pass):
                 self._stop(*batch)
             loader._sought = False
             if loader._output.with_info:
-                batch.update({f"_{name}": getattr(batch, name) for name in INFO})
+                batch.update({f"_{name}": value for name, value in batch._info().items()})
             else:
                 handle.lend(self)
         return batch
@@ -248,37 +286,3 @@ def _with_progress(batches: Iterator[Batch], epoch: int, step: int, steps: int) 
         for batch in batches:
             bar.update()
             yield batch
-
-
-def make(
-    dataset: Dataset,
-    request: Callable[[], RowsRequest],
-    output: Output,
-    mesh: Any,
-    axes: Mapping[str | int, str] | None,
-    partitioned: bool,
-    timeout: float,
-) -> Loader:
-    """Makes a loader on every rank of the mesh, or raises on every rank."""
-    found: dict[str, Any] = {}
-
-    def check() -> tuple[RowsRequest, _mesh.Place]:
-        _outputs.torch_for(output.framework)
-        found["place"] = _mesh.locate(mesh, axes, output.dtensor)
-        return request(), found["place"]
-
-    def finish(stream: Stream) -> None:
-        found["makers"] = output.makers(stream, found["place"].as_dtensor)
-
-    opening = Opening(
-        dataset, _mesh.members(mesh), _arguments.seconds("timeout", timeout), bool(partitioned)
-    )
-    stream = opening.run(check, finish)
-    kind: type[Loader] = Loader
-    if output.framework == "torch":
-        from latentd._torch_loader import TorchLoader
-
-        kind = TorchLoader
-    loader = kind(stream, output, found["place"].mesh, opening.partitions, found["makers"])
-    loader._assumes_no_world = mesh is None and _mesh.process_group() is None
-    return loader

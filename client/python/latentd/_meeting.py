@@ -30,9 +30,23 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
 
 
-def _failure(kind: type[BaseException], message: str) -> dict[str, str]:
-    known = kind.__name__ if issubclass(kind, _errors.Error) else "Error"
-    return {"error": known, "message": message}
+def failure(error: BaseException) -> dict[str, str]:
+    """An error, as other ranks can raise it."""
+    if isinstance(error, _errors.Error):
+        return {"error": type(error).__name__, "message": str(error)}
+    return {"error": "Error", "message": repr(error)}
+
+
+def corner(distributed: Any, ranks: list[int]) -> tuple[Any, str]:
+    """The store, and a new prefix that each of these ranks gets from its next call."""
+    group = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
+    _rounds[group] += 1
+    # torchrun's store outlives the workers that it restarts.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return (
+        distributed.distributed_c10d._get_default_store(),
+        f"latentd/{attempt}/{group}/{_rounds[group]}/",
+    )
 
 
 def _wait(ready: Callable[[], bool], deadline: float) -> bool:
@@ -46,13 +60,9 @@ def _wait(ready: Callable[[], bool], deadline: float) -> bool:
 
 
 class _Round:
-    def __init__(self, distributed: Any, ranks: list[int]) -> None:
-        group = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
-        _rounds[group] += 1
-        # torchrun's store outlives the workers that it restarts.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.prefix = f"latentd/{attempt}/{group}/{_rounds[group]}/"
-        self.store = distributed.distributed_c10d._get_default_store()
+    def __init__(self, distributed: Any, ranks: list[int], task: str) -> None:
+        self.store, self.prefix = corner(distributed, ranks)
+        self.task = task
         self.ranks = ranks
         self.rank: int = distributed.get_rank()
 
@@ -69,14 +79,15 @@ class _Round:
         try:
             return {"value": decide({rank: note["value"] for rank, note in notes.items()})}
         except _errors.Error as error:
-            return _failure(type(error), str(error))
+            return failure(error)
 
     def _absence(self, timeout: float) -> dict[str, Any]:
         missing = [rank for rank in self.ranks if not self._has(rank)] or self.ranks[:1]
-        return _failure(
-            _errors.TimedOutError,
-            f"{name_ranks(missing)} did not make this loader within {timeout:g} s. Every rank of "
-            "the mesh must make it; for a loader of one rank alone, pass mesh=latentd.Mesh()",
+        return failure(
+            _errors.TimedOutError(
+                f"{name_ranks(missing)} did not {self.task} within {timeout:g} s. Every rank of "
+                "the mesh must; for one rank alone, pass mesh=latentd.Mesh()"
+            )
         )
 
     def attend(
@@ -102,7 +113,11 @@ class _Round:
 
 
 def meet(
-    ranks: list[int], timeout: float, prepare: Callable[[], Any], decide: Callable[[Notes], Any]
+    ranks: list[int],
+    timeout: float,
+    prepare: Callable[[], Any],
+    decide: Callable[[Notes], Any],
+    task: str = "make this loader",
 ) -> Any:
     """Runs `prepare` on every rank, and returns to all what `decide` makes of the results.
 
@@ -113,13 +128,11 @@ def meet(
         return decide({0 if distributed is None else distributed.get_rank(): prepare()})
     cause = None
     try:
-        note = {"value": prepare()}
+        note: dict[str, Any] = {"value": prepare()}
     except Exception as error:
         cause = error
-        note = _failure(
-            type(error), str(error) if isinstance(error, _errors.Error) else repr(error)
-        )
-    outcome = _Round(distributed, ranks).attend(note, decide, timeout)
+        note = failure(error)
+    outcome = _Round(distributed, ranks, task).attend(note, decide, timeout)
     if "error" in outcome:
         raise getattr(_errors, outcome["error"])(outcome["message"]) from cause
     return outcome["value"]

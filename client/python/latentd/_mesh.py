@@ -61,8 +61,15 @@ def _is_device_mesh(mesh: Any) -> bool:
     return module is not None and isinstance(mesh, module.DeviceMesh)
 
 
+def check_type(mesh: Any) -> None:
+    if mesh is not None and not isinstance(mesh, Mesh) and not _is_device_mesh(mesh):
+        raise InvalidError(
+            f"mesh must be a DeviceMesh or a latentd.Mesh, not a {type(mesh).__name__}"
+        )
+
+
 def members(mesh: Any) -> list[int]:
-    """The world's ranks that make this loader together; none if this process is on its own."""
+    """The world's ranks that make a loader or fill together; none for a process on its own."""
     if _is_device_mesh(mesh):
         if mesh.get_coordinate() is None:
             raise InvalidError("this rank is not in the mesh")
@@ -117,10 +124,7 @@ def locate(mesh: Any, axes: Mapping[str | int, str] | None, dtensor: bool) -> Pl
         )
         maker = _dtensor_maker(mesh, roles) if dtensor else None
         return Place(Mesh(combined["data"], combined["context"]), replica, maker)
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise InvalidError(
-            f"mesh must be a DeviceMesh or a latentd.Mesh, not a {type(mesh).__name__}"
-        )
+    check_type(mesh)
     if dtensor or axes:
         raise InvalidError("`dtensor` and `mesh_axes` need a DeviceMesh as `mesh`")
     if mesh is None:

@@ -1,8 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from latentd._batch import Batch
-from latentd._outputs import Makers
+from latentd._batch import Batch, Origin
 
 INTERRUPTED: int
 """The address of the callback for `latentd_options.interrupted`."""
@@ -11,8 +10,16 @@ class Lease:
     def tensor(self, extra: int, capsules: bool, maker: Callable[[Any], Any], /) -> Any:
         """The sample ids for 0, and the positions for 1."""
 
-    def counts(self) -> tuple[int, int, int, int]:
-        """Epoch, step, valid and global_valid."""
+    def layout(
+        self, field: int, layout: int, capsules: bool, maker: Callable[[Any], Any], /
+    ) -> Any:
+        """As latentd_batch_layout(), with a scalar as an int."""
+
+    def labels(self, metas: bool, /) -> list[Any]:
+        """The samples' keys, or the text of their meta."""
+
+    def counts(self) -> tuple[int, int, int, int, int, bool, int, float]:
+        """Epoch, step, valid, global_valid, global_step, ends_step, global tokens and mask sum."""
 
 class Pass:
     """An iterator of batches. Each field's maker gets a DLPack capsule, or without `capsules` a
@@ -28,7 +35,7 @@ class Pass:
         names: tuple[str, ...],
         field_makers: tuple[Callable[[Any], Any], ...],
         capsules: bool,
-        makers: Makers,
+        origin: Origin,
         /,
     ) -> None: ...
     def __iter__(self) -> Self: ...

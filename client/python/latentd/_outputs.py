@@ -57,6 +57,8 @@ class Makers:
     fields: tuple[Maker, ...]
     info: Maker
     """For sample ids and positions, which stay on the host."""
+    layout: Maker
+    """For offsets, position ids and masks, which go where the fields do."""
 
 
 def _then(first: Maker, second: Maker) -> Maker:
@@ -81,7 +83,7 @@ def makers(framework: str, dtypes: list[int], device: Any, last: Maker | None) -
     if torch is None:
         if device not in (None, "cpu") or last is not None:
             raise InvalidError('`device` and `dtensor` need framework="torch"')
-        return Makers(False, (numpy_array,) * len(dtypes), numpy_array)
+        return Makers(False, (numpy_array,) * len(dtypes), numpy_array, numpy_array)
 
     # The public function wraps this one in Python, which costs more than all the rest of next().
     plain: Maker = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
@@ -98,4 +100,5 @@ def makers(framework: str, dtypes: list[int], device: Any, last: Maker | None) -
             maker = maker if step is None else _then(maker, step)
         return maker
 
-    return Makers(True, tuple(for_field(code) for code in dtypes), plain)
+    layout = plain if move is None else _then(plain, move)
+    return Makers(True, tuple(for_field(code) for code in dtypes), plain, layout)

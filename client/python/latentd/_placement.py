@@ -8,19 +8,28 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from latentd import _agreement, _meeting
-from latentd._errors import ConflictError, InvalidError
+from latentd._errors import ConflictError, InvalidError, NotFoundError
 from latentd._meeting import Notes, name_ranks
 from latentd._mesh import Place
-from latentd._rows import RowsRequest
+from latentd._request import Request
 from latentd._stream import State, Stream
 
 if TYPE_CHECKING:
     from latentd._dataset import Dataset
 
-_SETTINGS = ["data_size", "global_batch_size", "seed", "shuffle", "drop_last", "window"]
-_PLAN = ["digest", "keys", "ignore", "order"]
-_LOCAL = ["digest", "keys", "ignore", "eligible", "global_batch_size"]
-"""What a partition's own state has that the others' do not share."""
+
+def _local_names(request: Request) -> list[str]:
+    """What a partition's own state has that the others' do not share."""
+    names = ["digest", "keys", request.SHAPES, "eligible", request.SIZE]
+    return [*names, "dropped"] if request.KIND == "packs" else names
+
+
+def _holds(dataset: Dataset, digest: str) -> bool:
+    try:
+        dataset._cache._dataset_with(dataset.name, digest)
+    except (NotFoundError, InvalidError):
+        return False
+    return True
 
 
 @dataclasses.dataclass
@@ -28,6 +37,9 @@ class Partitions:
     """Every partition's share of the state, so that the whole state is the same on every rank."""
 
     shares: list[State]
+    names: list[str]
+    size: str
+    """The name of a step's size."""
 
     def total(self, name: str) -> int:
         return sum(share[name] for share in self.shares)
@@ -35,15 +47,16 @@ class Partitions:
     def widen(self, local: State) -> State:
         # As one string, because torch.distributed.checkpoint needs the same keys in every state.
         shares = json.dumps(
-            [[share[name] for name in _LOCAL] for share in self.shares], separators=(",", ":")
+            [[share[name] for name in self.names] for share in self.shares], separators=(",", ":")
         )
-        common = {name: value for name, value in local.items() if name not in _LOCAL}
-        return common | {"global_batch_size": self.total("global_batch_size"), "partitions": shares}
+        common = {name: value for name, value in local.items() if name not in self.names}
+        return common | {self.size: self.total(self.size), "partitions": shares}
 
     def load(self, stream: Stream, state: Mapping[str, Any]) -> None:
         try:
             shares = [
-                dict(zip(_LOCAL, share, strict=True)) for share in json.loads(state["partitions"])
+                dict(zip(self.names, share, strict=True))
+                for share in json.loads(state["partitions"])
             ]
         except (KeyError, TypeError, ValueError):
             raise ConflictError(
@@ -54,10 +67,11 @@ class Partitions:
                 f"the state has {len(shares)} partitions and this loader has "
                 f"{len(self.shares)}; resume on the same nodes"
             )
-        dataset = stream.dataset
-        ours = {version["digest"] for version in dataset._cache.show(dataset.name)["versions"]}
-        # If no listed version matches, the library gives the reason or finds an older one.
-        share = next((share for share in shares if share["digest"] in ours), shares[0])
+        # If this node has none of them, the library gives the reason.
+        ours = [share for share in shares if share["digest"] == stream.dataset.digest]
+        share = next(
+            iter(ours or (s for s in shares if _holds(stream.dataset, s["digest"]))), shares[0]
+        )
         stream.load({**state, **share})
         self.shares = shares
 
@@ -76,16 +90,16 @@ class Opening:
         self.partitions: Partitions | None = None
 
     def run(
-        self, check: Callable[[], tuple[RowsRequest, Place]], finish: Callable[[Stream], None]
+        self, check: Callable[[], tuple[Request, Place]], finish: Callable[[Stream], None]
     ) -> Stream:
         """`check` reads the arguments, and `finish` does the rest of a rank's own work."""
         try:
             layout = self._meet(lambda: self._begin(*check(), finish), self._decide)
             if self.partitioned:
                 shares = self._meet(lambda: self._open_share(layout), self._match_steps)
-                self.partitions = Partitions(shares)
                 steps = min(share["steps"] for share in shares)
-                self._meet(lambda: finish(self._open(max_steps=steps)), lambda notes: None)
+                shares = self._meet(lambda: self._open_limited(steps, finish), self._match_steps)
+                self.partitions = Partitions(shares, _local_names(self.request), self.request.SIZE)
         except BaseException:
             if self.stream is not None:
                 self.stream.close()
@@ -99,26 +113,34 @@ class Opening:
     def _open(self, **changes: Any) -> Stream:
         if self.stream is not None:
             self.stream.close()
-        self.request: RowsRequest = dataclasses.replace(self.request, **changes)
+        self.request: Request = dataclasses.replace(self.request, **changes)
         self.stream = Stream(self.dataset, self.request)
         return self.stream
 
-    def _begin(self, request: RowsRequest, place: Place, finish: Callable[[Stream], None]) -> State:
+    def _begin(self, request: Request, place: Place, finish: Callable[[Stream], None]) -> State:
         rank, size = place.mesh.data
-        self.request = dataclasses.replace(request, data_rank=rank, data_size=size)
+        self.request = request.placed(place.mesh)
         self.note = {
+            "kind": request.KIND,
             "partitioned": self.partitioned,
             "data_rank": rank,
             "data_size": size,
             "replica": place.replica,
         }
         if self.partitioned:
-            return self.note | self._describe_partition(request, size)
+            return self.note | self._describe_partition(self.request, size)
         stream = self._open()
         finish(stream)
-        return self.note | stream.save() | {"fields": stream.fields()}
+        return self._note_of(stream)
 
-    def _describe_partition(self, request: RowsRequest, size: int) -> State:
+    def _note_of(self, stream: Stream) -> State:
+        return (
+            self.note
+            | stream.save()
+            | {"fields": stream.fields(), "dropped": stream.info().dropped}
+        )
+
+    def _describe_partition(self, request: Request, size: int) -> State:
         if size > 1 and not self.ranks:
             raise InvalidError(
                 "partitioned=True needs torch.distributed to agree on the steps; pass a "
@@ -126,26 +148,25 @@ class Opening:
             )
         if not request.drop_last:
             raise InvalidError(
-                "partitioned=True leaves rows out to keep the ranks in step, so it "
+                "partitioned=True leaves data out to keep the ranks in step, so it "
                 "needs drop_last=True"
             )
-        if bool(request.batch_size) == bool(request.global_batch_size):
-            raise InvalidError("give exactly one of batch_size and global_batch_size")
-        total = request.global_batch_size or request.batch_size * size
+        total = request.step_size()
         if total % size:
             self._open()  # The library refuses this, with the sizes that work.
-        settings = {
-            name: getattr(request, name) for name in ("seed", "shuffle", "drop_last", "window")
-        }
-        return settings | {"global_batch_size": total, "digest": self.dataset.digest}
+        settings = {name: getattr(request, name) for name in request.SETTINGS}
+        return settings | {request.SIZE: total, "digest": self.dataset.digest}
 
     def _decide(self, notes: Notes) -> Any:
-        _agreement.require_equal(notes, ["partitioned"])
+        _agreement.require_equal(notes, ["kind", "partitioned"])
+        settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
         if not self.partitioned:
-            _agreement.require_equal(notes, _PLAN + _SETTINGS)
+            _agreement.require_equal(
+                notes, ["digest", "keys", self.request.SHAPES, "order", *settings]
+            )
             _agreement.require_same_output(notes)
             return None
-        _agreement.require_equal(notes, _SETTINGS)
+        _agreement.require_equal(notes, settings)
         for group in _agreement.grouped(notes, "data_rank").values():
             if len({note["digest"] for note in group.values()}) > 1:
                 raise ConflictError(
@@ -162,22 +183,29 @@ class Opening:
 
     def _open_share(self, layout: dict[str, list[int]]) -> State:
         ours, request = layout[self.dataset.digest], self.request
-        per_rank = request.batch_size or request.global_batch_size // request.data_size
+        per_rank = request.step_size() // request.data_size
         stream = self._open(
             batch_size=per_rank,
             global_batch_size=0,
             data_rank=ours.index(request.data_rank),
             data_size=len(ours),
         )
-        return self.note | stream.save() | {"fields": stream.fields()}
+        return self._note_of(stream)
 
-    @staticmethod
-    def _match_steps(notes: Notes) -> list[State]:
-        _agreement.require_equal(notes, ["ignore", "order"])
+    def _open_limited(self, steps: int, finish: Callable[[Stream], None]) -> State:
+        stream = self._open(max_steps=steps)
+        finish(stream)
+        return self._note_of(stream)
+
+    def _match_steps(self, notes: Notes) -> list[State]:
+        request = self.request
+        _agreement.require_equal(
+            notes, ["ignore", "order"] if request.KIND == "rows" else ["order"]
+        )
         _agreement.require_same_output(notes)
         shares = []
         for group in _agreement.grouped(notes, "digest").values():
-            _agreement.require_equal(group, ["keys"])
+            _agreement.require_equal(group, ["keys", request.SHAPES])
             first = next(iter(group.values()))
-            shares.append({name: first[name] for name in [*_LOCAL, "steps"]})
+            shares.append({name: first[name] for name in [*_local_names(request), "steps"]})
         return shares

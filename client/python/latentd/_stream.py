@@ -7,10 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from latentd import _arguments, _dtypes, _library
+from latentd import _arguments, _dtypes, _library, _structs
 from latentd._errors import InvalidError
 from latentd._library import lib
-from latentd._rows import RowsRequest
+from latentd._request import Request
 
 if TYPE_CHECKING:
     from latentd._dataset import Dataset
@@ -21,18 +21,18 @@ State = dict[str, Any]
 class Stream:
     """The library's stream, with what is needed to open it again."""
 
-    def __init__(self, dataset: Dataset, request: RowsRequest) -> None:
+    def __init__(self, dataset: Dataset, request: Request) -> None:
         self.dataset = dataset
         self.request = request
         self.handle = request.open(dataset)
         self._info = lib.latentd_stream_describe(self.handle.address).contents
-        self._last_info = _library.StreamInfo.from_buffer_copy(self._info)
+        self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
 
-    def info(self) -> _library.StreamInfo:
+    def info(self) -> _structs.StreamInfo:
         """A copy of the position and counters. After `close`, the last ones."""
         with self.handle.lock:
             if not self.handle.closed:
-                self._last_info = _library.StreamInfo.from_buffer_copy(self._info)
+                self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
             return self._last_info
 
     def seek(self, epoch: int, step: int) -> None:
@@ -52,10 +52,23 @@ class Stream:
         text = _arguments.json_text("the state", dict(state))
         with self.handle.exclusive() as stream:
             _library.call(lib.latentd_stream_load, stream, text)
-        if (version := self.info().version) != self.dataset.version:
-            self.dataset = self.dataset._cache.dataset(self.dataset.name, version)
+            digest = self._info.digest.decode()
+        info = self.info()
+        if digest != self.dataset.digest:
+            self.dataset = self.dataset._cache._dataset_with(self.dataset.name, digest)
+        # A state may also have set these, and another process must open the same stream.
         if self.request.max_steps:
-            self.request = dataclasses.replace(self.request, max_steps=self.info().steps)
+            self.request = dataclasses.replace(
+                self.request, max_steps=info.steps // info.batches_per_step
+            )
+        if self.request.KIND == "packs" and not self.request.batch_size:
+            self.request = dataclasses.replace(
+                self.request, global_batch_size=info.global_batch_size
+            )
+
+    def plan(self) -> dict[str, Any]:
+        with self.handle.exclusive(nested=True) as stream:
+            return dict(json.loads(_library.call_for_text(lib.latentd_stream_plan_json, stream)))
 
     def fields(self) -> dict[str, str]:
         return {

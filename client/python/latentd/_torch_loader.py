@@ -93,7 +93,10 @@ class TorchLoader(Loader, IterableDataset[Batch]):
         return self._words
 
     def _publish(self, epoch: int, step: int, *, sought: bool, by_worker: bool) -> None:
-        self._shared[:] = [epoch, step, sought, by_worker, self.dataset.version]
+        self._shared[:] = [epoch, step, sought, by_worker, self._data_tag()]
+
+    def _data_tag(self) -> int:
+        return int(self.dataset.digest[:15], 16) ^ self.global_batch_size
 
     def _read_by_worker(self) -> bool:
         return bool(self._shared[3])
@@ -111,10 +114,10 @@ class TorchLoader(Loader, IterableDataset[Batch]):
             self._publish(epoch, step, sought=sought, by_worker=False)
 
     def _serve_in_worker(self) -> Iterator[Batch]:
-        epoch, step, sought, _, version = self._shared
-        if version != self.dataset.version:
+        epoch, step, sought, _, tag = self._shared
+        if tag != self._data_tag():
             raise UsageError(
-                "a state of another version was loaded after the workers started; "
+                "a state of another version or size of step was loaded after the workers started; "
                 "make a new DataLoader"
             )
         self._publish(epoch, step, sought=bool(sought), by_worker=True)

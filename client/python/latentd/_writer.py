@@ -117,6 +117,10 @@ class Writer:
             "a writer cannot go to another process; pass the cache, and open one there"
         )
 
+    def _allow_nonfinite(self, allow: bool) -> None:
+        with self._handle.exclusive() as writer:
+            lib.latentd_writer_allow_nonfinite(writer, allow)
+
     def _is_ours(self) -> bool:
         return not self._handle.closed and self._pid == os.getpid()
 

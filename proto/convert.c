@@ -1,6 +1,6 @@
 /* Every conversion goes through f32, which holds each narrower format exactly. A NaN stays a NaN,
  * with F16C's bits for f16. */
-#include "daemon/stream/convert.h"
+#include "proto/convert.h"
 
 #include "proto/bounds.h"
 #include "proto/dtype.h"

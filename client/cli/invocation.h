@@ -1,0 +1,89 @@
+/* The command line: which options there are, which commands take them, and their values. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum command_id { STATUS, LS, SHOW, VERIFY, RM, MOCK, PLAN, BENCH, FLOPS, COMMANDS };
+
+enum option_id {
+    OPT_SOCKET,
+    OPT_STORE,
+    OPT_JSON,
+    OPT_HELP,
+    OPT_VERSION,
+    OPT_WATCH,
+    OPT_PRESET,
+    OPT_SAMPLES,
+    OPT_WIDTH,
+    OPT_TOKENS,
+    OPT_MODEL,
+    OPT_HIDDEN,
+    OPT_FFN,
+    OPT_LAYERS,
+    OPT_LATENT,
+    OPT_PACKED,
+    OPT_TEXT_TOKENS,
+    OPT_LOADER,
+    OPT_RANKS,
+    OPT_BATCH_SIZE,
+    OPT_GLOBAL_BATCH_SIZE,
+    OPT_FIELDS,
+    OPT_SEED,
+    OPT_DTYPE,
+    OPT_WINDOW,
+    OPT_NO_SHUFFLE,
+    OPT_KEEP_LAST,
+    OPT_PAD,
+    OPT_MAX_TOKENS,
+    OPT_BY,
+    OPT_PACKS_PER_STEP,
+    OPT_EFFECTIVE_BATCH_SIZE,
+    OPT_MAX_SAMPLES,
+    OPT_PADDED,
+    OPT_SKIP_OVERSIZE,
+    OPT_BALANCE,
+    OPT_STACK,
+    OPT_PATCH,
+    OPT_PAD_MULTIPLE,
+    OPT_CONTEXT_PARALLEL,
+    OPT_GPUS,
+    OPT_STEP_TIME,
+    OPT_SECONDS,
+    OPTIONS,
+};
+
+/* All zeros if the option is absent. A flag's number is 1. */
+struct value {
+    bool given;
+    char *text;
+    uint64_t number, triple[3];
+    double real;
+};
+
+struct invocation {
+    enum command_id command; /* COMMANDS for none. */
+    const char *name;
+    struct value values[OPTIONS];
+};
+
+/* Fills in as much as it can even on failure. */
+int invocation_parse(struct invocation *call, int argc, char **argv, struct error *err);
+void invocation_print_help(enum command_id only);
+
+const char *option_name(enum option_id option);
+
+/* Gives an option a number unless the user did. */
+static inline void invocation_default(struct invocation *call, enum option_id option,
+                                      uint64_t number) {
+    if (!call->values[option].given)
+        call->values[option].number = number;
+}
+
+/* The parser keeps these within 32 bits. */
+static inline void invocation_patch(const struct invocation *call, uint32_t patch[3]) {
+    for (int axis = 0; axis < 3; axis++)
+        patch[axis] = (uint32_t)call->values[OPT_PATCH].triple[axis];
+}

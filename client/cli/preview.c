@@ -1,0 +1,140 @@
+/* Opens the loader that the options describe, which is all that `plan` has to do. */
+#include "client/cli/commands.h"
+#include "proto/bounds.h"
+#include "proto/text.h"
+
+#include <string.h>
+
+enum loader { ROWS, SAMPLES, PACKS, LOADERS };
+
+static const char *const loader_names[LOADERS] = {"rows", "samples", "packs"};
+
+/* The options that not every loader has, with a bit for each that does. */
+static const unsigned takers[OPTIONS] = {
+    [OPT_BATCH_SIZE] = 1 << ROWS | 1 << SAMPLES,
+    [OPT_GLOBAL_BATCH_SIZE] = 1 << ROWS | 1 << SAMPLES,
+    [OPT_PAD] = 1 << SAMPLES,
+    [OPT_PATCH] = 1 << SAMPLES | 1 << PACKS,
+    [OPT_PAD_MULTIPLE] = 1 << SAMPLES | 1 << PACKS,
+    [OPT_CONTEXT_PARALLEL] = 1 << SAMPLES | 1 << PACKS,
+    [OPT_MAX_TOKENS] = 1 << PACKS,
+    [OPT_BY] = 1 << PACKS,
+    [OPT_PACKS_PER_STEP] = 1 << PACKS,
+    [OPT_EFFECTIVE_BATCH_SIZE] = 1 << PACKS,
+    [OPT_MAX_SAMPLES] = 1 << PACKS,
+    [OPT_PADDED] = 1 << PACKS,
+    [OPT_SKIP_OVERSIZE] = 1 << PACKS,
+    [OPT_BALANCE] = 1 << PACKS,
+    [OPT_STACK] = 1 << PACKS,
+};
+
+/* Packs for a mock of Wan, samples for latents, and rows for all else. */
+static enum loader suggested_by(const latentd_dataset_info *info) {
+    json_t *fingerprint = info->fingerprint ? json_loads(info->fingerprint, 0, NULL) : NULL;
+    const char *mock = json_string_value(json_object_get(fingerprint, "mock"));
+    enum loader loader = mock && strcmp(mock, "wan") == 0 ? PACKS : ROWS;
+    json_decref(fingerprint);
+    for (size_t i = 0; loader == ROWS && i < info->field_count; i++)
+        loader = info->fields[i].rank > 2 ? SAMPLES : ROWS;
+    return loader;
+}
+
+static int choose_loader(const struct invocation *call, const latentd_dataset_info *info,
+                         enum loader *loader, struct error *err) {
+    const char *asked = call->values[OPT_LOADER].text;
+    unsigned possible = 0;
+    for (unsigned i = 0; i < LOADERS; i++)
+        possible |= (unsigned)(!asked || strcmp(asked, loader_names[i]) == 0) << i;
+    if (!possible)
+        return FAIL(err, CODE_INVALID, "--loader takes rows, samples or packs, not %s",
+                    quote(asked).text);
+    for (unsigned i = 0; i < OPTIONS; i++) {
+        if (!call->values[i].given || !takers[i])
+            continue;
+        if (!(possible & takers[i]))
+            return FAIL(err, CODE_INVALID,
+                        "--%s is not for a loader of %s, which the other options ask for",
+                        option_name(i), loader_names[__builtin_ctz(possible)]);
+        possible &= takers[i];
+    }
+    *loader = suggested_by(info);
+    if (!(possible >> *loader & 1))
+        *loader = possible >> SAMPLES & 1 ? SAMPLES : (enum loader)__builtin_ctz(possible);
+    return CODE_OK;
+}
+
+struct names {
+    const char *items[MAX_FIELDS + 1]; /* One too many, for the daemon to refuse. */
+    size_t count;
+};
+
+static void split_names(char *text, struct names *names) {
+    for (names->count = 0; text && names->count < COUNT_OF(names->items);)
+        names->items[names->count++] = strsep(&text, ",");
+}
+
+#define COMMON_OPTIONS(type)                                                                  \
+    .struct_size = sizeof(type), .dtype = (latentd_dtype)values[OPT_DTYPE].number,            \
+    .data_size = (uint32_t)values[OPT_RANKS].number, .seed = values[OPT_SEED].number,         \
+    .window = values[OPT_WINDOW].number, .fields = fields.items, .field_count = fields.count, \
+    .in_order = values[OPT_NO_SHUFFLE].given, .keep_last = values[OPT_KEEP_LAST].given
+
+static int open_kind(latentd_dataset *dataset, struct invocation *call, enum loader loader,
+                     latentd_stream **stream, latentd_error *error) {
+    const struct value *values = call->values;
+    struct names fields, exceptions;
+    split_names(values[OPT_FIELDS].text, &fields);
+    split_names(values[loader == PACKS ? OPT_STACK : OPT_PAD].text, &exceptions);
+    if (!values[OPT_GLOBAL_BATCH_SIZE].given)
+        invocation_default(call, OPT_BATCH_SIZE, loader == ROWS ? 4096 : 1);
+    uint64_t each = values[OPT_BATCH_SIZE].number, all = values[OPT_GLOBAL_BATCH_SIZE].number;
+    latentd_shaping shaping = {.struct_size = sizeof shaping,
+                               .context_size = (uint32_t)values[OPT_CONTEXT_PARALLEL].number,
+                               .pad_multiple = (uint32_t)values[OPT_PAD_MULTIPLE].number};
+    invocation_patch(call, shaping.patch);
+    if (loader == ROWS) {
+        latentd_rows_options options = {COMMON_OPTIONS(options), .batch_size = each,
+                                        .global_batch_size = all};
+        return latentd_rows_open(dataset, &options, stream, error);
+    }
+    if (loader == SAMPLES) {
+        latentd_samples_options options = {COMMON_OPTIONS(options),       .batch_size = each,
+                                           .global_batch_size = all,      .pad = exceptions.items,
+                                           .pad_count = exceptions.count, .shaping = &shaping};
+        return latentd_samples_open(dataset, &options, stream, error);
+    }
+    latentd_packs_options options = {COMMON_OPTIONS(options),
+                                     .max_tokens = values[OPT_MAX_TOKENS].number,
+                                     .packs_per_step = values[OPT_PACKS_PER_STEP].number,
+                                     .padded = values[OPT_PADDED].given,
+                                     .skip_oversize = values[OPT_SKIP_OVERSIZE].given,
+                                     .by = values[OPT_BY].text,
+                                     .effective_batch_size =
+                                         values[OPT_EFFECTIVE_BATCH_SIZE].number,
+                                     .max_samples = values[OPT_MAX_SAMPLES].number,
+                                     .attention_parity = values[OPT_BALANCE].number,
+                                     .stack = exceptions.items,
+                                     .stack_count = exceptions.count,
+                                     .shaping = &shaping};
+    return latentd_packs_open(dataset, &options, stream, error);
+}
+
+int open_loader(latentd_client *client, struct invocation *call, latentd_stream **stream,
+                struct error *err) {
+    latentd_dataset *dataset;
+    enum loader loader = ROWS;
+    TRY(latentd_dataset_open(client, call->name, 0, &dataset, (latentd_error *)err));
+    int code = choose_loader(call, latentd_dataset_describe(dataset), &loader, err);
+    if (code == CODE_OK)
+        code = open_kind(dataset, call, loader, stream, (latentd_error *)err);
+    latentd_dataset_close(dataset);
+    return code;
+}
+
+int run_plan(latentd_client *client, struct invocation *call, char **json, struct error *err) {
+    latentd_stream *stream = NULL;
+    TRY(open_loader(client, call, &stream, err));
+    int code = latentd_stream_plan_json(stream, json, (latentd_error *)err);
+    latentd_stream_close(stream);
+    return code;
+}

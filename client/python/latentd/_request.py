@@ -1,0 +1,117 @@
+"""The options that every kind of stream has, checked and ready for the library."""
+
+from __future__ import annotations
+
+import ctypes as c
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from latentd import _arguments, _dtypes, _library
+from latentd._errors import InvalidError
+from latentd._handle import Handle
+from latentd._library import lib
+
+if TYPE_CHECKING:
+    from latentd._dataset import Dataset
+    from latentd._mesh import Mesh
+
+Given = Mapping[str, Any]
+"""A loader's arguments by name, as the user passed them."""
+
+
+def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
+    """0 for None."""
+    return 0 if given.get(name) is None else _arguments.integer(name, given[name], 1, high)
+
+
+def names(label: str, value: Any) -> list[str]:
+    listed = [] if value is None else _arguments.one_or_several(label, value)
+    return [_arguments.text("a field's name", name).decode() for name in listed]
+
+
+def name_array(fields: list[str]) -> Any:
+    return _arguments.array(c.c_char_p, [name.encode() for name in fields])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    KIND: ClassVar[str]
+    SIZE: ClassVar[str] = "global_batch_size"
+    """What a saved state calls the size of a step."""
+    SHAPES: ClassVar[str] = "shapes"
+    """What it calls the hash of its filter or shapes."""
+    SETTINGS: ClassVar[tuple[str, ...]] = ("seed", "shuffle", "drop_last", "window")
+
+    batch_size: int
+    """This or the next is 0."""
+    global_batch_size: int
+    fields: list[str]
+    """Empty for all."""
+    keys: list[Any] | None
+    seed: int
+    shuffle: bool
+    window: int
+    drop_last: bool
+    dtype: int
+    data_rank: int = 0
+    data_size: int = 1
+    context: tuple[int, int] = (0, 1)
+    max_steps: int = 0
+
+    @classmethod
+    def checked(cls, given: Given) -> Self:
+        return cls(**cls._checked(given))
+
+    @classmethod
+    def _checked(cls, given: Given) -> dict[str, Any]:
+        fields = names("fields", given["fields"])
+        if given["fields"] is not None and not fields:
+            raise InvalidError("`fields` is empty; name at least one, or pass None for all")
+        return {
+            "batch_size": optional_count(given, "batch_size"),
+            "global_batch_size": optional_count(given, cls.SIZE),
+            "fields": fields,
+            "keys": None if given["keys"] is None else _arguments.listed("keys", given["keys"]),
+            "seed": _arguments.seed(given["seed"]),
+            "shuffle": bool(given["shuffle"]),
+            "window": _arguments.integer("window, in bytes,", given["window"], 1),
+            "drop_last": bool(given["drop_last"]),
+            "dtype": 0 if given["dtype"] is None else _dtypes.code_of(given["dtype"], "dtype"),
+        }
+
+    def placed(self, mesh: Mesh) -> Self:
+        rank, size = mesh.data
+        return dataclasses.replace(self, data_rank=rank, data_size=size, context=mesh.context)
+
+    def step_size(self) -> int:
+        """Over all data ranks, without asking the daemon."""
+        if bool(self.batch_size) == bool(self.global_batch_size):
+            raise InvalidError("give exactly one of batch_size and global_batch_size")
+        return self.global_batch_size or self.batch_size * self.data_size
+
+    def _options(self, dataset: Dataset) -> c.Structure:
+        """The library's struct, with the members of this kind alone."""
+        raise NotImplementedError
+
+    def open(self, dataset: Dataset) -> Handle:
+        options = self._options(dataset)
+        options.struct_size = c.sizeof(options)
+        for name in ("dtype", "data_rank", "data_size", "seed", "window", "max_steps"):
+            setattr(options, name, getattr(self, name))
+        options.fields, options.field_count = name_array(self.fields), len(self.fields)
+        options.keys = None if self.keys is None else c.pointer(_arguments.keys(self.keys))
+        options.in_order, options.keep_last = not self.shuffle, not self.drop_last
+        function = getattr(lib, f"latentd_{self.KIND}_open")
+        with dataset._handle.shared() as address:
+            stream = _library.call_for_address(function, address, c.byref(options))
+        return Handle(stream, lib.latentd_stream_close, "loader")
+
+    def served(self, dataset: Dataset) -> dict[str, int]:
+        """The dtype of each field in a batch."""
+        stored = {name: dataset.fields[name] for name in self.fields or dataset.fields}
+        return {
+            name: self.dtype if self.dtype and "float" in dtype else _dtypes.CODES[dtype]
+            for name, dtype in stored.items()
+        }

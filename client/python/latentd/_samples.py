@@ -1,0 +1,156 @@
+"""The options of streams of whole samples: in buckets, and in packs."""
+
+from __future__ import annotations
+
+import ctypes as c
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from latentd import _arguments, _structs
+from latentd._errors import InvalidError
+from latentd._request import Given, Request, name_array, names, optional_count
+
+if TYPE_CHECKING:
+    from latentd._dataset import Dataset
+
+
+def _pad_values(values: Any) -> dict[str, float]:
+    if not isinstance(values, Mapping):
+        raise InvalidError(
+            f'`pad_values` must be a dict such as {{"labels": -100}}, not a {type(values).__name__}'
+        )
+    for field, value in values.items():
+        exact = not isinstance(value, numbers.Integral) or abs(int(value)) <= 2**53
+        if not isinstance(value, numbers.Real) or not exact:
+            raise InvalidError(
+                f"the pad value of field {field!r} must be a float, or an integer within 2**53, "
+                f"not {value!r}"
+            )
+    return dict(zip(names("pad_values", list(values)), map(float, values.values()), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Shaped(Request):
+    patch: tuple[int, ...]
+    pad_multiple: int
+    pad_values: dict[str, float]
+
+    @classmethod
+    def _checked(cls, given: Given) -> dict[str, Any]:
+        return super()._checked(given) | {
+            "patch": _arguments.triple("patch", given["patch"]),
+            "pad_multiple": optional_count(given, "pad_multiple", 2**32 - 1),
+            "pad_values": {} if given["pad_values"] is None else _pad_values(given["pad_values"]),
+        }
+
+    def _shaping(self) -> Any:
+        values = [
+            _structs.PadValue(name.encode(), value) for name, value in self.pad_values.items()
+        ]
+        return c.pointer(
+            _structs.Shaping(
+                c.sizeof(_structs.Shaping),
+                self.patch,
+                *self.context,
+                self.pad_multiple,
+                _arguments.array(_structs.PadValue, values),
+                len(values),
+            )
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplesRequest(_Shaped):
+    KIND = "samples"
+
+    pad: list[str]
+
+    @classmethod
+    def _checked(cls, given: Given) -> dict[str, Any]:
+        return super()._checked(given) | {"pad": names("pad", given["pad"])}
+
+    def _options(self, dataset: Dataset) -> c.Structure:
+        return _structs.SamplesOptions(
+            batch_size=self.batch_size,
+            global_batch_size=self.global_batch_size,
+            pad=name_array(self.pad),
+            pad_count=len(self.pad),
+            shaping=self._shaping(),
+        )
+
+
+def _parity(balance: Any) -> int:
+    if isinstance(balance, str) and balance in ("tokens", "attention"):
+        return int(balance == "attention")
+    return _arguments.integer('balance, unless it is "tokens" or "attention",', balance, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PacksRequest(_Shaped):
+    """Its batch sizes count packs, and both may be 0."""
+
+    KIND = "packs"
+    SIZE = "packs_per_step"
+    SETTINGS = (
+        *Request.SETTINGS,
+        "max_tokens",
+        "effective_batch_size",
+        "max_samples",
+        "balance",
+        "padded",
+    )
+
+    max_tokens: int
+    effective_batch_size: int
+    max_samples: int
+    balance: int
+    padded: bool
+    skip_oversize: bool
+    by: bytes | None
+    mask: bytes | None
+    stack: list[str]
+
+    @classmethod
+    def _checked(cls, given: Given) -> dict[str, Any]:
+        if given["oversize"] not in ("error", "skip"):
+            raise InvalidError(f'oversize must be "error" or "skip", not {given["oversize"]!r}')
+        checked = super()._checked(given)
+        for name in ("max_tokens", "effective_batch_size", "max_samples"):
+            checked[name] = optional_count(given, name)
+        for name in ("by", "mask"):
+            value = given[name]
+            checked[name] = (
+                None if value is None else _arguments.text(f"`{name}`, a field's name,", value)
+            )
+        return checked | {
+            "balance": _parity(given["balance"]),
+            "padded": bool(given["padded"]),
+            "skip_oversize": given["oversize"] == "skip",
+            "stack": names("stack", given["stack"]),
+        }
+
+    def step_size(self) -> int:
+        if self.effective_batch_size:
+            raise InvalidError(
+                "each partition would derive another budget from effective_batch_size; with "
+                "partitioned=True, give max_tokens and packs_per_step instead"
+            )
+        return self.global_batch_size or self.data_size
+
+    def _options(self, dataset: Dataset) -> c.Structure:
+        return _structs.PacksOptions(
+            max_tokens=self.max_tokens,
+            packs_per_step=self.global_batch_size or self.batch_size * self.data_size,
+            padded=self.padded,
+            skip_oversize=self.skip_oversize,
+            by=self.by,
+            effective_batch_size=self.effective_batch_size,
+            max_samples=self.max_samples,
+            attention_parity=self.balance,
+            mask=self.mask,
+            stack=name_array(self.stack),
+            stack_count=len(self.stack),
+            shaping=self._shaping(),
+        )

@@ -1,0 +1,223 @@
+"""The structs of latentd.h, for ctypes."""
+
+import ctypes as c
+from typing import Any
+
+
+def _members(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Failure(c.Structure):
+    _fields_ = _members(status=c.c_int, message=c.c_char * 1020)
+
+
+class Options(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        timeout_ms=c.c_uint32,
+        socket=c.c_char_p,
+        store=c.c_char_p,
+        daemon=c.c_char_p,
+        interrupted=c.c_void_p,
+        context=c.c_void_p,
+    )
+
+
+class Tensor(c.Structure):
+    _fields_ = _members(
+        name=c.c_char_p,
+        dtype=c.c_uint32,
+        rank=c.c_uint32,
+        shape=c.POINTER(c.c_uint64),
+        data=c.c_void_p,
+    )
+
+
+class Key(c.Structure):
+    _fields_ = _members(string=c.c_char_p, integer=c.c_int64)
+
+
+class Keys(c.Structure):
+    _fields_ = _members(
+        count=c.c_size_t, strings=c.POINTER(c.c_char_p), integers=c.POINTER(c.c_int64)
+    )
+
+
+class Column(c.Structure):
+    _fields_ = _members(
+        name=c.c_char_p,
+        dtype=c.c_uint32,
+        rank=c.c_uint32,
+        shapes=c.POINTER(c.c_uint64),
+        data=c.POINTER(c.c_uint64),
+    )
+
+
+class Samples(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        replace=c.c_bool,
+        count=c.c_size_t,
+        keys=c.POINTER(Keys),
+        columns=c.POINTER(Column),
+        column_count=c.c_size_t,
+        metas=c.POINTER(c.c_char_p),
+        masks=c.POINTER(c.c_uint64),
+        mask_lengths=c.POINTER(c.c_uint64),
+    )
+
+
+class DatasetInfo(c.Structure):
+    _fields_ = _members(
+        name=c.c_char_p,
+        version=c.c_uint64,
+        digest=c.c_char_p,
+        fingerprint=c.c_char_p,
+        samples=c.c_uint64,
+        rows=c.c_uint64,
+        string_keys=c.c_bool,
+        field_count=c.c_size_t,
+        fields=c.POINTER(Tensor),
+        is_view=c.c_bool,
+    )
+
+
+class Sample(c.Structure):
+    _fields_ = _members(field_count=c.c_size_t, fields=c.POINTER(Tensor), meta=c.c_char_p)
+
+
+class Ignore(c.Structure):
+    _fields_ = _members(field=c.c_char_p, values=c.POINTER(c.c_int64), count=c.c_size_t)
+
+
+_START = _members(struct_size=c.c_uint32, dtype=c.c_uint32)
+_SIZES = _members(batch_size=c.c_uint64, global_batch_size=c.c_uint64)
+_COMMON = _members(
+    data_rank=c.c_uint32,
+    data_size=c.c_uint32,
+    seed=c.c_uint64,
+    window=c.c_uint64,
+    max_steps=c.c_uint64,
+    fields=c.POINTER(c.c_char_p),
+    field_count=c.c_size_t,
+    keys=c.POINTER(Keys),
+)
+_ORDER = _members(in_order=c.c_bool, keep_last=c.c_bool)
+
+
+class RowsOptions(c.Structure):
+    _fields_ = (
+        _START
+        + _SIZES
+        + _COMMON
+        + _members(ignore=c.POINTER(Ignore), ignore_count=c.c_size_t)
+        + _ORDER
+    )
+
+
+class PadValue(c.Structure):
+    _fields_ = _members(field=c.c_char_p, value=c.c_double)
+
+
+class Shaping(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        patch=c.c_uint32 * 3,
+        context_rank=c.c_uint32,
+        context_size=c.c_uint32,
+        pad_multiple=c.c_uint32,
+        pad_values=c.POINTER(PadValue),
+        pad_value_count=c.c_size_t,
+    )
+
+
+class SamplesOptions(c.Structure):
+    _fields_ = [
+        *_START,
+        *_SIZES,
+        *_COMMON,
+        *_ORDER,
+        *_members(pad=c.POINTER(c.c_char_p), pad_count=c.c_size_t, shaping=c.POINTER(Shaping)),
+    ]
+
+
+class PacksOptions(c.Structure):
+    _fields_ = [
+        *_START,
+        *_members(max_tokens=c.c_uint64, packs_per_step=c.c_uint64),
+        *_COMMON,
+        *_ORDER,
+        *_members(
+            padded=c.c_bool,
+            skip_oversize=c.c_bool,
+            by=c.c_char_p,
+            effective_batch_size=c.c_uint64,
+            max_samples=c.c_uint64,
+            attention_parity=c.c_uint64,
+            mask=c.c_char_p,
+            stack=c.POINTER(c.c_char_p),
+            stack_count=c.c_size_t,
+            shaping=c.POINTER(Shaping),
+        ),
+    ]
+
+
+class StreamInfo(c.Structure):
+    _fields_ = _members(
+        version=c.c_uint64,
+        epoch=c.c_uint64,
+        step=c.c_uint64,
+        steps=c.c_uint64,
+        global_batch_size=c.c_uint64,
+        eligible=c.c_uint64,
+        dropped=c.c_uint64,
+        batches=c.c_uint64,
+        bytes=c.c_uint64,
+        copies=c.c_uint64,
+        waited_ns=c.c_uint64,
+        reconnections=c.c_uint64,
+        batches_per_step=c.c_uint64,
+        max_tokens=c.c_uint64,
+        skipped=c.c_uint64,
+        digest=c.c_char_p,
+    )
+
+
+class FillOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        patience_ms=c.c_uint32,
+        keys=c.POINTER(Keys),
+        stamps=c.POINTER(c.c_char_p),
+    )
+
+
+class FillInfo(c.Structure):
+    _fields_ = _members(keys=c.c_uint64, done=c.c_uint64, missing=c.c_void_p)
+
+
+class MockOptions(c.Structure):
+    _fields_ = _START + _members(
+        samples=c.c_uint64,
+        seed=c.c_uint64,
+        width=c.c_uint64,
+        tokens=c.c_uint64,
+        wan=c.c_bool,
+        patch=c.c_uint32 * 3,
+        latent=c.c_uint64 * 3,
+        packed=c.c_uint64,
+        text_tokens=c.c_uint64,
+    )
+
+
+class WanModel(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        hidden=c.c_uint32,
+        ffn=c.c_uint32,
+        layers=c.c_uint32,
+        token_width=c.c_uint32,
+        text_width=c.c_uint32,
+        name=c.c_char_p,
+    )

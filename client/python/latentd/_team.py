@@ -1,0 +1,91 @@
+"""The ranks of a fill, which talk through torch.distributed's key-value store.
+
+Nothing here is a collective. A rank that fails leaves word, which every wait looks for, and a wait
+ends when no rank has made progress for the timeout.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from latentd import _errors, _meeting, _mesh
+
+_LONGEST_PAUSE = 0.05
+
+
+class Team:
+    def __init__(self, ranks: list[int], timeout: float) -> None:
+        distributed = _mesh.process_group()
+        self.rank: int = 0 if distributed is None else distributed.get_rank()
+        self.ranks = ranks or [self.rank]
+        self.timeout = timeout
+        self.store: Any = None
+        if distributed is not None and len(ranks) > 1:
+            self.store, self.prefix = _meeting.corner(distributed, ranks)
+
+    def has(self, *names: str) -> bool:
+        return bool(self.store.check([self.prefix + name for name in names]))
+
+    def put(self, name: str, value: bytes = b"1") -> None:
+        self.store.set(self.prefix + name, value)
+
+    def put_first(self, name: str, value: str) -> str:
+        """Gives whatever was put first."""
+        return str(self.store.compare_set(self.prefix + name, "", value).decode())
+
+    def get(self, name: str) -> bytes:
+        return bytes(self.store.get(self.prefix + name))
+
+    def add(self, name: str, amount: int) -> int:
+        return int(self.store.add(self.prefix + name, amount))
+
+    def report(self, error: BaseException) -> None:
+        if self.store is not None:
+            word = _meeting.failure(error)
+            word["message"] = f"on rank {self.rank}: {word['message']}"
+            with suppress(RuntimeError):
+                self.put_first("failure", json.dumps(word | {"keys": getattr(error, "keys", [])}))
+
+    def check(self) -> None:
+        """Raises what another rank has reported. The store may have died with its rank, which need
+        not stop the ranks of one node."""
+        try:
+            word = (
+                json.loads(self.get("failure"))
+                if self.store is not None and self.has("failure")
+                else None
+            )
+        except RuntimeError:
+            self.store = word = None
+        if word is not None:
+            error = getattr(_errors, word["error"])(word["message"])
+            if isinstance(error, _errors.EncodeError):
+                error.keys = word["keys"]
+            raise error
+
+    def wait(self, owners: dict[str, int], each_time: Callable[[], None] = lambda: None) -> None:
+        """Waits for names that these ranks will put."""
+        pause, progress, since = 0.0005, -1, 0.0
+        while not self.has(*owners):
+            if self.has("failure"):
+                self.check()
+            each_time()
+            if (now := self.add("progress", 0)) != progress:
+                progress, since = now, time.monotonic()
+            elif time.monotonic() - since > self.timeout:
+                late = sorted({rank for name, rank in owners.items() if not self.has(name)})
+                raise _errors.TimedOutError(
+                    f"nothing came from {_meeting.name_ranks(late)} for {self.timeout:g} s. Run "
+                    "the fill again, which does only what is missing, or raise its `timeout`"
+                )
+            time.sleep(pause)
+            pause = min(pause * 1.25, _LONGEST_PAUSE)
+
+    def gather(self, stage: str, each_time: Callable[[], None] = lambda: None) -> None:
+        """Waits until every rank has come this far."""
+        self.put(f"{stage}/{self.rank}")
+        self.wait({f"{stage}/{rank}": rank for rank in self.ranks}, each_time)

@@ -1,0 +1,89 @@
+#include "daemon/store/views.h"
+
+#include "daemon/store/samples.h"
+#include "daemon/store/totals.h"
+#include "proto/frame.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct access {
+    struct {
+        char prefix[4];
+        struct hash digest;
+    } name;
+    Record__Version *view;
+};
+
+static struct access access_to(struct hash digest, Record__Version *view) {
+    return (struct access){{{'v', 'i', 'e', 'w'}, digest}, view};
+}
+
+static struct key key_of(const struct access *access) {
+    return (struct key){(const uint8_t *)&access->name, sizeof access->name};
+}
+
+static int get_in(struct txn *txn, void *context, struct error *err) {
+    struct access *access = context;
+    return txn_get(txn, TABLE_INFO, key_of(access), &record__version__descriptor, &access->view,
+                   err);
+}
+
+static int put_in(struct txn *txn, void *context, struct error *err) {
+    const struct access *access = context;
+    return txn_put(txn, TABLE_INFO, key_of(access), &access->view->base, err);
+}
+
+int views_find(struct dataset *dataset, struct hash digest, Record__Version **view,
+               struct error *err) {
+    struct access access = access_to(digest, NULL);
+    int code = index_read(dataset->index, get_in, &access, err);
+    *view = access.view;
+    return code;
+}
+
+static int count_sample(struct key key, const Record__Sample *record, void *totals,
+                        struct error *err) {
+    (void)key, (void)err;
+    totals_count(totals, record, 1);
+    return CODE_OK;
+}
+
+/* A view stands on the newest version that it was made from, where damage may have been mended. */
+static int keep(struct dataset *dataset, struct totals *totals, struct error *err) {
+    Record__Version *old;
+    TRY(views_find(dataset, totals->digest, &old, err));
+    bool current = old && old->number >= totals->version.number;
+    record_free(old);
+    struct access access = access_to(totals->digest, &totals->version);
+    return current ? CODE_OK : index_write(dataset->index, put_in, &access, err);
+}
+
+int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBinaryData picked,
+               struct hash *digest, struct error *err) {
+    if (dataset->mock)
+        return FAIL(err, CODE_INVALID, "a mock has no views; give its loader `keys` instead");
+    if (picked.len != from->samples / 8 + 1)
+        return FAIL(err, CODE_PROTOCOL, "the selection does not have a bit for each sample");
+    /* Bits count the version's samples, so those of a view of a view are spread out. */
+    size_t size = from->picked.len ? from->picked.len : picked.len;
+    uint8_t *bits = calloc(size, 1);
+    if (!bits)
+        return FAIL_MEMORY(err);
+    for (uint64_t sample = 0, index = 0; sample < 8 * size; sample++)
+        if (!from->picked.len || picked_has(from->picked, sample))
+            bits[sample / 8] |= (uint8_t)(picked_has(picked, index++) << (sample % 8));
+
+    Record__Version empty = RECORD__VERSION__INIT;
+    empty.number = from->number;
+    empty.committed_at = from->committed_at;
+    empty.picked = wire_bytes(bits, size);
+    struct totals totals;
+    totals_init(&totals, dataset_schema(dataset), &empty);
+    int code = samples_each(dataset, &empty, count_sample, &totals, err);
+    if (code == CODE_OK)
+        code = keep(dataset, &totals, err);
+    *digest = totals.digest;
+    free(bits);
+    return code;
+}

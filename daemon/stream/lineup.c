@@ -1,0 +1,191 @@
+#include "daemon/stream/lineup.h"
+
+#include "daemon/stream/shared.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+/* At most: a number for each sample, two schedules, and the scratch of making one. */
+#define SCHEDULE_BYTES_PER_SAMPLE 8
+#define SCHEDULES_PAID_FOR 2
+#define BYTES_PER_SAMPLE (4 + SCHEDULES_PAID_FOR * SCHEDULE_BYTES_PER_SAMPLE + 8)
+
+struct epoch_plan {
+    struct schedule schedule; /* First, so that a schedule is its plan. */
+    struct epoch_plan *next;
+    uint64_t epoch;
+    unsigned references;
+    struct receipt receipt;
+};
+
+struct lineup {
+    struct lineup *next; /* The registry's lock guards these three. */
+    unsigned references;
+    struct hash recipe;
+
+    pthread_mutex_t lock; /* Held while planning, so that it is done once. */
+    bool settled;
+    struct lineup_settings settings;
+    uint32_t *numbers, *sizes;
+    struct epoch_plan *epochs;
+    struct receipt receipt;
+};
+
+static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct lineup *registry;
+
+int lineup_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
+                  struct error *err) {
+    return shared_charge(budget, samples * BYTES_PER_SAMPLE, "the plan of an epoch's samples",
+                         receipt, err);
+}
+
+static bool settle(struct lineup *lineup) {
+    struct lineup_settings *settings = &lineup->settings;
+    struct bucketing *bucketing = &settings->bucketing;
+    if (settings->packs) {
+        struct packing packing = settings->packing;
+        packing.lengths = lineup->numbers;
+        if ((settings->samples_per_step &&
+             !packing_derive(&packing, settings->samples_per_step, settings->ranks)) ||
+            !packing_settle(&packing))
+            return false;
+        settings->packing = packing;
+        return true;
+    }
+    bucketing->bucket_of = lineup->numbers;
+    bucketing->sizes = lineup->sizes = calloc(bucketing->buckets, sizeof(uint32_t));
+    for (uint32_t i = 0; lineup->sizes && i < bucketing->sequence.count; i++)
+        lineup->sizes[lineup->numbers[i]]++;
+    return lineup->sizes != NULL;
+}
+
+int lineup_acquire(const struct lineup_settings *settings, uint32_t *numbers,
+                   struct receipt receipt, struct lineup **out, struct error *err) {
+    struct hash recipe = hash_bytes(settings, sizeof *settings);
+    pthread_mutex_lock(&registry_lock);
+    struct lineup *lineup = registry;
+    while (lineup && !hash_equal(lineup->recipe, recipe))
+        lineup = lineup->next;
+    if (!lineup && (lineup = calloc(1, sizeof *lineup))) {
+        *lineup = (struct lineup){.next = registry,
+                                  .recipe = recipe,
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .settings = *settings,
+                                  .numbers = numbers,
+                                  .receipt = receipt};
+        registry = lineup;
+    } else {
+        free(numbers);
+        budget_refund(&receipt);
+    }
+    if (lineup)
+        lineup->references++;
+    pthread_mutex_unlock(&registry_lock);
+    if (!lineup)
+        return FAIL_MEMORY(err);
+
+    pthread_mutex_lock(&lineup->lock);
+    bool settled = lineup->settled = lineup->settled || settle(lineup);
+    pthread_mutex_unlock(&lineup->lock);
+    if (!settled) {
+        lineup_release(lineup);
+        return FAIL_MEMORY(err);
+    }
+    *out = lineup;
+    return CODE_OK;
+}
+
+void lineup_release(struct lineup *lineup) {
+    if (!lineup)
+        return;
+    pthread_mutex_lock(&registry_lock);
+    struct lineup **link = &registry;
+    while (*link != lineup)
+        link = &(*link)->next;
+    bool last = --lineup->references == 0;
+    if (last)
+        *link = lineup->next;
+    pthread_mutex_unlock(&registry_lock);
+    if (!last)
+        return;
+    pthread_mutex_destroy(&lineup->lock);
+    budget_refund(&lineup->receipt);
+    free(lineup->numbers);
+    free(lineup->sizes);
+    free(lineup);
+}
+
+const struct bucketing *lineup_bucketing(const struct lineup *lineup) {
+    return lineup->settings.packs ? NULL : &lineup->settings.bucketing;
+}
+
+const struct packing *lineup_packing(const struct lineup *lineup) {
+    return lineup->settings.packs ? &lineup->settings.packing : NULL;
+}
+
+static void free_plan(struct epoch_plan *plan) {
+    schedule_destroy(&plan->schedule);
+    budget_refund(&plan->receipt);
+    free(plan);
+}
+
+static int enter_locked(struct lineup *lineup, uint64_t epoch, struct epoch_plan **out,
+                        struct error *err) {
+    const struct lineup_settings *settings = &lineup->settings;
+    unsigned others = 0;
+    for (*out = lineup->epochs; *out; *out = (*out)->next, others++)
+        if ((*out)->epoch == epoch)
+            return CODE_OK;
+    struct epoch_plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
+        return FAIL_MEMORY(err);
+    int code = CODE_OK;
+    if (others >= SCHEDULES_PAID_FOR)
+        code = shared_charge(lineup->receipt.budget,
+                             lineup->receipt.bytes / BYTES_PER_SAMPLE * SCHEDULE_BYTES_PER_SAMPLE,
+                             "the plan of another epoch", &plan->receipt, err);
+    if (code == CODE_OK &&
+        !(settings->packs ? packing_schedule(&settings->packing, epoch, &plan->schedule)
+                          : bucketing_schedule(&settings->bucketing, epoch, &plan->schedule)))
+        code = FAIL_MEMORY(err);
+    if (code != CODE_OK) {
+        free_plan(plan);
+        return code;
+    }
+    plan->epoch = epoch;
+    plan->next = lineup->epochs;
+    *out = lineup->epochs = plan;
+    return CODE_OK;
+}
+
+int lineup_enter(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
+                 struct error *err) {
+    if (*schedule && ((const struct epoch_plan *)*schedule)->epoch == epoch)
+        return CODE_OK;
+    lineup_leave(lineup, schedule);
+    struct epoch_plan *plan;
+    pthread_mutex_lock(&lineup->lock);
+    int code = enter_locked(lineup, epoch, &plan, err);
+    if (code == CODE_OK) {
+        plan->references++;
+        *schedule = &plan->schedule;
+    }
+    pthread_mutex_unlock(&lineup->lock);
+    return code;
+}
+
+void lineup_leave(struct lineup *lineup, const struct schedule **schedule) {
+    if (!*schedule)
+        return;
+    pthread_mutex_lock(&lineup->lock);
+    struct epoch_plan **link = &lineup->epochs, *plan = (struct epoch_plan *)*schedule;
+    while (*link != plan)
+        link = &(*link)->next;
+    if (--plan->references == 0) {
+        *link = plan->next;
+        free_plan(plan);
+    }
+    pthread_mutex_unlock(&lineup->lock);
+    *schedule = NULL;
+}

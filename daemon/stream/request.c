@@ -1,0 +1,67 @@
+#include "daemon/stream/request.h"
+
+#include "proto/dtype.h"
+
+#include <inttypes.h>
+
+int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
+                  const Record__Version *version, uint64_t window_bytes, struct error *err) {
+    if (request->data_rank >= request->data_size)
+        return FAIL(err, CODE_INVALID, "data rank %u is not among %u ranks", request->data_rank,
+                    request->data_size);
+    if (window_bytes == 0)
+        return FAIL(err, CODE_INVALID, "the window must be at least 1 byte");
+    if (request->max_steps && !request->drop_last)
+        return FAIL(err, CODE_INVALID, "a limit on steps leaves data out, so it needs drop_last");
+    if (request->dtype != DTYPE_NONE && !convert_can_make(request->dtype))
+        return FAIL(err, CODE_INVALID,
+                    "floating-point fields can be cast to float16, bfloat16, float32 or float64, "
+                    "not to %s",
+                    dtype_name(request->dtype));
+    if (version->samples == 0)
+        return FAIL(err, CODE_INVALID, "%sversion %" PRIu64 " of dataset %s has no samples",
+                    version->picked.len ? "this view of " : "", version->number,
+                    quote(dataset->name).text);
+    return CODE_OK;
+}
+
+int request_check_batch(const Wire__OpenStream *request, const char *what, uint64_t batch,
+                        uint64_t most, struct error *err) {
+    uint64_t size = request->data_size;
+    if (batch == 0 || batch > most)
+        return FAIL(err, CODE_INVALID, "%s must be 1 to %" PRIu64 ", not %" PRIu64, what, most,
+                    batch);
+    if (batch < size)
+        return FAIL(err, CODE_INVALID,
+                    "%s of %" PRIu64 " cannot be divided among %" PRIu64
+                    " data ranks; the nearest size that works is %" PRIu64,
+                    what, batch, size, size);
+    if (batch % size)
+        return FAIL(err, CODE_INVALID,
+                    "%s of %" PRIu64 " cannot be divided among %" PRIu64
+                    " data ranks; the nearest sizes that work are %" PRIu64 " and %" PRIu64,
+                    what, batch, size, batch / size * size, round_up(batch, size));
+    return CODE_OK;
+}
+
+int request_pick_fields(const Wire__OpenStream *request, const struct schema *schema,
+                        size_t *fields, size_t *count, struct error *err) {
+    bool picked[MAX_FIELDS] = {false};
+    for (*count = 0; *count < (request->n_fields ? request->n_fields : schema->field_count);) {
+        size_t field = *count;
+        if (request->n_fields)
+            TRY(schema_find(schema, request->fields[field].data, request->fields[field].len, &field,
+                            err));
+        if (picked[field])
+            return FAIL(err, CODE_INVALID, "`fields` names %s twice",
+                        quote(schema->fields[field].name).text);
+        picked[field] = true;
+        fields[(*count)++] = field;
+    }
+    return CODE_OK;
+}
+
+struct cast request_cast(const Wire__OpenStream *request, const struct field *field) {
+    bool casts = request->dtype && dtype_is_float(field->dtype);
+    return (struct cast){field->dtype, casts ? request->dtype : field->dtype};
+}

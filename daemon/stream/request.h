@@ -1,0 +1,18 @@
+/* The checks that every kind of stream makes of its request. */
+#pragma once
+
+#include "daemon/store/dataset.h"
+#include "proto/convert.h"
+#include "proto/wire.pb-c.h"
+
+int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
+                  const Record__Version *version, uint64_t window_bytes, struct error *err);
+
+/* `what` completes "... of 8 cannot be divided among 3 data ranks". */
+int request_check_batch(const Wire__OpenStream *request, const char *what, uint64_t batch,
+                        uint64_t most, struct error *err);
+
+/* Gives the fields to serve, in order. `fields` needs room for all of the schema's. */
+int request_pick_fields(const Wire__OpenStream *request, const struct schema *schema,
+                        size_t *fields, size_t *count, struct error *err);
+struct cast request_cast(const Wire__OpenStream *request, const struct field *field);

@@ -1,0 +1,119 @@
+/* Streams of whole samples, in buckets or in packs. samples_open.c checks a request, and has it
+ * planned by samples_buckets.c or samples_packs.c; samples_slot.c lays out a slot; samples_fill.c
+ * copies the fields into it, and samples_labels.c writes all that describes them. */
+#pragma once
+
+#include "daemon/store/metas.h"
+#include "daemon/stream/form.h"
+#include "daemon/stream/lineup.h"
+#include "daemon/stream/source.h"
+
+#define LAYOUTS (WIRE__STREAM__ROLE__GRID_SIZES - WIRE__STREAM__ROLE__LENGTHS + 1)
+#define LAYOUT(name) (WIRE__STREAM__ROLE__##name - WIRE__STREAM__ROLE__LENGTHS)
+#define SKIPPED_LISTED 1000
+
+/* Where a tensor and its shape lie in a slot, and the elements that it has room for. */
+struct spot {
+    uint64_t offset, shape_offset, room;
+};
+
+struct served {
+    struct form form;
+    struct spot spot;
+    /* Sequences that always have equal lengths share the first one's layouts. */
+    bool writes_layouts;
+    struct spot layouts[LAYOUTS];
+};
+
+struct step_totals {
+    uint64_t step; /* Plus 1; 0 for none. */
+    int64_t tokens;
+    double mask_sum;
+};
+
+struct samples {
+    struct source source;
+    struct dataset *dataset;
+    struct manifest *manifest;
+    struct metas metas;
+    struct shaping shaping;
+    uint32_t data_rank, data_size;
+    struct served *fields;
+    size_t field_count;
+
+    /* The plan numbers the eligible samples from 0. `ids` is NULL if all samples are eligible. */
+    uint32_t *ids, count;
+    struct receipt ids_receipt;
+    struct hash keys_hash, shapes_hash;
+    struct lineup *lineup;
+    const struct schedule *schedule; /* Of the epoch that was entered last. */
+    uint32_t most;                   /* Samples in a batch. */
+    uint32_t per_rank;               /* Packs in a step; 1 for buckets. */
+    struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum;
+
+    uint32_t *examples; /* For buckets: each one's first sample. */
+
+    struct form by;        /* For packs, to the end. */
+    struct buffer skipped; /* The first few, as uint64_t. */
+    struct table mask_sums;
+    struct step_totals totals; /* Only part 0 uses it. */
+};
+
+/* The dataset must outlive the stream. Free it through its source. */
+int samples_open(struct dataset *dataset, const Record__Version *version,
+                 const Wire__OpenStream *request, struct budget *budget, unsigned threads,
+                 struct samples **out, struct error *err);
+
+static inline uint64_t samples_id(const struct samples *samples, uint32_t eligible) {
+    return samples->ids ? samples->ids[eligible] : eligible;
+}
+
+/* ---- For this module's own files ------------------------------------------------------------- */
+
+/* Each fills a number for each eligible sample and the settings but for the sequence. The second
+ * may leave samples out. */
+int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
+                   struct lineup_settings *settings, struct error *err);
+int samples_measure(struct samples *samples, const Record__Version *version,
+                    const Wire__OpenStream *request, const struct form *forms, uint32_t *numbers,
+                    struct lineup_settings *settings, struct error *err);
+/* Each completes `source` from the lineup. */
+int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err);
+void samples_count_packs(struct samples *samples);
+
+int samples_lay_out(struct samples *samples, struct error *err);
+
+/* This rank's samples at one step: `count` of `group`, from `first` on and round again. */
+struct members {
+    const uint32_t *group;
+    uint32_t size, first, count;
+    uint32_t valid, global_valid;
+};
+
+struct members samples_members(const struct samples *samples, uint64_t step);
+
+static inline uint64_t member_id(const struct samples *samples, const struct members *members,
+                                 uint32_t index) {
+    uint64_t place = (uint64_t)members->first + index;
+    return samples_id(samples,
+                      members->group[place < members->size ? place : place % members->size]);
+}
+
+/* A sequence field of a batch. */
+struct sequences {
+    uint64_t common; /* The length that all are padded to, if they are not concatenated. */
+    uint64_t rows;   /* That this rank gets of them all. */
+};
+
+static inline uint64_t sequences_padded(const struct samples *samples, const struct form *form,
+                                        const struct sequences *sequences, uint64_t length) {
+    return form->joining == JOIN_PAD ? sequences->common
+                                     : round_up(length, samples->shaping.multiple);
+}
+
+struct sequences samples_sequences(const struct samples *samples, const struct form *form,
+                                   const struct members *members);
+void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
+                          uint8_t *slot);
+int samples_fill(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
+                 struct error *err);
