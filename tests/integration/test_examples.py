@@ -1,0 +1,31 @@
+"""The examples that encode and pack, with their real models."""
+
+import re
+import sys
+
+import numpy as np
+from support import ROOT, job_environment, run, torchrun
+
+
+def test_ranks_encode_each_clip_once_and_train_as_one_process_does(start_daemon):
+    script = [ROOT / "examples/train_video.py", "--clips=14", "--epochs=3"]
+    alone = run(sys.executable, *script, env=job_environment(start_daemon(name="alone"))).stdout
+    shared = torchrun(2, *script, env=job_environment(start_daemon(name="shared"))).stdout
+    for output in (alone, shared):
+        assert sorted(re.findall(r"encoded clip-(\d+)", output)) == [f"{i:04}" for i in range(14)]
+    assert re.search(r"digest \w+ in 3 buckets", alone)[0] in shared
+    losses = [np.array(re.findall(r"loss (\S+)", output), float) for output in (alone, shared)]
+    assert len(losses[0]) == 15
+    np.testing.assert_allclose(losses[1], losses[0], rtol=1e-5)
+    assert losses[0][-5:].mean() < 0.9 * losses[0][:5].mean()
+
+
+def test_the_packed_loss_of_distilgpt2_is_the_unpacked_one(daemon):
+    flags = ["--paragraphs=60", "--steps=2", "--effective-batch-size=8", "--max-tokens=192"]
+    output = run(
+        sys.executable, ROOT / "examples/pack_text.py", *flags, env=job_environment(daemon)
+    ).stdout
+    assert 1 < int(re.search(r"steps of (\d+) packs", output)[1]) <= 4
+    losses = np.array(re.findall(r"packed (\S+) unpacked (\S+)", output), float)
+    assert losses.shape == (2, 2)
+    np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-5)
