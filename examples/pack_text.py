@@ -97,9 +97,8 @@ def main() -> None:
         share.backward()
         loss, keys = loss + share.item(), keys + pack.sample_keys
         if pack.ends_step:
-            print(
-                f"step {pack.global_step} packed {loss:.6f} unpacked {unpacked_loss(model, dataset, keys):.6f}"
-            )
+            alone = unpacked_loss(model, dataset, keys)
+            print(f"step {pack.global_step} packed {loss:.6f} unpacked {alone:.6f}")
             optimizer.step()
             optimizer.zero_grad()
             loss, keys = 0.0, []

@@ -26,6 +26,11 @@ struct latentd_fill {
     uint64_t rounds, leases;
     uint64_t last_change; /* When a key was last stored or given to us. */
     bool unflushed;
+
+    /* The last grant, of which the caller has had the first `given`. */
+    struct buffer granted;
+    size_t given;
+    size_t next_size; /* Of the grant that the next write asks for; 0 for none. */
     struct buffer page_keys, page_stamps;
 };
 
@@ -52,28 +57,35 @@ static int ask(latentd_fill *fill, Wire__Lease *request, size_t count, Wire__Rep
     return FAIL(err, CODE_PROTOCOL, "the daemon's answer does not fit the keys");
 }
 
+static size_t granted_count(const latentd_fill *fill) {
+    return BUFFER_COUNT(fill->granted, size_t);
+}
+
 /* Moves on through the round until it ends or has granted `most` keys. With `most` 0, only looks.
  */
-static int advance(latentd_fill *fill, Wire__Lease request, size_t most, size_t *places,
-                   size_t *count, struct error *err) {
-    size_t page = most ? FIRST_PAGE + 2 * most : MAX_KEYS_PER_LEASE;
-    for (*count = 0; fill->cursor < fill->end && (!most || *count < most);
+static int advance(latentd_fill *fill, Wire__Lease request, size_t most, struct error *err) {
+    const uint32_t kept_before = request.keep;
+    fill->granted.size = fill->given = 0;
+    if (!buffer_reserve(&fill->granted, most * sizeof(size_t)))
+        return FAIL_MEMORY(err);
+    for (size_t page = most ? FIRST_PAGE + 2 * most : MAX_KEYS_PER_LEASE;
+         fill->cursor < fill->end && (!most || granted_count(fill) < most);
          page = min_u64(2 * page, MAX_KEYS_PER_LEASE)) {
         Wire__Reply *reply;
-        request.wanted = (uint32_t)(most - *count);
-        request.more = *count > 0;
+        request.wanted = (uint32_t)(most - granted_count(fill));
+        request.keep = kept_before + (uint32_t)granted_count(fill);
         TRY(ask(fill, &request, page, &reply, err));
         for (size_t i = 0; i < reply->leased->states.len; i++) {
             uint8_t state = reply->leased->states.data[i];
             size_t entry = fill->open[fill->cursor++];
             if (state != WIRE__LEASED__STATE__STORED)
                 fill->open[fill->kept++] = entry;
-            if (state == WIRE__LEASED__STATE__GRANTED && *count < most)
-                places[(*count)++] = fill->set.entries[entry].place;
+            if (state == WIRE__LEASED__STATE__GRANTED && granted_count(fill) < most)
+                buffer_append(&fill->granted, &fill->set.entries[entry].place, sizeof(size_t));
             if (state != WIRE__LEASED__STATE__TAKEN)
                 fill->last_change = clock_now();
         }
-        fill->leases = reply->leased->leases;
+        fill->leases = reply->leased->leases - min_u64(reply->leased->leases, kept_before);
         frame_free_message(reply);
     }
     return CODE_OK;
@@ -87,12 +99,11 @@ static void begin_round(latentd_fill *fill) {
 /* Leaves open the entries that a version lacks. */
 static int survey(latentd_fill *fill, uint64_t version, struct error *err) {
     Wire__Lease request = WIRE__LEASE__INIT;
-    size_t none;
     request.version = version;
     for (fill->kept = 0; fill->kept < fill->set.count; fill->kept++)
         fill->open[fill->kept] = fill->kept;
     begin_round(fill);
-    TRY(advance(fill, request, 0, NULL, &none, err));
+    TRY(advance(fill, request, 0, err));
     begin_round(fill);
     return CODE_OK;
 }
@@ -176,8 +187,12 @@ latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms
         Wire__Lease request = WIRE__LEASE__INIT;
         if (fill->rounds && (clock_now() - fill->last_change) / MILLISECOND >= fill->patience_ms)
             request.patience_ms = fill->patience_ms;
-        TRY(advance(fill, request, most, places, count, err));
+        if (fill->given == granted_count(fill))
+            TRY(advance(fill, request, most, err));
         count_done(fill);
+        for (*count = 0; *count < most && fill->given < granted_count(fill); ++*count)
+            places[*count] = ((size_t *)fill->granted.data)[fill->given++];
+        fill->next_size = *count && fill->given == granted_count(fill) ? most : 0;
         if (*count)
             return CODE_OK;
         begin_round(fill);
@@ -200,6 +215,16 @@ latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms
     }
 }
 
+/* A request that follows a put waits until the daemon has stored it. Asking for the next keys first
+ * lets the caller's encoder work meanwhile. */
+static int ask_ahead(latentd_fill *fill, struct error *err) {
+    Wire__Lease request = WIRE__LEASE__INIT;
+    size_t most = fill->next_size;
+    request.keep = (uint32_t)granted_count(fill);
+    fill->next_size = 0;
+    return most ? advance(fill, request, most, err) : CODE_OK;
+}
+
 latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *given,
                                   latentd_error *error) {
     struct error *err = internal(error);
@@ -219,6 +244,8 @@ latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *giv
     }
     samples.replace = true;
     fill->unflushed = true;
+    if (code == CODE_OK)
+        code = ask_ahead(fill, err);
     if (code == CODE_OK)
         code = writer_put(fill->writer, &samples, stamps, err);
     free(stamps);
@@ -279,6 +306,7 @@ void latentd_fill_close(latentd_fill *fill) {
     if (!fill)
         return;
     keyset_destroy(&fill->set);
+    buffer_free(&fill->granted);
     buffer_free(&fill->page_keys);
     buffer_free(&fill->page_stamps);
     free(fill->stamps);

@@ -12,17 +12,18 @@ struct draft {
     Wire__OpenStream request;
     Wire__OpenStream__Shaping shaping;
     uint32_t patch[3];
-    struct buffer keys;
-    void *arrays[4];
-    size_t array_count;
+    struct buffer keys, arrays;
     bool out_of_memory;
     bool sized_per_rank;
 };
 
 static void *new_array(struct draft *draft, size_t count, size_t size) {
-    void *array = draft->arrays[draft->array_count++] = calloc(count + 1, size);
-    draft->out_of_memory |= !array;
-    return array;
+    void *array = calloc(count + 1, size);
+    if (array && buffer_append(&draft->arrays, &array, sizeof array))
+        return array;
+    free(array);
+    draft->out_of_memory = true;
+    return NULL;
 }
 
 static ProtobufCBinaryData *name_list(struct draft *draft, const char *const *names, size_t count) {
@@ -110,8 +111,9 @@ static int finish(struct draft *draft, int code, latentd_dataset *dataset, const
     latentd_stream *stream = code == CODE_OK ? calloc(1, sizeof *stream) : NULL;
     if (code == CODE_OK)
         code = stream ? start(stream, draft, dataset, keys, err) : FAIL_MEMORY(err);
-    while (draft->array_count)
-        free(draft->arrays[--draft->array_count]);
+    for (size_t i = 0; i < BUFFER_COUNT(draft->arrays, void *); i++)
+        free(((void **)draft->arrays.data)[i]);
+    buffer_free(&draft->arrays);
     buffer_free(&draft->keys);
     if (code == CODE_OK)
         *out = stream;

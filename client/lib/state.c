@@ -87,7 +87,7 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         (json_int_t)info->steps, size_name(stream), (json_int_t)info->global_batch_size,
         "data_size", (json_int_t)stream->request->data_size, "eligible", (json_int_t)info->eligible,
         "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
-        (json_int_t)(plan->slots * plan->slot_bytes + RING_HEADER_BYTES));
+        (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES);
     if (plan->report.len)
         report =
             merged(report, json_loadb((const char *)plan->report.data, plan->report.len, 0, NULL));

@@ -18,6 +18,9 @@
 /* A writer flushes by itself when its half of the ring is full, or past any of these. */
 #define JOURNAL_BYTES (4 * MIB)
 #define JOURNAL_AGE (10 * SECOND)
+/* The samples of a fill are dear, and every rank waits for the last flush, so that is kept short.
+ */
+#define SHARED_JOURNAL_AGE (100 * MILLISECOND)
 #define PIECE_BYTES (4 * MIB)
 
 struct journal_entry {
@@ -269,7 +272,8 @@ static int deliver_once(void *context, struct error *err) {
     const struct journal *journal = &writer->journals[writer->half];
     if (journal->entries.size &&
         (bytes > writer->half_bytes - journal->used || journal->frames.size > JOURNAL_BYTES ||
-         clock_now() - journal->since > JOURNAL_AGE))
+         clock_now() - journal->since >
+             (delivery->parcel.put.shared ? SHARED_JOURNAL_AGE : JOURNAL_AGE)))
         TRY(turn_to_other_half(writer, err));
     return send_whole(delivery, err);
 }

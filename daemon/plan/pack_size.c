@@ -2,6 +2,8 @@
  * samples that one can hold. */
 #include "daemon/plan/packs.h"
 
+#include <assert.h>
+
 #define PADDING_ROUNDS 3
 
 __extension__ typedef unsigned __int128 wide;
@@ -13,6 +15,7 @@ struct demand {
 /* Before the cap, but never below the longest sample. Padding is measured by packing. */
 static bool budget_for(struct packing *packing, const struct demand *demand, uint64_t *budget) {
     wide packs_in_epoch = (wide)packing->sequence.count * packing->packs_per_step;
+    assert(packs_in_epoch > 0);
     *budget = (uint64_t)((wide)demand->tokens * demand->samples_per_step / packs_in_epoch);
     for (int round = 0;; round++) {
         uint64_t packs;

@@ -9,6 +9,7 @@
 #include "daemon/plan/permutation.h"
 #include "daemon/plan/pool.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #define LEAST_SPAN 4096
@@ -41,6 +42,7 @@ static uint64_t smaller(uint64_t a, uint64_t b) {
 }
 
 static uint64_t divide_up(uint64_t a, uint64_t b) {
+    assert(b > 0);
     return (a + b - 1) / b;
 }
 
@@ -86,6 +88,7 @@ static uint32_t next_to_concatenate(const struct packer *packer, uint64_t gap) {
 
 /* The longest that costs the pack none of its places, or else the one that costs it fewest. */
 static uint32_t next_to_pad(const struct packer *packer, const struct pack *pack) {
+    assert(pack->longest > 0);
     uint32_t budget = packer->packing->budget, places = budget / (uint32_t)pack->longest;
     if (pack->count == places)
         return POOL_NONE;

@@ -24,19 +24,25 @@ static void unlist(struct dataset *dataset, struct lease *lease) {
     lease->lapsed = true;
 }
 
-static void end_locked(struct dataset *dataset, struct buffer *held) {
+static void keep_newest(struct dataset *dataset, struct buffer *held, size_t keep) {
     struct lease **leases = held->data;
-    for (size_t i = 0; i < BUFFER_COUNT(*held, struct lease *); i++) {
+    size_t count = BUFFER_COUNT(*held, struct lease *), ended = count - min_u64(keep, count);
+    for (size_t i = 0; i < count; i++) {
+        if (i >= ended) {
+            leases[i - ended] = leases[i];
+            continue;
+        }
         unlist(dataset, leases[i]);
         free(leases[i]);
     }
-    buffer_free(held);
+    held->size -= ended * sizeof(struct lease *);
 }
 
 void leases_end(struct dataset *dataset, struct buffer *held) {
     pthread_mutex_lock(&dataset->write_lock);
-    end_locked(dataset, held);
+    keep_newest(dataset, held, 0);
     pthread_mutex_unlock(&dataset->write_lock);
+    buffer_free(held);
 }
 
 struct renewal {
@@ -111,13 +117,12 @@ static int renew_in(struct txn *txn, void *context, struct error *err) {
 int leases_renew(struct dataset *dataset, struct buffer *held, const Wire__Lease *request,
                  struct buffer *states, uint64_t *leases, struct error *err) {
     struct renewal renewal = {dataset, held, states, request, 0};
-    if (request->more && BUFFER_COUNT(*held, struct lease *) >= MAX_SAMPLES_PER_PUT)
+    if (request->keep > 2 * MAX_SAMPLES_PER_PUT)
         return FAIL(err, CODE_INVALID, "a writer takes at most %d keys at a time",
                     MAX_SAMPLES_PER_PUT);
     /* A flush drops its claims under this lock, and only once the index has their samples. */
     pthread_mutex_lock(&dataset->write_lock);
-    if (!request->more)
-        end_locked(dataset, held);
+    keep_newest(dataset, held, request->keep);
     int code = request->keys.len
                    ? schema_check_key_kind(dataset_schema(dataset), request->key_kind, err)
                    : CODE_OK;

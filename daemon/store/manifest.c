@@ -167,10 +167,14 @@ static int make_current(struct dataset *dataset, const Record__Version *version,
     manifest->is_view = version->picked.len > 0;
     manifest->schema = schema;
     int code = load(manifest, dataset, version, err);
-    if (code == CODE_OK)
-        dataset->manifest = manifest;
-    manifest_release(code == CODE_OK ? last : manifest);
-    return code;
+    if (code != CODE_OK) {
+        table_close(&manifest->table);
+        free(manifest);
+        return code;
+    }
+    dataset->manifest = manifest;
+    manifest_release(last);
+    return CODE_OK;
 }
 
 int manifest_acquire(struct dataset *dataset, const Record__Version *version, struct manifest **out,

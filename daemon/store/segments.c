@@ -115,13 +115,27 @@ static bool is_checked(struct segment *segment, uint64_t page) {
     return segment->checked[page / 64] & page_bit(page);
 }
 
+/* `end` or more if there is none. */
+static uint64_t next_unchecked(struct segment *segment, uint64_t page, uint64_t end) {
+    for (; page < end; page = (page | 63) + 1) {
+        uint64_t unchecked = ~segment->checked[page / 64] >> (page % 64);
+        if (unchecked)
+            return page + (uint64_t)__builtin_ctzll(unchecked);
+    }
+    return page;
+}
+
 /* Clears the marks of pages that have left memory. This comes before anything reads them in, so a
  * thread that finds them resident again also finds them unchecked. Returns true if any had left. */
 static bool forget_evicted(struct segment *segment, uint64_t start, uint64_t end,
                            size_t system_page) {
     unsigned char resident[CHUNK_BYTES / CHUNK_PAGE + 2];
     bool known = mincore((void *)(segment->base + start), end - start, resident) == 0, any = false;
-    for (uint64_t i = 0, at = start; at < end; i++, at += system_page) {
+    unsigned char all = known;
+    for (uint64_t i = 0, count = (end - start + system_page - 1) / system_page; known && i < count;
+         i++)
+        all &= resident[i];
+    for (uint64_t i = 0, at = start; !all && at < end; i++, at += system_page) {
         if (known && (resident[i] & 1))
             continue;
         any = true;
@@ -175,9 +189,9 @@ int segments_admit(struct segments *segments, const struct extent *extent, enum 
         madvise(address, stop - start, MADV_WILLNEED);
 
     uint64_t first = offset / CHUNK_PAGE, end = (stop + CHUNK_PAGE - 1) / CHUNK_PAGE;
-    while (check == CHECK_IF_NEW && first < end && is_checked(segment, first))
-        first++;
-    if (first == end)
+    if (check == CHECK_IF_NEW)
+        first = next_unchecked(segment, first, end);
+    if (first >= end)
         return CODE_OK;
     /* One call instead of a fault per page. Kernels before 5.14 lack it, and rely on the guard. */
     if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)

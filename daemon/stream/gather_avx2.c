@@ -14,6 +14,7 @@
 #define LINE 64
 #define SHORTEST_ROW 256
 #define PREFETCH_BYTES 2048
+#define LONG_ROW 65536 /* The processor's own prefetching does better than ours. */
 
 #define KERNEL __attribute__((target("avx2,f16c")))
 #define INLINE static inline __attribute__((always_inline)) KERNEL
@@ -55,14 +56,16 @@ INLINE __m256i make_vector(struct cast cast, const uint8_t *in) {
 }
 
 INLINE void stream_lines(struct cast cast, uint8_t *out, const uint8_t *in, const uint8_t *ahead,
-                         size_t lines) {
+                         size_t lines, bool prefetch) {
     const size_t step = LINE / width(cast.to) * width(cast.from);
     for (; lines; lines--, out += LINE, in += step, ahead += step) {
-        __builtin_prefetch(ahead);
-        if (step > LINE)
+        if (prefetch)
+            __builtin_prefetch(ahead);
+        if (prefetch && step > LINE)
             __builtin_prefetch(ahead + LINE);
-        _mm256_stream_si256((__m256i *)out, make_vector(cast, in));
-        _mm256_stream_si256((__m256i *)out + 1, make_vector(cast, in + step / 2));
+        __m256i low = make_vector(cast, in), high = make_vector(cast, in + step / 2);
+        _mm256_stream_si256((__m256i *)out, low);
+        _mm256_stream_si256((__m256i *)out + 1, high);
     }
 }
 
@@ -83,9 +86,13 @@ INLINE void stream_rows(struct cast cast, const struct gather *gather, size_t el
         size_t middle = head + early * per_line, end = head + lines * per_line;
         if (head)
             convert(cast, out, in, head);
-        stream_lines(cast, out + head * out_width, in + head * in_width,
-                     early ? in + head * in_width + PREFETCH_BYTES : in, early);
-        stream_lines(cast, out + middle * out_width, in + middle * in_width, next, lines - early);
+        if (in_bytes >= LONG_ROW)
+            stream_lines(cast, out + head * out_width, in + head * in_width, in, early, false);
+        else
+            stream_lines(cast, out + head * out_width, in + head * in_width,
+                         early ? in + head * in_width + PREFETCH_BYTES : in, early, true);
+        stream_lines(cast, out + middle * out_width, in + middle * in_width, next, lines - early,
+                     true);
         if (tail)
             convert(cast, out + end * out_width, in + end * in_width, tail);
     }

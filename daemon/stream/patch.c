@@ -8,6 +8,7 @@
 #include "daemon/stream/transpose.h"
 #include "proto/dtype.h"
 
+#include <assert.h>
 #include <string.h>
 
 #define TILE_BYTES (16 * KIB)
@@ -24,19 +25,16 @@ struct patcher {
     const struct reading *reading;
     const uint64_t *dims;
     const uint32_t *patch;
-    uint64_t size, token_bytes, field_bytes;
+    uint64_t size, token_bytes, channel_bytes, field_bytes;
     struct cursor cursors[CURSORS];
     uint32_t places[TILE_COLUMNS]; /* Of each column's first channel in the tile, in bytes. */
     _Alignas(64) uint8_t tile[MAX_TOKEN_BYTES];
     uint8_t joined[MAX_TOKEN_BYTES];
 };
 
-/* A line that lies in two pieces is joined in `spare`. */
-static const uint8_t *find_line(struct patcher *patcher, uint64_t channel, uint64_t offset,
-                                uint64_t size, uint8_t *spare) {
-    struct cursor *cursor = &patcher->cursors[channel % CURSORS];
-    if (offset >= cursor->start && offset + size <= cursor->end)
-        return cursor->bytes + (offset - cursor->start);
+/* Moves the cursor. A line that lies in two pieces is joined in `spare`. */
+static const uint8_t *seek_line(const struct patcher *patcher, struct cursor *cursor,
+                                uint64_t offset, uint64_t size, uint8_t *spare) {
     for (uint64_t done = 0; done < size;) {
         struct key piece =
             reading_bytes(patcher->reading, offset + done, patcher->field_bytes - offset - done);
@@ -51,19 +49,19 @@ static const uint8_t *find_line(struct patcher *patcher, uint64_t channel, uint6
 
 /* `start` is the element of channel 0 at which the line begins. */
 static void add_line(struct patcher *patcher, uint64_t start, size_t columns, uint8_t *out) {
-    const uint64_t *dims = patcher->dims, size = patcher->size, bytes = columns * size;
-    const uint64_t channel_bytes = patcher->field_bytes / dims[0];
-    for (uint64_t first = 0; first < dims[0]; first += TRANSPOSE_LINES) {
-        struct transposition job = {.count = min_u64(dims[0] - first, TRANSPOSE_LINES),
-                                    .columns = columns,
-                                    .size = size,
-                                    .places = patcher->places,
-                                    .ahead = dims[3] * patcher->patch[1] * size};
-        job.out = out + first * size;
-        for (size_t i = 0; i < job.count; i++)
-            job.lines[i] = find_line(patcher, first + i, (first + i) * channel_bytes + start * size,
-                                     bytes, patcher->joined + i * bytes);
-        transpose(&job);
+    const uint64_t channels = patcher->dims[0], size = patcher->size, bytes = columns * size;
+    const uint64_t stride = patcher->channel_bytes,
+                   ahead = 2 * patcher->dims[3] * patcher->patch[1] * size;
+    const uint8_t *lines[CURSORS];
+    for (uint64_t first = 0, offset = start * size; first < channels; first += CURSORS) {
+        size_t count = min_u64(channels - first, CURSORS);
+        for (size_t i = 0; i < count; i++, offset += stride) {
+            struct cursor *cursor = &patcher->cursors[i];
+            lines[i] = offset >= cursor->start && offset + bytes <= cursor->end
+                           ? cursor->bytes + (offset - cursor->start)
+                           : seek_line(patcher, cursor, offset, bytes, patcher->joined + i * bytes);
+        }
+        transpose(lines, count, columns, size, patcher->places, out + first * size, ahead);
     }
 }
 
@@ -91,8 +89,10 @@ int patch_copy(const struct reading *reading, const uint32_t patch[3], struct ca
     patcher.patch = patch;
     patcher.size = dtype_size(cast.from);
     patcher.token_bytes = width * patcher.size;
-    patcher.field_bytes = dims[0] * dims[1] * frame * patcher.size;
+    patcher.channel_bytes = dims[1] * frame * patcher.size;
+    patcher.field_bytes = dims[0] * patcher.channel_bytes;
     memset(patcher.cursors, 0, sizeof patcher.cursors);
+    assert(patcher.token_bytes > 0 && patcher.token_bytes <= MAX_TOKEN_BYTES);
     const uint64_t cell = dims[0] * patcher.size, strip = cell * patch[2];
     const uint64_t most = min_u64(min_u64(across, TILE_COLUMNS / patch[2]),
                                   max_u64(TILE_BYTES / patcher.token_bytes, 1));

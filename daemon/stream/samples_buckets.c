@@ -3,6 +3,7 @@
 #include "daemon/stream/request.h"
 #include "daemon/stream/samples.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,7 @@ static uint32_t *entry_for(const struct directory *directory, uint64_t sample) {
     }
     for (;; at++) {
         uint32_t *entry = &directory->entries[at & (directory->size - 1)];
+        assert(!*entry || examples);
         if (!*entry || same_shapes(samples, examples[*entry - 1], sample))
             return entry;
     }
@@ -91,7 +93,7 @@ int samples_count_batches(struct samples *samples, uint64_t max_steps, struct er
     source->steps = min_u64(bucketing_steps(bucketing), max_steps ? max_steps : UINT64_MAX);
     if (source->steps == 0) {
         char smaller[64] = "";
-        if (largest >= ranks)
+        if (ranks && largest >= ranks)
             snprintf(smaller, sizeof smaller, "use at most %" PRIu64 ", ", largest / ranks * ranks);
         return FAIL(err, CODE_INVALID,
                     "a global batch of %u is more than the %" PRIu64

@@ -24,12 +24,15 @@ INLINE words zip(words a, words b, size_t size, bool high) {
 
 /* Zipping the first half of n vectors with the second, log2(n) times, transposes them. */
 INLINE void move_square(const uint8_t *const *lines, size_t x, size_t size, const uint32_t *places,
-                        uint8_t *out) {
+                        uint8_t *out, size_t ahead) {
     const size_t side = sizeof(words) / size;
     words now[8], next[8];
 #pragma GCC unroll 8
-    for (size_t i = 0; i < side; i++)
+    for (size_t i = 0; i < side; i++) {
+        if (x / side % 4 == 0)
+            __builtin_prefetch(lines[i] + x * size + ahead);
         memcpy(&now[i], lines[i] + x * size, sizeof(words));
+    }
 #pragma GCC unroll 3
     for (size_t round = 1; round < side; round *= 2) {
 #pragma GCC unroll 8
@@ -44,36 +47,30 @@ INLINE void move_square(const uint8_t *const *lines, size_t x, size_t size, cons
         memcpy(out + places[x + i], &now[i], sizeof(words));
 }
 
-/* It takes a copy of the job, which the stores then cannot alias. */
-INLINE void move_all(const struct transposition job, size_t size) {
+INLINE void move_all(const uint8_t *const *all, size_t count, size_t columns, size_t size,
+                     const uint32_t *places, uint8_t *out, size_t ahead) {
     const size_t side = sizeof(words) / size;
     size_t line = 0;
-    for (; (size == 2 || size == 4) && job.columns >= side && line + side <= job.count;
-         line += side) {
-        for (size_t x = 0; x + side < job.columns; x += side)
-            move_square(job.lines + line, x, size, job.places, job.out + line * size);
-        move_square(job.lines + line, job.columns - side, size, job.places, job.out + line * size);
+    for (; (size == 2 || size == 4) && columns >= side && line + side <= count; line += side) {
+        const uint8_t *lines[8]; /* A copy, which the stores cannot alias. */
+        memcpy(lines, all + line, side * sizeof *lines);
+        for (size_t x = 0; x + side < columns; x += side)
+            move_square(lines, x, size, places, out + line * size, ahead);
+        move_square(lines, columns - side, size, places, out + line * size, ahead);
     }
-    for (; line < job.count; line++)
-        for (size_t x = 0; x < job.columns; x++)
-            memcpy(job.out + job.places[x] + line * size, job.lines[line] + x * size, size);
+    for (; line < count; line++)
+        for (size_t x = 0; x < columns; x++)
+            memcpy(out + places[x] + line * size, all[line] + x * size, size);
 }
 
-void transpose(const struct transposition *job) {
-    for (size_t i = 0; i < job->count; i++)
-        for (size_t at = 0; at < job->columns * job->size; at += 64)
-            __builtin_prefetch(job->lines[i] + job->ahead + at);
-    switch (job->size) {
-    case 1:
-        move_all(*job, 1);
-        break;
-    case 2:
-        move_all(*job, 2);
-        break;
-    case 4:
-        move_all(*job, 4);
-        break;
-    default:
-        move_all(*job, 8);
-    }
+void transpose(const uint8_t *const *lines, size_t count, size_t columns, size_t size,
+               const uint32_t *places, uint8_t *out, size_t ahead) {
+    if (size == 1)
+        move_all(lines, count, columns, 1, places, out, ahead);
+    else if (size == 2)
+        move_all(lines, count, columns, 2, places, out, ahead);
+    else if (size == 4)
+        move_all(lines, count, columns, 4, places, out, ahead);
+    else
+        move_all(lines, count, columns, 8, places, out, ahead);
 }

@@ -4,16 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TRANSPOSE_LINES 8
-
-/* Element x of line i goes to `out + places[x] + i * size`. */
-struct transposition {
-    const uint8_t *lines[TRANSPOSE_LINES];
-    size_t count, columns;
-    size_t size; /* Of an element: 1, 2, 4 or 8. */
-    const uint32_t *places;
-    uint8_t *out;
-    size_t ahead; /* The bytes this far after each line will be wanted soon. */
-};
-
-void transpose(const struct transposition *job);
+/* Element x of line i goes to `out + places[x] + i * size`, where `size` is 1, 2, 4 or 8. The bytes
+ * that lie `ahead` of each line are prefetched. */
+void transpose(const uint8_t *const *lines, size_t count, size_t columns, size_t size,
+               const uint32_t *places, uint8_t *out, size_t ahead);

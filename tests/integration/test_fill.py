@@ -125,7 +125,7 @@ def test_a_view_is_like_a_dataset_of_its_keys_and_pruning_makes_it_one(cache, en
     view = cache.fill("numbers", keys, encode)
     assert (view.keys(), view.digest, view.num_rows) == (keys, small.digest, 250)
     assert (3 in view, 4 in view, len(cache.dataset("numbers"))) == (True, False, 100)
-    with pytest.raises(KeyError, match="view of version 1 .* has no key 4"):
+    with pytest.raises(KeyError, match=r"view of version 1 .* has no key 4"):
         view.rows(1, keys=[4])
     for ours, theirs in zip(pickle.loads(pickle.dumps(view)).rows(7), small.rows(7), strict=True):
         assert ours.sample_ids.tolist() == theirs.sample_ids.tolist()
@@ -272,5 +272,5 @@ def test_progress_counts_what_the_others_do(cache, encode, fork, tmp_path, monke
     wait_until(lambda: len(encode.column(0)) == 30 and time.sleep(0.3) is None)
     encode.before = lambda keys: 39 in keys and (tmp_path / "go").touch()
     cache.fill("d", range(40), encode)
-    assert shown[1:4] == [30, 31, 32]
+    assert shown[1:4] == [29, 30, 31]  # The other's last call counts once it makes another.
     assert shown[-1] == 40

@@ -38,6 +38,14 @@ def test_a_failure_reaches_every_rank_and_the_rerun_does_the_rest(ranks):
         assert sum(bool(rank[failed]["encoded"]) for rank in group) > 1
 
 
+def test_the_others_take_over_from_a_rank_or_a_node_that_dies(ranks):
+    assert encoded(ranks[:3], "node lost") == KEYS
+    assert all(rank["node lost"]["result"] == rank["alone"]["result"] for rank in ranks[:3])
+    # The daemon keeps the two samples that its dying rank had written.
+    assert len(set(encoded(ranks[:1], "rank lost"))) == 58
+    assert ranks[0]["rank lost"]["result"] == ranks[0]["alone"]["result"]
+
+
 def test_nodes_fetch_what_another_has_and_encode_only_stale_keys(ranks):
     assert (encoded(ranks, "stamped"), encoded(ranks, "joined")) == ([7], [])
     for rank in ranks:
@@ -69,7 +77,8 @@ def test_ranks_that_differ_or_stay_away_are_named(ranks):
 
 def test_a_device_mesh_shares_packs_over_data_and_context_axes(ranks):
     keys = [[keys for keys, _ in rank["context"]] for rank in ranks]
-    assert keys[0] == keys[1] and keys[2] == keys[3]
+    assert keys[0] == keys[1]
+    assert keys[2] == keys[3]
     assert sorted(flat(keys[0] + keys[2])) == KEYS
     for (pack, first), (_, second) in zip(ranks[0]["context"], ranks[1]["context"], strict=True):
         assert sorted(first + second) == sorted(flat(range((key % 9 + 4) // 4 * 4) for key in pack))

@@ -103,7 +103,9 @@ def test_a_state_from_within_a_step_needs_its_own_ranks(texts):
     resumed.load_state_dict(state)
     assert [pack.sample_keys for pack in pickle.loads(pickle.dumps(resumed))] == packs[6:]
     other = texts.packs(3000, mesh=latentd.Mesh((0, 2)))
-    with pytest.raises(latentd.ConflictError, match="after 2 of each rank's 4 packs.* only 1 data"):
+    with pytest.raises(
+        latentd.ConflictError, match=r"after 2 of each rank's 4 packs.* only 1 data"
+    ):
         other.load_state_dict(state)
     other.load_state_dict(state | {"part": 0})
     assert next(iter(other)).sample_keys == packs[4]
@@ -208,12 +210,12 @@ def test_steps_have_about_the_effective_batch_size(cache, padded):
 def test_oversize_samples_are_refused_or_skipped_and_reported(cache):
     dataset = write_texts(cache, [5, 40, 7, 90, 3, 8])
     with pytest.raises(
-        latentd.InvalidError, match="sample 3 has 90 tokens, and 2 of 6 .*max_tokens=90"
+        latentd.InvalidError, match=r"sample 3 has 90 tokens, and 2 of 6 .*max_tokens=90"
     ):
         dataset.packs(20)
     with pytest.raises(latentd.InvalidError, match="max_tokens=96"):
         dataset.packs(90, pad_multiple=16)
-    with pytest.warns(latentd.DataWarning, match="2 samples .* more than 20 tokens .* 1, 3"):
+    with pytest.warns(latentd.DataWarning, match=r"2 samples .* more than 20 tokens .* 1, 3"):
         loader = dataset.packs(20, oversize="skip")
     assert sorted(flat(pack.sample_ids.tolist() for pack in loader)) == [0, 2, 4, 5]
     assert (loader.stats()["skipped"], loader.plan()["skipped_keys"]) == (2, [1, 3])

@@ -1,5 +1,7 @@
 """Patches, context parallelism, and the posterior's noise, which must not notice either."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -75,7 +77,7 @@ def reassembled(shards, field, values):
     outer = shards[0].position_ids[field].ndim
     rows = [values(shard).reshape(-1, *values(shard).shape[outer:]) for shard in shards]
     sequences = []
-    for start, end in zip(offsets, offsets[1:], strict=False):
+    for start, end in itertools.pairwise(offsets):
         halves = [
             np.split(part[start:end], 2) if size > 1 else [part[start:end]] * 2 for part in rows
         ]
@@ -163,7 +165,8 @@ def test_the_posteriors_noise_goes_by_seed_epoch_and_key_alone(cache):
     tensors = posteriors([dataset.samples(5, **options)])
     for key in dataset:
         assert same_bits(first[key], ranks[key])
-        assert not np.allclose(first[key], second[key]) and not np.allclose(first[key], seeded[key])
+        assert not np.allclose(first[key], second[key])
+        assert not np.allclose(first[key], seeded[key])
         np.testing.assert_allclose(tensors[key], first[key], rtol=1e-5, atol=1e-6)
 
     for padded in (False, True):

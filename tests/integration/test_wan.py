@@ -127,9 +127,12 @@ def test_a_huge_mock_takes_no_disk_and_streams_what_it_reads_as(cache, daemon):
     for row, (key, position) in enumerate(zip(batch.sample_ids, batch.positions, strict=True)):
         sample = dataset.read(int(key), "numpy")
         assert all(same_bits(batch[name][row], sample[name][position]) for name in batch)
-    assert 2**32 not in dataset and -1 not in dataset
+    assert 2**32 not in dataset
+    assert -1 not in dataset
     report = daemon.report("show", "acts")
-    assert report["mock"] and report["disk_bytes"] < 100_000 and cache.verify("acts")["ok"]
+    assert report["mock"]
+    assert report["disk_bytes"] < 100_000
+    assert cache.verify("acts")["ok"]
 
 
 def test_a_mock_is_its_seed_and_sizes(cache, daemon):
@@ -143,7 +146,8 @@ def test_a_mock_is_its_seed_and_sizes(cache, daemon):
         seed=5,
         dtype="bf16",
     )
-    flags = "--latent 2x8x12 --patch 2x2x4 --packed 3 --text-tokens 4 --samples 30 --dtype bfloat16".split()
+    flags = ["--latent=2x8x12", "--patch=2x2x4", "--packed=3", "--text-tokens=4"]
+    flags += ["--samples=30", "--dtype=bfloat16"]
     assert daemon.report("mock", "b", *flags, "--seed=5")["digest"] == ours.digest
     assert daemon.report("mock", "a", *flags, "--seed=5")["version"] == 1
     assert "'seed' is 5 there and 6 here" in daemon.ctl("mock", "a", *flags, "--seed=6").stderr
@@ -158,7 +162,8 @@ def test_a_mock_is_its_seed_and_sizes(cache, daemon):
             np.concatenate([tokens_of(latents[key], (2, 2, 4)) for key in pack.sample_keys]),
         )
     values = np.stack(list(latents.values())).astype(np.float64).reshape(30, -1)
-    assert abs(values.mean()) < 0.02 and abs(values.std() - 1) < 0.02
+    assert abs(values.mean()) < 0.02
+    assert abs(values.std() - 1) < 0.02
     assert np.abs(np.corrcoef(values) - np.eye(30)).max() < 0.1
 
 
@@ -206,8 +211,10 @@ def test_plan_says_what_the_loader_will_do_without_reading_payload(cache, daemon
     )
     assert "1 are smaller than a batch" in buckets
     assert "index [], latent [3, 2, 6, 2], text [any, 5]" in buckets
-    assert "90.00%, with 36 tokens" in packs and "2 beyond the budget: 1, 3" in packs
-    assert "steps     3 in each epoch" in rows and "left out  16" in rows
+    assert "90.00%, with 36 tokens" in packs
+    assert "2 beyond the budget: 1, 3" in packs
+    assert "steps     3 in each epoch" in rows
+    assert "left out  16" in rows
 
 
 def test_bench_turns_its_rate_into_gpus(daemon, numbers):

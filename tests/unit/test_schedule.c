@@ -206,7 +206,8 @@ TEST(a_derived_budget_is_within_the_cap_and_fits_every_sample) {
 /* Saved states rely on these. */
 TEST(the_order_is_that_of_its_version) {
     enum { COUNT = 5000 };
-    static const uint64_t expected[] = {1, 2, 3, 4};
+    static const uint64_t expected[] = {0xb884ea65186b020b, 0xfef5bad16df2d185, 0x5295cb568b7e455c,
+                                        0x3cdebf2e96d89920};
     uint64_t seed = 5, found[COUNT_OF(expected)];
     uint32_t lengths[COUNT], bucket_of[COUNT], sizes[5] = {0};
     for (uint32_t i = 0; i < COUNT; i++) {

@@ -24,8 +24,14 @@ class _Cluster:
         # The ranks have the same keys, but may have listed them in other orders.
         job.stamps = dict(sorted(job.stamps.items()))
         self.job, self.team, self.keys = job, job.team, list(job.stamps)
-        self.leaders = [ranks[0] for ranks in nodes]
-        self.node = next(index for index, ranks in enumerate(nodes) if self.team.rank in ranks)
+        self.nodes = nodes
+        self._choose_leaders()
+
+    def _choose_leaders(self) -> None:
+        left = [[rank for rank in ranks if rank in self.team.ranks] for ranks in self.nodes]
+        self.nodes = [ranks for ranks in left if ranks]
+        self.leaders = [ranks[0] for ranks in self.nodes]
+        self.node = next(index for index, ranks in enumerate(self.nodes) if self.team.rank in ranks)
         self.leads = self.team.rank == self.leaders[self.node]
 
     def _put(self, name: str, bits: Bits) -> None:
@@ -48,26 +54,29 @@ class _Cluster:
             self._put(name, choose(self.census(f"census/{name}")))
         return [self.keys[index] for index in np.flatnonzero(self._get(name, self.node))]
 
-    def encode(self) -> None:
+    def encode(self, turn: int) -> bool:
+        """False if ranks were lost, whose keys then need another turn."""
         job, team = self.job, self.team
-        todo = self.from_leader("todo", lambda has: np.logical_not(has.any(axis=0)))
+        todo = self.from_leader(f"todo/{turn}", lambda has: np.logical_not(has.any(axis=0)))
 
         def show(more: int = 0) -> None:
-            job.progress.show(
-                len(self.keys) - len(todo) + team.add("progress", more), len(self.keys)
-            )
+            done = len(self.keys) - len(todo) + team.add(f"done/{turn}", more)
+            job.progress.show(done, len(self.keys))
 
         with job.open({key: job.stamps[key] for key in todo}) as work:
             show()
-            while (first := team.add("next", job.batch_size) - job.batch_size) < len(todo):
+            while (first := team.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
                 team.check()
                 keys = todo[first : first + job.batch_size]
                 work.encode(job.encode, keys)
+                team.add("progress", 1)
                 show(len(keys))
         job.writer.flush()
-        team.gather("encoded", show)
-        job.progress.show(len(self.keys), len(self.keys))
+        whole = team.muster(f"encoded/{turn}", show)
+        show()
         job.progress.close()
+        self._choose_leaders()
+        return whole
 
     def own(self, has: Bits) -> Bits:
         """Keys that several nodes hold take turns among them."""
@@ -80,7 +89,9 @@ class _Cluster:
 
     def run(self) -> Dataset:
         job, stamps = self.job, self.job.stamps
-        self.encode()
+        turn = 0
+        while not self.encode(turn):
+            turn += 1
         if job.partitioned:
             stamps = {key: stamps[key] for key in self.from_leader("own", self.own)}
         elif self.leads:

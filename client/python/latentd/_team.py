@@ -89,3 +89,18 @@ class Team:
         """Waits until every rank has come this far."""
         self.put(f"{stage}/{self.rank}")
         self.wait({f"{stage}/{rank}": rank for rank in self.ranks}, each_time)
+
+    def muster(self, stage: str, each_time: Callable[[], None]) -> bool:
+        """As `gather`, but the team goes on without the ranks that stay away. True if none did."""
+        with suppress(_errors.TimedOutError):
+            self.gather(stage, each_time)
+        self.check()
+        present = [rank for rank in self.ranks if self.has(f"{stage}/{rank}")]
+        before, self.ranks = self.ranks, json.loads(self.put_first(stage, json.dumps(present)))
+        if self.rank not in self.ranks:
+            self.store = None  # This is no failure of the others'.
+            raise _errors.TimedOutError(
+                f"the other ranks went on without this one, which made no progress for "
+                f"{self.timeout:g} s; raise the fill's `timeout`"
+            )
+        return bool(self.ranks == before)

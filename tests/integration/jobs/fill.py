@@ -1,5 +1,6 @@
 """fill.py OUTPUT SOCKET... runs fills on a rank for each socket, some of which are the same."""
 
+import os
 import sys
 import time
 
@@ -28,11 +29,13 @@ def sample(key):
     return fields, {"é": key} if key % 2 else None
 
 
-def fill(name, keys, fail=None, **options):
+def fill(name, keys, fail=None, dies=None, **options):
     encoded = []
 
     def encode(keys):
         time.sleep(0.01)
+        if rank == dies and encoded:
+            os._exit(0)  # With any other code, torchrun would end the other ranks too.
         if fail in keys:
             raise OSError("unreadable")
         encoded.extend(keys)
@@ -61,7 +64,6 @@ results = {
     "split": fill("node-0", keys, partitioned=True),
     "parts": fill("parts", keys, partitioned=True),
     "other keys": fill("all", keys[: 59 + (rank != 3)]),
-    "absent": fill("all", keys, timeout=0.5, mesh=node_mesh) if rank == 0 else None,
 }
 with cache.writer("clash") as writer:
     writer.add({"x": sys.argv[2:].index(sys.argv[2 + rank])}, 0)
@@ -96,4 +98,12 @@ for kind, make in {
         "resumed": epoch(resumed),
     }
 write_results(sys.argv[1], results)
-dist.destroy_process_group()
+
+dist.barrier()
+results["node lost"] = fill("node lost", keys, dies=3, timeout=4)
+write_results(sys.argv[1], results)
+if rank < 2:
+    results["rank lost"] = fill("rank lost", keys, dies=1, mesh=node_mesh)
+    results["absent"] = fill("all", keys, timeout=0.5, mesh=node_mesh)
+    write_results(sys.argv[1], results)
+os._exit(0)
