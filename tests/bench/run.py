@@ -6,12 +6,16 @@ import re
 import tempfile
 from pathlib import Path
 
+import bench_fill
+import bench_packs
 import bench_ranks
 import bench_rows
+import bench_samples
 import bench_write
 from harness import CORES, PROGRAMS, Data, daemon
 
-PARTS = ["rows", "write", "ranks", "memory"]
+ROW_PARTS = ["rows", "write", "ranks", "memory"]
+PARTS = [*ROW_PARTS, "samples", "packs", "fill"]
 
 
 def main():
@@ -32,7 +36,7 @@ def main():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{model[1] if model else platform.machine()}, {CORES} cores, Linux {platform.release()}")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for width in options.widths:
+        for width in options.widths if set(ROW_PARTS) & set(options.only) else ():
             data = Data.make(Path(folder), width, int(options.size * 1e9))
             with daemon(data.folder / "store") as cache:
                 if "rows" in options.only:
@@ -44,6 +48,15 @@ def main():
             if "memory" in options.only and width == min(options.widths):
                 bench_write.run_memory(data)
             data.path.unlink()
+        with daemon(Path(folder) / "store") as cache:
+            if "samples" in options.only:
+                bench_samples.run(
+                    cache, Path(folder), int(options.size * 1e9), not options.no_peers
+                )
+            if "packs" in options.only:
+                bench_packs.run(cache, Path(folder))
+            if "fill" in options.only:
+                bench_fill.run(cache, Path(folder))
     if "ranks" in options.only:
         bench_ranks.run_plan()
 
