@@ -52,7 +52,7 @@ INLINE void move_all(const uint8_t *const *all, size_t count, size_t columns, si
     const size_t side = sizeof(words) / size;
     size_t line = 0;
     for (; (size == 2 || size == 4) && columns >= side && line + side <= count; line += side) {
-        const uint8_t *lines[8]; /* A copy, which the stores cannot alias. */
+        const uint8_t *lines[16]; /* A copy, which the stores cannot alias. */
         memcpy(lines, all + line, side * sizeof *lines);
         for (size_t x = 0; x + side < columns; x += side)
             move_square(lines, x, size, places, out + line * size, ahead);

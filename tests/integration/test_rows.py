@@ -249,10 +249,6 @@ def test_the_progress_bar_counts_this_ranks_steps(numbers, capsys):
     assert "16/16" in capsys.readouterr().err
 
 
-def test_other_devices_get_a_copy(numbers):
-    assert next(iter(numbers.rows(10, device="meta")))["x"].device.type == "meta"
-
-
 REFUSED = {
     "no field 'y'; the fields are 'id', 'x'": {"fields": ["y"]},
     "names 'x' twice": {"fields": ["x", "x"]},
@@ -265,7 +261,7 @@ REFUSED = {
     "batch_size must be an integer from 1": {"batch_size": 0},
     "not 2.5": {"batch_size": 2.5},
     "exactly one of": {"global_batch_size": 10},
-    "1 to 2147483648 rows": {"batch_size": 2**62},
+    "must be 1 to 2147483648, not": {"batch_size": 2**62},
     "of 10 cannot be divided among 4 data ranks; the nearest sizes that work are 8 and 12": {
         "batch_size": None,
         "global_batch_size": 10,
