@@ -50,6 +50,18 @@ if cc.has_function('XXH3_64bits_dispatch', prefix: '#include <xxh_x86dispatch.h>
   add_project_arguments('-DHAVE_XXH_DISPATCH', language: 'c')
 endif
 
+# Only the headers are needed: the driver and NCCL are loaded when a stream first asks for them.
+cuda_flags = []
+foreach folder : get_option('toolkit_include') + ['/usr/local/cuda/include']
+  cuda_flags += import('fs').is_dir(folder) ? ['-isystem', folder] : []
+endforeach
+has_cuda = get_option('cuda').require(
+  cc.check_header('cudaTypedefs.h', args: cuda_flags) and cc.check_header('nccl.h', args: cuda_flags),
+  error_message: 'cuda.h or nccl.h is missing; name their folders with -Dtoolkit_include',
+).allowed()
+cuda = declare_dependency(compile_args: cuda_flags, dependencies: cc.find_library('dl', required: false))
+summary('CUDA and NCCL', has_cuda, bool_yn: true)
+
 root = include_directories('.')
 
 subdir('proto')

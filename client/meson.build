@@ -1,12 +1,19 @@
 public = include_directories('include')
-client_needs = [proto, libraries['jansson']]
+client_needs = [proto, libraries['jansson'], cuda]
+gpu_sources = ['lib/gpu/absent.c']
+if has_cuda
+  gpu_sources = [
+    'lib/gpu/broadcast.c', 'lib/gpu/buffers.c', 'lib/gpu/driver.c', 'lib/gpu/gpu.c',
+    'lib/gpu/uploads.c',
+  ]
+endif
 client_objects = static_library(
   'client',
   [
     'lib/client.c', 'lib/dataset.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c', 'lib/inspect.c',
     'lib/keyset.c', 'lib/link.c', 'lib/mock.c', 'lib/options.c', 'lib/parcel.c', 'lib/process.c',
     'lib/public.c', 'lib/ring.c', 'lib/sample.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c',
-    'lib/stream.c', 'lib/writer.c',
+    'lib/stream.c', 'lib/writer.c', gpu_sources,
   ],
   include_directories: public,
   dependencies: client_needs,

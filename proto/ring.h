@@ -20,6 +20,19 @@
 #define RING_HEADER_BYTES 65536
 #define RING_LEASED UINT64_MAX
 
+/* These equal the public latentd_path and latentd_replica_role. Only append. */
+enum path_kind { PATH_HOST, PATH_PINNED, PATH_PAGEABLE, PATH_BLOCKING };
+enum replica_role { REPLICA_READS, REPLICA_SENDS, REPLICA_RECEIVES };
+
+static inline const char *path_name(uint64_t path) {
+    static const char *const names[] = {"host", "pinned", "pageable", "blocking"};
+    return path <= PATH_BLOCKING ? names[path] : "unknown";
+}
+
+static inline const char *replica_role_name(uint32_t role) {
+    return role == REPLICA_SENDS ? "sends" : role == REPLICA_RECEIVES ? "receives" : "reads";
+}
+
 struct ring_slot {
     _Atomic uint64_t ticket; /* Counts from 1 and never repeats, even after a seek. */
     uint64_t epoch;
@@ -41,7 +54,8 @@ struct ring_header {
     _Atomic uint64_t step;
     _Atomic uint64_t batches;
     _Atomic uint64_t waited_ns;
-    uint64_t reserved_c[12];
+    _Atomic uint64_t path;
+    uint64_t reserved_c[11];
 
     struct ring_slot slots[RING_MAX_SLOTS];
     /* A slot whose error has a code holds no batch. */

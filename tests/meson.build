@@ -23,4 +23,7 @@ if cmocka.found()
       timeout: 300,
     )
   endforeach
+  if has_cuda
+    subdir('gpu')
+  endif
 endif

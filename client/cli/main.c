@@ -129,6 +129,12 @@ static int run(struct invocation *call) {
     return exit_code;
 }
 
+static void print_version(void) {
+    printf("latentctl %s\n", latentd_version());
+    if (latentd_cuda_lacks())
+        printf("Note: %s.\n", latentd_cuda_lacks());
+}
+
 int main(int argc, char **argv) {
     struct invocation call;
     struct error err;
@@ -137,7 +143,7 @@ int main(int argc, char **argv) {
     if (call.values[OPT_HELP].given)
         invocation_print_help(call.command);
     else if (call.values[OPT_VERSION].given)
-        printf("latentctl %s\n", latentd_version());
+        print_version();
     else
         return call.command == FLOPS ? run_once(&call, NULL) : run(&call);
     return EXIT_SUCCESS;

@@ -83,7 +83,8 @@ void render_status(const json_t *status) {
              {"PID", "pid", grid_plain}, {"RANK", "data_rank", format_rank},
              {"EPOCH", "epoch", grid_plain}, {"STEP", "step", format_step},
              {"RATE", "bytes_per_second", format_rate},
-             {"WAITED", "waited_seconds", format_seconds}, {"RING", "ring_bytes", grid_size});
+             {"WAITED", "waited_seconds", format_seconds}, {"RING", "ring_bytes", grid_size},
+             {"PATH", "path", grid_plain}, {"REPLICA", "replica_role", grid_plain});
     }
     if (json_array_size(writers)) {
         putchar('\n');

@@ -281,6 +281,11 @@ const latentd_fill_info *latentd_fill_describe(const latentd_fill *fill);
  * once every key is durable. */
 latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms, size_t *places,
                                  size_t *count, latentd_error *error);
+/* The same, but the keys of the call before stay yours until the call after, so that their samples
+ * may be written while these are made. It never waits. After it has given none, write all that you
+ * hold, and go on with latentd_fill_next(). */
+latentd_status latentd_fill_more(latentd_fill *fill, size_t most, size_t *places, size_t *count,
+                                 latentd_error *error);
 /* As latentd_write(), for listed keys, with their stamps. If two processes write one key, the first
  * to flush stands. */
 latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *samples,
@@ -342,6 +347,15 @@ typedef struct latentd_ignore {
     size_t count;
 } latentd_ignore;
 
+/* Of the ranks that need the same batches, one may read them and send them to the others. */
+typedef uint32_t latentd_replica_role;
+enum {
+    LATENTD_REPLICA_READS, /* For itself alone. */
+    LATENTD_REPLICA_SENDS,
+    /* Its daemon reads no payload. Without a communicator, the fields are yours to fill. */
+    LATENTD_REPLICA_RECEIVES,
+};
+
 /* Zero is the default for all but the batch size. */
 typedef struct latentd_rows_options {
     uint32_t struct_size;
@@ -362,6 +376,9 @@ typedef struct latentd_rows_options {
     size_t ignore_count;
     bool in_order;  /* Key order, instead of shuffling. */
     bool keep_last; /* Serves the rows after the last full batch, too. */
+    /* Fields that are narrower than `dtype` stay as they are, for you to cast on the device. */
+    bool keep_narrow;
+    latentd_replica_role replica_role;
 } latentd_rows_options;
 
 latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_options *options,
@@ -404,6 +421,8 @@ typedef struct latentd_samples_options {
     const char *const *pad;
     size_t pad_count;
     const latentd_shaping *shaping; /* May be NULL. */
+    bool keep_narrow;
+    latentd_replica_role replica_role;
 } latentd_samples_options;
 
 /* Stacks whole samples. Each global batch comes from one bucket: the samples whose served fields
@@ -442,6 +461,8 @@ typedef struct latentd_packs_options {
     const char *const *stack;
     size_t stack_count;
     const latentd_shaping *shaping;
+    bool keep_narrow;
+    latentd_replica_role replica_role;
 } latentd_packs_options;
 
 /* Each batch is one pack, and a rank may get several in a step. Every epoch has the same number of
@@ -498,7 +519,7 @@ const latentd_tensor *latentd_batch_layout(const latentd_batch *batch, size_t fi
  * number may be kept; past the first few, each costs a copy. */
 latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
                             latentd_error *error);
-/* True if latentd_next() would give a batch now, with no waiting and no copy. */
+/* True if latentd_next() would give a host batch now, with no waiting and no copy. */
 bool latentd_ready(const latentd_stream *stream);
 /* Each retain needs one more release. */
 void latentd_batch_retain(latentd_batch *batch);
@@ -508,6 +529,15 @@ void latentd_batch_release(latentd_batch *batch);
  */
 latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t step,
                             latentd_error *error);
+
+/* How batches reach their device. */
+typedef uint32_t latentd_path;
+enum {
+    LATENTD_PATH_HOST,     /* They stay in host memory. */
+    LATENTD_PATH_PINNED,   /* Copied ahead, straight from the page-locked ring. */
+    LATENTD_PATH_PAGEABLE, /* The ring could not be locked, so the driver stages each copy. */
+    LATENTD_PATH_BLOCKING, /* The caller copies each batch when it takes it. */
+};
 
 typedef struct latentd_stream_info {
     uint64_t version;           /* Of the dataset. Loading a state can change it. */
@@ -524,6 +554,9 @@ typedef struct latentd_stream_info {
     uint64_t max_tokens;       /* The budget of a pack. */
     uint64_t skipped;          /* Samples beyond it. */
     const char *digest;        /* Of the version or view. */
+    uint64_t batch_bytes;      /* No batch takes more device memory. */
+    latentd_path path;
+    const char *path_reason; /* Why the ring could not be locked, or NULL. */
 } latentd_stream_info;
 
 /* Lives as long as the stream, and follows it. */
@@ -546,6 +579,61 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
  * LATENTD_CONFLICT, and leaves the stream as it was. So is one from between the packs of a step, on
  * another number of ranks. */
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error);
+
+/* ---- CUDA and NCCL --------------------------------------------------------------------------- */
+
+/* NULL, or what this build lacks and how to get it. It does not start CUDA. */
+const char *latentd_cuda_lacks(void);
+
+/* Zero is the default for each. A stream is a CUstream or a cudaStream_t, of the device's primary
+ * context. */
+typedef struct latentd_cuda_options {
+    uint32_t struct_size;
+    int device;
+    uint32_t ahead; /* Batches that are copied before they are asked for: 2, and at most 8. */
+    uint32_t peer_timeout_ms; /* For a broadcast: 10 minutes. */
+    void *copy_stream;        /* By default the library makes one. */
+
+    /* By default the library allocates. Or give it buffers of at least the stream's `batch_bytes`,
+     * aligned to 256: one for each batch that you hold at once, and more to copy ahead. Either way,
+     * memory is written again only after all that its consumer had been given when the batch was
+     * released. */
+    void *const *buffers;
+    size_t buffer_count;
+    uint64_t buffer_bytes;
+
+    /* Or allocate each tensor, as memory that `copy_stream` may write at once; NULL is a failure,
+     * even for an empty tensor. It is yours again when you are handed the batch, or when `discard`
+     * says that you never will be. A copy may then still be running on `copy_stream`. Both are
+     * called only from calls on this stream. */
+    void *(*allocate)(void *context, const latentd_batch *batch, const latentd_tensor *tensor);
+    void (*discard)(void *context, const latentd_batch *batch);
+    void *context;
+
+    /* An ncclComm_t of the replicas, whose rank `root` has the stream that sends. Each batch's
+     * fields are broadcast on its consumer, by the call that hands it over, so all replicas must
+     * make the same calls. If it reports a failure, abort it before you close the stream. Only a
+     * communicator that does not block can time out while it connects. */
+    void *communicator;
+    int root;
+} latentd_cuda_options;
+
+/* From now on, the fields and the layouts that are not scalars are in device memory, and the rest
+ * of a batch stays on the host. This loads the driver, and is LATENTD_INVALID if there is none. */
+latentd_status latentd_stream_use_cuda(latentd_stream *stream, const latentd_cuda_options *options,
+                                       latentd_error *error);
+/* As latentd_next(), which is this with the default stream. What `consumer` is given from now on
+ * runs after the batch has arrived, and the host does not wait for that. `consumer` must live until
+ * the batch is released. */
+latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeout_ms,
+                               latentd_batch **batch, latentd_error *error);
+/* Waits for the broadcasts so far, and reports a replica that has died or is at another step. Call
+ * it before anything that waits for the consumer, which would wait for ever. Taking a batch makes
+ * the same checks without waiting, and the end of an epoch waits. */
+latentd_status latentd_stream_synchronize(latentd_stream *stream, latentd_error *error);
+
+/* Tells `latentctl status` of a path that you have built on host batches. */
+void latentd_stream_set_path(latentd_stream *stream, latentd_path path);
 
 #ifdef __cplusplus
 }

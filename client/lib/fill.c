@@ -175,23 +175,37 @@ static void count_done(latentd_fill *fill) {
     fill->info.done = max_u64(fill->info.done, fill->info.keys - left);
 }
 
-latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms, size_t *places,
-                                 size_t *count, latentd_error *error) {
-    struct error *err = internal(error);
+static int hand_out(latentd_fill *fill, Wire__Lease request, size_t most, size_t *places,
+                    size_t *count, struct error *err) {
     if (most == 0 || most > MAX_SAMPLES_PER_PUT)
         return FAIL(err, CODE_INVALID, "a fill hands out 1 to %d keys at a time, not %zu",
                     MAX_SAMPLES_PER_PUT, most);
+    fill->next_size = 0;
+    if (fill->given == granted_count(fill))
+        TRY(advance(fill, request, most, err));
+    count_done(fill);
+    for (*count = 0; *count < most && fill->given < granted_count(fill); ++*count)
+        places[*count] = ((size_t *)fill->granted.data)[fill->given++];
+    return CODE_OK;
+}
+
+latentd_status latentd_fill_more(latentd_fill *fill, size_t most, size_t *places, size_t *count,
+                                 latentd_error *error) {
+    Wire__Lease request = WIRE__LEASE__INIT;
+    request.keep = (uint32_t)granted_count(fill);
+    return hand_out(fill, request, most, places, count, internal(error));
+}
+
+latentd_status latentd_fill_next(latentd_fill *fill, size_t most, int timeout_ms, size_t *places,
+                                 size_t *count, latentd_error *error) {
+    struct error *err = internal(error);
     uint64_t deadline =
         timeout_ms < 0 ? NO_DEADLINE : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
     for (;;) {
         Wire__Lease request = WIRE__LEASE__INIT;
         if (fill->rounds && (clock_now() - fill->last_change) / MILLISECOND >= fill->patience_ms)
             request.patience_ms = fill->patience_ms;
-        if (fill->given == granted_count(fill))
-            TRY(advance(fill, request, most, err));
-        count_done(fill);
-        for (*count = 0; *count < most && fill->given < granted_count(fill); ++*count)
-            places[*count] = ((size_t *)fill->granted.data)[fill->given++];
+        TRY(hand_out(fill, request, most, places, count, err));
         fill->next_size = *count && fill->given == granted_count(fill) ? most : 0;
         if (*count)
             return CODE_OK;

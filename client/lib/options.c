@@ -46,6 +46,8 @@ static ProtobufCBinaryData *name_list(struct draft *draft, const char *const *na
         common->drop_last = !(options).keep_last;                                      \
         common->data_rank = (options).data_rank;                                       \
         common->data_size = (options).data_size ? (options).data_size : 1;             \
+        common->keep_narrow = (options).keep_narrow;                                   \
+        common->replica_role = (options).replica_role;                                 \
         common->max_steps = (options).max_steps;                                       \
     } while (0)
 

@@ -3,6 +3,7 @@
 #include "proto/bounds.h"
 #include "proto/dtype.h"
 #include "proto/key.h"
+#include "proto/ring.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -13,6 +14,8 @@ static_assert(offsetof(latentd_error, message) == offsetof(struct error, message
               "error layouts differ");
 static_assert((int)LATENTD_FORKED == (int)CODE_FORKED, "status numbers differ");
 static_assert((int)LATENTD_F8_E5M2 == (int)DTYPE_F8_E5M2, "dtype numbers differ");
+static_assert((int)LATENTD_PATH_BLOCKING == (int)PATH_BLOCKING, "path numbers differ");
+static_assert((int)LATENTD_REPLICA_RECEIVES == (int)REPLICA_RECEIVES, "role numbers differ");
 
 /* These stand in arrays or have no size member, so they can never change. */
 static_assert(sizeof(latentd_tensor) == 32 && sizeof(latentd_column) == 32, "ABI changed");
@@ -22,9 +25,10 @@ static_assert(sizeof(latentd_pad_value) == 16, "ABI changed");
 /* These only grow. */
 static_assert(offsetof(latentd_options, context) == 40, "ABI changed");
 static_assert(offsetof(latentd_samples, mask_lengths) == 56, "ABI changed");
-static_assert(offsetof(latentd_rows_options, keep_last) == 97, "ABI changed");
-static_assert(offsetof(latentd_samples_options, shaping) == 104, "ABI changed");
-static_assert(offsetof(latentd_packs_options, shaping) == 144, "ABI changed");
+static_assert(offsetof(latentd_rows_options, replica_role) == 100, "ABI changed");
+static_assert(offsetof(latentd_samples_options, replica_role) == 116, "ABI changed");
+static_assert(offsetof(latentd_packs_options, replica_role) == 156, "ABI changed");
+static_assert(offsetof(latentd_cuda_options, root) == 80, "ABI changed");
 static_assert(offsetof(latentd_shaping, pad_value_count) == 40, "ABI changed");
 static_assert(offsetof(latentd_fill_options, stamps) == 16, "ABI changed");
 static_assert(offsetof(latentd_fill_info, missing) == 16, "ABI changed");
@@ -32,7 +36,7 @@ static_assert(offsetof(latentd_mock_options, text_tokens) == 88, "ABI changed");
 static_assert(offsetof(latentd_wan_model, name) == 24, "ABI changed");
 static_assert(offsetof(latentd_batch, global_mask_sum) == 112, "ABI changed");
 static_assert(offsetof(latentd_dataset_info, is_view) == 72, "ABI changed");
-static_assert(offsetof(latentd_stream_info, digest) == 120, "ABI changed");
+static_assert(offsetof(latentd_stream_info, path_reason) == 144, "ABI changed");
 
 const char *latentd_version(void) {
     return LATENTD_VERSION;

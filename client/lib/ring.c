@@ -1,6 +1,5 @@
 #include "client/lib/ring.h"
 
-#include "client/lib/slot.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 
@@ -30,10 +29,16 @@ struct batch {
     _Atomic unsigned references;
     struct ring *ring;
     unsigned slot;
-    void *copy;
+    void (*on_release)(void *context);
+    void *context;
 };
 
-static void ring_release(struct ring *ring) {
+struct ring *ring_retain(struct ring *ring) {
+    ring->references++;
+    return ring;
+}
+
+void ring_release(struct ring *ring) {
     if (--ring->references)
         return;
     if (mapping_is_live(&ring->mapping))
@@ -94,7 +99,21 @@ struct ring_header *ring_header(const struct ring *ring) {
     return mapping_is_live(&ring->mapping) ? (struct ring_header *)ring->mapping.base : NULL;
 }
 
-static void give_back(struct ring *ring, unsigned slot) {
+void *ring_slots(const struct ring *ring, size_t *size) {
+    if (size)
+        *size = ring->slot_count * ring_plan(ring)->slot_bytes;
+    return ring->mapping.base + RING_HEADER_BYTES;
+}
+
+uint64_t ring_batch_bytes(const struct ring *ring) {
+    return ring_plan(ring)->slot_bytes + ring_plan(ring)->absent_bytes;
+}
+
+void ring_lease(struct ring *ring, unsigned slot) {
+    ring_header(ring)->slots[slot].ticket = RING_LEASED;
+}
+
+void ring_give_back(struct ring *ring, unsigned slot) {
     struct ring_header *header = ring_header(ring);
     if (!header)
         return;
@@ -111,11 +130,11 @@ void ring_skip_to(struct ring *ring, uint64_t ticket) {
     for (unsigned slot = 0; slot < ring->slot_count; slot++) {
         uint64_t found = ring_header(ring)->slots[slot].ticket;
         if (found && found < ticket)
-            give_back(ring, slot);
+            ring_give_back(ring, slot);
     }
 }
 
-static bool find(const struct ring *ring, uint64_t ticket, unsigned *slot) {
+bool ring_find(const struct ring *ring, uint64_t ticket, unsigned *slot) {
     const struct ring_header *header = ring_header(ring);
     for (*slot = 0; *slot < ring->slot_count; ++*slot)
         if (header->slots[*slot].ticket == ticket)
@@ -127,25 +146,24 @@ static int sleep_until(struct ring *ring, uint64_t ticket, uint64_t deadline,
                        const struct interrupt *interrupt, unsigned *slot, struct error *err) {
     for (;;) {
         ring_header(ring)->client_sleeps = 1;
-        if (find(ring, ticket, slot))
+        if (ring_find(ring, ticket, slot))
             return CODE_OK;
         TRY(wait_for(ring->bell.fd, POLLIN, deadline, interrupt, err));
         char rings[64];
         ssize_t got = recv(ring->bell.fd, rings, sizeof rings, MSG_DONTWAIT);
-        if (find(ring, ticket, slot))
+        if (ring_find(ring, ticket, slot))
             return CODE_OK;
         if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
             return FAIL(err, CODE_UNAVAILABLE, "the daemon closed the connection");
     }
 }
 
-int ring_await(struct ring *ring, uint64_t ticket, int timeout_ms,
+int ring_await(struct ring *ring, uint64_t ticket, uint64_t deadline,
                const struct interrupt *interrupt, unsigned *slot, uint64_t *waited,
                struct error *err) {
-    if (find(ring, ticket, slot))
+    if (ring_find(ring, ticket, slot))
         return CODE_OK;
     uint64_t start = clock_now();
-    uint64_t deadline = timeout_ms < 0 ? NO_DEADLINE : start + (uint64_t)timeout_ms * MILLISECOND;
     int code = sleep_until(ring, ticket, deadline, interrupt, slot, err);
     *waited += clock_now() - start;
     return code;
@@ -161,12 +179,12 @@ static bool may_lend(const struct ring *ring) {
 
 bool ring_can_lend(const struct ring *ring, uint64_t ticket) {
     unsigned slot;
-    return find(ring, ticket, &slot) && ring_header(ring)->errors[slot].code == CODE_OK &&
-           may_lend(ring);
+    return ring_find(ring, ticket, &slot) && ring_header(ring)->errors[slot].code == CODE_OK &&
+           may_lend(ring) && !ring_plan(ring)->columns[0]->absent;
 }
 
-int ring_take(struct ring *ring, unsigned slot, latentd_batch **out, latentd_stream_info *info,
-              struct error *err) {
+int ring_read(struct ring *ring, unsigned slot, struct position position, enum slot_copying copying,
+              latentd_batch **out, struct error *err) {
     struct ring_header *header = ring_header(ring);
     struct ring_slot *label = &header->slots[slot];
     const struct error *failure = &header->errors[slot];
@@ -175,44 +193,53 @@ int ring_take(struct ring *ring, unsigned slot, latentd_batch **out, latentd_str
         return failure->code;
     }
     uint64_t rows = label->rows;
-    if (label->epoch != info->epoch || label->step != info->step || rows > MAX_BATCH_ROWS)
+    if (label->epoch != position.epoch || label->step != position.step || rows > MAX_BATCH_ROWS)
         return FAIL(err, CODE_PROTOCOL, "the ring holds another batch than the one that is due");
 
-    bool lend = may_lend(ring);
     struct batch *batch = malloc(sizeof *batch + slot_room(&ring->format, rows));
     if (!batch)
         return FAIL_MEMORY(err);
     *batch = (struct batch){
-        .view.batch = {.epoch = info->epoch,
-                       .step = info->step,
+        .view.batch = {.epoch = position.epoch,
+                       .step = position.step,
                        .rows = rows,
                        .valid = label->valid,
                        .global_valid = label->global_valid,
-                       .global_step = info->step / info->batches_per_step,
-                       .ends_step = (info->step + 1) % info->batches_per_step == 0},
+                       .global_step = position.step / position.batches_per_step,
+                       .ends_step = (position.step + 1) % position.batches_per_step == 0},
         .references = 1,
         .ring = ring,
-        .slot = lend ? slot : NO_SLOT,
+        .slot = NO_SLOT,
     };
-    uint8_t *bytes = ring->mapping.base + RING_HEADER_BYTES + slot * ring_plan(ring)->slot_bytes;
-    int code =
-        slot_read(&batch->view, &ring->format, bytes, batch + 1, lend ? NULL : &batch->copy, err);
+    uint8_t *bytes = (uint8_t *)ring_slots(ring, NULL) + slot * ring_plan(ring)->slot_bytes;
+    int code = slot_read(&batch->view, &ring->format, bytes, batch + 1, copying, err);
     if (code != CODE_OK) {
-        free(batch->copy);
+        free(batch->view.copy);
         free(batch);
         return code;
     }
-    ring->references++;
-    if (lend)
-        label->ticket = RING_LEASED;
-    else
-        give_back(ring, slot);
-
-    info->batches++;
-    info->copies += !lend;
-    info->bytes += batch->view.field_bytes;
+    ring_retain(ring);
     *out = &batch->view.batch;
     return CODE_OK;
+}
+
+int ring_take(struct ring *ring, unsigned slot, struct position position, latentd_batch **batch,
+              uint64_t *copies, struct error *err) {
+    bool receives = ring_plan(ring)->columns[0]->absent, lend = !receives && may_lend(ring);
+    TRY(ring_read(ring, slot, position, lend ? SLOT_LEND : SLOT_COPY_ALL, batch, err));
+    *copies += !lend && !receives;
+    if (lend) {
+        ((struct batch *)*batch)->slot = slot;
+        ring_lease(ring, slot);
+    } else {
+        ring_give_back(ring, slot);
+    }
+    return CODE_OK;
+}
+
+void batch_on_release(latentd_batch *view, void (*function)(void *context), void *context) {
+    ((struct batch *)view)->on_release = function;
+    ((struct batch *)view)->context = context;
 }
 
 void latentd_batch_retain(latentd_batch *view) {
@@ -224,8 +251,10 @@ void latentd_batch_release(latentd_batch *view) {
     if (!batch || --batch->references)
         return;
     if (batch->slot != NO_SLOT)
-        give_back(batch->ring, batch->slot);
+        ring_give_back(batch->ring, batch->slot);
+    if (batch->on_release)
+        batch->on_release(batch->context);
     ring_release(batch->ring);
-    free(batch->copy);
+    free(batch->view.copy);
     free(batch);
 }

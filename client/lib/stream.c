@@ -1,5 +1,6 @@
 #include "client/lib/stream.h"
 
+#include "client/lib/gpu/gpu.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 
@@ -73,6 +74,8 @@ void stream_adopt(latentd_stream *stream, struct feed *feed) {
     info->dropped = plan->dropped;
     info->max_tokens = plan->max_tokens;
     info->skipped = plan->skipped;
+    info->batch_bytes = ring_batch_bytes(feed->ring);
+    latentd_stream_set_path(stream, info->path);
     if (stream->request->max_steps)
         stream->request->max_steps = plan->steps / info->batches_per_step;
     if (stream->adopts_packs)
@@ -144,39 +147,57 @@ latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t ste
     return code == CODE_UNAVAILABLE ? CODE_OK : code;
 }
 
-static int next_once(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
-                     struct error *err) {
-    latentd_stream_info *info = &stream->info;
-    unsigned slot;
+int stream_flow(latentd_stream *stream, struct error *err) {
     TRY(stream_attach(stream, err));
-    TRY(start_flow(stream, err));
-    struct ring *ring = stream->feed->ring;
-    int code = ring_await(ring, stream->ticket, timeout_ms, &stream->client->interrupt, &slot,
-                          &info->waited_ns, err);
+    return start_flow(stream, err);
+}
+
+int stream_await(latentd_stream *stream, uint64_t deadline, unsigned *slot, struct error *err) {
+    int code = ring_await(stream->feed->ring, stream->ticket, deadline, &stream->client->interrupt,
+                          slot, &stream->info.waited_ns, err);
     if (code == CODE_UNAVAILABLE)
         link_close(&stream->feed->link);
-    TRY(code);
-    code = ring_take(ring, slot, batch, info, err);
-    stream->flowing =
-        code == CODE_OK; /* After a failure, the next call has the batch made again. */
-    TRY(code);
+    return code;
+}
+
+struct position stream_position(const latentd_stream *stream, uint64_t ahead) {
+    Wire__Seek place = place_of(stream, stream->info.epoch, stream->info.step + ahead);
+    return (struct position){place.epoch, place.step, stream->info.batches_per_step};
+}
+
+void stream_advance(latentd_stream *stream, const latentd_batch *batch) {
     stream->ticket++;
-    info->step++;
-    atomic_fetch_add_explicit(&ring_header(ring)->batches, 1, memory_order_relaxed);
+    stream->info.step++;
+    stream->info.batches++;
+    stream->info.bytes += ((const struct slot_view *)batch)->field_bytes;
+    atomic_fetch_add_explicit(&ring_header(stream->feed->ring)->batches, 1, memory_order_relaxed);
     show_progress(stream);
-    return CODE_OK;
+}
+
+static int next_on_host(latentd_stream *stream, uint64_t deadline, latentd_batch **batch,
+                        struct error *err) {
+    unsigned slot;
+    TRY(stream_flow(stream, err));
+    TRY(stream_await(stream, deadline, &slot, err));
+    int code = ring_take(stream->feed->ring, slot, stream_position(stream, 0), batch,
+                         &stream->info.copies, err);
+    stream->flowing = code == CODE_OK; /* After a failure, the batch is made again. */
+    if (code == CODE_OK)
+        stream_advance(stream, *batch);
+    return code;
 }
 
 bool latentd_ready(const latentd_stream *stream) {
-    return stream->flowing && stream->info.step < stream->info.steps &&
+    return !stream->gpu && stream->flowing && stream->info.step < stream->info.steps &&
            link_is_open(&stream->feed->link) && ring_can_lend(stream->feed->ring, stream->ticket);
 }
 
-latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
-                            latentd_error *error) {
+latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeout_ms,
+                               latentd_batch **batch, latentd_error *error) {
     struct error *err = internal(error);
     latentd_stream_info *info = &stream->info;
     if (info->step == info->steps) {
+        TRY(latentd_stream_synchronize(stream, error));
         info->epoch++;
         info->step = 0;
         show_progress(stream);
@@ -184,9 +205,11 @@ latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batc
     }
     uint64_t deadline =
         timeout_ms < 0 ? NO_DEADLINE : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
-    for (int left = timeout_ms;;) {
-        int code = next_once(stream, left, batch, err);
-        if (code != CODE_UNAVAILABLE && (code != CODE_TIMEOUT || timeout_ms < 0)) {
+    for (;;) {
+        int code = stream->gpu ? gpu_next(stream, consumer, deadline, batch, err)
+                               : next_on_host(stream, deadline, batch, err);
+        if (code != CODE_UNAVAILABLE &&
+            (code != CODE_TIMEOUT || timeout_ms < 0 || gpu_is_broken(stream->gpu))) {
             stream->outage = (struct outage){0};
             return code;
         }
@@ -197,9 +220,31 @@ latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batc
         info->waited_ns += now - before;
         if (now >= deadline)
             return FAIL(err, CODE_TIMEOUT, "no batch came within %d ms", timeout_ms);
-        if (timeout_ms >= 0)
-            left = (int)((deadline - now + MILLISECOND - 1) / MILLISECOND);
     }
+}
+
+latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batch **batch,
+                            latentd_error *error) {
+    return latentd_next_on(stream, NULL, timeout_ms, batch, error);
+}
+
+latentd_status latentd_stream_use_cuda(latentd_stream *stream, const latentd_cuda_options *given,
+                                       latentd_error *error) {
+    latentd_cuda_options options = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
+    return gpu_open(stream, &options, internal(error));
+}
+
+latentd_status latentd_stream_synchronize(latentd_stream *stream, latentd_error *error) {
+    return stream->gpu ? gpu_synchronize(stream, internal(error)) : CODE_OK;
+}
+
+void latentd_stream_set_path(latentd_stream *stream, latentd_path path) {
+    struct ring_header *header = ring_header(stream->feed->ring);
+    stream->info.path = path;
+    if (header)
+        header->path = path;
 }
 
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream) {
@@ -209,6 +254,7 @@ const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream)
 void latentd_stream_close(latentd_stream *stream) {
     if (!stream)
         return;
+    gpu_close(stream->gpu);
     feed_close(stream->feed);
     frame_free_message(stream->request);
     client_release(stream->client);

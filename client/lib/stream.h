@@ -21,6 +21,7 @@ struct latentd_stream {
     bool flowing;      /* `ticket` is the batch at our position. */
     uint64_t ticket;
     struct outage outage;
+    struct gpu *gpu; /* NULL if batches stay on the host. */
     struct phrase digest;
     latentd_stream_info info;
 };
@@ -40,3 +41,10 @@ uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *
 void stream_adopt(latentd_stream *stream, struct feed *feed);
 /* One attempt to give the stream in `context` an open feed, if it has none. */
 int stream_attach(void *context, struct error *err);
+
+/* The steps of taking a batch: have the daemon fill from our position; wait for the slot, as
+ * ring_await() does; and count the batch once it is the caller's. */
+int stream_flow(latentd_stream *stream, struct error *err);
+int stream_await(latentd_stream *stream, uint64_t deadline, unsigned *slot, struct error *err);
+struct position stream_position(const latentd_stream *stream, uint64_t ahead);
+void stream_advance(latentd_stream *stream, const latentd_batch *batch);

@@ -84,52 +84,63 @@ static PyObject *as_capsule(latentd_batch *batch, latentd_tensor tensor) {
     return capsule;
 }
 
-/* (buffer, shape, dtype). */
-static PyObject *as_parts(latentd_batch *batch, latentd_tensor tensor) {
-    PyObject *shape = PyTuple_New(tensor.rank);
-    uint64_t size = latentd_dtype_size(tensor.dtype);
-    for (uint32_t axis = 0; shape && axis < tensor.rank; axis++) {
-        PyObject *length = PyLong_FromUnsignedLongLong(tensor.shape[axis]);
+PyObject *lease_shape(const latentd_tensor *tensor) {
+    PyObject *shape = PyTuple_New(tensor->rank);
+    for (uint32_t axis = 0; shape && axis < tensor->rank; axis++) {
+        PyObject *length = PyLong_FromUnsignedLongLong(tensor->shape[axis]);
         if (!length || PyTuple_SetItem(shape, axis, length) != 0)
             Py_CLEAR(shape);
-        size *= tensor.shape[axis];
     }
+    return shape;
+}
+
+static PyObject *as_parts(latentd_batch *batch, latentd_tensor tensor) {
+    uint64_t size = latentd_dtype_size(tensor.dtype);
+    for (uint32_t axis = 0; axis < tensor.rank; axis++)
+        size *= tensor.shape[axis];
+    PyObject *shape = lease_shape(&tensor);
     return shape ? Py_BuildValue("(NNI)", lease_new(batch, tensor.data, size), shape, tensor.dtype)
                  : NULL;
 }
 
-PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, bool capsules,
-                            PyObject *maker) {
-    PyObject *raw = (capsules ? as_capsule : as_parts)(batch, which);
+PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, int form, PyObject *maker) {
+    PyObject *raw = form == FORM_CAPSULE ? as_capsule(batch, which)
+                    : form == FORM_PARTS ? as_parts(batch, which)
+                                         : PyLong_FromVoidPtr(which.data);
     PyObject *tensor = raw ? PyObject_CallFunctionObjArgs(maker, raw, NULL) : NULL;
     Py_XDECREF(raw);
     return tensor;
 }
 
+static PyObject *lease_address(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return PyLong_FromVoidPtr(((Lease *)self)->batch);
+}
+
 static PyObject *lease_tensor(PyObject *self, PyObject *arguments) {
     Py_ssize_t extra;
-    int capsules;
+    int form;
     PyObject *maker;
     latentd_batch *batch = ((Lease *)self)->batch;
-    if (!PyArg_ParseTuple(arguments, "npO", &extra, &capsules, &maker))
+    if (!PyArg_ParseTuple(arguments, "niO", &extra, &form, &maker))
         return NULL;
     latentd_tensor tensor = {NULL, LATENTD_I64, 1, &batch->rows,
                              extra ? batch->positions : batch->sample_ids};
-    return tensor.data ? lease_make_tensor(batch, tensor, capsules, maker) : Py_NewRef(Py_None);
+    return tensor.data ? lease_make_tensor(batch, tensor, form, maker) : Py_NewRef(Py_None);
 }
 
 static PyObject *lease_layout(PyObject *self, PyObject *arguments) {
     Py_ssize_t field;
     latentd_layout layout;
-    int capsules;
+    int form;
     PyObject *maker;
     latentd_batch *batch = ((Lease *)self)->batch;
-    if (!PyArg_ParseTuple(arguments, "nIpO", &field, &layout, &capsules, &maker))
+    if (!PyArg_ParseTuple(arguments, "nIiO", &field, &layout, &form, &maker))
         return NULL;
     const latentd_tensor *tensor = latentd_batch_layout(batch, (size_t)field, layout);
     if (!tensor)
         Py_RETURN_NONE;
-    return tensor->rank ? lease_make_tensor(batch, *tensor, capsules, maker)
+    return tensor->rank ? lease_make_tensor(batch, *tensor, form, maker)
                         : PyLong_FromLongLong(*(const int64_t *)tensor->data);
 }
 
@@ -159,11 +170,9 @@ static PyObject *lease_counts(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef lease_methods[] = {
-    {"tensor", lease_tensor, METH_VARARGS, NULL},
-    {"layout", lease_layout, METH_VARARGS, NULL},
-    {"labels", lease_labels, METH_O, NULL},
-    {"counts", lease_counts, METH_NOARGS, NULL},
-    {0},
+    {"tensor", lease_tensor, METH_VARARGS, NULL}, {"layout", lease_layout, METH_VARARGS, NULL},
+    {"labels", lease_labels, METH_O, NULL},       {"address", lease_address, METH_NOARGS, NULL},
+    {"counts", lease_counts, METH_NOARGS, NULL},  {0},
 };
 
 static PyType_Slot lease_slots[] = {

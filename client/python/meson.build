@@ -1,7 +1,7 @@
 # The extension holds the whole client library, so the package needs no search path to find it.
 python.extension_module(
   '_native',
-  ['lease.c', 'native.c', 'pass.c'],
+  ['allocator.c', 'lease.c', 'native.c', 'pass.c'],
   dependencies: client,
   limited_api: '3.11',
   gnu_symbol_visibility: 'default',

@@ -1,18 +1,22 @@
 /* The module, and how a call that waits in the library answers Ctrl-C. */
 #include "client/python/native.h"
 
-/* What a signal handler raised while this thread waited in the library. */
+/* What a signal handler or an allocator raised while this thread was in the library. */
 static _Thread_local PyObject *pending[3];
+
+void native_keep_exception(void) {
+    PyObject *before[] = {pending[0], pending[1], pending[2]};
+    PyErr_Fetch(&pending[0], &pending[1], &pending[2]);
+    for (size_t i = 0; i < 3; i++)
+        Py_XDECREF(before[i]);
+}
 
 static bool interrupted(void *context) {
     (void)context;
     PyGILState_STATE state = PyGILState_Ensure();
     bool raised = PyErr_CheckSignals() != 0;
-    if (raised) {
-        for (size_t i = 0; i < 3; i++)
-            Py_CLEAR(pending[i]);
-        PyErr_Fetch(&pending[0], &pending[1], &pending[2]);
-    }
+    if (raised)
+        native_keep_exception();
     PyGILState_Release(state);
     return raised;
 }
@@ -27,7 +31,6 @@ static PyObject *raise_pending(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef functions[] = {
-
     {"raise_pending", raise_pending, METH_NOARGS, NULL},
     {0},
 };
@@ -35,13 +38,23 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "latentd._native",
                                         .m_size = -1, .m_methods = functions};
 
+static int add_address(PyObject *module, const char *name, void *address) {
+    PyObject *number = PyLong_FromVoidPtr(address);
+    int result = number ? PyModule_AddObjectRef(module, name, number) : -1;
+    Py_XDECREF(number);
+    return result;
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    PyObject *callback = module ? PyLong_FromVoidPtr((void *)interrupted) : NULL;
-    if (!callback || lease_add_type(module) != 0 || pass_add_type(module) != 0 ||
-        PyModule_AddObjectRef(module, "INTERRUPTED", callback) != 0)
+    if (!module || lease_add_type(module) || pass_add_type(module) ||
+        add_address(module, "INTERRUPTED", (void *)interrupted) ||
+        add_address(module, "ALLOCATE", (void *)allocator_allocate) ||
+        add_address(module, "DISCARD", (void *)allocator_discard) ||
+        PyModule_AddIntConstant(module, "PARTS", FORM_PARTS) ||
+        PyModule_AddIntConstant(module, "CAPSULE", FORM_CAPSULE) ||
+        PyModule_AddIntConstant(module, "ADDRESS", FORM_ADDRESS))
         Py_CLEAR(module);
-    Py_XDECREF(callback);
     return module;
 }

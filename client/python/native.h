@@ -11,7 +11,16 @@ int pass_add_type(PyObject *module);
 
 /* Retains the batch. As a buffer, the lease is those bytes. */
 PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size);
-/* Calls `maker` with one of the batch's tensors as a DLPack capsule, or else as (buffer, shape,
- * dtype). */
-PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, bool capsules,
-                            PyObject *maker);
+/* What a maker is given: (buffer, shape, dtype), a DLPack capsule, or an address on a device. */
+enum form { FORM_PARTS, FORM_CAPSULE, FORM_ADDRESS };
+
+/* Calls `maker` with one of the batch's tensors. */
+PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, int form, PyObject *maker);
+PyObject *lease_shape(const latentd_tensor *tensor);
+
+/* Takes the exception that is set, for raise_pending() to raise once the library has returned. */
+void native_keep_exception(void);
+
+/* For latentd_cuda_options, whose context is an Uploader. */
+void *allocator_allocate(void *allocator, const latentd_batch *batch, const latentd_tensor *tensor);
+void allocator_discard(void *allocator, const latentd_batch *batch);

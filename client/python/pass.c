@@ -7,7 +7,7 @@ typedef struct {
     PyObject base;
     latentd_stream *armed;
     PyObject *batch_type, *names, *field_makers, *origin;
-    int capsules;
+    int form;
 } Pass;
 
 static PyObject *lease_name, *origin_name;
@@ -24,7 +24,7 @@ static int pass_init(PyObject *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Pass *pass = (Pass *)self;
     PyObject *batch_type, *names, *field_makers, *origin;
-    if (!PyArg_ParseTuple(arguments, "OOOpO", &batch_type, &names, &field_makers, &pass->capsules,
+    if (!PyArg_ParseTuple(arguments, "OOOiO", &batch_type, &names, &field_makers, &pass->form,
                           &origin))
         return -1;
     clear(pass);
@@ -47,7 +47,7 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
         PyObject *name = PyTuple_GetItem(pass->names, (Py_ssize_t)i);
         PyObject *maker = name ? PyTuple_GetItem(pass->field_makers, (Py_ssize_t)i) : NULL;
         PyObject *tensor =
-            maker ? lease_make_tensor(batch, batch->fields[i], pass->capsules, maker) : NULL;
+            maker ? lease_make_tensor(batch, batch->fields[i], pass->form, maker) : NULL;
         int failed = !tensor || PyDict_SetItem(into, name, tensor) != 0;
         Py_XDECREF(tensor);
         if (failed)
@@ -85,14 +85,18 @@ static PyObject *pass_next(PyObject *self) {
     return PyObject_CallMethod(self, "_next_slowly", NULL);
 }
 
-static PyObject *pass_wait(PyObject *self, PyObject *address) {
-    latentd_stream *stream = PyLong_AsVoidPtr(address);
-    if (!stream)
+static PyObject *pass_wait(PyObject *self, PyObject *arguments) {
+    PyObject *addresses[2];
+    if (!PyArg_ParseTuple(arguments, "OO", &addresses[0], &addresses[1]))
+        return NULL;
+    latentd_stream *stream = PyLong_AsVoidPtr(addresses[0]);
+    void *consumer = stream ? PyLong_AsVoidPtr(addresses[1]) : NULL;
+    if (!stream || PyErr_Occurred())
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "there is no stream");
     latentd_batch *batch = NULL;
     latentd_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    latentd_status status = latentd_next(stream, -1, &batch, &error);
+    latentd_status status = latentd_next_on(stream, consumer, -1, &batch, &error);
     PyEval_RestoreThread(thread);
     return status == LATENTD_OK ? wrap(self, batch) : Py_BuildValue("(iy)", status, error.message);
 }
@@ -103,7 +107,7 @@ static PyObject *pass_arm(PyObject *self, PyObject *address) {
 }
 
 static PyMethodDef pass_methods[] = {
-    {"wait", pass_wait, METH_O, NULL},
+    {"wait", pass_wait, METH_VARARGS, NULL},
     {"arm", pass_arm, METH_O, NULL},
     {0},
 };

@@ -12,7 +12,7 @@ struct column_message {
 };
 
 static Wire__Stream__Column *make_column(struct column_message *message,
-                                         const struct slot_column *column) {
+                                         const struct slot_column *column, bool receives) {
     wire__stream__column__init(&message->column);
     message->field = wire_field(column->name, column->dtype, column->rank);
     message->column.field = &message->field;
@@ -20,6 +20,7 @@ static Wire__Stream__Column *make_column(struct column_message *message,
     message->column.row_dims = (uint64_t *)column->row_dims;
     message->column.offset = column->offset;
     message->column.shape_offset = column->shape_offset;
+    message->column.absent = receives && column->role == WIRE__STREAM__ROLE__FIELD;
     message->column.role = column->role;
     message->column.owner = column->owner;
     return &message->column;
@@ -42,8 +43,8 @@ static int reply_stream(struct session *session, const struct view *view,
     int code = messages && message.columns ? CODE_OK : FAIL_MEMORY(err);
     if (code == CODE_OK) {
         for (size_t i = 0; i < message.n_columns; i++)
-            message.columns[i] =
-                make_column(&messages[i], (struct slot_column *)source->columns.data + i);
+            message.columns[i] = make_column(
+                &messages[i], (struct slot_column *)source->columns.data + i, source->receives);
         session_attach(session, report.ring_fd);
         session_attach(session, session->client_bell);
         code = session_reply(session, &WIRE_REPLY(STREAM, stream, &message), err);
@@ -94,7 +95,8 @@ static int start_stream(struct session *session, struct view *view, Wire__OpenSt
     struct role role = {.dataset = view->dataset,
                         .version = view->version->number,
                         .data_rank = request->data_rank,
-                        .data_size = request->data_size};
+                        .data_size = request->data_size,
+                        .replica_role = request->replica_role};
     struct source *source;
     TRY(make_bell(session, err));
     TRY(open_source(service, view, request, &source, details, err));

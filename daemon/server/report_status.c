@@ -1,5 +1,6 @@
 #include "daemon/server/report.h"
 #include "proto/clock.h"
+#include "proto/ring.h"
 
 #include <string.h>
 #include <sys/statvfs.h>
@@ -8,14 +9,15 @@
 static json_t *stream_json(const struct session *session) {
     const struct role *role = &session->role;
     struct stream_report report = stream_report(role->stream);
-    return json_pack("{si ss sI sI sI sI sI sI sI sf sf sI}", "pid", (int)session->peer.pid,
-                     "dataset", role->dataset->name, "version", report_count(role->version),
-                     "data_rank", report_count(role->data_rank), "data_size",
-                     report_count(role->data_size), "epoch", report_count(report.epoch), "step",
-                     report_count(report.step), "steps", report_count(report.steps), "batches",
-                     report_count(report.batches), "bytes_per_second", report.bytes_per_second,
-                     "waited_seconds", (double)report.waited_ns / (double)SECOND, "ring_bytes",
-                     report_count(report.ring_bytes));
+    return json_pack(
+        "{si ss ss ss sI sI sI sI sI sI sI sf sf sI}", "pid", (int)session->peer.pid, "path",
+        path_name(report.path), "replica_role", replica_role_name(role->replica_role), "dataset",
+        role->dataset->name, "version", report_count(role->version), "data_rank",
+        report_count(role->data_rank), "data_size", report_count(role->data_size), "epoch",
+        report_count(report.epoch), "step", report_count(report.step), "steps",
+        report_count(report.steps), "batches", report_count(report.batches), "bytes_per_second",
+        report.bytes_per_second, "waited_seconds", (double)report.waited_ns / (double)SECOND,
+        "ring_bytes", report_count(report.ring_bytes));
 }
 
 static json_t *writer_json(const struct session *session) {

@@ -29,7 +29,7 @@ struct role {
     struct dataset *dataset;
     uint64_t version;
     struct stream *stream;
-    uint32_t data_rank, data_size;
+    uint32_t data_rank, data_size, replica_role;
     uint8_t writer_id[WRITER_ID_BYTES];
     bool writes;
 };

@@ -374,6 +374,7 @@ struct stream_report stream_report(struct stream *stream) {
         .step = header->step,
         .batches = header->batches,
         .waited_ns = header->waited_ns,
+        .path = header->path,
     };
     pthread_mutex_lock(&stream->pump->lock);
     uint64_t now = clock_now();

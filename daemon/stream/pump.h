@@ -29,7 +29,7 @@ struct stream_report {
     uint64_t slot_bytes, ring_bytes, steps;
     double bytes_per_second; /* Over the last few seconds. */
     /* As the client tells it. */
-    uint64_t epoch, step, batches, waited_ns;
+    uint64_t epoch, step, batches, waited_ns, path;
 };
 
 struct stream_report stream_report(struct stream *stream);

@@ -9,6 +9,8 @@ int request_check(const Wire__OpenStream *request, const struct dataset *dataset
     if (request->data_rank >= request->data_size)
         return FAIL(err, CODE_INVALID, "data rank %u is not among %u ranks", request->data_rank,
                     request->data_size);
+    if (request->replica_role > REPLICA_RECEIVES)
+        return FAIL(err, CODE_INVALID, "there is no replica role %u", request->replica_role);
     if (window_bytes == 0)
         return FAIL(err, CODE_INVALID, "the window must be at least 1 byte");
     if (request->max_steps && !request->drop_last)
@@ -62,6 +64,7 @@ int request_pick_fields(const Wire__OpenStream *request, const struct schema *sc
 }
 
 struct cast request_cast(const Wire__OpenStream *request, const struct field *field) {
-    bool casts = request->dtype && dtype_is_float(field->dtype);
+    bool casts = request->dtype && dtype_is_float(field->dtype) &&
+                 !(request->keep_narrow && dtype_size(request->dtype) > dtype_size(field->dtype));
     return (struct cast){field->dtype, casts ? request->dtype : field->dtype};
 }

@@ -3,6 +3,7 @@
 
 #include "daemon/store/dataset.h"
 #include "proto/convert.h"
+#include "proto/ring.h"
 #include "proto/wire.pb-c.h"
 
 int request_check(const Wire__OpenStream *request, const struct dataset *dataset,

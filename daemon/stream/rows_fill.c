@@ -69,7 +69,7 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, str
     const struct run *run = run_holding(runs, rows->eligible.run_count, first), *last = run;
     while (last[1].start < end)
         last++;
-    for (size_t i = 0; i < rows->field_count; i++) {
+    for (size_t i = 0; !rows->source.receives && i < rows->field_count; i++) {
         struct admission merged = {rows, true, {0}}, single = {rows, false, {0}};
         /* After a failure, go again sample by sample to name the one at fault. */
         if (admit_field(&merged, &rows->fields[i], run, first, end, NULL) != CODE_OK)
@@ -189,7 +189,7 @@ static int fill_lane(const struct task *task, unsigned index, struct slice slice
         memcpy(task->slot + rows->ids_offset + at, group.samples, size);
         memcpy(task->slot + rows->positions_offset + at, group.positions, size);
         for (size_t i = 0; i < rows->field_count; i++)
-            if (rows->fields[i].in_bytes)
+            if (rows->fields[i].in_bytes && !rows->source.receives)
                 copy_field(rows, &rows->fields[i], &group, task->slot);
     }
     return CODE_OK;

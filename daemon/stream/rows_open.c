@@ -159,7 +159,7 @@ static int lay_out_slot(struct rows *rows, struct error *err) {
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *served = &rows->fields[i];
         const struct field *stored = &rows->manifest->schema->fields[served->field];
-        served->offset = source_reserve(&rows->source, count, served->out_bytes);
+        served->offset = source_reserve_field(&rows->source, count, served->out_bytes);
         rows->source.batch_bytes += count * served->out_bytes;
         TRY(source_add_column(&rows->source,
                               (struct slot_column){.name = stored->name,
@@ -250,6 +250,7 @@ int rows_open(struct dataset *dataset, const Record__Version *version, Wire__Ope
     if (!rows)
         return FAIL_MEMORY(err);
     rows->source = (struct source){.noun = "rows",
+                                   .receives = request->replica_role == REPLICA_RECEIVES,
                                    .plan = WIRE__STREAM__INIT,
                                    .slice = rows_slice,
                                    .fill = rows_fill,

@@ -68,9 +68,11 @@ static int fill_stretch(const struct task *task, const struct target *target,
     struct reading reading = {samples->dataset, samples->manifest, form->field, task->sample};
     uint64_t width = target->row_elements, row_bytes = width * dtype_size(form->cast.to);
     uint64_t real = min_u64(stretch.end, max_u64(stretch.length, stretch.first)) - stretch.first;
-    uint8_t *out = task->slot + target->served->spot.offset + stretch.at * row_bytes;
     if (target->served->writes_layouts)
         write_positions(task, target->served, stretch, real);
+    if (samples->source.receives)
+        return CODE_OK;
+    uint8_t *out = task->slot + target->served->spot.offset + stretch.at * row_bytes;
     pad(form, out + real * row_bytes, (end - first - real) * width);
     if (real * width == 0)
         return CODE_OK;
@@ -108,7 +110,7 @@ static int fill_field(struct task *task, const struct served *served, struct err
     struct target target = {served, stacked ? 1 : shape_elements(&shape, 1),
                             sequences.rows * task->part / samples->source.parts,
                             sequences.rows * (task->part + 1) / samples->source.parts};
-    assert(sequences.rows * target.row_elements <= served->spot.room);
+    assert(samples->source.receives || sequences.rows * target.row_elements <= served->spot.room);
 
     for (uint64_t i = 0, at = 0; i < members->count && at < target.end; i++) {
         task->sample = member_id(samples, members, (uint32_t)i);

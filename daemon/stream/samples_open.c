@@ -190,6 +190,7 @@ int samples_open(struct dataset *dataset, const Record__Version *version,
     if (!samples)
         return FAIL_MEMORY(err);
     samples->source = (struct source){.noun = "samples",
+                                      .receives = request->replica_role == REPLICA_RECEIVES,
                                       .plan = WIRE__STREAM__INIT,
                                       .enter = samples_enter,
                                       .slice = samples_slice,

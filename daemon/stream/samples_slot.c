@@ -44,7 +44,9 @@ static int add_spot(struct samples *samples, struct slot_column column, uint64_t
                     struct spot *spot, struct error *err) {
     if (!spot->room) {
         spot->room = max_u64(room, 1);
-        spot->offset = source_reserve(&samples->source, spot->room, dtype_size(column.dtype));
+        spot->offset =
+            (column.role == WIRE__STREAM__ROLE__FIELD ? source_reserve_field : source_reserve)(
+                &samples->source, spot->room, dtype_size(column.dtype));
         spot->shape_offset = source_reserve(&samples->source, column.rank, sizeof(uint64_t));
     }
     column.offset = spot->offset;

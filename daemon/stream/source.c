@@ -5,13 +5,24 @@
 #define SMALLEST_PART (256 * KIB)
 #define PARTS_PER_THREAD 4
 
-uint64_t source_reserve(struct source *source, uint64_t count, uint64_t size) {
+static uint64_t reserve(uint64_t *used, uint64_t count, uint64_t size) {
     const uint64_t most = (uint64_t)1 << 56;
-    uint64_t offset = source->slot_bytes, bytes;
+    uint64_t offset = *used, bytes;
     if (__builtin_mul_overflow(count, size, &bytes))
         bytes = most;
-    source->slot_bytes = min_u64(offset + round_up(min_u64(bytes, most), 256), most);
+    *used = min_u64(offset + round_up(min_u64(bytes, most), 256), most);
     return offset;
+}
+
+uint64_t source_reserve(struct source *source, uint64_t count, uint64_t size) {
+    return reserve(&source->slot_bytes, count, size);
+}
+
+uint64_t source_reserve_field(struct source *source, uint64_t count, uint64_t size) {
+    if (!source->receives)
+        return source_reserve(source, count, size);
+    reserve(&source->plan.absent_bytes, count, size);
+    return 0;
 }
 
 int source_add_column(struct source *source, struct slot_column column, struct error *err) {
@@ -19,6 +30,7 @@ int source_add_column(struct source *source, struct slot_column column, struct e
 }
 
 void source_divide(struct source *source, uint64_t bytes, unsigned threads, unsigned most) {
-    uint64_t parts = min_u64(bytes / SMALLEST_PART, (uint64_t)threads * PARTS_PER_THREAD);
+    uint64_t parts = min_u64(min_u64(bytes, source->slot_bytes) / SMALLEST_PART,
+                             (uint64_t)threads * PARTS_PER_THREAD);
     source->parts = (unsigned)max_u64(min_u64(parts, most), 1);
 }

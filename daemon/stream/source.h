@@ -25,6 +25,7 @@ struct source {
     uint64_t batch_bytes; /* The fields' share of a slot, on average. */
     unsigned parts;
     const char *noun; /* "rows" or "samples". */
+    bool receives; /* Another replica reads the fields, so slots have only what describes them. */
 
     struct buffer columns;
     Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
@@ -41,6 +42,8 @@ struct source {
 /* Takes room in the slot and gives its offset. Sizes saturate far above any budget, which then
  * refuses them. */
 uint64_t source_reserve(struct source *source, uint64_t count, uint64_t size);
+/* The same for a field, which has no room if the source only receives. */
+uint64_t source_reserve_field(struct source *source, uint64_t count, uint64_t size);
 int source_add_column(struct source *source, struct slot_column column, struct error *err);
 /* Sets `parts`, once the slot is laid out, for a batch of this size. */
 void source_divide(struct source *source, uint64_t bytes, unsigned threads, unsigned most);

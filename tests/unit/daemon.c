@@ -4,8 +4,8 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,7 +18,12 @@ latentd_client *client;
 void start_daemon(void) {
     char *program = getenv("LATENTD_PROGRAM");
     char *arguments[] = {"latentd", "--store", folder, "--threads", "3", NULL};
-    REQUIRE(program && posix_spawn(&daemon_pid, program, NULL, NULL, arguments, environ) == 0);
+    REQUIRE(program && (daemon_pid = fork()) >= 0);
+    if (daemon_pid)
+        return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* Some tests end their process on purpose. */
+    execv(program, arguments);
+    _exit(EXIT_FAILURE);
 }
 
 int stop_daemon(int signal_number) {

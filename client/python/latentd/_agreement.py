@@ -42,3 +42,10 @@ def require_same_output(notes: Notes) -> None:
     """Pipeline stages may want different fields, but the ranks that split one batch may not."""
     for group in grouped(notes, "replica").values():
         require_equal(group, ["fields"])
+    for group in grouped(notes, "reader").values():
+        if next(iter(group.values()))["broadcast"]:
+            require_equal(
+                group,
+                ["fields", "order of fields"],
+                'Ranks that share a reader under replicas="broadcast" need the same fields',
+            )

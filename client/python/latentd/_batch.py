@@ -35,9 +35,11 @@ class Batch(dict[str, Any]):
     items has none, which is what the loader's `with_info` is for.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_lease", "_origin")
+    __slots__ = ("__dict__", "__weakref__", "_lease", "_origin", "_placed")
     _lease: _native.Lease
     _origin: Origin
+    _placed: dict[int, Any]
+    """On a GPU, the tensors of its layouts by address."""
     _INFO: ClassVar[tuple[str, ...]] = (
         "sample_ids",
         "positions",
@@ -68,13 +70,13 @@ class Batch(dict[str, Any]):
     def sample_ids(self) -> Any:
         """For each row or sample, the sample's index in `loader.dataset.keys()`."""
         makers = self._origin.makers
-        return self._lease.tensor(0, makers.capsules, makers.info)
+        return self._lease.tensor(0, makers.form, makers.info)
 
     @cached_property
     def positions(self) -> Any:
         """For each row, its index in its sample as that was written, before any mask."""
         makers = self._origin.makers
-        return self._unless_absent("positions", self._lease.tensor(1, makers.capsules, makers.info))
+        return self._unless_absent("positions", self._lease.tensor(1, makers.form, makers.info))
 
     @cached_property
     def epoch(self) -> int:
@@ -125,8 +127,12 @@ class SampleBatch(Batch):
 
     def _layout(self, name: str) -> dict[str, Any]:
         makers, layout = self._origin.makers, _LAYOUTS.index(name)
+        on_gpu = makers.field_form == _native.ADDRESS
+        form, maker = (
+            (makers.field_form, self._placed.get) if on_gpu else (makers.form, makers.layout)
+        )
         found = {
-            field: self._lease.layout(index, layout, makers.capsules, makers.layout)
+            field: self._lease.layout(index, layout, form, maker)
             for index, field in enumerate(self._origin.names)
         }
         return {field: value for field, value in found.items() if value is not None}

@@ -131,6 +131,7 @@ class Dataset:
         drop_last: bool = True,
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,
@@ -154,10 +155,11 @@ class Dataset:
             drop_last: False also serves the rows after the last full batch.
             mesh: A `DeviceMesh` or a `Mesh`. By default, data parallel over the whole world.
             mesh_axes: What a `DeviceMesh`'s unusual axes mean: "data", "replica" or "context".
+            replicas: "broadcast" has one rank read for those that need the same batches.
             partitioned: Each node holds different samples.
-            timeout: Seconds to wait for the other ranks to make their loaders.
+            timeout: Seconds to wait for the other ranks to make their loaders, or to broadcast.
             dtype: What floating-point fields are cast to.
-            device: Where tensors arrive.
+            device: Where tensors arrive. "cuda" is this rank's own GPU.
             framework: "numpy" never imports PyTorch.
             dtensor: Yield DTensors, sharded over the mesh's data axes.
             with_info: Also put the batch's attributes into the dict, as "_sample_ids" and so on.
@@ -182,6 +184,7 @@ class Dataset:
         drop_last: bool = True,
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,
@@ -227,6 +230,7 @@ class Dataset:
         drop_last: bool = True,
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,

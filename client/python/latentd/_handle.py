@@ -20,7 +20,9 @@ class Handle:
         self.users = 0
         self.lock = threading.RLock()
         self._borrower: weakref.ref[_native.Pass] | None = None
-        self._free = weakref.finalize(self, free, address)
+        self.dependents: list[object] = []
+        """What the library's object points to, which lives until it has been freed."""
+        self._free = weakref.finalize(self, lambda _: free(address), self.dependents)
         # At exit a daemon thread may still be inside a call; the daemon cleans up after us anyway.
         self._free.atexit = False
         _handles.add(self)

@@ -112,6 +112,14 @@ def _as_bools(mask: Any) -> Any:
     return values == 1
 
 
+def count_samples(fields: Any, keys: list[Any] | None, *, batched: bool) -> int:
+    """Without reading any tensor. If it is in doubt, `prepare` will refuse them."""
+    first = next(iter(fields.values()), ()) if isinstance(fields, Mapping) else ()
+    if keys is not None or not batched:
+        return 1 if keys is None else len(keys)
+    return len(first) if isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0 else 0
+
+
 @dataclass(frozen=True, slots=True)
 class Prepared:
     samples: _structs.Samples

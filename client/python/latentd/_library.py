@@ -31,6 +31,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "dataset_read": [_P, _P, c.c_bool, _P],
     "fill_open": [_P, _P, _P],
     "fill_next": [_P, c.c_size_t, c.c_int, _P, _P],
+    "fill_more": [_P, c.c_size_t, _P, _P],
     "fill_write": [_P, _P],
     "fill_finish": [_P, c.c_bool, _P],
     "mock": [_P, _TEXT, _P],
@@ -42,6 +43,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "seek": [_P, _U64, _U64],
     "stream_save": [_P, _U64, _P],
     "stream_load": [_P, _TEXT],
+    "stream_use_cuda": [_P, _P],
 }
 _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "version": (_TEXT, []),
@@ -57,6 +59,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "dataset_describe": (c.POINTER(DatasetInfo), [_P]),
     "dataset_close": (None, [_P]),
     "stream_describe": (c.POINTER(StreamInfo), [_P]),
+    "stream_set_path": (None, [_P, c.c_uint32]),
     "stream_close": (None, [_P]),
 }
 for _name, _arguments in _FALLIBLE.items():

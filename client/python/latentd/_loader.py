@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from latentd import _arguments, _errors, _library, _mesh, _native, _outputs
+from latentd import _arguments, _delivery, _errors, _library, _mesh, _native, _outputs
 from latentd._batch import BY_KIND, Batch, Origin
 from latentd._errors import ConflictError, InvalidError, UsageError
 from latentd._placement import Partitions
@@ -26,14 +27,14 @@ class Output:
     with_info: bool
     progress: bool
 
-    def makers(self, stream: Stream, as_dtensor: _outputs.Maker | None) -> _outputs.Makers:
+    def makers(self, stream: Stream, place: _mesh.Place, timeout: float) -> _outputs.Makers:
         served = stream.request.served(stream.dataset)
         info = BY_KIND[stream.request.KIND]._INFO
         if self.with_info and (taken := [name for name in info if f"_{name}" in served]):
             raise InvalidError(
                 f"with_info would overwrite the field '_{taken[0]}'; leave it out with `fields`"
             )
-        return _outputs.makers(self.framework, list(served.values()), self.device, as_dtensor)
+        return _delivery.makers(self.framework, stream, self.device, place, timeout)
 
 
 def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | None) -> Origin:
@@ -74,7 +75,9 @@ class Loader:
         self._stream = stream
         self._output = output
         self._partitions = partitions
-        self._origin = _origin(stream, makers or output.makers(stream, None), partitions)
+        self._origin = _origin(
+            stream, makers or output.makers(stream, _mesh.Place(mesh), 0), partitions
+        )
         self._sought = False
         """The next pass goes on from the position, instead of starting its epoch."""
         self._pass: object = None
@@ -144,6 +147,9 @@ class Loader:
             "copies": info.copies,
             "waited_seconds": info.waited_ns / 1e9,
             "reconnections": info.reconnections,
+            "path": _delivery.PATHS[info.path],
+            "path_reason": self._stream.path_reason(),
+            "replica_role": _delivery.ROLES[self._stream.request.replica_role],
         }
 
     def set_epoch(self, epoch: int) -> None:
@@ -211,8 +217,10 @@ class Loader:
         return batches
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._output.dtensor:
-            raise UsageError("a loader of DTensors cannot go to another process")
+        if self._output.dtensor or self._stream.request.replica_role:
+            raise UsageError(
+                "a loader of DTensors, or one that broadcasts, cannot go to another process"
+            )
         state = {"_sought": self._sought, "_assumes_no_world": self._assumes_no_world}
         return type(self), (self._stream, self._output, self.mesh, self._partitions), state
 
@@ -237,7 +245,7 @@ class _Pass(_native.Pass):
 
     def __init__(self, loader: Loader) -> None:
         origin, kind = loader._origin, BY_KIND[loader._stream.request.KIND]
-        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.capsules, origin)
+        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.field_form, origin)
         self._loader = loader
         self._token = loader._pass
 
@@ -247,16 +255,40 @@ class _Pass(_native.Pass):
             raise StopIteration
         if self._token is not loader._pass:
             raise UsageError("a newer iterator has taken over; make two loaders to read twice")
+        delivery = loader._origin.makers.delivery
         with handle.lock:
-            with handle.exclusive() as stream:
-                batch = self.wait(stream)
-            if isinstance(batch, tuple):
-                self._stop(*batch)
+            batch = self._take(0) if delivery is None else self._deliver(delivery)
             loader._sought = False
             if loader._output.with_info:
                 batch.update({f"_{name}": value for name, value in batch._info().items()})
-            else:
+            elif delivery is None:
                 handle.lend(self)
+        return batch
+
+    def _take(self, consumer: int) -> Batch:
+        with self._loader._stream.handle.exclusive() as stream:
+            batch = self.wait(stream, consumer)
+        if isinstance(batch, tuple):
+            self._stop(*batch)
+        return batch
+
+    def _deliver(self, delivery: _delivery.Delivery) -> Batch:
+        position = self._loader._stream.info()
+        if position.step == position.steps:
+            delivery.end_epoch()
+        try:
+            batch = self._take(delivery.consumer())
+        except _errors.Error as error:
+            delivery.fail(position.epoch, position.step, error)
+            raise
+        try:
+            # A batch ahead that found no memory is tried again in its turn, but Ctrl-C counts now.
+            with suppress(Exception):
+                _native.raise_pending()
+            delivery.finish(batch)
+        except BaseException:
+            self._missed(position.step)
+            raise
         return batch
 
     def _missed(self, step: int) -> None:
@@ -268,6 +300,7 @@ class _Pass(_native.Pass):
 
     def _stop(self, status: int, message: bytes) -> NoReturn:
         if status != _errors.END:
+            _native.raise_pending()
             _library.fail(status, message)
         self._token = _FINISHED
         epoch = self._loader._stream.info().epoch

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from latentd import _arguments, _mesh, _outputs
+from latentd import _arguments, _delivery, _mesh, _outputs
 from latentd._errors import DataWarning, InvalidError
 from latentd._loader import Loader, Output
 from latentd._placement import Opening
@@ -24,6 +25,24 @@ def _check_dtensor(request: Request, place: _mesh.Place) -> None:
             "packs and context chunks are no equal slices of one tensor, so they cannot be "
             "DTensors; leave out `dtensor`"
         )
+
+
+def _for_output(request: Request, output: Output, place: _mesh.Place) -> Request:
+    """Whatever is sent on, to a device or a replica, is widened only afterwards."""
+    torch = _outputs.torch_for(output.framework)
+    if torch is None:
+        if output.device not in (None, "cpu") or place.as_dtensor or place.replicas:
+            raise InvalidError(
+                '`device`, `dtensor` and replicas="broadcast" need framework="torch"'
+            )
+        return request
+    role = "reads"
+    if place.replicas is not None:
+        role = "sends" if place.replicas.reader == torch.distributed.get_rank() else "receives"
+    travels = role != "reads" or _delivery.target_of(torch, output.device).type != "cpu"
+    return dataclasses.replace(
+        request, keep_narrow=travels, replica_role=_delivery.ROLES.index(role)
+    )
 
 
 def _omissions(name: str, plan: dict[str, Any]) -> str | None:
@@ -54,14 +73,16 @@ def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
     found: dict[str, Any] = {}
 
     def check() -> tuple[Request, _mesh.Place]:
-        _outputs.torch_for(output.framework)
-        found["place"] = place = _mesh.locate(mesh, given["mesh_axes"], output.dtensor)
+        if given["replicas"] not in ("read", "broadcast"):
+            raise InvalidError(f'replicas must be "read" or "broadcast", not {given["replicas"]!r}')
+        broadcast = given["replicas"] == "broadcast"
+        found["place"] = place = _mesh.locate(mesh, given["mesh_axes"], output.dtensor, broadcast)
         request = kind.checked(given)
         _check_dtensor(request, place)
-        return request, place
+        return _for_output(request, output, place), place
 
     def finish(stream: Stream) -> None:
-        found["makers"] = output.makers(stream, found["place"].as_dtensor)
+        found["makers"] = output.makers(stream, found["place"], timeout)
 
     timeout = _arguments.seconds("timeout", given["timeout"])
     opening = Opening(dataset, _mesh.members(mesh), timeout, bool(given["partitioned"]))
@@ -75,4 +96,6 @@ def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if message := _omissions(dataset.name, loader.plan()):
         warnings.warn(message, DataWarning, stacklevel=3)
+    if (reason := stream.path_reason()) and "cuda" in str(output.device):
+        warnings.warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning, stacklevel=3)
     return loader

@@ -78,11 +78,22 @@ def members(mesh: Any) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Replicas:
+    """The ranks that get this rank's batches from one reader, along one mesh axis after another."""
+
+    reader: int
+    groups: list[Any]
+    hops: list[tuple[Any, int]]
+    """The broadcasts that this rank takes part in: each one's group and source."""
+
+
+@dataclass(frozen=True)
 class Place:
     mesh: Mesh
     replica: tuple[int, ...] = ()
     """Coordinates on the axes that are not data axes."""
     as_dtensor: Maker | None = None
+    replicas: Replicas | None = None
 
 
 def _roles(mesh: Any, given: Mapping[str | int, str]) -> list[str]:
@@ -110,7 +121,33 @@ def _dtensor_maker(mesh: Any, roles: list[str]) -> Maker:
     return lambda tensor: DTensor.from_local(tensor, mesh, placements, run_check=False)
 
 
-def locate(mesh: Any, axes: Mapping[str | int, str] | None, dtensor: bool) -> Place:
+def _replicas(mesh: Any, roles: list[str]) -> Replicas | None:
+    """Pipeline stages take their batches at different times, so each reads its own."""
+    names, here = mesh.mesh_dim_names or [None] * mesh.ndim, list(mesh.get_coordinate())
+    axes = [
+        axis
+        for axis, role in enumerate(roles)
+        if role == "replica" and names[axis] != "pp" and mesh.shape[axis] > 1
+    ]
+
+    def rank_at_start(*zeroed: int) -> int:
+        return int(mesh.mesh[tuple(0 if axis in zeroed else at for axis, at in enumerate(here))])
+
+    hops = [
+        (mesh.get_group(axis), rank_at_start(axis))
+        for turn, axis in enumerate(axes)
+        if not any(here[later] for later in axes[turn + 1 :])
+    ]
+    return (
+        Replicas(rank_at_start(*axes), [mesh.get_group(axis) for axis in axes], hops)
+        if axes
+        else None
+    )
+
+
+def locate(
+    mesh: Any, axes: Mapping[str | int, str] | None, dtensor: bool, broadcast: bool
+) -> Place:
     if _is_device_mesh(mesh):
         roles = _roles(mesh, axes or {})
         coordinates = mesh.get_coordinate()
@@ -123,10 +160,13 @@ def locate(mesh: Any, axes: Mapping[str | int, str] | None, dtensor: bool) -> Pl
             index for role, index in zip(roles, coordinates, strict=True) if role != "data"
         )
         maker = _dtensor_maker(mesh, roles) if dtensor else None
-        return Place(Mesh(combined["data"], combined["context"]), replica, maker)
+        replicas = _replicas(mesh, roles) if broadcast else None
+        return Place(Mesh(combined["data"], combined["context"]), replica, maker, replicas)
     check_type(mesh)
-    if dtensor or axes:
-        raise InvalidError("`dtensor` and `mesh_axes` need a DeviceMesh as `mesh`")
+    if dtensor or axes or broadcast:
+        raise InvalidError(
+            '`dtensor`, `mesh_axes` and replicas="broadcast" need a DeviceMesh as `mesh`'
+        )
     if mesh is None:
         distributed = process_group()
         mesh = Mesh() if distributed is None else Mesh(data=(distributed.get_rank(), world_size()))

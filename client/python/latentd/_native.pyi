@@ -4,26 +4,33 @@ from typing import Any, Self
 from latentd._batch import Batch, Origin
 
 INTERRUPTED: int
-"""The address of the callback for `latentd_options.interrupted`."""
+ALLOCATE: int
+DISCARD: int
+"""The addresses of callbacks for `latentd_options` and `latentd_cuda_options`."""
+
+PARTS: int
+CAPSULE: int
+ADDRESS: int
+"""The form in which a maker gets a tensor: buffer, shape and dtype; DLPack; or a device address."""
 
 class Lease:
-    def tensor(self, extra: int, capsules: bool, maker: Callable[[Any], Any], /) -> Any:
+    def tensor(self, extra: int, form: int, maker: Callable[[Any], Any], /) -> Any:
         """The sample ids for 0, and the positions for 1."""
 
-    def layout(
-        self, field: int, layout: int, capsules: bool, maker: Callable[[Any], Any], /
-    ) -> Any:
+    def layout(self, field: int, layout: int, form: int, maker: Callable[[Any], Any], /) -> Any:
         """As latentd_batch_layout(), with a scalar as an int."""
 
     def labels(self, metas: bool, /) -> list[Any]:
         """The samples' keys, or the text of their meta."""
 
+    def address(self) -> int:
+        """The library's batch."""
+
     def counts(self) -> tuple[int, int, int, int, int, bool, int, float]:
         """Epoch, step, valid, global_valid, global_step, ends_step, global tokens and mask sum."""
 
 class Pass:
-    """An iterator of batches. Each field's maker gets a DLPack capsule, or without `capsules` a
-    tuple of buffer, shape and dtype.
+    """An iterator of batches. Each field's maker gets it in the given form.
 
     A subclass provides `_next_slowly()`, for when it is not armed or no batch is ready, and
     `_missed(step)`, for when a batch was taken but could not be wrapped.
@@ -34,17 +41,17 @@ class Pass:
         batch_type: type[Batch],
         names: tuple[str, ...],
         field_makers: tuple[Callable[[Any], Any], ...],
-        capsules: bool,
+        form: int,
         origin: Origin,
         /,
     ) -> None: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Batch: ...
-    def wait(self, stream: int, /) -> Batch | tuple[int, bytes]:
+    def wait(self, stream: int, consumer: int, /) -> Batch | tuple[int, bytes]:
         """Waits for the next batch without the GIL, or gives a status and message."""
 
     def arm(self, stream: int, /) -> None:
         """Lets `__next__` take ready batches from a stream that nothing else uses. 0 ends that."""
 
 def raise_pending() -> None:
-    """Raises what a signal handler raised while this thread waited, if anything."""
+    """Raises what a signal handler or allocator raised during a library call, if anything."""

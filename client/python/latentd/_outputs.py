@@ -1,15 +1,20 @@
 """Wraps the library's memory as NumPy arrays or PyTorch tensors, without copying."""
 
+from __future__ import annotations
+
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentd import _dtypes
 from latentd._errors import InvalidError
+
+if TYPE_CHECKING:
+    from latentd._delivery import Delivery
 
 Maker = Callable[[Any], Any]
 Parts = tuple[Any, tuple[int, ...], int]
@@ -53,52 +58,11 @@ def torch_tensor(torch: ModuleType, parts: Parts) -> Any:
 class Makers:
     """How a stream's tensors are made: see `_native.Pass`."""
 
-    capsules: bool
+    field_form: int
     fields: tuple[Maker, ...]
+    form: int
     info: Maker
     """For sample ids and positions, which stay on the host."""
     layout: Maker
     """For offsets, position ids and masks, which go where the fields do."""
-
-
-def _then(first: Maker, second: Maker) -> Maker:
-    return lambda raw: second(first(raw))
-
-
-def _viewing(dtype: Any) -> Maker:
-    return lambda tensor: tensor.view(dtype)
-
-
-def _mover(torch: ModuleType, device: Any) -> Maker | None:
-    try:
-        target = torch.device("cpu" if device is None else device)
-        torch.empty(0, device=target)
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InvalidError(f"device {device!r} cannot be used: {error}") from None
-    return None if target.type == "cpu" else lambda tensor: tensor.to(target)
-
-
-def makers(framework: str, dtypes: list[int], device: Any, last: Maker | None) -> Makers:
-    torch = torch_for(framework)
-    if torch is None:
-        if device not in (None, "cpu") or last is not None:
-            raise InvalidError('`device` and `dtensor` need framework="torch"')
-        return Makers(False, (numpy_array,) * len(dtypes), numpy_array, numpy_array)
-
-    # The public function wraps this one in Python, which costs more than all the rest of next().
-    plain: Maker = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
-    move = _mover(torch, device)
-
-    def for_field(code: int) -> Maker:
-        name = _dtypes.NAMES[code]
-        maker = plain
-        for step in (
-            _viewing(getattr(torch, name)) if name.startswith("float8") else None,
-            move,
-            last,
-        ):
-            maker = maker if step is None else _then(maker, step)
-        return maker
-
-    layout = plain if move is None else _then(plain, move)
-    return Makers(True, tuple(for_field(code) for code in dtypes), plain, layout)
+    delivery: Delivery | None

@@ -126,6 +126,8 @@ class Opening:
             "data_rank": rank,
             "data_size": size,
             "replica": place.replica,
+            "reader": None if place.replicas is None else place.replicas.reader,
+            "broadcast": place.replicas is not None,
         }
         if self.partitioned:
             return self.note | self._describe_partition(self.request, size)
@@ -137,7 +139,11 @@ class Opening:
         return (
             self.note
             | stream.save()
-            | {"fields": stream.fields(), "dropped": stream.info().dropped}
+            | {
+                "fields": stream.fields(),
+                "order of fields": stream.request.fields,
+                "dropped": stream.info().dropped,
+            }
         )
 
     def _describe_partition(self, request: Request, size: int) -> State:
@@ -158,7 +164,7 @@ class Opening:
         return settings | {request.SIZE: total, "digest": self.dataset.digest}
 
     def _decide(self, notes: Notes) -> Any:
-        _agreement.require_equal(notes, ["kind", "partitioned"])
+        _agreement.require_equal(notes, ["kind", "partitioned", "broadcast"])
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
         if not self.partitioned:
             _agreement.require_equal(

@@ -21,6 +21,18 @@ Given = Mapping[str, Any]
 """A loader's arguments by name, as the user passed them."""
 
 
+_AS_THEY_ARE = (
+    "dtype",
+    "data_rank",
+    "data_size",
+    "seed",
+    "window",
+    "max_steps",
+    "keep_narrow",
+    "replica_role",
+)
+
+
 def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
     """0 for None."""
     return 0 if given.get(name) is None else _arguments.integer(name, given[name], 1, high)
@@ -59,6 +71,8 @@ class Request:
     data_size: int = 1
     context: tuple[int, int] = (0, 1)
     max_steps: int = 0
+    keep_narrow: bool = False
+    replica_role: int = 0
 
     @classmethod
     def checked(cls, given: Given) -> Self:
@@ -98,7 +112,7 @@ class Request:
     def open(self, dataset: Dataset) -> Handle:
         options = self._options(dataset)
         options.struct_size = c.sizeof(options)
-        for name in ("dtype", "data_rank", "data_size", "seed", "window", "max_steps"):
+        for name in _AS_THEY_ARE:
             setattr(options, name, getattr(self, name))
         options.fields, options.field_count = name_array(self.fields), len(self.fields)
         options.keys = None if self.keys is None else c.pointer(_arguments.keys(self.keys))
@@ -115,3 +129,11 @@ class Request:
             name: self.dtype if self.dtype and "float" in dtype else _dtypes.CODES[dtype]
             for name, dtype in stored.items()
         }
+
+    def sent(self, dataset: Dataset) -> dict[str, int]:
+        """The dtype in which each field leaves the daemon."""
+        size, sent = lib.latentd_dtype_size, self.served(dataset)
+        for name, code in sent.items():
+            stored = _dtypes.CODES[dataset.fields[name]]
+            sent[name] = stored if self.keep_narrow and size(stored) < size(code) else code
+        return sent

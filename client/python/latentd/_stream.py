@@ -25,6 +25,8 @@ class Stream:
         self.dataset = dataset
         self.request = request
         self.handle = request.open(dataset)
+        self.fallback: str | None = None
+        """Why its batches are copied with a blocking call, if they are."""
         self._info = lib.latentd_stream_describe(self.handle.address).contents
         self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
 
@@ -34,6 +36,11 @@ class Stream:
             if not self.handle.closed:
                 self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
             return self._last_info
+
+    def path_reason(self) -> str | None:
+        with self.handle.lock:
+            reason = None if self.handle.closed else self._info.path_reason
+        return self.fallback or (reason.decode(errors="replace") if reason else None)
 
     def seek(self, epoch: int, step: int) -> None:
         with self.handle.exclusive() as stream:

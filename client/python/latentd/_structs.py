@@ -104,6 +104,7 @@ _COMMON = _members(
     keys=c.POINTER(Keys),
 )
 _ORDER = _members(in_order=c.c_bool, keep_last=c.c_bool)
+_SENDING = _members(keep_narrow=c.c_bool, replica_role=c.c_uint32)
 
 
 class RowsOptions(c.Structure):
@@ -113,6 +114,7 @@ class RowsOptions(c.Structure):
         + _COMMON
         + _members(ignore=c.POINTER(Ignore), ignore_count=c.c_size_t)
         + _ORDER
+        + _SENDING
     )
 
 
@@ -139,6 +141,7 @@ class SamplesOptions(c.Structure):
         *_COMMON,
         *_ORDER,
         *_members(pad=c.POINTER(c.c_char_p), pad_count=c.c_size_t, shaping=c.POINTER(Shaping)),
+        *_SENDING,
     ]
 
 
@@ -160,6 +163,7 @@ class PacksOptions(c.Structure):
             stack_count=c.c_size_t,
             shaping=c.POINTER(Shaping),
         ),
+        *_SENDING,
     ]
 
 
@@ -181,6 +185,9 @@ class StreamInfo(c.Structure):
         max_tokens=c.c_uint64,
         skipped=c.c_uint64,
         digest=c.c_char_p,
+        batch_bytes=c.c_uint64,
+        path=c.c_uint32,
+        path_reason=c.c_char_p,
     )
 
 
@@ -220,4 +227,22 @@ class WanModel(c.Structure):
         token_width=c.c_uint32,
         text_width=c.c_uint32,
         name=c.c_char_p,
+    )
+
+
+class CudaOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        device=c.c_int,
+        ahead=c.c_uint32,
+        peer_timeout_ms=c.c_uint32,
+        copy_stream=c.c_void_p,
+        buffers=c.c_void_p,
+        buffer_count=c.c_size_t,
+        buffer_bytes=c.c_uint64,
+        allocate=c.c_void_p,
+        discard=c.c_void_p,
+        context=c.c_void_p,
+        communicator=c.c_void_p,
+        root=c.c_int,
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes as c
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from latentd import _arguments, _errors, _inputs, _library, _structs
+from latentd import _arguments, _download, _errors, _inputs, _library, _structs
 from latentd._arguments import Key
 from latentd._errors import EncodeError, Error, InvalidError
 from latentd._handle import Handle
@@ -63,6 +64,8 @@ class Work:
         self._info = lib.latentd_fill_describe(fill).contents
         self.missing = np.frombuffer(c.string_at(self._info.missing, len(self.keys)), np.bool_)
         """For each key, whether this node needed it at the start."""
+        self._held: tuple[list[Key], list[Any], _download.Download] | None = None
+        """The keys, meta and fields of the last call, while they come from the GPU."""
 
     @property
     def done(self) -> int:
@@ -71,13 +74,22 @@ class Work:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._handle.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with closing(self._handle), suppress(*([] if kind is None else [Error])):
+            self._store_held()
 
     def take(self, most: int) -> list[Key] | None:
         """Some keys to encode, none if others hold them all for now, or None at the end."""
         most = max(1, min(most, len(self.keys)))
         places, count, failure = (c.c_size_t * most)(), c.c_size_t(), _structs.Failure()
+        if self._held is not None:
+            with self.writer._handle.exclusive():
+                _library.call(
+                    lib.latentd_fill_more, self._handle.address, most, places, c.byref(count)
+                )
+            if count.value:
+                return [self.keys[place] for place in places[: count.value]]
+            self._store_held()
         with self.writer._handle.exclusive():
             status = lib.latentd_fill_next(
                 self._handle.address, most, _WAIT_MS, places, c.byref(count), c.byref(failure)
@@ -94,12 +106,33 @@ class Work:
             _library.call(lib.latentd_fill_write, self._handle.address, c.byref(prepared.samples))
 
     def encode(self, encode: Encoder, keys: list[Key]) -> None:
+        """Results on a GPU are stored after the next call, which their download overlaps."""
+        pairs = [
+            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+            for result in _encoded(encode, keys)
+        ]
+        samples, metas = [fields for fields, _ in pairs], [meta for _, meta in pairs]
+        if not _download.has_gpu_tensors(samples):
+            self._store_held()
+            self._store(keys, metas, samples)
+            return
+        held = keys, [_download.frozen_meta(meta) for meta in metas], _download.Download(samples)
+        try:
+            self._store_held()
+        finally:
+            self._held = held
+
+    def _store_held(self) -> None:
+        if self._held is not None:
+            (keys, metas, download), self._held = self._held, None
+            self._store(keys, metas, download.wait())
+
+    def _store(self, keys: list[Key], metas: list[Any], samples: list[Any]) -> None:
         """A sample that is refused does not cost the others of its call."""
         refusals: list[Error] = []
-        for key, result in zip(keys, _encoded(encode, keys), strict=True):
-            paired = isinstance(result, tuple) and len(result) == 2
+        for key, fields, meta in zip(keys, samples, metas, strict=True):
             try:
-                self.write(key, *(result if paired else (result, None)))
+                self.write(key, fields, meta)
             except InvalidError as error:
                 refusals.append(InvalidError(f"key {key!r} is refused: {error}"))
         if refusals:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes as c
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from latentd import _arguments, _inputs, _library
+from latentd import _arguments, _download, _inputs, _library
 from latentd._arguments import Key
-from latentd._errors import Error, UsageError
+from latentd._errors import ConflictError, Error, InvalidError, UsageError
 from latentd._handle import Handle
 from latentd._library import lib
 
@@ -25,12 +26,17 @@ class Writer:
 
     As a context manager it commits on a clean exit. After an exception it only flushes, so that
     the work is kept for the next commit. A refused write changes nothing.
+
+    A call with GPU tensors only starts their download, and the next call of any kind stores them.
+    If they are refused, that call raises, and does nothing else.
     """
 
     def __init__(self, handle: Handle, cache: Cache) -> None:
         self._handle = handle
         self._cache = cache
         self._pid = os.getpid()
+        self._held: list[Callable[[], None]] = []
+        """The write whose download is under way, if there is one."""
 
     def add(
         self, fields: Fields, key: Key | None = None, meta: Any = None, *, mask: Any = None
@@ -72,24 +78,24 @@ class Writer:
     def remove(self, key: Key | Iterable[Key]) -> None:
         """Leaves a sample, or several, out of the versions to come."""
         keys = _arguments.keys(_arguments.one_or_several("keys", key))
-        with self._handle.exclusive() as writer:
+        with self._settled() as writer:
             _library.call(lib.latentd_remove, writer, c.byref(keys))
 
     @property
     def next_key(self) -> int:
         """The next automatic key. It counts flushed samples, so a rerun can go on from here."""
-        with self._handle.exclusive(nested=True) as writer:
+        with self._settled(nested=True) as writer:
             return int(lib.latentd_writer_next_key(writer))
 
     def flush(self) -> None:
         """Makes this writer's samples durable."""
-        with self._handle.exclusive() as writer:
+        with self._settled() as writer:
             _library.call(lib.latentd_flush, writer)
 
     def commit(self) -> int:
         """Flushes, publishes what all writers have flushed, and returns the newest version."""
         version = c.c_uint64()
-        with self._handle.exclusive() as writer:
+        with self._settled() as writer:
             _library.call(lib.latentd_commit, writer, c.byref(version))
         return version.value
 
@@ -111,6 +117,11 @@ class Writer:
                     self.flush()
         finally:
             self._handle.close()
+
+    def __del__(self) -> None:
+        # The library flushes a writer that is dropped, so it must have every sample by then.
+        if self._held and self._is_ours():
+            self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
@@ -134,8 +145,55 @@ class Writer:
         batched: bool,
         replace: bool,
     ) -> list[Key]:
-        prepared = _inputs.prepare(fields, keys, metas, mask, batched=batched, replace=replace)
-        with self._handle.exclusive() as writer:
-            _library.call(lib.latentd_write, writer, c.byref(prepared.samples))
-            end = lib.latentd_writer_next_key(writer)
-        return list(range(end - prepared.samples.count, end)) if keys is None else keys
+        if not _download.has_gpu_tensors([fields, mask]):
+            prepared = _inputs.prepare(fields, keys, metas, mask, batched=batched, replace=replace)
+            with self._settled() as writer:
+                return _store(writer, prepared, keys)
+
+        count = _inputs.count_samples(fields, keys, batched=batched)
+        frozen = None if metas is None else [_download.frozen_meta(meta) for meta in metas]
+        download = _download.Download([fields, mask])
+        with self._settled() as writer:
+            first = lib.latentd_writer_next_key(writer)
+            promised = list(range(first, first + count) if keys is None else keys)
+
+            def store() -> None:
+                arrived, kept = download.wait()
+                given = None if keys is None else promised
+                try:
+                    ready = _inputs.prepare(
+                        arrived, given, frozen, kept, batched=batched, replace=replace
+                    )
+                    stored = _store(writer, ready, given)
+                except (InvalidError, ConflictError) as error:
+                    raise type(error)(
+                        f"the write of keys {reprlib.repr(promised)} from the GPU is refused, and "
+                        f"this call has done nothing: {error}"
+                    ) from None
+                if stored != promised:
+                    raise ConflictError(
+                        f"another writer took the automatic keys {reprlib.repr(promised)}, so "
+                        f"their samples have the keys {reprlib.repr(stored)}"
+                    )
+
+            self._held.append(store)
+        return list(promised)
+
+    @contextmanager
+    def _settled(self, *, nested: bool = False) -> Iterator[int]:
+        """The library's writer, once it has any held write. Only a refusal drops that."""
+        with self._handle.exclusive(nested=nested) as writer:
+            if self._held and self._handle.users == 1 and self._is_ours():
+                try:
+                    self._held[0]()
+                except (InvalidError, ConflictError):
+                    self._held.clear()
+                    raise
+                self._held.clear()
+            yield writer
+
+
+def _store(writer: int, prepared: _inputs.Prepared, keys: list[Any] | None) -> list[Key]:
+    _library.call(lib.latentd_write, writer, c.byref(prepared.samples))
+    end = lib.latentd_writer_next_key(writer)
+    return list(range(end - prepared.samples.count, end)) if keys is None else keys
