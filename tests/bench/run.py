@@ -7,14 +7,16 @@ import tempfile
 from pathlib import Path
 
 import bench_fill
+import bench_gpu
 import bench_packs
 import bench_ranks
 import bench_rows
 import bench_samples
 import bench_write
+import torch
 from harness import CORES, PROGRAMS, Data, daemon
 
-ROW_PARTS = ["rows", "write", "ranks", "memory"]
+ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill"]
 
 
@@ -33,6 +35,10 @@ def main():
     )
     options = parser.parse_args()
 
+    if "gpu" in options.only and not torch.cuda.is_available():
+        print("There is no GPU, so its measurements are skipped.")
+        options.only = [part for part in options.only if part != "gpu"]
+
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{model[1] if model else platform.machine()}, {CORES} cores, Linux {platform.release()}")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -45,6 +51,8 @@ def main():
                     bench_write.run(cache, data)
                 if "ranks" in options.only:
                     bench_ranks.run(cache, data, not options.no_peers)
+                if "gpu" in options.only:
+                    bench_gpu.run(cache, data, not options.no_peers)
             if "memory" in options.only and width == min(options.widths):
                 bench_write.run_memory(data)
             data.path.unlink()

@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 from support import ROOT, run, stop_embedded
 
 import latentd
@@ -96,3 +97,21 @@ def test_the_demo_learns_and_encodes_only_once(tmp_path):
     assert after < before / 2
     assert re.search(r"waited for data [\d.]+%.*STREAM OF", first, re.S)
     stop_embedded(tmp_path)
+
+
+def test_the_gpu_bundle_runs_with_only_pytorch(tmp_path):
+    run(ROOT / "dev", "bundle", tmp_path)
+    (archive,) = tmp_path.glob("*.tar.gz")
+    assert archive.stat().st_size < 60e6
+    run("tar", "-xf", archive, cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    run(sys.executable, "-m", "uv", "pip", "install", "--python", python, "torch")
+    output = run(
+        python, tmp_path / "latentd-gpu/run.py", cwd=tmp_path, env={"PATH": os.defpath}
+    ).stdout
+    assert "A batch from the bundled daemon is right" in output
+    if not torch.cuda.is_available():
+        assert "skipped: CUDA cannot be used here" in output
+        assert re.search(r"=+ \d+ skipped", output)
+        assert "its measurements are skipped" in output
