@@ -1,6 +1,7 @@
 /* The limits that daemon and client both enforce. docs/reference.md lists them for users. */
 #pragma once
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -39,8 +40,13 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }
 
+static inline uint64_t divide_up(uint64_t value, uint64_t unit) {
+    assert(unit > 0);
+    return (value + unit - 1) / unit;
+}
+
 static inline uint64_t round_up(uint64_t value, uint64_t unit) {
-    return (value + unit - 1) / unit * unit;
+    return divide_up(value, unit) * unit;
 }
 
 static inline bool span_fits(uint64_t offset, uint64_t length, uint64_t size) {

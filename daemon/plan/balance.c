@@ -3,6 +3,7 @@
  * uneven is dealt again, longest sample first, if that helps. No pack is added. */
 #include "daemon/plan/packs.h"
 #include "daemon/plan/permutation.h"
+#include "proto/bounds.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -56,7 +57,7 @@ double packing_evenness(const struct packing *packing, const struct schedule *sc
         for (uint32_t i = 0; i < packing->packs_per_step; i++) {
             uint64_t cost = pack_cost(packing, schedule, pack++);
             all += (double)cost;
-            worst = cost > worst ? cost : worst;
+            worst = max_u64(cost, worst);
         }
         dearest += (double)worst * packing->packs_per_step;
     }
@@ -175,8 +176,8 @@ static bool even_out(const struct stretch *stretch, uint32_t first, uint32_t pac
     uint64_t worst = 0, best = UINT64_MAX, key = seed_derive(~stretch->key, first);
     for (uint32_t i = 0; i < packs; i++) {
         uint64_t cost = stretch->packs[stretch->order[first + i]].weight;
-        worst = cost > worst ? cost : worst;
-        best = cost < best ? cost : best;
+        worst = max_u64(cost, worst);
+        best = min_u64(cost, best);
     }
     bool uneven = worst - best > worst / 128;
     if (uneven && !deal_again(stretch->packing, key, samples, starts, packs, worst))
@@ -202,8 +203,7 @@ bool packing_balance(const struct packing *packing, uint64_t key, struct schedul
     /* A last step with empty packs stays as it is. */
     uint64_t per_step = packing->packs_per_step;
     uint64_t steps = packing->steps - (packing->served < packing->steps * per_step);
-    uint64_t width = (steps + FEWEST_STRETCHES - 1) / FEWEST_STRETCHES;
-    width = width < MOST_STEPS_SORTED ? width : MOST_STEPS_SORTED;
+    uint64_t width = min_u64(divide_up(steps, FEWEST_STRETCHES), MOST_STEPS_SORTED);
     struct stretch stretch = {.packing = packing,
                               .schedule = schedule,
                               .packs = calloc(width * per_step + 1, sizeof(struct ranked)),
@@ -212,7 +212,7 @@ bool packing_balance(const struct packing *packing, uint64_t key, struct schedul
     for (uint64_t step = 0; good && step < steps; step += width) {
         stretch.key = seed_derive(key, step);
         stretch.first_pack = step * per_step;
-        stretch.steps = (uint32_t)(steps - step < width ? steps - step : width);
+        stretch.steps = (uint32_t)min_u64(steps - step, width);
         good = balance_stretch(&stretch);
     }
     free(stretch.packs);

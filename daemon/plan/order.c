@@ -1,10 +1,8 @@
 #include "daemon/plan/order.h"
 
-enum { LABEL_BLOCKS, LABEL_ROTATION, LABEL_TAIL, LABEL_FIRST_LANE };
+#include "proto/bounds.h"
 
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
+enum { LABEL_BLOCKS, LABEL_ROTATION, LABEL_TAIL, LABEL_FIRST_LANE };
 
 static uint64_t at_least_one(uint64_t value) {
     return value ? value : 1;
@@ -14,18 +12,18 @@ void order_init(struct order *order, const struct order_settings *settings) {
     *order = (struct order){.settings = *settings};
     order->full_steps = settings->rows / settings->batch;
     if (settings->max_steps)
-        order->full_steps = smaller(order->full_steps, settings->max_steps);
+        order->full_steps = min_u64(order->full_steps, settings->max_steps);
     order->tail = settings->rows - order->full_steps * settings->batch;
     order->steps = order->full_steps + (order->tail && !settings->drop_last);
-    order->lanes = (unsigned)smaller(ORDER_MAX_LANES, settings->batch);
-    uint64_t fit = smaller(settings->window_rows / settings->batch, order->full_steps);
+    order->lanes = (unsigned)min_u64(ORDER_MAX_LANES, settings->batch);
+    uint64_t fit = min_u64(settings->window_rows / settings->batch, order->full_steps);
     order->window_steps = settings->shuffle ? at_least_one(fit) : 1;
 }
 
 struct slice order_slice(const struct order *order, uint64_t step, uint32_t rank, uint32_t size) {
     uint64_t share = order->settings.batch / size, first = rank * share;
     uint64_t real = step < order->full_steps ? order->settings.batch : order->tail;
-    uint64_t valid = real > first ? smaller(real - first, share) : 0;
+    uint64_t valid = real > first ? min_u64(real - first, share) : 0;
     return (struct slice){first, size == 1 ? valid : share, valid, real};
 }
 
@@ -67,7 +65,7 @@ static void find_steps(const struct order *order, unsigned lane, uint64_t step,
     if (length < order->full_steps)
         lead = at_least_one(length * (lane + 1) / order->lanes);
     window->first_step = step < lead ? 0 : step - (step - lead) % length;
-    window->steps = smaller(step < lead ? lead : length, order->full_steps - window->first_step);
+    window->steps = min_u64(step < lead ? lead : length, order->full_steps - window->first_step);
 }
 
 void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struct window *window) {
@@ -121,7 +119,7 @@ void window_places(const struct epoch *epoch, const struct window *window, uint6
 struct block_span window_block(const struct epoch *epoch, const struct window *window,
                                uint64_t block) {
     const struct order_settings *settings = &epoch->order->settings;
-    uint64_t size = settings->block_rows, blocks = (settings->rows + size - 1) / size;
+    uint64_t size = settings->block_rows, blocks = divide_up(settings->rows, size);
     uint64_t number = (window->first_block + block) % blocks;
     if (settings->shuffle && number < settings->rows / size)
         number = permutation_at(&epoch->blocks, number);
@@ -129,6 +127,6 @@ struct block_span window_block(const struct epoch *epoch, const struct window *w
     return (struct block_span){
         .row = number * size,
         .begin = block == 0 ? window->skip : 0,
-        .end = smaller(smaller(size, settings->rows - number * size), end - block * size),
+        .end = min_u64(min_u64(size, settings->rows - number * size), end - block * size),
     };
 }

@@ -8,6 +8,7 @@
 
 #include "daemon/plan/permutation.h"
 #include "daemon/plan/pool.h"
+#include "proto/bounds.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -37,15 +38,6 @@ struct run {
     uint64_t packs, last_load;
 };
 
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
-static uint64_t divide_up(uint64_t a, uint64_t b) {
-    assert(b > 0);
-    return (a + b - 1) / b;
-}
-
 static uint64_t total_tokens(const struct packing *packing) {
     uint64_t tokens = 0;
     for (uint32_t i = 0; i < packing->sequence.count; i++)
@@ -56,7 +48,7 @@ static uint64_t total_tokens(const struct packing *packing) {
 /* Free its pool even on failure. */
 static bool packer_init(struct packer *packer, const struct packing *packing, uint32_t *samples) {
     uint64_t count = packing->sequence.count, mean = packing->tokens / count;
-    uint64_t wanted = smaller(PACKS_IN_SPAN * (packing->budget / mean), MOST_SPAN);
+    uint64_t wanted = min_u64(PACKS_IN_SPAN * (packing->budget / mean), MOST_SPAN);
     uint32_t span = 1;
     while (span < count && (span < LEAST_SPAN || span < wanted))
         span *= 2;
@@ -135,7 +127,7 @@ static bool attempt(struct packer *packer, struct run *run) {
         /* Even shares begin once they leave an eighth of room for bad luck. */
         if (run->paced && divide_up(tokens_left, packs_left) <= (uint64_t)packing->usual * 7 / 8)
             quota = divide_up(tokens_left, packs_left);
-        run->last_load = fill_pack(packer, smaller(most, packing->max_samples), quota);
+        run->last_load = fill_pack(packer, min_u64(most, packing->max_samples), quota);
         tokens_left -= run->last_load;
         run->packs++;
         if (run->starts)
@@ -184,7 +176,7 @@ static void settle(struct packing *packing, struct packer *packer) {
     packing->proven = run.key;
     packing->usual = run.packs > 1 ? (uint32_t)((packing->tokens - run.last_load) / (run.packs - 1))
                                    : packing->budget;
-    packing->steps = smaller(packing->min_steps, count / per_step);
+    packing->steps = min_u64(packing->min_steps, count / per_step);
     if (packing->steps < needed)
         packing->steps = needed;
     packing->served = (uint32_t)count;
@@ -229,7 +221,7 @@ bool packing_count_packs(const struct packing *packing, uint64_t *packs) {
 
 static void deal(struct packer *packer, uint64_t key, uint32_t *starts) {
     const struct packing *packing = packer->packing;
-    uint64_t attempts = smaller(4 + ((uint64_t)1 << 22) / packing->sequence.count, 64);
+    uint64_t attempts = min_u64(4 + ((uint64_t)1 << 22) / packing->sequence.count, 64);
     struct run run = {.offered = packing->served,
                       .wanted = packing->served,
                       .limit = packing->steps * packing->packs_per_step,

@@ -1,6 +1,7 @@
 #include "daemon/plan/schedule.h"
 
 #include "daemon/plan/permutation.h"
+#include "proto/bounds.h"
 
 #include <stdlib.h>
 
@@ -9,7 +10,7 @@
 /* Fisher-Yates. The places of several swaps are drawn first, so that their cache misses overlap. */
 void shuffle_numbers(uint32_t *numbers, size_t count, uint64_t key) {
     for (size_t first = 1; first < count; first += SWAPS_AT_ONCE) {
-        size_t swaps = count - first < SWAPS_AT_ONCE ? count - first : SWAPS_AT_ONCE;
+        size_t swaps = min_u64(count - first, SWAPS_AT_ONCE);
         uint32_t *others[SWAPS_AT_ONCE];
         for (size_t i = 0; i < swaps; i++) {
             others[i] = numbers + seed_below(seed_derive(key, first + i), first + i + 1);
@@ -24,10 +25,10 @@ void shuffle_numbers(uint32_t *numbers, size_t count, uint64_t key) {
 }
 
 void sequence_write(const struct sequence *sequence, uint64_t key, uint32_t *out) {
-    uint64_t count = sequence->count, windows = (count + sequence->window - 1) / sequence->window;
+    uint64_t count = sequence->count, windows = divide_up(count, sequence->window);
     uint64_t block = sequence->shuffle && windows > 1 ? sequence->block : count;
     struct permutation blocks;
-    permutation_init(&blocks, (count + block - 1) / block, seed_derive(key, 0));
+    permutation_init(&blocks, divide_up(count, block), seed_derive(key, 0));
     for (uint64_t i = 0, at = 0; i < blocks.size; i++) {
         uint64_t first = permutation_at(&blocks, i) * block;
         for (uint64_t sample = first; sample < first + block && sample < count; sample++)

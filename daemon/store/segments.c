@@ -132,8 +132,7 @@ static bool forget_evicted(struct segment *segment, uint64_t start, uint64_t end
     unsigned char resident[CHUNK_BYTES / CHUNK_PAGE + 2];
     bool known = mincore((void *)(segment->base + start), end - start, resident) == 0, any = false;
     unsigned char all = known;
-    for (uint64_t i = 0, count = (end - start + system_page - 1) / system_page; known && i < count;
-         i++)
+    for (uint64_t i = 0, count = divide_up(end - start, system_page); known && i < count; i++)
         all &= resident[i];
     for (uint64_t i = 0, at = start; !all && at < end; i++, at += system_page) {
         if (known && (resident[i] & 1))
@@ -188,7 +187,7 @@ int segments_admit(struct segments *segments, const struct extent *extent, enum 
     if (forget_evicted(segment, start, stop, system_page))
         madvise(address, stop - start, MADV_WILLNEED);
 
-    uint64_t first = offset / CHUNK_PAGE, end = (stop + CHUNK_PAGE - 1) / CHUNK_PAGE;
+    uint64_t first = offset / CHUNK_PAGE, end = divide_up(stop, CHUNK_PAGE);
     if (check == CHECK_IF_NEW)
         first = next_unchecked(segment, first, end);
     if (first >= end)
