@@ -3,8 +3,8 @@ plan = declare_dependency(
   link_with: static_library(
     'plan',
     [
-      'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c', 'plan/packs.c',
-      'plan/permutation.c', 'plan/pool.c', 'plan/schedule.c',
+      'plan/ahead.c', 'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c',
+      'plan/packs.c', 'plan/permutation.c', 'plan/pool.c', 'plan/schedule.c',
     ],
     include_directories: root,
   ),
@@ -17,12 +17,14 @@ stream = declare_dependency(
   link_with: static_library(
     'stream',
     [
+      'stream/activity.c', 'stream/arena.c', 'stream/crates.c', 'stream/depot.c',
       'stream/eligible.c', 'stream/form.c', 'stream/gather.c', 'stream/gather_avx2.c',
-      'stream/lineup.c', 'stream/patch.c', 'stream/pump.c', 'stream/reading.c', 'stream/request.c',
-      'stream/rows_fill.c', 'stream/rows_open.c', 'stream/samples_buckets.c',
-      'stream/samples_fill.c', 'stream/samples_labels.c', 'stream/samples_open.c',
-      'stream/samples_packs.c', 'stream/samples_slot.c', 'stream/shared.c', 'stream/source.c',
-      'stream/subset.c', 'stream/sums.c', 'stream/transpose.c',
+      'stream/lineup.c', 'stream/loading.c', 'stream/patch.c', 'stream/pump.c', 'stream/reading.c',
+      'stream/request.c', 'stream/rows_ahead.c', 'stream/rows_fill.c', 'stream/rows_open.c',
+      'stream/samples_ahead.c', 'stream/samples_buckets.c', 'stream/samples_fill.c',
+      'stream/samples_labels.c', 'stream/samples_open.c', 'stream/samples_packs.c',
+      'stream/samples_slot.c', 'stream/shared.c', 'stream/source.c', 'stream/stocks.c',
+      'stream/subset.c', 'stream/sums.c', 'stream/supply.c', 'stream/transpose.c',
     ],
     dependencies: [plan, store],
   ),
@@ -38,11 +40,11 @@ endif
 daemon = executable(
   'latentd',
   [
-    'server/connection.c', 'server/flags.c', 'server/handle_inspect.c', 'server/handle_read.c',
-    'server/handle_stream.c', 'server/handle_write.c', 'server/jobs.c', 'server/listener.c',
-    'server/log.c', 'server/main.c', 'server/report_dataset.c', 'server/report_plan.c',
-    'server/report_status.c', 'server/report_verify.c', 'server/server.c', 'server/session.c',
-    'server/view.c',
+    'server/cgroup.c', 'server/connection.c', 'server/flags.c', 'server/handle_inspect.c',
+    'server/handle_read.c', 'server/handle_stream.c', 'server/handle_write.c', 'server/jobs.c',
+    'server/listener.c', 'server/log.c', 'server/main.c', 'server/report_dataset.c',
+    'server/report_plan.c', 'server/report_status.c', 'server/report_verify.c', 'server/server.c',
+    'server/session.c', 'server/view.c',
   ],
   dependencies: [stream, libraries['libuv']],
   install: true,

@@ -33,6 +33,14 @@ static inline const char *replica_role_name(uint32_t role) {
     return role == REPLICA_SENDS ? "sends" : role == REPLICA_RECEIVES ? "receives" : "reads";
 }
 
+/* What keeps a stream from going faster. Only append. */
+enum bottleneck { BOTTLENECK_TRAINER, BOTTLENECK_THREADS, BOTTLENECK_DISK, BOTTLENECK_MEMORY };
+
+static inline const char *bottleneck_name(uint64_t bottleneck) {
+    static const char *const names[] = {"trainer", "threads", "disk", "memory"};
+    return bottleneck <= BOTTLENECK_MEMORY ? names[bottleneck] : "unknown";
+}
+
 struct ring_slot {
     _Atomic uint64_t ticket; /* Counts from 1 and never repeats, even after a seek. */
     uint64_t epoch;
@@ -55,7 +63,10 @@ struct ring_header {
     _Atomic uint64_t batches;
     _Atomic uint64_t waited_ns;
     _Atomic uint64_t path;
-    uint64_t reserved_c[11];
+    uint64_t reserved_c[3];
+
+ _Atomic uint64_t bottleneck; /* As the daemon saw it at its last batch. */
+ uint64_t reserved_d[7];
 
     struct ring_slot slots[RING_MAX_SLOTS];
     /* A slot whose error has a code holds no batch. */

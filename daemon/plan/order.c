@@ -59,13 +59,20 @@ void epoch_init(struct epoch *epoch, const struct order *order, uint64_t number)
 }
 
 /* Lane l's first window is cut to (l + 1) / lanes of the rest, so lanes turn over one by one. */
-static void find_steps(const struct order *order, unsigned lane, uint64_t step,
-                       struct window *window) {
+static struct steps find_steps(const struct order *order, unsigned lane, uint64_t step) {
     uint64_t length = order->window_steps, lead = length;
     if (length < order->full_steps)
         lead = at_least_one(length * (lane + 1) / order->lanes);
-    window->first_step = step < lead ? 0 : step - (step - lead) % length;
-    window->steps = min_u64(step < lead ? lead : length, order->full_steps - window->first_step);
+    uint64_t first = step < lead ? 0 : step - (step - lead) % length;
+    return (struct steps){first, min_u64(step < lead ? lead : first + length, order->full_steps)};
+}
+
+struct steps order_window_steps(const struct order *order, unsigned lane, uint64_t step) {
+    uint64_t start = step - step % order->steps;
+    if (step - start >= order->full_steps)
+        return (struct steps){step, step + 1};
+    struct steps steps = find_steps(order, lane, step - start);
+    return (struct steps){start + steps.first, start + steps.end};
 }
 
 void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struct window *window) {
@@ -78,7 +85,9 @@ void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struc
         start = order->full_steps * settings->batch;
         key = seed_derive(epoch->key, LABEL_TAIL);
     } else {
-        find_steps(order, lane, step, window);
+        struct steps steps = find_steps(order, lane, step);
+ window->first_step = steps.first;
+ window->steps = steps.end - steps.first;
         window->first_slot = order_lane_start(order, lane);
         window->slots = order_lane_start(order, lane + 1) - window->first_slot;
         window->rows = window->steps * window->slots;
@@ -116,6 +125,15 @@ void window_places(const struct epoch *epoch, const struct window *window, uint6
     }
 }
 
+/* Counted from the start of its first block. */
+static uint64_t window_end(const struct window *window) {
+    return window->skip + window->rows + (window->rows > window->gap_at ? window->gap : 0);
+}
+
+uint64_t window_blocks(const struct epoch *epoch, const struct window *window) {
+    return divide_up(window_end(window), epoch->order->settings.block_rows);
+}
+
 struct block_span window_block(const struct epoch *epoch, const struct window *window,
                                uint64_t block) {
     const struct order_settings *settings = &epoch->order->settings;
@@ -123,7 +141,7 @@ struct block_span window_block(const struct epoch *epoch, const struct window *w
     uint64_t number = (window->first_block + block) % blocks;
     if (settings->shuffle && number < settings->rows / size)
         number = permutation_at(&epoch->blocks, number);
-    uint64_t end = window->skip + window->rows + (window->rows > window->gap_at ? window->gap : 0);
+    uint64_t end = window_end(window);
     return (struct block_span){
         .row = number * size,
         .begin = block == 0 ? window->skip : 0,

@@ -81,6 +81,14 @@ unsigned order_lane_of(const struct order *order, uint64_t slot);
 /* No window of this lane spans more blocks. */
 uint64_t order_window_blocks(const struct order *order, unsigned lane);
 
+/* Steps [first, end), counted on through later epochs. */
+struct steps {
+    uint64_t first, end;
+};
+
+/* The steps of the lane's window that has `step`, which may lie in a later epoch. */
+struct steps order_window_steps(const struct order *order, unsigned lane, uint64_t step);
+
 void epoch_init(struct epoch *epoch, const struct order *order, uint64_t number);
 void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struct window *window);
 
@@ -88,5 +96,6 @@ void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struc
 /* Where `count` slots from `slot` on come from. They must lie in the window. */
 void window_places(const struct epoch *epoch, const struct window *window, uint64_t step,
                    uint64_t slot, size_t count, struct place *places);
+uint64_t window_blocks(const struct epoch *epoch, const struct window *window);
 struct block_span window_block(const struct epoch *epoch, const struct window *window,
                                uint64_t block);

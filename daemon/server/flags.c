@@ -1,5 +1,6 @@
 #include "daemon/server/flags.h"
 
+#include "daemon/server/cgroup.h"
 #include "proto/address.h"
 
 #include <getopt.h>
@@ -13,24 +14,23 @@
 #define EMBEDDED_IDLE_MS 5000
 
 static const char usage[] =
-    "Usage: latentd [--store DIR] [--socket PATH] [--memory SIZE] [--threads N]\n"
+    "Usage: latentd [--store DIR] [--socket PATH] [--memory SIZE]\n"
+ "               [--page-cache SIZE] [--threads N]\n"
     "\n"
     "Caches activations and latents, and streams batches of them to trainers.\n"
     "\n"
     "  --store DIR     Where datasets live, on a local disk. Default: " SYSTEM_STORE "\n"
     "  --socket PATH   Where to listen, besides DIR/" STORE_SOCKET ".\n"
     "                  Default: $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET " without --store\n"
-    "  --memory SIZE   The budget for all clients' rings, such as 8G.\n"
+    "  --memory SIZE   The budget for all clients' rings and windows, such as 8G.\n"
     "                  Default: half of what the machine or cgroup allows\n"
+    "  --page-cache SIZE\n"
+    "                  How much data is served from the page cache. The rest is read\n"
+    "                  straight into windows. Default: as for --memory\n"
     "  --threads N     Threads that fill batches. Default: one a core, at most 16\n"
     "  --embedded      Detach, log to DIR/latentd.log, and exit after 5 s without\n"
     "                  clients. connect(store=...) starts the daemon this way\n"
     "  --help, --version\n";
-
-static uint64_t default_memory(void) {
-    uint64_t total = uv_get_total_memory(), allowed = uv_get_constrained_memory();
-    return (allowed ? min_u64(total, allowed) : total) / 2;
-}
 
 static int take_flag(struct flags *flags, int flag, const char *value, struct error *err) {
     char *end;
@@ -47,6 +47,11 @@ static int take_flag(struct flags *flags, int flag, const char *value, struct er
             flags->server.memory < SMALLEST_MEMORY)
             return FAIL(err, CODE_INVALID,
                         "--memory takes a size of 4M or more, such as 8G, not %s",
+                        quote(value).text);
+        return CODE_OK;
+    case 'p':
+        if (!text_parse_size(value, &flags->server.page_cache))
+            return FAIL(err, CODE_INVALID, "--page-cache takes a size, such as 64G or 0, not %s",
                         quote(value).text);
         return CODE_OK;
     case 't':
@@ -74,9 +79,10 @@ int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
         {"store", required_argument, NULL, 'd'},  {"socket", required_argument, NULL, 's'},
         {"memory", required_argument, NULL, 'm'}, {"threads", required_argument, NULL, 't'},
         {"embedded", no_argument, NULL, 'e'},     {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'},         {0},
+        {"help", no_argument, NULL, 'h'}, {"page-cache", required_argument, NULL, 'p'},         {0},
     };
-    *flags = (struct flags){.server = {.memory = default_memory()}};
+    *flags = (struct flags){.server = {.memory = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2}};
+ flags->server.page_cache = flags->server.memory;
     flags->server.threads = (unsigned)min_u64(uv_available_parallelism(), DEFAULT_THREADS);
     for (int flag; (flag = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (flag == ':' || flag == '?')

@@ -15,6 +15,7 @@ struct audit {
     json_t *damaged;
     uint64_t samples, bytes, damaged_count, replaced_damaged;
     struct hash digest;
+    struct disk disk;
 };
 
 /* True if the newest version, or the one to come, has this very record. */
@@ -63,7 +64,7 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
         for (size_t i = 0; i < sample_extent_count(record); i++)
             audit->bytes += sample_extents(record)[i].length;
         code =
-            reader_verify(audit->dataset, bookmark_key(bookmark, schema, record), record, &problem);
+            reader_verify(audit->dataset, &audit->disk, bookmark_key(bookmark, schema, record), record, &problem);
     }
     bool moved =
         before.size != bookmark->size || memcmp(before.name, bookmark->name, before.size) != 0;
@@ -110,9 +111,11 @@ int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t
     int code = versions_find(dataset, 0, NULL, &newest, err);
     if (code != CODE_OK && code != CODE_NOT_FOUND)
         return code;
-    struct audit audit = {dataset, newest ? newest->number : 0, json_array(), 0, 0, 0, 0, {{0}}};
+    struct audit audit = {.dataset = dataset, .newest = newest ? newest->number : 0, .damaged = json_array()};
+ disk_open(&audit.disk, &dataset->segments, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
-    json_decref(audit.damaged);
+    disk_close(&audit.disk);
+ json_decref(audit.damaged);
     record_free(newest);
     return code;
 }

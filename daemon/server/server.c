@@ -22,7 +22,7 @@ struct server {
     uv_poll_t accept_watches[SERVER_LISTENERS];
     uv_signal_t signals[2];
     uv_timer_t idle_timer, retry_timer;
-    uint64_t idle_exit_ms;
+    uint64_t idle_exit_ms, page_cache;
     unsigned max_connections;
     bool stopping;
 };
@@ -137,7 +137,7 @@ static int start(struct server *server, struct error *err) {
     }
     if (failed)
         return FAIL(err, CODE_IO, "cannot set up the event loop");
-    TRY(pump_start(server->service.threads, &server->service.pump, err));
+    TRY(pump_start(server->service.threads, &server->service.budget, server->page_cache, &server->service.pump, err));
     TRY(jobs_start(loop, &server->connections.jobs, err));
     /* Signals were held back until now, so that an early one still stops us cleanly. */
     sigset_t none;
@@ -162,6 +162,7 @@ int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
                     .lock = PTHREAD_MUTEX_INITIALIZER},
         .listeners = listeners,
         .idle_exit_ms = options->idle_exit_ms,
+ .page_cache = options->page_cache,
         .max_connections = raise_descriptor_limit(),
     };
     TRY(files_random(server.service.instance, sizeof server.service.instance, err));

@@ -7,7 +7,7 @@
 #define SERVER_LISTENERS 2
 
 struct server_options {
-    uint64_t memory;
+    uint64_t memory, page_cache;
     unsigned threads;
     uint64_t idle_exit_ms; /* 0 never exits. */
     const char *socket_path;

@@ -119,7 +119,7 @@ static bool replaces_nothing(struct dataset *dataset, const struct change *chang
     return record->n_kept == entry->n_kept &&
            (!entry->n_kept ||
             !memcmp(record->kept, entry->kept, entry->n_kept * sizeof(uint64_t))) &&
-           reader_verify(dataset, change_key(change), record, NULL) == CODE_OK;
+           reader_verify(dataset, NULL, change_key(change), record, NULL) == CODE_OK;
 }
 
 static int decide_one(struct txn *txn, const struct decision *decision, struct change *change,

@@ -1,6 +1,5 @@
 #include "daemon/store/reader.h"
 
-#include "daemon/store/guard.h"
 #include "daemon/store/mock.h"
 
 #include <inttypes.h>
@@ -36,76 +35,58 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
     return *record ? CODE_OK : reader_no_key(dataset, version, false, key_kind, key, err);
 }
 
-struct copy {
-    struct dataset *dataset;
-    const Record__Sample *record;
-    uint64_t skip;
-    uint8_t *out;
-    uint64_t room;
-};
-
-static int copy_extents(void *context, struct error *err) {
-    struct copy *copy = context;
-    struct segments *segments = &copy->dataset->segments;
-    for (size_t i = 0; i < sample_extent_count(copy->record) && copy->room; i++) {
-        struct extent piece = sample_extents(copy->record)[i];
-        uint32_t skipped = (uint32_t)min_u64(copy->skip, piece.length);
-        copy->skip -= skipped;
-        piece.offset += skipped;
-        piece.length = (uint32_t)min_u64(piece.length - skipped, copy->room);
-        if (piece.length == 0)
-            continue;
-        TRY(segments_admit(segments, &piece, CHECK_ALWAYS, err));
-        memcpy(copy->out, segments_bytes(segments, &piece), piece.length);
-        copy->out += piece.length;
-        copy->room -= piece.length;
-    }
-    return CODE_OK;
-}
-
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err) {
-    struct copy copy = {dataset, record, offset, out, *size};
-    TRY(guard_run(copy_extents, &copy, err));
-    *size -= copy.room;
-    return CODE_OK;
+    struct disk disk = {0};
+    disk_open(&disk, &dataset->segments, false);
+    uint64_t done = 0;
+    int code = CODE_OK;
+    for (size_t i = 0; code == CODE_OK && i < sample_extent_count(record) && done < *size; i++) {
+        struct extent piece = sample_extents(record)[i];
+        uint32_t skipped = (uint32_t)min_u64(offset, piece.length);
+        offset -= skipped;
+        piece.offset += skipped;
+        piece.length = (uint32_t)min_u64(piece.length - skipped, *size - done);
+        const uint8_t *bytes;
+        if (piece.length && (code = disk_view(&disk, &piece, &bytes, err)) == CODE_OK)
+            memcpy((uint8_t *)out + done, bytes, piece.length);
+        done += piece.length;
+    }
+    disk_close(&disk);
+    *size = done;
+    return code;
 }
 
-struct rehash {
-    struct dataset *dataset;
-    const Record__Sample *record;
-    struct hasher *hasher;
-};
-
-static int hash_fields(void *context, struct error *err) {
-    const struct rehash *rehash = context;
-    const struct schema *schema = dataset_schema(rehash->dataset);
-    const Record__Sample *record = rehash->record;
+static int hash_fields(struct disk *disk, const struct schema *schema, const Record__Sample *record,
+                       struct hasher *hasher, struct error *err) {
     const struct extent *extent = sample_extents(record);
-    struct segments *segments = &rehash->dataset->segments;
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
-        field_begin_hash(field, record->dims, rehash->hasher);
+        field_begin_hash(field, record->dims, hasher);
         for (uint64_t left = field_bytes(field, record->dims); left; left -= extent++->length) {
-            TRY(segments_admit(segments, extent, CHECK_ALWAYS, err));
-            hasher_update(rehash->hasher, segments_bytes(segments, extent), extent->length);
+            const uint8_t *bytes;
+            TRY(disk_view(disk, extent, &bytes, err));
+            hasher_update(hasher, bytes, extent->length);
         }
     }
-    if (!hash_equal(hasher_finish(rehash->hasher), hash_load(record->hash.data, record->hash.len)))
+    if (!hash_equal(hasher_finish(hasher), hash_load(record->hash.data, record->hash.len)))
         return FAIL(err, CODE_DAMAGED,
                     "its bytes do not match the hash that they were written with");
     return CODE_OK;
 }
 
-int reader_verify(struct dataset *dataset, struct key key, const Record__Sample *record,
-                  struct error *err) {
-    struct rehash rehash = {dataset, record, hasher_new()};
-    if (!rehash.hasher)
+int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
+                  const Record__Sample *record, struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    struct hasher *hasher = hasher_new();
+    if (!hasher)
         return FAIL_MEMORY(err);
-    hasher_begin_sample(rehash.hasher, dataset_schema(dataset)->key_kind, key, record->meta.data,
-                        record->meta.len);
-    int code = guard_run(hash_fields, &rehash, err);
-    hasher_free(rehash.hasher);
+    struct disk own = {0};
+    disk_open(&own, &dataset->segments, false);
+    hasher_begin_sample(hasher, schema->key_kind, key, record->meta.data, record->meta.len);
+    int code = hash_fields(disk ? disk : &own, schema, record, hasher, err);
+    disk_close(&own);
+    hasher_free(hasher);
     return code;
 }
 

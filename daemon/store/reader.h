@@ -1,6 +1,7 @@
 /* Reading whole samples. Every byte is checked against its checksum on every read. */
 #pragma once
 
+#include "daemon/store/disk.h"
 #include "daemon/store/samples.h"
 
 /* Fails with CODE_NOT_FOUND if the version has no such key. */
@@ -15,8 +16,8 @@ int reader_no_key(struct dataset *dataset, uint64_t version, bool is_view, uint3
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err);
 
-/* Checks the payload's checksums and the sample's hash. */
-int reader_verify(struct dataset *dataset, struct key key, const Record__Sample *record,
+/* Checks the payload's checksums and the sample's hash. `disk` may be NULL. */
+int reader_verify(struct dataset *dataset, struct disk *disk, struct key key, const Record__Sample *record,
                   struct error *err);
 
 /* If `code` is CODE_DAMAGED, names the sample and the way out in the error. Returns `code`. */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -30,9 +31,10 @@ static void each_mapped(struct segments *segments,
 }
 
 static void unmap(struct segments *segments, uint32_t id, struct segment *segment) {
-    (void)id;
     if (!segments->borrowed)
         munmap((void *)segment->base, SEGMENT_BYTES);
+    segments->shelves[id / SEGMENTS_PER_SHELF]->segments[id % SEGMENTS_PER_SHELF] = NULL;
+    segments->mapped--;
     free(segment);
 }
 
@@ -54,18 +56,49 @@ static void forget_if_changed(struct segments *segments, uint32_t id, struct seg
         segment->checked[i] = 0;
 }
 
-void segments_notice_changes(struct segments *segments) {
+void segments_begin_use(struct segments *segments) {
     pthread_mutex_lock(&segments->lock);
+    segments->users++;
     each_mapped(segments, forget_if_changed);
     pthread_mutex_unlock(&segments->lock);
 }
 
-static int map_file(int folder, uint32_t id, struct segment *segment, struct error *err) {
-    int fd = openat(folder, segment_name(id).text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 && errno == ENOENT)
+void segments_end_use(struct segments *segments, uint64_t worth_keeping) {
+    pthread_mutex_lock(&segments->lock);
+    if (--segments->users == 0 && segments->mapped > divide_up(worth_keeping, SEGMENT_BYTES) + 1)
+        each_mapped(segments, unmap);
+    pthread_mutex_unlock(&segments->lock);
+}
+
+int segments_open_file(const struct segments *segments, uint32_t id, int *fd, struct error *err) {
+    *fd = openat(segments->folder, segment_name(id).text, O_RDONLY | O_CLOEXEC);
+    if (*fd < 0 && errno == ENOENT)
         return FAIL(err, CODE_DAMAGED, "%s is missing", segment_name(id).text);
-    if (fd < 0)
-        return FAIL_ERRNO(err, "cannot open %s", segment_name(id).text);
+    return *fd < 0 ? FAIL_ERRNO(err, "cannot open %s", segment_name(id).text) : CODE_OK;
+}
+
+int extent_check(const struct extent *extent, struct error *err) {
+    if (extent->segment >= MAX_SEGMENTS ||
+        !span_fits(extent->offset, extent->length, CHUNK_BYTES) ||
+        !span_fits(extent_file_offset(extent), extent->length, SEGMENT_BYTES))
+        return FAIL(err, CODE_DAMAGED, "the index points outside a segment");
+    return CODE_OK;
+}
+
+int segments_fail_checksum(uint32_t id, uint64_t offset, struct error *err) {
+    return FAIL(err, CODE_DAMAGED, "%s fails its checksum at byte %" PRIu64, segment_name(id).text,
+                offset);
+}
+
+int segments_fail_unreadable(uint32_t id, uint64_t offset, struct error *err) {
+    return FAIL(err, CODE_DAMAGED, "%s is truncated or unreadable at byte %" PRIu64,
+                segment_name(id).text, offset);
+}
+
+static int map_file(const struct segments *segments, uint32_t id, struct segment *segment,
+                    struct error *err) {
+    int fd;
+    TRY(segments_open_file(segments, id, &fd, err));
     struct stat file;
     void *base =
         fstat(fd, &file) ? MAP_FAILED : mmap(NULL, SEGMENT_BYTES, PROT_READ, MAP_SHARED, fd, 0);
@@ -91,11 +124,12 @@ static int map_locked(struct segments *segments, uint32_t id, const void *memory
     if (!segment)
         return FAIL_MEMORY(err);
     segment->base = memory;
-    int code = memory ? CODE_OK : map_file(segments->folder, id, segment, err);
+    int code = memory ? CODE_OK : map_file(segments, id, segment, err);
     if (code == CODE_OK)
         (*shelf)->segments[id % SEGMENTS_PER_SHELF] = segment;
     else
         free(segment);
+    segments->mapped += code == CODE_OK;
     return code;
 }
 
@@ -113,6 +147,17 @@ static uint64_t page_bit(uint64_t page) {
 
 static bool is_checked(struct segment *segment, uint64_t page) {
     return segment->checked[page / 64] & page_bit(page);
+}
+
+void segments_forget(struct segments *segments, uint32_t id, uint64_t start, uint64_t size) {
+    if (!find(segments, id))
+        return;
+    pthread_mutex_lock(&segments->lock);
+    struct segment *segment = find(segments, id);
+    uint64_t end = min_u64(start + size, SEGMENT_BYTES) / CHUNK_PAGE;
+    for (uint64_t page = start / CHUNK_PAGE; segment && page < end; page++)
+        segment->checked[page / 64] &= ~page_bit(page);
+    pthread_mutex_unlock(&segments->lock);
 }
 
 /* `end` or more if there is none. */
@@ -145,34 +190,28 @@ static bool forget_evicted(struct segment *segment, uint64_t start, uint64_t end
 }
 
 static int check_pages(struct segments *segments, struct segment *segment,
-                       const struct extent *extent, uint64_t first, uint64_t end, enum check check,
+                       const struct extent *extent, uint64_t first, uint64_t end,
                        struct error *err) {
     const uint8_t *sums = segment->base + extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET;
     for (uint64_t page = first; page < end; page++) {
-        if (check == CHECK_IF_NEW && is_checked(segment, page))
+        if (is_checked(segment, page))
             continue;
         uint64_t in_chunk = page - extent->page - 1, sum;
         memcpy(&sum, sums + in_chunk * sizeof sum, sizeof sum);
         if (sum != chunk_page_sum(segment->base + page * CHUNK_PAGE, segments->seed,
-                                  extent->segment, in_chunk)) {
-            segment->checked[page / 64] &= ~page_bit(page);
-            return FAIL(err, CODE_DAMAGED, "%s fails its checksum at byte %llu",
-                        segment_name(extent->segment).text, (unsigned long long)page * CHUNK_PAGE);
-        }
+                                  extent->segment, in_chunk))
+            return segments_fail_checksum(extent->segment, page * CHUNK_PAGE, err);
         segment->checked[page / 64] |= page_bit(page);
     }
     return CODE_OK;
 }
 
-int segments_admit(struct segments *segments, const struct extent *extent, enum check check,
+int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
                    struct error *err) {
     uint64_t offset = extent_file_offset(extent);
     if (segments->borrowed)
         return CODE_OK;
-    if (extent->segment >= MAX_SEGMENTS ||
-        !span_fits(extent->offset, extent->length, CHUNK_BYTES) ||
-        !span_fits(offset, extent->length, SEGMENT_BYTES))
-        return FAIL(err, CODE_DAMAGED, "the index points outside a segment");
+    TRY(extent_check(extent, err));
     if (!find(segments, extent->segment)) {
         pthread_mutex_lock(&segments->lock);
         int code = map_locked(segments, extent->segment, NULL, err);
@@ -184,17 +223,18 @@ int segments_admit(struct segments *segments, const struct extent *extent, enum 
     size_t system_page = (size_t)getpagesize();
     uint64_t start = offset & ~(system_page - 1), stop = offset + extent->length;
     void *address = (void *)(segment->base + start);
-    if (forget_evicted(segment, start, stop, system_page))
+    if (forget_evicted(segment, start, stop, system_page)) {
+        if (atomic_fetch_sub(patience, 1) <= 0)
+            return FAIL(err, CODE_BUSY, "it is not in memory");
         madvise(address, stop - start, MADV_WILLNEED);
+    }
 
-    uint64_t first = offset / CHUNK_PAGE, end = divide_up(stop, CHUNK_PAGE);
-    if (check == CHECK_IF_NEW)
-        first = next_unchecked(segment, first, end);
+    uint64_t end = divide_up(stop, CHUNK_PAGE);
+    uint64_t first = next_unchecked(segment, offset / CHUNK_PAGE, end);
     if (first >= end)
         return CODE_OK;
     /* One call instead of a fault per page. Kernels before 5.14 lack it, and rely on the guard. */
     if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)
-        return FAIL(err, CODE_DAMAGED, "%s is truncated or unreadable at byte %llu",
-                    segment_name(extent->segment).text, (unsigned long long)offset);
-    return check_pages(segments, segment, extent, first, end, check, err);
+        return segments_fail_unreadable(extent->segment, offset, err);
+    return check_pages(segments, segment, extent, first, end, err);
 }

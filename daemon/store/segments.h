@@ -1,5 +1,5 @@
-/* Read access to a dataset's segments, from any thread. Each is mapped on first use, and remembers
- * which of its pages have been checked since they last came from disk. */
+/* A dataset's segments, from any thread. Streams of data that fits the page cache map each on first
+ * use, and it remembers which of its pages have been checked since they last came from disk. */
 #pragma once
 
 #include "daemon/store/chunk.h"
@@ -24,6 +24,7 @@ struct segments {
     uint64_t seed;
     bool borrowed; /* Segment 0 is memory that is not ours, and needs no checks. */
     pthread_mutex_t lock;
+    unsigned users, mapped;
     struct shelf *_Atomic shelves[MAX_SEGMENTS / SEGMENTS_PER_SHELF];
 };
 
@@ -34,14 +35,23 @@ void segments_destroy(struct segments *segments);
 /* Makes `memory` the only segment, before any is used. */
 int segments_borrow(struct segments *segments, const void *memory, struct error *err);
 
-enum check { CHECK_IF_NEW, CHECK_ALWAYS };
+/* Brackets the use of maps. Each user forgets the checks of files that were written since, and
+ * the last one unmaps them all if they span more than `worth_keeping` bytes. */
+void segments_begin_use(struct segments *segments);
+void segments_end_use(struct segments *segments, uint64_t worth_keeping);
 
-/* Brings an extent into memory and verifies the pages that need it. Call it under guard_run(). */
-int segments_admit(struct segments *segments, const struct extent *extent, enum check check,
+/* Brings an extent into memory and verifies the pages that need it. Call it under guard_run().
+ * Each wait for the disk takes 1 from `*patience`; with none left, it gives CODE_BUSY instead. */
+int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
                    struct error *err);
+/* Call before anything else reads these bytes of a file, which may bring them in unchecked. */
+void segments_forget(struct segments *segments, uint32_t id, uint64_t start, uint64_t size);
 
-/* Forgets the checks of files that have been written since they were made. */
-void segments_notice_changes(struct segments *segments);
+int segments_open_file(const struct segments *segments, uint32_t id, int *fd, struct error *err);
+int extent_check(const struct extent *extent, struct error *err);
+/* These give CODE_DAMAGED. */
+int segments_fail_checksum(uint32_t id, uint64_t offset, struct error *err);
+int segments_fail_unreadable(uint32_t id, uint64_t offset, struct error *err);
 
 /* The bytes of an extent that has been admitted. */
 static inline const uint8_t *segments_bytes(struct segments *segments,

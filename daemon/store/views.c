@@ -77,7 +77,8 @@ int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBi
     Record__Version empty = RECORD__VERSION__INIT;
     empty.number = from->number;
     empty.committed_at = from->committed_at;
-    empty.picked = wire_bytes(bits, size);
+    empty.next_segment = from->next_segment;
+ empty.picked = wire_bytes(bits, size);
     struct totals totals;
     totals_init(&totals, dataset_schema(dataset), &empty);
     int code = samples_each(dataset, &empty, count_sample, &totals, err);

@@ -1,6 +1,5 @@
 #include "daemon/stream/eligible.h"
 
-#include "daemon/store/guard.h"
 #include "daemon/store/reader.h"
 #include "proto/dtype.h"
 
@@ -75,6 +74,7 @@ struct build {
     const struct subset *subset;
     const struct filter *filter;
     uint64_t sample;
+    struct disk disk;
 };
 
 /* Adds rows to the last run if they continue it. */
@@ -94,17 +94,16 @@ static int add_rows(struct eligible *eligible, struct run run, uint64_t count, s
     return CODE_OK;
 }
 
-static int mark_ignored(const struct build *build, const struct ignore *ignore, uint64_t row,
+static int mark_ignored(struct build *build, const struct ignore *ignore, uint64_t row,
                         size_t count, bool *ignored, struct error *err) {
-    struct segments *segments = &build->dataset->segments;
     uint32_t dtype = build->manifest->schema->fields[ignore->field].dtype;
     size_t size = dtype_size(dtype);
     for (size_t done = 0; done < count;) {
         struct extent extent =
             column_extent(&build->manifest->columns[ignore->field], build->sample,
                           (row + done) * size, (count - done) * size);
-        TRY(segments_admit(segments, &extent, CHECK_IF_NEW, err));
-        const uint8_t *bytes = segments_bytes(segments, &extent);
+        const uint8_t *bytes;
+ TRY(disk_view(&build->disk, &extent, &bytes, err));
         for (size_t at = 0; at < extent.length; at += size, done++) {
             int64_t value = dtype_load_integer(dtype, bytes + at, size);
             if (value >= ignore->values[0] && value <= ignore->values[ignore->count - 1] &&
@@ -115,7 +114,7 @@ static int mark_ignored(const struct build *build, const struct ignore *ignore, 
     return CODE_OK;
 }
 
-static int add_filtered(const struct build *build, struct run run, uint64_t count,
+static int add_filtered(struct build *build, struct run run, uint64_t count,
                         struct error *err) {
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
@@ -137,8 +136,7 @@ static int add_filtered(const struct build *build, struct run run, uint64_t coun
     return CODE_OK;
 }
 
-static int add_samples(void *context, struct error *err) {
-    struct build *build = context;
+static int add_samples(struct build *build, struct error *err) {
     const struct manifest *manifest = build->manifest;
     uint32_t rank = manifest->schema->fields[build->field].rank;
     for (; build->sample < manifest->samples; build->sample++) {
@@ -169,7 +167,9 @@ static int build_table(void *context, struct error *err) {
     struct eligible *eligible = build->eligible;
     struct table *table = &eligible->table;
     TRY(table_create(table, build->dataset, 64 * KIB, err));
-    int code = guard_run(add_samples, build, err);
+    disk_open(&build->disk, &build->dataset->segments, false);
+ int code = add_samples(build, err);
+ disk_close(&build->disk);
     if (code != CODE_OK)
         return reader_blame(build->dataset, MANIFEST_KEY(build->manifest, build->sample), code,
                             err);
@@ -188,7 +188,7 @@ int eligible_open(struct eligible *eligible, struct dataset *dataset,
         uint64_t layout, field;
         struct hash subset, filter;
     } details = {ELIGIBLE_LAYOUT, field, subset->hash, filter->hash};
-    struct build build = {eligible, dataset, manifest, field, subset, filter, 0};
+    struct build build = {eligible, dataset, manifest, field, subset, filter, 0, {0}};
 
     *eligible = (struct eligible){0};
     if (manifest->uniform && !subset->bits && !filter->count) {

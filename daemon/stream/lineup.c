@@ -116,6 +116,15 @@ void lineup_release(struct lineup *lineup) {
     free(lineup);
 }
 
+struct hash lineup_recipe(const struct lineup *lineup) {
+    return lineup->recipe;
+}
+
+const struct sequence *lineup_sequence(const struct lineup *lineup) {
+    const struct lineup_settings *settings = &lineup->settings;
+    return settings->packs ? &settings->packing.sequence : &settings->bucketing.sequence;
+}
+
 const struct bucketing *lineup_bucketing(const struct lineup *lineup) {
     return lineup->settings.packs ? NULL : &lineup->settings.bucketing;
 }

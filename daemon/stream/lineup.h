@@ -28,6 +28,8 @@ int lineup_acquire(const struct lineup_settings *settings, uint32_t *numbers,
                    struct receipt receipt, struct lineup **out, struct error *err);
 void lineup_release(struct lineup *lineup);
 
+struct hash lineup_recipe(const struct lineup *lineup);
+const struct sequence *lineup_sequence(const struct lineup *lineup);
 /* NULL for the other kind. */
 const struct bucketing *lineup_bucketing(const struct lineup *lineup);
 const struct packing *lineup_packing(const struct lineup *lineup);

@@ -2,6 +2,7 @@
  * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch. */
 #include "daemon/stream/pump.h"
 
+#include "daemon/stream/activity.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 #include "proto/frame.h"
@@ -16,8 +17,9 @@
 
 #define FEWEST_SLOTS 2
 #define USUAL_SLOTS 6
+#define LEAST_COST (32 * KIB) /* Of a part, however small, in a stream's share of the threads. */
 #define SMALL_BATCH_RING (32 * MIB) /* Small batches get more slots, to wake the daemon less. */
-#define RATE_PERIOD (2 * SECOND)
+
 
 struct filling {
     unsigned slot;
@@ -26,9 +28,7 @@ struct filling {
     bool failed;
 };
 
-struct reading {
-    uint64_t time, batches;
-};
+
 
 struct stream {
     struct pump *pump;
@@ -41,14 +41,16 @@ struct stream {
 
     bool flowing;
     unsigned workers;
-    uint32_t slots_filling, slots_populated; /* A bit for each. */
+    uint32_t slots_filling; /* A bit for each. */
     uint64_t next_ticket, next_epoch, next_step;
     struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
     struct {
         uint64_t ticket;
-        bool busy;
+ uint32_t slots_populated;
+ bool busy;
     } parts[SOURCE_MAX_PARTS];
-    struct reading older, newer;
+    uint64_t turn; /* Bytes filled for it, from the pump's turn when it last had work. */
+ struct activity activity;
 
     /* For a source that has to enter each epoch. */
     enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_ENTERED } epoch_state;
@@ -58,7 +60,9 @@ struct stream {
 struct pump {
     pthread_mutex_t lock;
     pthread_cond_t work, quiet;
-    struct stream *streams; /* The one served last is at the end. */
+    struct stream *streams; /* By their turns. */
+ uint64_t turn;
+ struct depot *depot;
     bool stopping;
     unsigned thread_count;
     pthread_t threads[];
@@ -86,7 +90,7 @@ static void *enter_epoch(void *context) {
     struct stream *stream = context;
     struct pump *pump = stream->pump;
     struct error *failure = &stream->entry_failure;
-    failure->code = stream->source->enter(stream->source, stream->next_epoch, failure);
+    failure->code = stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
     pthread_mutex_lock(&pump->lock);
     stream->epoch_state = EPOCH_ENTERED;
     stop_working(stream);
@@ -137,8 +141,9 @@ static bool begin_batch(struct stream *stream) {
 /* The idle part that is furthest behind, if it has a batch to fill. */
 static bool find_part(struct stream *stream, unsigned *part) {
     bool found = false;
+    uint64_t waiting = supply_waiting_parts(stream->source->supply);
     for (unsigned i = 0; stream->flowing && i < stream->source->parts; i++) {
-        if (!stream->parts[i].busy &&
+        if (!stream->parts[i].busy && !(waiting >> i & 1) &&
             (!found || stream->parts[i].ticket < stream->parts[*part].ticket)) {
             *part = i;
             found = true;
@@ -154,25 +159,43 @@ static struct stream **link_to(struct pump *pump, const struct stream *stream) {
     return link;
 }
 
+static void note_activity(struct stream *stream) {
+    bool fills = stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
+    activity_note(&stream->activity, stream->header,
+                  !fills                                         ? BOTTLENECK_TRAINER
+                  : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
+                                                                 : BOTTLENECK_THREADS,
+                  clock_now());
+}
+
+static enum bottleneck bottleneck_of(const struct stream *stream) {
+    return activity_bottleneck(&stream->activity, stream->header->client_sleeps,
+                               supply_is_short(stream->source->supply));
+}
+
+/* Streams that all want more get equal bytes, whatever the size of their batches. */
+static void take_turn(struct pump *pump, struct stream *stream) {
+    struct stream **link = link_to(pump, stream);
+    *link = stream->next;
+    pump->turn = max_u64(pump->turn, stream->turn);
+    stream->turn = pump->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
+    while (*link && (*link)->turn <= stream->turn)
+        link = &(*link)->next;
+    stream->next = *link;
+    *link = stream;
+}
+
 static struct stream *take_part(struct pump *pump, unsigned *part) {
     for (struct stream *stream = pump->streams; stream; stream = stream->next) {
         if (!find_part(stream, part))
             continue;
         stream->parts[*part].busy = true;
         stream->workers++;
-        *link_to(pump, stream) = stream->next;
-        stream->next = NULL;
-        *link_to(pump, NULL) = stream;
+        take_turn(pump, stream);
+        note_activity(stream);
         return stream;
     }
     return NULL;
-}
-
-static void take_reading(struct stream *stream, uint64_t now) {
-    if (now - stream->newer.time < RATE_PERIOD)
-        return;
-    stream->older = stream->newer;
-    stream->newer = (struct reading){now, stream->header->batches};
 }
 
 /* Returns true if the client needs to be woken. */
@@ -187,10 +210,22 @@ static bool publish(struct stream *stream, const struct filling *filling, uint64
     slot->global_valid = slice.global_valid;
     if (!filling->failed)
         stream->header->errors[filling->slot].code = CODE_OK;
+    stream->header->bottleneck = bottleneck_of(stream);
     slot->ticket = ticket;
     stream->slots_filling &= ~bit(filling->slot);
-    take_reading(stream, clock_now());
+    note_activity(stream);
+ stream->activity.published_at = stream->activity.total.time;
     return atomic_exchange(&stream->header->client_sleeps, 0);
+}
+
+static int fill(struct source *source, struct assignment job, struct error *err) {
+    if (!source->supply)
+        return source->fill(source, &job, err);
+    job.patience = supply_enter(source->supply, job.epoch, job.step);
+    job.from_crates = !job.patience;
+    int code = source->fill(source, &job, err);
+    supply_leave(source->supply, job.epoch, !job.from_crates, code);
+    return code;
 }
 
 /* Called and returns with the lock held. */
@@ -199,26 +234,30 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     uint64_t ticket = stream->parts[part].ticket;
     struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
     uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
-    bool fresh = !(stream->slots_populated & bit(task.slot));
+    bool fresh = !(stream->parts[part].slots_populated & bit(task.slot));
+ stream->parts[part].slots_populated |= bit(task.slot);
     struct error err;
 
     pthread_mutex_unlock(&pump->lock);
     if (fresh)
         shared_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
                         source->slot_bytes / source->parts);
-    int code = task.failed ? CODE_OK
-                           : source->fill(source, part, task.epoch, task.step,
-                                          stream->ring.base + offset, &err);
+    struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
+    int code = task.failed ? CODE_OK : fill(source, job, &err);
     pthread_mutex_lock(&pump->lock);
 
+    stream->parts[part].busy = false;
+    if (code == CODE_BUSY) {
+        note_activity(stream);
+        stop_working(stream);
+        return;
+    }
     if (code != CODE_OK && !filling->failed) {
         filling->failed = true;
         stream->header->errors[task.slot] = err;
     }
     stream->parts[part].ticket++;
-    stream->parts[part].busy = false;
     if (--filling->parts_left == 0) {
-        stream->slots_populated |= bit(task.slot);
         if (publish(stream, filling, ticket)) {
             pthread_mutex_unlock(&pump->lock);
             frame_send(stream->bell, "", 1, NULL, 0);
@@ -241,7 +280,7 @@ static void *work(void *context) {
             pthread_cond_wait(&pump->work, &pump->lock);
             continue;
         }
-        if (pump->streams != stream || find_part(stream, &other))
+        if (pump->streams != stream || stream->next || find_part(stream, &other))
             pthread_cond_signal(&pump->work);
         fill_part(pump, stream, part);
     }
@@ -249,13 +288,22 @@ static void *work(void *context) {
     return NULL;
 }
 
-int pump_start(unsigned threads, struct pump **out, struct error *err) {
+static void wake(void *pump) {
+    pump_wake(pump);
+}
+
+int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out, struct error *err) {
     struct pump *pump = calloc(1, sizeof *pump + threads * sizeof(pthread_t));
     if (!pump)
         return FAIL_MEMORY(err);
     pthread_mutex_init(&pump->lock, NULL);
     pthread_cond_init(&pump->work, NULL);
     pthread_cond_init(&pump->quiet, NULL);
+    int code = depot_start(budget, page_cache, wake, pump, &pump->depot, err);
+    if (code != CODE_OK) {
+        pump_stop(pump);
+        return code;
+    }
     for (; pump->thread_count < threads; pump->thread_count++) {
         if (pthread_create(&pump->threads[pump->thread_count], NULL, work, pump) != 0) {
             pump_stop(pump);
@@ -275,7 +323,8 @@ void pump_stop(struct pump *pump) {
     pthread_mutex_unlock(&pump->lock);
     for (unsigned i = 0; i < pump->thread_count; i++)
         pthread_join(pump->threads[i], NULL);
-    pthread_cond_destroy(&pump->work);
+    depot_stop(pump->depot);
+ pthread_cond_destroy(&pump->work);
     pthread_cond_destroy(&pump->quiet);
     pthread_mutex_destroy(&pump->lock);
     free(pump);
@@ -286,6 +335,10 @@ void pump_wake(struct pump *pump) {
     pthread_mutex_lock(&pump->lock);
     pthread_mutex_unlock(&pump->lock);
     pthread_cond_signal(&pump->work);
+}
+
+struct depot_report pump_report(struct pump *pump) {
+    return depot_report(pump->depot);
 }
 
 /* Takes at most an eighth of what is free, unless that would leave the trainer short. */
@@ -305,7 +358,11 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     int code = stream ? shared_create(&stream->ring, budget,
                                       RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
                       : FAIL_MEMORY(err);
+    if (code == CODE_OK && source->terms.dataset)
+        code = supply_open(pump->depot, &source->terms, stream->ring.size, &source->supply, err);
     if (code != CODE_OK) {
+        if (stream)
+            shared_destroy(&stream->ring);
         source->free(source);
         free(stream);
         return code;
@@ -316,9 +373,10 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     stream->slot_count = slots;
     stream->bell = bell;
     stream->next_ticket = 1;
-    stream->older.time = stream->newer.time = clock_now();
+    activity_init(&stream->activity, clock_now());
     pthread_mutex_lock(&pump->lock);
-    *link_to(pump, NULL) = stream;
+    stream->next = pump->streams;
+ pump->streams = stream;
     pthread_mutex_unlock(&pump->lock);
     *out = stream;
     return CODE_OK;
@@ -337,7 +395,8 @@ void stream_close(struct stream *stream) {
     pause_locked(stream);
     *link_to(stream->pump, stream) = stream->next;
     pthread_mutex_unlock(&stream->pump->lock);
-    stream->source->free(stream->source);
+    supply_close(stream->source->supply);
+ stream->source->free(stream->source);
     shared_destroy(&stream->ring);
     free(stream);
 }
@@ -349,6 +408,11 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
                     stream->source->steps);
     pthread_mutex_lock(&stream->pump->lock);
     pause_locked(stream);
+    if (stream->source->supply) {
+        pthread_mutex_unlock(&stream->pump->lock);
+        supply_restart(stream->source->supply);
+        pthread_mutex_lock(&stream->pump->lock);
+    }
     stream->slots_filling = 0;
     stream->next_epoch = epoch;
     stream->next_step = step;
@@ -375,14 +439,18 @@ struct stream_report stream_report(struct stream *stream) {
         .batches = header->batches,
         .waited_ns = header->waited_ns,
         .path = header->path,
+ .read_bytes = supply_read_bytes(stream->source->supply),
+ .fits_page_cache = supply_fits_cache(stream->source->supply),
     };
     pthread_mutex_lock(&stream->pump->lock);
-    uint64_t now = clock_now();
-    take_reading(stream, now);
-    struct reading since = stream->older;
+    note_activity(stream);
+    report.bottleneck = bottleneck_of(stream);
+    report.bytes_per_second =
+        activity_batches_per_second(&stream->activity) * (double)stream->source->batch_bytes;
     pthread_mutex_unlock(&stream->pump->lock);
-    report.bytes_per_second = (double)(report.batches - min_u64(since.batches, report.batches)) *
-                              (double)stream->source->batch_bytes * (double)SECOND /
-                              (double)max_u64(now - since.time, 1);
     return report;
+}
+
+const struct source *stream_source(const struct stream *stream) {
+    return stream->source;
 }

@@ -5,18 +5,19 @@
 
 int reading_copy(const struct reading *reading, struct cast cast, uint64_t first, uint64_t count,
                  uint8_t *out, struct error *err) {
-    struct segments *segments = &reading->dataset->segments;
     size_t in_size = dtype_size(cast.from), out_size = dtype_size(cast.to);
     for (uint64_t done = 0; done < count;) {
-        struct extent extent =
-            column_extent(&reading->manifest->columns[reading->field], reading->sample,
-                          (first + done) * in_size, (count - done) * in_size);
-        TRY(segments_admit(segments, &extent, CHECK_IF_NEW, err));
-        const uint8_t *in = segments_bytes(segments, &extent);
+        uint64_t offset = (first + done) * in_size, size = (count - done) * in_size;
+        if (!reading->whole && !reading->pieces) {
+            struct extent extent = column_extent(&reading->manifest->columns[reading->field],
+                                                 reading->sample, offset, size);
+            TRY(segments_admit(&reading->dataset->segments, &extent, reading->patience, err));
+        }
+        struct key in = reading_bytes(reading, offset, size);
         if (out)
             gather_rows(
-                &(struct gather){cast, out + done * out_size, &in, 1, extent.length / in_size});
-        done += extent.length / in_size;
+                &(struct gather){cast, out + done * out_size, &in.bytes, 1, in.size / in_size});
+        done += in.size / in_size;
     }
     return CODE_OK;
 }

@@ -1,6 +1,7 @@
-/* Streams of shuffled rows. rows_open.c checks a request and plans it; rows_fill.c serves it. */
+/* Streams of shuffled rows. rows_open.c checks a request and plans it; rows_fill.c serves it, from the maps or from the crates that rows_ahead.c holds. */
 #pragma once
 
+#include "daemon/plan/ahead.h"
 #include "daemon/stream/budget.h"
 #include "daemon/stream/eligible.h"
 #include "daemon/stream/source.h"
@@ -11,7 +12,8 @@ struct row_field {
     struct cast cast;
     const uint64_t *row_dims;               /* The field's rank less one. */
     uint64_t elements, in_bytes, out_bytes; /* Of a row. */
-    uint64_t offset;                        /* In a slot. */
+    uint64_t offset; /* In a slot. */
+ uint64_t stored_bytes;
 };
 
 /* A block of a lane's window. `runs` is 0 until its bytes have been admitted. */
@@ -21,11 +23,31 @@ struct block {
     uint64_t runs : 20;
 };
 
+/* A crate's number is its first eligible row, and its piece says how many it has. */
+enum { WHOLE_BLOCK, ONE_ROW };
+
+/* A window's crates: for each block, one for each field. */
+struct holding {
+    struct holding *next;
+    struct epoch epoch;
+    struct window window;
+    uint64_t count, held, ready; /* The first `held` are set, and the first `ready` are loaded. */
+    struct crate *crates[];
+};
+
 struct lane {
+    unsigned number;
+    uint64_t first_slot, slots; /* Those that are this rank's. */
     struct epoch epoch;
     struct window window; /* No steps at first. */
     struct block *blocks;
     uint64_t block_count;
+    bool from_crates;
+
+    struct holding *holding, *last;
+    uint64_t lead, lead_lanes; /* Steps by which the next window is read ahead, with these lanes. */
+    struct crate **loose;      /* For each slot and field, where the holding has none. */
+    uint64_t loose_count, loose_epoch, loose_step;
 };
 
 struct rows {
@@ -34,6 +56,7 @@ struct rows {
     struct manifest *manifest;
     struct eligible eligible;
     struct order order;
+ uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
 
@@ -51,5 +74,27 @@ struct rows {
 int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err);
 
-int rows_fill(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
+/* ---- For this module's own files ------------------------------------------------------------- */
+
+int rows_fill(struct source *source, const struct assignment *assignment, struct error *err);
+
+void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t window_bytes,
+                    const struct budget *budget);
+/* Moves the lane's holdings on to this step. */
+int rows_hold(struct rows *rows, struct lane *lane, uint64_t epoch, uint64_t step,
               struct error *err);
+/* As supply_await(), for the rows of the slots from `slot` on. */
+int rows_await(struct rows *rows, struct lane *lane, unsigned part, uint64_t slot,
+               const struct place *places, size_t count, struct error *err);
+void rows_drop_crates(struct rows *rows, struct lane *lane);
+
+/* Of a row that has been awaited. */
+static inline const uint8_t *rows_crate_bytes(const struct rows *rows, const struct lane *lane,
+                                              size_t index, uint64_t slot, struct place place) {
+    uint64_t at = place.block * rows->field_count + index;
+    const struct crate *crate =
+        at < lane->holding->held
+            ? lane->holding->crates[at]
+            : lane->loose[(slot - lane->first_slot) * rows->field_count + index];
+    return crate->bytes + (crate->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
+}

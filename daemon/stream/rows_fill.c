@@ -1,8 +1,9 @@
 /* Fills a batch in groups of rows, one stage at a time over the group, so that the cache misses of
  * different rows overlap: place in the window, run of eligible rows, address, copy.
  *
- * A block enters its lane's window when the first of its rows is wanted. That is when its pages are
- * read in and verified; nothing is copied from a block that has not been admitted. */
+ * From the maps, a block enters its lane's window when the first of its rows is wanted. That is when
+ * its pages are verified; nothing is copied from a block that has not been admitted. From crates, a
+ * part first makes sure that all of its rows are there. */
 #include "daemon/store/guard.h"
 #include "daemon/store/reader.h"
 #include "daemon/stream/gather.h"
@@ -16,7 +17,8 @@
 /* Gathers neighbouring extents into one, to save system calls on small samples. */
 struct admission {
     struct rows *rows;
-    bool merge;
+    _Atomic int *patience;
+ bool merge;
     struct extent pending;
 };
 
@@ -24,7 +26,7 @@ static int admit_pending(struct admission *admission, struct error *err) {
     struct extent extent = admission->pending;
     admission->pending.length = 0;
     return extent.length
-               ? segments_admit(&admission->rows->dataset->segments, &extent, CHECK_IF_NEW, err)
+               ? segments_admit(&admission->rows->dataset->segments, &extent, admission->patience, err)
                : CODE_OK;
 }
 
@@ -62,17 +64,20 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
     return admit_pending(admission, err);
 }
 
-static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, struct error *err) {
+static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _Atomic int *patience, struct error *err) {
     struct block_span span = window_block(&lane->epoch, &lane->window, index);
     uint64_t first = span.row + span.begin, end = span.row + span.end;
     const struct run *runs = rows->eligible.runs;
     const struct run *run = run_holding(runs, rows->eligible.run_count, first), *last = run;
     while (last[1].start < end)
         last++;
-    for (size_t i = 0; !rows->source.receives && i < rows->field_count; i++) {
-        struct admission merged = {rows, true, {0}}, single = {rows, false, {0}};
+    for (size_t i = 0; patience && i < rows->field_count; i++) {
+        struct admission merged = {rows, patience, true, {0}}, single = {rows, patience, false, {0}};
+        int code = admit_field(&merged, &rows->fields[i], run, first, end, NULL);
+        if (code == CODE_BUSY)
+            return code;
         /* After a failure, go again sample by sample to name the one at fault. */
-        if (admit_field(&merged, &rows->fields[i], run, first, end, NULL) != CODE_OK)
+        if (code != CODE_OK)
             TRY(admit_field(&single, &rows->fields[i], run, first, end, err));
     }
     lane->blocks[index] =
@@ -80,14 +85,15 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, str
     return CODE_OK;
 }
 
-static void enter_window(const struct rows *rows, struct lane *lane, unsigned number,
-                         uint64_t epoch, uint64_t step) {
-    bool same_epoch = lane->window.steps && lane->epoch.number == epoch;
-    if (same_epoch && step - lane->window.first_step < lane->window.steps)
+static void enter_window(const struct rows *rows, struct lane *lane, const struct assignment *job) {
+    bool same_epoch = lane->window.steps && lane->epoch.number == job->epoch;
+    if (same_epoch && job->step - lane->window.first_step < lane->window.steps &&
+        lane->from_crates == job->from_crates)
         return;
     if (!same_epoch)
-        epoch_init(&lane->epoch, &rows->order, epoch);
-    epoch_window(&lane->epoch, number, step, &lane->window);
+        epoch_init(&lane->epoch, &rows->order, job->epoch);
+    epoch_window(&lane->epoch, lane->number, job->step, &lane->window);
+    lane->from_crates = job->from_crates;
     memset(lane->blocks, 0, lane->block_count * sizeof *lane->blocks);
 }
 
@@ -109,7 +115,7 @@ static void find_uniform_rows(uint64_t stride, struct lane *lane, const struct p
     }
 }
 
-static int find_rows(struct rows *rows, struct lane *lane, const struct place *places,
+static int find_rows(struct rows *rows, struct lane *lane, const struct place *places, _Atomic int *patience,
                      struct group *group, struct error *err) {
     if (rows->eligible.stride) {
         find_uniform_rows(rows->eligible.stride, lane, places, group);
@@ -117,7 +123,7 @@ static int find_rows(struct rows *rows, struct lane *lane, const struct place *p
     }
     for (size_t i = 0; i < group->count; i++)
         if (lane->blocks[places[i].block].runs == 0)
-            TRY(admit_block(rows, lane, places[i].block, err));
+            TRY(admit_block(rows, lane, places[i].block, patience, err));
     for (size_t i = 0; i < group->count; i++) {
         struct block block = lane->blocks[places[i].block];
         uint64_t row = block.row + places[i].offset;
@@ -161,55 +167,85 @@ static void copy_field(struct rows *rows, const struct row_field *field, const s
         copy_split_row(rows, field, group->samples[i], group->rows[i], out + i * field->out_bytes);
 }
 
+static void copy_from_crates(const struct rows *rows, const struct lane *lane, size_t index,
+                             const struct place *places, uint64_t first_slot,
+                             const struct group *group, uint8_t *slot) {
+    const struct row_field *field = &rows->fields[index];
+    const uint8_t *addresses[GROUP];
+    for (size_t i = 0; i < group->count; i++)
+        addresses[i] = rows_crate_bytes(rows, lane, index, first_slot + i, places[i]);
+    gather_rows(&(struct gather){field->cast, slot + field->offset + group->at * field->out_bytes,
+                                 addresses, group->count, field->elements});
+}
+
 struct task {
     struct rows *rows;
-    unsigned part;
-    uint64_t epoch, step;
-    uint8_t *slot;
+    const struct assignment *job;
+    struct slice slice;
 };
 
-static int fill_lane(const struct task *task, unsigned index, struct slice slice,
-                     struct error *err) {
-    struct rows *rows = task->rows;
-    struct lane *lane = &rows->lanes[index];
-    unsigned number = rows->first_lane + index;
-    uint64_t slot = max_u64(order_lane_start(&rows->order, number), slice.first_slot);
-    uint64_t end =
-        min_u64(order_lane_start(&rows->order, number + 1), slice.first_slot + slice.slots);
-    enter_window(rows, lane, number, task->epoch, task->step);
+/* The last batch of one rank alone may be short. */
+static uint64_t lane_end(const struct task *task, const struct lane *lane) {
+    return min_u64(lane->first_slot + lane->slots, task->slice.first_slot + task->slice.slots);
+}
 
-    for (; slot < end; slot += GROUP) {
+static int await_lane(const struct task *task, struct lane *lane, struct error *err) {
+    const struct assignment *job = task->job;
+    TRY(rows_hold(task->rows, lane, job->epoch, job->step, err));
+    const struct holding *holding = lane->holding;
+    int code = CODE_OK;
+    for (uint64_t slot = lane->first_slot, end = lane_end(task, lane);
+         holding->ready < holding->count && slot < end; slot += GROUP) {
+        struct place places[GROUP];
+        size_t count = min_u64(end - slot, GROUP);
+        window_places(&holding->epoch, &holding->window, job->step, slot, count, places);
+        TRY(note_wait(&code, rows_await(task->rows, lane, job->part, slot, places, count, err)));
+    }
+    return code;
+}
+
+static int fill_lane(const struct task *task, struct lane *lane, struct error *err) {
+    struct rows *rows = task->rows;
+    const struct assignment *job = task->job;
+    if (!job->from_crates && lane->holding)
+        rows_drop_crates(rows, lane);
+    enter_window(rows, lane, job);
+
+    for (uint64_t slot = lane->first_slot, end = lane_end(task, lane); slot < end; slot += GROUP) {
         struct place places[GROUP];
         struct group group;
         group.count = min_u64(end - slot, GROUP);
-        group.at = slot - slice.first_slot;
-        window_places(&lane->epoch, &lane->window, task->step, slot, group.count, places);
-        TRY(find_rows(rows, lane, places, &group, err));
+        group.at = slot - task->slice.first_slot;
+        window_places(&lane->epoch, &lane->window, job->step, slot, group.count, places);
+        TRY(find_rows(rows, lane, places, job->patience, &group, err));
         size_t at = group.at * sizeof(int64_t), size = group.count * sizeof(int64_t);
-        memcpy(task->slot + rows->ids_offset + at, group.samples, size);
-        memcpy(task->slot + rows->positions_offset + at, group.positions, size);
-        for (size_t i = 0; i < rows->field_count; i++)
-            if (rows->fields[i].in_bytes && !rows->source.receives)
-                copy_field(rows, &rows->fields[i], &group, task->slot);
+        memcpy(job->slot + rows->ids_offset + at, group.samples, size);
+        memcpy(job->slot + rows->positions_offset + at, group.positions, size);
+        for (size_t i = 0; i < rows->field_count && !rows->source.receives; i++) {
+            if (rows->fields[i].in_bytes && job->from_crates)
+                copy_from_crates(rows, lane, i, places, slot, &group, job->slot);
+            else if (rows->fields[i].in_bytes)
+                copy_field(rows, &rows->fields[i], &group, job->slot);
+        }
     }
     return CODE_OK;
 }
 
 static int fill_part(void *context, struct error *err) {
     const struct task *task = context;
-    const struct source *source = &task->rows->source;
-    struct slice slice = source->slice(source, task->step);
-    unsigned lanes = task->rows->lane_count;
-    for (unsigned i = task->part * lanes / source->parts;
-         i < (task->part + 1) * lanes / source->parts; i++)
-        TRY(fill_lane(task, i, slice, err));
-    return CODE_OK;
+    struct rows *rows = task->rows;
+    unsigned first = task->job->part * rows->lane_count / rows->source.parts;
+    unsigned end = (task->job->part + 1) * rows->lane_count / rows->source.parts;
+    int code = CODE_OK;
+    for (unsigned i = first; task->job->from_crates && i < end; i++)
+        TRY(note_wait(&code, await_lane(task, &rows->lanes[i], err)));
+    for (unsigned i = first; code == CODE_OK && i < end; i++)
+        code = fill_lane(task, &rows->lanes[i], err);
+    return code;
 }
 
-int rows_fill(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
-              struct error *err) {
-    struct task task = {(struct rows *)source, part, epoch, step, NULL};
-    task.slot = slot;
+int rows_fill(struct source *source, const struct assignment *assignment, struct error *err) {
+    struct task task = {(struct rows *)source, assignment, source->slice(source, assignment->step)};
     int code = guard_run(fill_part, &task, err);
     gather_finish();
     return code;

@@ -119,7 +119,8 @@ static int plan_order(struct rows *rows, const Record__Version *version,
                     rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
                         ? " left after `keys` and `ignore`"
                         : "");
-    order_init(&rows->order,
+    rows->widest_bytes = row_bytes;
+ order_init(&rows->order,
                &(struct order_settings){
                    .rows = eligible,
                    .batch = batch,
@@ -202,7 +203,10 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         return FAIL_MEMORY(err);
     for (; rows->lane_count < count; rows->lane_count++) {
         struct lane *lane = &rows->lanes[rows->lane_count];
-        lane->block_count = order_window_blocks(order, rows->first_lane + rows->lane_count);
+        lane->number = rows->first_lane + rows->lane_count;
+        lane->first_slot = max_u64(order_lane_start(order, lane->number), slice.first_slot);
+        lane->slots = min_u64(order_lane_start(order, lane->number + 1), slice.first_slot + slice.slots) - lane->first_slot;
+        lane->block_count = order_window_blocks(order, lane->number);
         lane->blocks = malloc(lane->block_count * sizeof *lane->blocks);
         if (!lane->blocks)
             return FAIL_MEMORY(err);
@@ -231,14 +235,16 @@ static void rows_free(struct source *source) {
 
 static int plan(struct rows *rows, const Record__Version *version, Wire__OpenStream *request,
                 struct budget *budget, unsigned threads, struct error *err) {
-    segments_notice_changes(&rows->dataset->segments);
     TRY(manifest_acquire(rows->dataset, version, &rows->manifest, err));
     TRY(pick_fields(rows, request, err));
     TRY(select_rows(rows, request, err));
     TRY(plan_order(rows, version, request, err));
     describe_order(rows);
     TRY(lay_out_slot(rows, err));
-    return make_lanes(rows, budget, threads, err);
+    TRY(make_lanes(rows, budget, threads, err));
+    if (!rows->dataset->mock && !rows->source.receives)
+        rows_set_terms(rows, version, request->rows->window_bytes, budget);
+    return CODE_OK;
 }
 
 int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,

@@ -1,12 +1,12 @@
 /* Streams of whole samples, in buckets or in packs. samples_open.c checks a request, and has it
  * planned by samples_buckets.c or samples_packs.c; samples_slot.c lays out a slot; samples_fill.c
- * copies the fields into it, and samples_labels.c writes all that describes them. */
+ * copies the fields into it, and samples_labels.c writes all that describes them. samples_ahead.c reads ahead. */
 #pragma once
 
 #include "daemon/store/metas.h"
 #include "daemon/stream/form.h"
 #include "daemon/stream/lineup.h"
-#include "daemon/stream/source.h"
+#include "daemon/stream/samples_ahead.h"
 
 #define LAYOUTS (WIRE__STREAM__ROLE__GRID_SIZES - WIRE__STREAM__ROLE__LENGTHS + 1)
 #define LAYOUT(name) (WIRE__STREAM__ROLE__##name - WIRE__STREAM__ROLE__LENGTHS)
@@ -23,6 +23,7 @@ struct served {
     /* Sequences that always have equal lengths share the first one's layouts. */
     bool writes_layouts;
     struct spot layouts[LAYOUTS];
+ uint64_t stored_bytes, crates_cost;
 };
 
 struct step_totals {
@@ -47,6 +48,9 @@ struct samples {
     struct hash keys_hash, shapes_hash;
     struct lineup *lineup;
     const struct schedule *schedule; /* Of the epoch that was entered last. */
+ const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
+ uint64_t widest_bytes; /* In an average sample. */
+ struct lookahead ahead;
     uint32_t most;                   /* Samples in a batch. */
     uint32_t per_rank;               /* Packs in a step; 1 for buckets. */
     struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum;
@@ -90,13 +94,18 @@ struct members {
     uint32_t valid, global_valid;
 };
 
-struct members samples_members(const struct samples *samples, uint64_t step);
+struct members samples_members(const struct samples *samples, const struct schedule *schedule,
+                               uint64_t step);
+
+/* Among the eligible samples. */
+static inline uint32_t member_number(const struct members *members, uint32_t index) {
+    uint64_t place = (uint64_t)members->first + index;
+    return members->group[place < members->size ? place : place % members->size];
+}
 
 static inline uint64_t member_id(const struct samples *samples, const struct members *members,
                                  uint32_t index) {
-    uint64_t place = (uint64_t)members->first + index;
-    return samples_id(samples,
-                      members->group[place < members->size ? place : place % members->size]);
+    return samples_id(samples, member_number(members, index));
 }
 
 /* A sequence field of a batch. */
@@ -115,5 +124,4 @@ struct sequences samples_sequences(const struct samples *samples, const struct f
                                    const struct members *members);
 void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
                           uint8_t *slot);
-int samples_fill(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
-                 struct error *err);
+int samples_fill(struct source *source, const struct assignment *assignment, struct error *err);

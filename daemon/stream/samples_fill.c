@@ -15,7 +15,10 @@ struct task {
     struct members members;
     unsigned part;
     uint8_t *slot;
-    uint64_t sample; /* That is being read. */
+    _Atomic int *patience;
+ const struct booking *booking; /* NULL for the maps. */
+ uint32_t member; /* That is being read. */
+ uint64_t sample;
 };
 
 /* A field, as rows. Those of a stacked field are its elements. */
@@ -65,7 +68,7 @@ static int fill_stretch(const struct task *task, const struct target *target,
 
     const struct samples *samples = task->samples;
     const struct form *form = &target->served->form;
-    struct reading reading = {samples->dataset, samples->manifest, form->field, task->sample};
+    struct reading reading = {samples->dataset, samples->manifest, form->field, task->sample, task->patience, NULL, NULL};
     uint64_t width = target->row_elements, row_bytes = width * dtype_size(form->cast.to);
     uint64_t real = min_u64(stretch.end, max_u64(stretch.length, stretch.first)) - stretch.first;
     if (target->served->writes_layouts)
@@ -76,8 +79,9 @@ static int fill_stretch(const struct task *task, const struct target *target,
     pad(form, out + real * row_bytes, (end - first - real) * width);
     if (real * width == 0)
         return CODE_OK;
-    if (form->patched)
-        return patch_copy(&reading, samples->shaping.patch, form->cast, stretch.first, real, out,
+    if (task->booking)
+        booking_point(task->booking, samples, task->member, (size_t)(target->served - samples->fields), &reading);
+    if (form->patched) return patch_copy(&reading, samples->shaping.patch, form->cast, stretch.first, real, out,
                           err);
     return reading_copy(&reading, form->cast, stretch.first * width, real * width, out, err);
 }
@@ -113,7 +117,8 @@ static int fill_field(struct task *task, const struct served *served, struct err
     assert(samples->source.receives || sequences.rows * target.row_elements <= served->spot.room);
 
     for (uint64_t i = 0, at = 0; i < members->count && at < target.end; i++) {
-        task->sample = member_id(samples, members, (uint32_t)i);
+        task->member = (uint32_t)i;
+ task->sample = member_id(samples, members, task->member);
         struct stretch whole = {.at = at, .counts = i < members->valid};
         if (stacked) {
             at += whole.end = whole.length = shape_elements(&shape, 0);
@@ -135,15 +140,25 @@ static int fill_fields(void *context, struct error *err) {
     return CODE_OK;
 }
 
-int samples_fill(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
-                 struct error *err) {
-    (void)epoch;
-    struct samples *samples = (struct samples *)source;
-    struct task task = {samples, samples_members(samples, step), part, slot, 0};
+static int fill_part(struct samples *samples, const struct assignment *job, struct error *err) {
+    struct task task = {.samples = samples,
+                        .members = samples_members(samples, samples->schedule, job->step),
+                        .part = job->part,
+                        .slot = job->slot,
+                        .patience = job->patience};
     assert(task.members.count <= samples->most);
-    if (part == 0)
-        samples_write_labels(samples, &task.members, step, slot);
+    if (job->from_crates)
+        TRY(samples_book(samples, job->part, job->step, &task.booking, err));
+    if (job->part == 0)
+        samples_write_labels(samples, &task.members, job->step, job->slot);
     int code = guard_run(fill_fields, &task, err);
     gather_finish();
     return reader_blame(samples->dataset, MANIFEST_KEY(samples->manifest, task.sample), code, err);
+}
+
+int samples_fill(struct source *source, const struct assignment *assignment, struct error *err) {
+    int code = fill_part((struct samples *)source, assignment, err);
+    if (code != CODE_BUSY && source->supply)
+        samples_pass((struct samples *)source, assignment->part, assignment->step);
+    return code;
 }

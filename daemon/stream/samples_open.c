@@ -82,7 +82,8 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
     uint64_t bytes = 1;
     for (size_t i = 0; i < version->n_bytes; i++)
         bytes = max_u64(bytes, version->bytes[i] / version->samples);
-    sequence->count = opening->samples->count;
+    opening->samples->widest_bytes = bytes;
+ sequence->count = opening->samples->count;
     sequence->block = (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
     sequence->window = (uint32_t)min_u64(max_u64(opening->window_bytes / bytes, 1), UINT32_MAX);
     sequence->seed = opening->request->seed;
@@ -115,7 +116,6 @@ static int plan(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
     struct dataset *dataset = samples->dataset;
     TRY(request_check(opening->request, dataset, opening->version, opening->window_bytes, err));
-    segments_notice_changes(&dataset->segments);
     TRY(manifest_acquire(dataset, opening->version, &samples->manifest, err));
     TRY(choose_forms(opening, err));
     TRY(list_eligible(opening, err));
@@ -129,11 +129,12 @@ static int plan(struct opening *opening, struct error *err) {
     samples->source.plan.shapes_hash = wire_bytes(&samples->shapes_hash, HASH_BYTES);
     TRY(metas_open(&samples->metas, dataset, opening->version, samples->manifest, err));
     TRY(samples_lay_out(samples, err));
+    if (!dataset->mock && !samples->source.receives)
+        samples_set_terms(samples, opening->version, opening->window_bytes);
     return lineup_enter(samples->lineup, 0, &samples->schedule, err);
 }
 
-struct members samples_members(const struct samples *samples, uint64_t step) {
-    const struct schedule *schedule = samples->schedule;
+struct members samples_members(const struct samples *samples, const struct schedule *schedule, uint64_t step) {
     const struct packing *packing = lineup_packing(samples->lineup);
     if (!packing) {
         uint32_t size = schedule_group_size(schedule, step);
@@ -156,21 +157,29 @@ struct members samples_members(const struct samples *samples, uint64_t step) {
     return (struct members){schedule->samples + schedule->starts[pack], size, 0, size, valid, all};
 }
 
-static int samples_enter(struct source *source, uint64_t epoch, struct error *err) {
+static int samples_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err) {
     struct samples *samples = (struct samples *)source;
     samples->totals.step = 0;
-    return lineup_enter(samples->lineup, epoch, &samples->schedule, err);
+    samples_look_from(samples, epoch, step);
+    TRY(lineup_enter(samples->lineup, epoch, &samples->schedule, err));
+    /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
+    if (!supply_fits_cache(source->supply))
+        lineup_enter(samples->lineup, epoch + 1, &samples->next_schedule, NULL);
+    return CODE_OK;
 }
 
 static struct slice samples_slice(const struct source *source, uint64_t step) {
-    struct members members = samples_members((const struct samples *)source, step);
+    const struct samples *samples = (const struct samples *)source;
+    struct members members = samples_members(samples, samples->schedule, step);
     return (struct slice){members.first, members.count, members.valid, members.global_valid};
 }
 
 static void samples_free(struct source *source) {
     struct samples *samples = (struct samples *)source;
     lineup_leave(samples->lineup, &samples->schedule);
-    lineup_release(samples->lineup);
+    lineup_leave(samples->lineup, &samples->next_schedule);
+ lineup_release(samples->lineup);
+ pthread_mutex_destroy(&samples->ahead.lock);
     table_close(&samples->metas.table);
     table_close(&samples->mask_sums);
     manifest_release(samples->manifest);
@@ -196,7 +205,8 @@ int samples_open(struct dataset *dataset, const Record__Version *version,
                                       .slice = samples_slice,
                                       .fill = samples_fill,
                                       .free = samples_free};
-    samples->dataset = dataset;
+    pthread_mutex_init(&samples->ahead.lock, NULL);
+ samples->dataset = dataset;
     samples->data_rank = request->data_rank;
     samples->data_size = request->data_size;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;

@@ -14,6 +14,10 @@ int shared_charge(struct budget *budget, uint64_t size, const char *purpose,
                   struct receipt *receipt, struct error *err) {
     if (budget_charge(budget, size, receipt))
         return CODE_OK;
+    if (budget->relieve)
+        budget->relieve(budget->context, size);
+    if (budget_charge(budget, size, receipt))
+        return CODE_OK;
     return FAIL(err, CODE_BUDGET,
                 "%s needs %s, but %s of the daemon's %s memory budget is free; ask for less, close "
                 "other loaders and writers, or start latentd with a larger --memory",

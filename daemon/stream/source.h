@@ -3,11 +3,12 @@
 #pragma once
 
 #include "daemon/plan/order.h"
+#include "daemon/stream/supply.h"
 #include "proto/buffer.h"
 #include "proto/error.h"
 #include "proto/wire.pb-c.h"
 
-#define SOURCE_MAX_PARTS ORDER_MAX_LANES
+#define SOURCE_MAX_PARTS SUPPLY_MAX_PARTS
 
 /* A tensor in each slot, as Wire__Stream__Column. It borrows its name and dims. */
 struct slot_column {
@@ -17,6 +18,15 @@ struct slot_column {
     uint32_t owner;
     const uint64_t *row_dims;
     uint64_t offset, shape_offset;
+};
+
+/* One part of one batch. */
+struct assignment {
+    unsigned part;
+    uint64_t epoch, step;
+    uint8_t *slot;
+    bool from_crates;
+    _Atomic int *patience; /* For the maps. NULL if nothing is read from segments. */
 };
 
 struct source {
@@ -30,12 +40,15 @@ struct source {
     struct buffer columns;
     Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
 
-    /* May be NULL. Called before an epoch's batches, while no other call runs, and on a thread of
-     * its own, so it may take long. */
-    int (*enter)(struct source *source, uint64_t epoch, struct error *err);
+    struct terms terms;
+    struct supply *supply; /* The pump opens it, if the terms ask for one. */
+
+    /* May be NULL. Called before an epoch's batches from `step` on, while no other call runs, and
+     * on a thread of its own, so it may take long. */
+    int (*enter)(struct source *source, uint64_t epoch, uint64_t step, struct error *err);
     struct slice (*slice)(const struct source *source, uint64_t step);
-    int (*fill)(struct source *source, unsigned part, uint64_t epoch, uint64_t step, uint8_t *slot,
-                struct error *err);
+    /* After CODE_BUSY it is called again, once its part no longer waits for the supply. */
+    int (*fill)(struct source *source, const struct assignment *assignment, struct error *err);
     void (*free)(struct source *source);
 };
 

@@ -96,7 +96,7 @@ static int read_back(int64_t number, uint64_t size) {
     key_encode_integer(number, key);
     TRY(reader_find(dataset, KEY_INTEGER, (struct key){key, sizeof key}, VERSION_DRAFT, &record,
                     &err));
-    SUCCEEDS(reader_verify(dataset, (struct key){key, sizeof key}, record, &err));
+    SUCCEEDS(reader_verify(dataset, NULL, (struct key){key, sizeof key}, record, &err));
     SUCCEEDS(reader_copy(dataset, record, 0, copy, &got, &err));
     record_free(record);
     REQUIRE(got == size && memcmp(copy, payload + number, size) == 0);

@@ -1,0 +1,210 @@
+/* Readers block in pread(), which beat io_uring and the page cache when measured, and works in any
+ * container. The next read is for the stream that has had the fewest bytes, and within a stream for
+ * what a batch waits for. */
+#include "daemon/stream/depot_state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define READER_STACK (256 * KIB)
+#define LEAST_COST (32 * KIB) /* Of a read, however short, in a stream's share of the disk. */
+
+static size_t queue_length(const struct queue *queue) {
+    return BUFFER_COUNT(queue->crates, struct crate *) - queue->head;
+}
+
+static bool has_work(const struct supply *supply) {
+    return queue_length(&supply->urgent) || queue_length(&supply->later);
+}
+
+static struct crate *pop(struct supply *supply) {
+    struct queue *queue = queue_length(&supply->urgent) ? &supply->urgent : &supply->later;
+    struct crate **crates = queue->crates.data, *crate = crates[queue->head++];
+    size_t left = queue_length(queue);
+    if (left <= queue->head) {
+        memmove(crates, crates + queue->head, left * sizeof(struct crate *));
+        queue->crates.size = left * sizeof(struct crate *);
+        queue->head = 0;
+    }
+    crate->queued_by = crate->queued_by == supply ? NULL : crate->queued_by;
+    crate->hurried_by = crate->hurried_by == supply ? NULL : crate->hurried_by;
+    return crate;
+}
+
+bool depot_queue(struct supply *supply, struct crate *crate, bool urgent) {
+    const struct supply **by = urgent ? &crate->hurried_by : &crate->queued_by;
+    if (crate->state != CRATE_WANTED || *by == supply)
+        return true;
+    supply->turn = max_u64(supply->turn, supply->depot->turn);
+    if (!buffer_append(urgent ? &supply->urgent.crates : &supply->later.crates, &crate,
+                       sizeof(struct crate *)))
+        return false;
+    *by = supply;
+    crate->entries++;
+    return true;
+}
+
+void depot_clear_queues(struct supply *supply) {
+    while (has_work(supply))
+        crate_end_entry(supply->depot, pop(supply));
+    buffer_free(&supply->urgent.crates);
+    buffer_free(&supply->later.crates);
+    if (atomic_exchange(&supply->waiting, 0))
+        supply->depot->wake(supply->depot->context);
+}
+
+static struct supply *next_in_turn(const struct depot *depot) {
+    struct supply *chosen = NULL;
+    for (struct supply *supply = depot->supplies; supply; supply = supply->next)
+        if (has_work(supply) && (!chosen || supply->turn < chosen->turn))
+            chosen = supply;
+    return chosen;
+}
+
+static void wake_waiters(struct depot *depot, const struct crate *crate) {
+    for (struct supply *supply = depot->supplies; supply; supply = supply->next) {
+        for (uint64_t parts = supply->waiting; parts; parts &= parts - 1) {
+            if (supply->awaited[__builtin_ctzll(parts)] == crate) {
+                supply->waiting &= ~(parts & -parts);
+                depot->wake(depot->context);
+            }
+        }
+    }
+}
+
+/* Called and returns with the lock held. */
+static void load(struct supply *supply, struct crate *crate, struct loading *loading) {
+    struct depot *depot = supply->depot;
+    const struct terms *terms = supply->terms;
+    size_t index = (size_t)(supply_share(supply, crate->stock) - supply->shares);
+    depot->turn = supply->turn;
+    supply->turn += max_u64(crate->room, LEAST_COST);
+    supply->loads++;
+    crate->state = CRATE_LOADING;
+    crate->frame = arena_take(&depot->arena, crate->room);
+    depot_rouse(depot);
+    pthread_mutex_unlock(&depot->lock);
+
+    struct error err;
+    disk_open(&loading->disk, &terms->dataset->segments, !supply->fits_cache);
+    loading_begin(loading, crate->frame, crate->room);
+    err.code = crate->frame ? terms->load(terms->context, index, crate, loading, &err)
+                            : FAIL_MEMORY(&err);
+    disk_close_file(&loading->disk);
+    crate->bytes = loading->bytes;
+    if (err.code != CODE_OK && (crate->failure = malloc(sizeof err)))
+        *crate->failure = err;
+
+    pthread_mutex_lock(&depot->lock);
+    crate->state = err.code == CODE_OK ? CRATE_READY : CRATE_FAILED;
+    if (err.code != CODE_OK)
+        crate_unlist(depot, crate);
+    if (crate->awaited)
+        wake_waiters(depot, crate);
+    supply->read_bytes += loading->disk.bytes_read;
+    depot->read_bytes += loading->disk.bytes_read;
+    if (--supply->loads == 0)
+        pthread_cond_broadcast(&depot->quiet);
+}
+
+static void *read_crates(void *context) {
+    struct depot *depot = context;
+    struct loading loading = {0};
+    pthread_setname_np(pthread_self(), "latentd-read");
+    pthread_mutex_lock(&depot->lock);
+    while (!depot->stopping) {
+        struct supply *supply = next_in_turn(depot);
+        if (!supply) {
+            pthread_cond_wait(&depot->work, &depot->lock);
+            continue;
+        }
+        struct crate *crate = pop(supply);
+        depot->idle_readers--;
+        if (crate->state == CRATE_WANTED && crate->holds)
+            load(supply, crate, &loading);
+        depot->idle_readers++;
+        crate_end_entry(depot, crate);
+    }
+    pthread_mutex_unlock(&depot->lock);
+    disk_close(&loading.disk);
+    buffer_free(&loading.errands);
+    return NULL;
+}
+
+static bool add_reader(struct depot *depot) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, READER_STACK);
+    bool added =
+        pthread_create(&depot->readers[depot->reader_count], &attributes, read_crates, depot) == 0;
+    pthread_attr_destroy(&attributes);
+    depot->reader_count += added;
+    depot->idle_readers += added;
+    return added;
+}
+
+void depot_rouse(struct depot *depot) {
+    if (!next_in_turn(depot))
+        return;
+    if (depot->idle_readers)
+        pthread_cond_signal(&depot->work);
+    else if (depot->reader_count < DEPOT_READERS)
+        add_reader(depot);
+}
+
+static void relieve(void *context, uint64_t bytes) {
+    struct depot *depot = context;
+    pthread_mutex_lock(&depot->lock);
+    crates_relieve(depot, bytes);
+    pthread_mutex_unlock(&depot->lock);
+}
+
+int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
+                void *context, struct depot **out, struct error *err) {
+    struct depot *depot = malloc(sizeof *depot);
+    if (!depot)
+        return FAIL_MEMORY(err);
+    *depot = (struct depot){.lock = PTHREAD_MUTEX_INITIALIZER,
+                            .work = PTHREAD_COND_INITIALIZER,
+                            .quiet = PTHREAD_COND_INITIALIZER,
+                            .budget = budget,
+                            .page_cache = page_cache,
+                            .wake = wake,
+                            .context = context};
+    pthread_mutex_lock(&depot->lock);
+    bool started = add_reader(depot);
+    pthread_mutex_unlock(&depot->lock);
+    if (!started) {
+        depot_stop(depot);
+        return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
+    }
+    budget->relieve = relieve;
+    budget->context = *out = depot;
+    return CODE_OK;
+}
+
+void depot_stop(struct depot *depot) {
+    if (!depot)
+        return;
+    pthread_mutex_lock(&depot->lock);
+    depot->stopping = true;
+    pthread_cond_broadcast(&depot->work);
+    pthread_mutex_unlock(&depot->lock);
+    for (unsigned i = 0; i < depot->reader_count; i++)
+        pthread_join(depot->readers[i], NULL);
+    depot->budget->relieve = NULL;
+    arena_destroy(&depot->arena);
+    pthread_cond_destroy(&depot->work);
+    pthread_cond_destroy(&depot->quiet);
+    pthread_mutex_destroy(&depot->lock);
+    free(depot->table);
+    free(depot);
+}
+
+struct depot_report depot_report(struct depot *depot) {
+    pthread_mutex_lock(&depot->lock);
+    struct depot_report report = {depot->reserved, depot->held + depot->kept,
+                                  stocks_in_page_cache(depot), depot->page_cache, depot->read_bytes};
+    pthread_mutex_unlock(&depot->lock);
+    return report;
+}

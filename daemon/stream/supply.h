@@ -1,0 +1,115 @@
+/* One stream's share of the depot: its reservation, the crates that it holds, and its turn at the
+ * disk. Except where it says otherwise, make these calls between supply_enter() and supply_leave(). */
+#pragma once
+
+#include "daemon/stream/depot.h"
+#include "daemon/stream/loading.h"
+
+#define SUPPLY_MAX_PARTS 64
+
+struct supply;
+
+struct crate {
+    const uint8_t *bytes; /* Once it is ready. */
+    _Atomic enum { CRATE_WANTED, CRATE_LOADING, CRATE_READY, CRATE_FAILED } state;
+    uint32_t piece;
+    uint64_t number;
+
+    /* The rest is the depot's. */
+    struct stock *stock;
+    uint8_t *frame;
+    uint64_t room;
+    struct error *failure;
+    struct crate *chain, *older, *newer;
+    const struct supply *queued_by, *hurried_by;
+    uint32_t holds, entries; /* By streams; and in queues or being read. */
+    bool listed, awaited;
+};
+
+/* What a stream needs of one field, as crate_cost() counts it. */
+struct demand {
+    size_t field;
+    uint64_t lane_bytes;   /* For one lane's window. */
+    uint64_t floor_bytes;  /* That each lane reads ahead at least. */
+    uint64_t most_bytes;   /* For all lanes together. */
+    uint64_t all_bytes;    /* For every crate there is. */
+    uint64_t stored_bytes; /* Of the whole field. */
+};
+
+/* All zeros asks for no supply. */
+struct terms {
+    struct dataset *dataset;
+ uint32_t segments; /* That the data may lie in. */
+ struct hash cutting; /* Streams that agree in this have the same crates... */
+    struct hash order;   /* ...and in this, want a lane's at the same steps. */
+    uint64_t lanes;      /* A bit for each that this stream reads. */
+    unsigned all_lanes, lanes_ahead;
+    uint64_t steps, reach; /* In an epoch; and for which a crate is held. */
+    uint64_t window_bytes;
+    uint32_t data_size;
+    size_t field_count;
+
+    void *context;
+    struct demand (*demand)(const void *context, size_t index, uint64_t window_bytes);
+    /* Lists what goes into a crate, and reads it. It runs on many threads at once. */
+    int (*load)(const void *context, size_t index, const struct crate *crate,
+                struct loading *loading, struct error *err);
+    /* Releases every crate. No part is between supply_enter() and supply_leave() meanwhile. */
+    void (*forget)(void *context);
+};
+
+/* The pump's calls, while no part runs. The terms must outlive the supply. */
+int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_bytes,
+                struct supply **out, struct error *err);
+void supply_restart(struct supply *supply);
+void supply_close(struct supply *supply);
+
+/* These may be called at any time. */
+uint64_t supply_waiting_parts(const struct supply *supply);
+uint64_t supply_read_bytes(const struct supply *supply);
+/* True if the page cache has room for the data, so that it needs crates only while that is cold. */
+bool supply_fits_cache(const struct supply *supply);
+/* True while the stream is short of its window, and reads just what each batch needs. */
+bool supply_is_short(const struct supply *supply);
+/* The lanes that this daemon's streams of the same order read. */
+uint64_t supply_node_lanes(const struct supply *supply);
+
+/* Gives the patience for segments_admit() if the part is to use the maps, and NULL for crates. */
+_Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step);
+/* `code` is the fill's. CODE_BUSY from the maps turns the rest of the epoch over to crates. */
+void supply_leave(struct supply *supply, uint64_t epoch, bool used_maps, int code);
+
+enum need {
+    NEED_LATER,    /* Refused unless there is room. */
+    NEED_NOW,      /* The same, but it may take the room of a stream that has fallen behind. */
+    NEED_AT_ANY_COST,
+};
+
+struct wish {
+    uint32_t index; /* Of the field, among the terms'. */
+    uint32_t piece;
+    uint64_t number;
+    uint64_t room; /* From loading_room(); or 0 to take only a crate that is there. */
+};
+
+/* Holds crates, and has those read that are not there yet. Stops at the first that is refused, and
+ * gives the number before it. NEED_AT_ANY_COST is refused only when out of memory. */
+size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t count, enum need need,
+                   struct crate **crates);
+/* Passes over NULLs. The terms' `forget` may call this too. */
+void supply_release(struct supply *supply, struct crate *const *crates, size_t count);
+
+/* CODE_OK if these crates, which the stream holds, are ready, or else the error of one that failed.
+ * Or moves them to the front, has the part wait for the last, and gives CODE_BUSY. */
+int supply_await(struct supply *supply, unsigned part, struct crate *const *crates, size_t count,
+                 struct error *err);
+
+/* For going on after a wait, so that all that a part needs is asked for at once. Keeps CODE_BUSY in
+ * `*noted`, and gives any other error back. */
+static inline int note_wait(int *noted, int code) {
+    *noted = code == CODE_BUSY ? code : *noted;
+    return code == CODE_BUSY ? CODE_OK : code;
+}
+
+/* What a crate of this room takes from the budget. */
+uint64_t crate_cost(uint64_t room);
