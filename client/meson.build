@@ -12,8 +12,8 @@ client_objects = static_library(
   [
     'lib/client.c', 'lib/dataset.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c', 'lib/inspect.c',
     'lib/keyset.c', 'lib/link.c', 'lib/mock.c', 'lib/options.c', 'lib/parcel.c', 'lib/process.c',
-    'lib/public.c', 'lib/ring.c', 'lib/sample.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c',
-    'lib/stream.c', 'lib/writer.c', gpu_sources,
+    'lib/public.c', 'lib/rewrite.c', 'lib/ring.c', 'lib/sample.c', 'lib/slot.c', 'lib/spawn.c',
+    'lib/state.c', 'lib/stream.c', 'lib/writer.c', gpu_sources,
   ],
   include_directories: public,
   dependencies: client_needs,
@@ -26,7 +26,7 @@ latentctl = executable(
   'latentctl',
   [
     'cli/bench.c', 'cli/grid.c', 'cli/invocation.c', 'cli/main.c', 'cli/preview.c', 'cli/render.c',
-    'cli/render_loader.c', 'cli/synthetic.c',
+    'cli/render_loader.c', 'cli/rewrite.c', 'cli/synthetic.c',
   ],
   dependencies: client,
   install: true,

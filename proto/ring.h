@@ -65,8 +65,8 @@ struct ring_header {
     _Atomic uint64_t path;
     uint64_t reserved_c[3];
 
- _Atomic uint64_t bottleneck; /* As the daemon saw it at its last batch. */
- uint64_t reserved_d[7];
+    _Atomic uint64_t bottleneck; /* As the daemon saw it at its last batch. */
+    uint64_t reserved_d[7];
 
     struct ring_slot slots[RING_MAX_SLOTS];
     /* A slot whose error has a code holds no batch. */

@@ -14,15 +14,19 @@ if cmocka.found()
     'store': {'sources': ['unit/scratch.c'], 'needs': [store]},
     'client': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
     'samples': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
+    'windows': {
+      'sources': ['unit/daemon.c', 'unit/scratch.c', '../daemon/server/cgroup.c'],
+      'needs': [client, stream],
+    },
   }
   foreach name, suite : suites
-    test(
-      name,
-      executable('test_' + name, 'unit/test_' + name + '.c', suite['sources'], dependencies: [cmocka, suite['needs']]),
-      env: {'LATENTD_PROGRAM': daemon.full_path()},
-      depends: daemon,
-      timeout: 300,
-    )
+    program = executable('test_' + name, 'unit/test_' + name + '.c', suite['sources'], dependencies: [cmocka, suite['needs']])
+    environment = {'LATENTD_PROGRAM': daemon.full_path()}
+    test(name, program, env: environment, depends: daemon, timeout: 300)
+    if name in ['client', 'samples']
+      environment += {'LATENTD_TEST_FLAGS': '--page-cache=0'}
+      test(name + ' from disk', program, env: environment, depends: daemon, timeout: 300)
+    endif
   endforeach
   if has_cuda
     subdir('gpu')

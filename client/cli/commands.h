@@ -12,6 +12,7 @@ typedef int command_runner(latentd_client *client, struct invocation *call, char
 command_runner run_mock, run_flops; /* synthetic.c */
 command_runner run_plan;            /* preview.c */
 command_runner run_bench;           /* bench.c */
+command_runner run_rewrite;         /* rewrite.c */
 
 /* A published way to train Wan 2.1 14B, on one default sample a pack. */
 struct preset {

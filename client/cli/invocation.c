@@ -28,8 +28,10 @@ static const struct {
     [SHOW] = {"show", "NAME", "A dataset's fields, fingerprint and versions"},
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
+    [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
+    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
     [MOCK] = {"mock", "NAME", "Make a seeded dataset of activations or Wan 2.1 latents"},
-    [PLAN] = {"plan", "NAME", "Preview a loader: steps, buckets, fill, and what it leaves out"},
+    [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
     [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
     [FLOPS] = {"flops", "", "Sequence length and training FLOPs of Wan 2.1; needs no daemon"},
 };
@@ -48,6 +50,10 @@ static const struct {
     [OPT_HELP] = {"help", "", FLAG, ALL, "With a command, its options"},
     [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
     [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Again every second"},
+    [OPT_DROP_OLD] = {"drop-old-versions", "", FLAG, ON(COMPACT),
+                      "Keep only the newest. States saved on others will not load"},
+    [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
+                    "To work in. Default: 1G, or half of the free budget"},
     [OPT_PRESET] = {"preset", "NAME", TEXT, WAN | ON(BENCH),
                     "A Wan 2.1 14B recipe: h100, b200, gb200 or gb300"},
     [OPT_SAMPLES] = {"samples", "N", COUNT, ON(MOCK), "Default: 1024"},
@@ -67,8 +73,8 @@ static const struct {
                         "For each data rank. Default: 4096 rows, or 1 sample"},
     [OPT_GLOBAL_BATCH_SIZE] = {"global-batch-size", "N", COUNT, LOADERS | ON(FLOPS),
                                "Over all data ranks; for flops, packs in a step"},
-    [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS, "Default: all"},
-    [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK), "Default: 0"},
+    [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE), "Default: all"},
+    [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK) | ON(SHUFFLE), "Default: 0"},
     [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK), "Of floating-point fields"},
     [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "Shuffled together. Default: 4G"},
     [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Key order"},
@@ -101,6 +107,11 @@ static const struct {
 
 const char *option_name(enum option_id option) {
     return options[option].name;
+}
+
+void split_names(char *text, struct names *names) {
+    for (names->count = 0; text && names->count < COUNT_OF(names->items);)
+        names->items[names->count++] = strsep(&text, ",");
 }
 
 void invocation_print_help(enum command_id only) {
@@ -228,7 +239,9 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "a command is needed");
     bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
     bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
-    if (argc - optind != 1 + named)
+    if (call->command == SHUFFLE && argc - optind != 3)
+        return FAIL(err, CODE_INVALID, "shuffle takes the name of a dataset, and a new name");
+    if (call->command != SHUFFLE && argc - optind != 1 + named)
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name,
                     named       ? "the name of one dataset"
                     : by_preset ? "a name or --preset, not both"
@@ -239,5 +252,6 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     if (values[OPT_SOCKET].given && values[OPT_STORE].given)
         return FAIL(err, CODE_INVALID, "give --socket or --store, not both");
     call->name = argv[optind + 1];
+    call->new_name = call->command == SHUFFLE ? argv[optind + 2] : NULL;
     return CODE_OK;
 }

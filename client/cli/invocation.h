@@ -1,12 +1,26 @@
 /* The command line: which options there are, which commands take them, and their values. */
 #pragma once
 
+#include "proto/bounds.h"
 #include "proto/error.h"
 
 #include <stdbool.h>
 #include <stdint.h>
 
-enum command_id { STATUS, LS, SHOW, VERIFY, RM, MOCK, PLAN, BENCH, FLOPS, COMMANDS };
+enum command_id {
+    STATUS,
+    LS,
+    SHOW,
+    VERIFY,
+    RM,
+    COMPACT,
+    SHUFFLE,
+    MOCK,
+    PLAN,
+    BENCH,
+    FLOPS,
+    COMMANDS
+};
 
 enum option_id {
     OPT_SOCKET,
@@ -15,6 +29,8 @@ enum option_id {
     OPT_HELP,
     OPT_VERSION,
     OPT_WATCH,
+    OPT_DROP_OLD,
+    OPT_MEMORY,
     OPT_PRESET,
     OPT_SAMPLES,
     OPT_WIDTH,
@@ -65,13 +81,21 @@ struct value {
 
 struct invocation {
     enum command_id command; /* COMMANDS for none. */
-    const char *name;
+    const char *name, *new_name;
     struct value values[OPTIONS];
 };
 
 /* Fills in as much as it can even on failure. */
 int invocation_parse(struct invocation *call, int argc, char **argv, struct error *err);
 void invocation_print_help(enum command_id only);
+
+struct names {
+    const char *items[MAX_FIELDS + 1]; /* One too many, for the daemon to refuse. */
+    size_t count;
+};
+
+/* Cuts `text`, which may be NULL, at its commas. */
+void split_names(char *text, struct names *names);
 
 const char *option_name(enum option_id option);
 

@@ -47,7 +47,8 @@ static const struct {
     [SHOW] = {run_inspection, render_show},     [VERIFY] = {run_inspection, render_verify},
     [RM] = {run_remove, render_removed},        [MOCK] = {run_mock, render_show},
     [PLAN] = {run_plan, render_plan},           [BENCH] = {run_bench, render_bench},
-    [FLOPS] = {run_flops, render_flops},
+    [FLOPS] = {run_flops, render_flops},        [COMPACT] = {run_rewrite, render_compacted},
+    [SHUFFLE] = {run_rewrite, render_show},
 };
 
 static int fail(const struct invocation *call, int exit_code, const char *message) {

@@ -63,16 +63,6 @@ static int choose_loader(const struct invocation *call, const latentd_dataset_in
     return CODE_OK;
 }
 
-struct names {
-    const char *items[MAX_FIELDS + 1]; /* One too many, for the daemon to refuse. */
-    size_t count;
-};
-
-static void split_names(char *text, struct names *names) {
-    for (names->count = 0; text && names->count < COUNT_OF(names->items);)
-        names->items[names->count++] = strsep(&text, ",");
-}
-
 #define COMMON_OPTIONS(type)                                                                  \
     .struct_size = sizeof(type), .dtype = (latentd_dtype)values[OPT_DTYPE].number,            \
     .data_size = (uint32_t)values[OPT_RANKS].number, .seed = values[OPT_SEED].number,         \

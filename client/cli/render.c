@@ -73,8 +73,11 @@ void render_status(const json_t *status) {
     printf("socket   %s\n", plain(status, "socket").text);
     printf("memory   %s of the %s budget, and %s private\n", size(memory, "used_bytes").text,
            size(memory, "budget_bytes").text, size(memory, "private_bytes").text);
-    printf("disk     %s in datasets, %s free\n", size(disk, "used_bytes").text,
-           size(disk, "free_bytes").text);
+    printf("windows  %s reserved, %s held; %s served from the page cache\n",
+           size(memory, "reserved_bytes").text, size(memory, "window_bytes").text,
+           size(memory, "page_cache_bytes").text);
+    printf("disk     %s in datasets, %s free, %s read ahead\n", size(disk, "used_bytes").text,
+           size(disk, "free_bytes").text, size(disk, "read_bytes").text);
     printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
     render_list(json_object_get(status, "datasets"));
     if (json_array_size(streams)) {
@@ -83,8 +86,9 @@ void render_status(const json_t *status) {
              {"PID", "pid", grid_plain}, {"RANK", "data_rank", format_rank},
              {"EPOCH", "epoch", grid_plain}, {"STEP", "step", format_step},
              {"RATE", "bytes_per_second", format_rate},
-             {"WAITED", "waited_seconds", format_seconds}, {"RING", "ring_bytes", grid_size},
-             {"PATH", "path", grid_plain}, {"REPLICA", "replica_role", grid_plain});
+             {"WAITED", "waited_seconds", format_seconds}, {"WAITS ON", "bottleneck", grid_plain},
+             {"RING", "ring_bytes", grid_size}, {"PATH", "path", grid_plain},
+             {"REPLICA", "replica_role", grid_plain});
     }
     if (json_array_size(writers)) {
         putchar('\n');
@@ -108,7 +112,16 @@ void render_show(const json_t *dataset) {
            number(dataset, "rows"));
     printf("size         %s, and %s on disk\n", size(dataset, "bytes").text,
            size(dataset, "disk_bytes").text);
-    printf("uncommitted  %lld\n\n", number(dataset, "uncommitted"));
+    printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
+    if (json_is_true(json_object_get(dataset, "compact_would_help")))
+        printf(
+            "advice       `latentctl compact` would %sfree up to %s%s\n",
+            json_is_true(json_object_get(dataset, "scattered")) ? "speed up reading from disk, and "
+                                                                : "",
+            size(dataset, "unused_bytes").text,
+            json_array_size(json_object_get(dataset, "versions")) > 1 ? ", with --drop-old-versions"
+                                                                      : "");
+    putchar('\n');
     GRID(json_object_get(dataset, "fields"), {"FIELD", "name", grid_plain},
          {"DTYPE", "dtype", grid_plain}, {"AXES", "rank", grid_plain}, {"ROWS", "rows", grid_plain},
          {"SIZE", "bytes", grid_size});
@@ -142,4 +155,24 @@ void render_verify(const json_t *report) {
 
 void render_removed(const json_t *report) {
     printf("Removed %s.\n", plain(report, "removed").text);
+}
+
+static struct phrase format_kind(const json_t *value, const json_t *row) {
+    (void)row;
+    return grid_text(json_is_true(value) ? "view" : "version");
+}
+
+void render_compacted(const json_t *report) {
+    const json_t *dropped = json_object_get(report, "dropped");
+    long long count = number(report, "dropped_count"),
+              streams = number(report, "streams_on_old_files");
+    if (count)
+        GRID(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", grid_plain},
+             {"DIGEST", "digest", grid_plain});
+    if (count > (long long)json_array_size(dropped))
+        printf("... and %lld more\n", count - (long long)json_array_size(dropped));
+    printf("Compacted %s from %s to %s.\n", plain(report, "name").text,
+           size(report, "disk_bytes_before").text, size(report, "disk_bytes").text);
+    if (streams)
+        printf("The old files are freed when their %lld loaders close.\n", streams);
 }

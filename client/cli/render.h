@@ -8,6 +8,7 @@ void render_list(const json_t *datasets);
 void render_show(const json_t *dataset);
 void render_verify(const json_t *report);
 void render_removed(const json_t *report);
+void render_compacted(const json_t *report);
 
 void render_plan(const json_t *plan);
 void render_bench(const json_t *report);

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define LINES_SHOWN 20
+#define WELL_MIXED 0.9
 
 static double real(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
@@ -74,8 +75,15 @@ void render_plan(const json_t *plan) {
            ranks ? size / ranks : 0, ranks);
     printf("eligible  %lld %s\n", number(plan, "eligible"), packs ? "samples" : kind.text);
     printf("left out  %lld in each epoch\n", number(plan, "dropped"));
-    printf("memory    %s for each rank's ring\n",
-           grid_size(json_object_get(plan, "ring_bytes"), plan).text);
+    printf("memory    %s for each rank's ring, and %s for its window if it shares none\n",
+           grid_size(json_object_get(plan, "ring_bytes"), plan).text,
+           grid_size(json_object_get(plan, "window_bytes"), plan).text);
+    if (json_object_get(plan, "mixing"))
+        printf("mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",
+               real(plan, "documents"), real(plan, "mixing"), real(plan, "documents_if_uniform"),
+               real(plan, "mixing") < WELL_MIXED
+                   ? "; a larger --window or `latentctl shuffle` would mix better"
+                   : "");
     if (packs)
         render_packs(plan);
     else if (json_object_get(plan, "buckets"))

@@ -142,6 +142,30 @@ latentd_status latentd_verify_json(latentd_client *client, const char *name, cha
 latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
                                       latentd_error *error);
 
+/* Zero means the default. Each call ignores the members that are the other's. */
+typedef struct latentd_rewrite_options {
+    uint32_t struct_size;
+    bool drop_old_versions; /* Compacting: keep only the newest version and its views. */
+    uint64_t memory;        /* To work in. Default: 1 GiB, or half of the daemon's free budget. */
+    uint64_t seed;          /* Shuffling. */
+    const char *const *fields; /* Shuffling. Default: all. */
+    size_t field_count;
+    /* Called several times a second, on the calling thread. `total` may be 0 at first. */
+    void (*on_progress)(void *context, uint64_t done, uint64_t total);
+    void *context;
+} latentd_rewrite_options;
+
+/* As `latentctl compact` and `shuffle`, whose JSON they give; free it with latentd_free().
+ * `options` may be NULL. They wait until the work is done. If they are interrupted, or the daemon
+ * stops, the work is either whole or undone. Compacting fails with LATENTD_BUSY while the dataset
+ * has writers. */
+latentd_status latentd_compact(latentd_client *client, const char *name,
+                               const latentd_rewrite_options *options, char **json,
+                               latentd_error *error);
+latentd_status latentd_shuffle(latentd_client *client, const char *name, const char *new_name,
+                               const latentd_rewrite_options *options, char **json,
+                               latentd_error *error);
+
 /* ---- Writing --------------------------------------------------------------------------------- */
 
 typedef struct latentd_writer latentd_writer;
@@ -562,8 +586,12 @@ typedef struct latentd_stream_info {
 /* Lives as long as the stream, and follows it. */
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream);
 
+/* What kept the stream from going faster in the few seconds before its newest batch: "disk",
+ * "threads", "memory", or "trainer" if the caller hardly waited. The text is static. */
+const char *latentd_stream_bottleneck(const latentd_stream *stream);
+
 /* What `latentctl plan --json` prints. A stream reads no payload before its first seek or batch, so
- * opening one is a preview. Free the text with latentd_free(). */
+ * opening one is a preview. For rows, this asks the daemon. Free the text with latentd_free(). */
 latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
                                         latentd_error *error);
 

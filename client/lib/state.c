@@ -81,16 +81,21 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
                                         latentd_error *error) {
     const Wire__Stream *plan = ring_plan(stream->feed->ring);
     const latentd_stream_info *info = &stream->info;
+    Wire__Reply *preview = NULL;
+    if (stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS)
+        TRY(stream_preview(stream, &preview, internal(error)));
+    ProtobufCBinaryData details = preview ? preview->json : plan->report;
     json_t *report = json_pack(
-        "{ss ss sI sI sI sI sI sI sI sI}", "kind", kind_name(stream), "digest", info->digest,
+        "{ss ss sI sI sI sI sI sI sI sI sI}", "kind", kind_name(stream), "digest", info->digest,
         "steps", (json_int_t)(info->steps / info->batches_per_step), "batches",
         (json_int_t)info->steps, size_name(stream), (json_int_t)info->global_batch_size,
         "data_size", (json_int_t)stream->request->data_size, "eligible", (json_int_t)info->eligible,
         "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
-        (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES);
-    if (plan->report.len)
-        report =
-            merged(report, json_loadb((const char *)plan->report.data, plan->report.len, 0, NULL));
+        (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES, "window_bytes",
+        (json_int_t)plan->window_need);
+    if (details.len)
+        report = merged(report, json_loadb((const char *)details.data, details.len, 0, NULL));
+    frame_free_message(preview);
     return give_text(report, json, internal(error));
 }
 

@@ -15,18 +15,33 @@ void feed_close(struct feed *feed) {
     free(feed);
 }
 
-int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err) {
+/* The stream's request, for the version that it has been reading. It borrows `dataset`. */
+static Wire__OpenStream pinned_request(const latentd_stream *stream, Wire__DatasetRef *dataset) {
     Wire__OpenStream request = *stream->request;
-    Wire__DatasetRef dataset = *request.dataset;
-    request.dataset = &dataset;
-    Wire__OpenStream__Packs packs;
+    *dataset = *request.dataset;
+    request.dataset = dataset;
     if (stream->feed) {
         const Wire__Dataset *current = ring_plan(stream->feed->ring)->dataset;
-        dataset.version = current->version;
-        dataset.view = current->view && !pin;
-        dataset.digest = wire_bytes(current->digest.data, current->view ? current->digest.len : 0);
+        dataset->version = current->version;
+        dataset->view = current->view;
+        dataset->digest = wire_bytes(current->digest.data, current->view ? current->digest.len : 0);
     }
+    return request;
+}
+
+int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err) {
+    Wire__DatasetRef dataset;
+    Wire__OpenStream request = pinned_request(stream, &dataset);
+    return client_call(stream->client, &WIRE_REQUEST(PREVIEW, preview, &request),
+                       WIRE__REPLY__BODY_JSON, reply, err);
+}
+
+int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err) {
+    Wire__DatasetRef dataset;
+    Wire__OpenStream request = pinned_request(stream, &dataset);
+    Wire__OpenStream__Packs packs;
     if (pin) {
+        dataset.view = dataset.view && !stream->feed;
         dataset.digest = wire_bytes(&pin->digest, sizeof pin->digest);
         request.max_steps = request.max_steps ? pin->steps : 0;
     }
@@ -245,6 +260,11 @@ void latentd_stream_set_path(latentd_stream *stream, latentd_path path) {
     stream->info.path = path;
     if (header)
         header->path = path;
+}
+
+const char *latentd_stream_bottleneck(const latentd_stream *stream) {
+    const struct ring_header *header = ring_header(stream->feed->ring);
+    return bottleneck_name(header ? header->bottleneck : BOTTLENECK_TRAINER);
 }
 
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream) {

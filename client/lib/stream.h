@@ -37,6 +37,8 @@ int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, 
 void feed_close(struct feed *feed);
 uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed);
 
+int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err);
+
 /* Makes the stream use this feed and its version from now on. */
 void stream_adopt(latentd_stream *stream, struct feed *feed);
 /* One attempt to give the stream in `context` an open feed, if it has none. */

@@ -22,7 +22,8 @@ static uint64_t held_before(const struct order *order, struct ahead ahead, uint6
 
 uint64_t ahead_due(const struct order *order, struct ahead ahead, unsigned lane, uint64_t start,
                    uint64_t now) {
-    uint64_t room = ahead_room(order, ahead), each = room / (uint64_t)__builtin_popcountll(ahead.lanes);
+    uint64_t room = ahead_room(order, ahead),
+             each = room / (uint64_t)__builtin_popcountll(ahead.lanes);
     if (each >= 2 * order->window_steps) {
         /* Each lane has room of its own, once the windows before `from` are over. */
         uint64_t end = order_window_steps(order, lane, start).end, from = end - min_u64(end, each);

@@ -86,8 +86,8 @@ void epoch_window(const struct epoch *epoch, unsigned lane, uint64_t step, struc
         key = seed_derive(epoch->key, LABEL_TAIL);
     } else {
         struct steps steps = find_steps(order, lane, step);
- window->first_step = steps.first;
- window->steps = steps.end - steps.first;
+        window->first_step = steps.first;
+        window->steps = steps.end - steps.first;
         window->first_slot = order_lane_start(order, lane);
         window->slots = order_lane_start(order, lane + 1) - window->first_slot;
         window->rows = window->steps * window->slots;

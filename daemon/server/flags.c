@@ -15,7 +15,7 @@
 
 static const char usage[] =
     "Usage: latentd [--store DIR] [--socket PATH] [--memory SIZE]\n"
- "               [--page-cache SIZE] [--threads N]\n"
+    "               [--page-cache SIZE] [--threads N]\n"
     "\n"
     "Caches activations and latents, and streams batches of them to trainers.\n"
     "\n"
@@ -76,13 +76,19 @@ static int take_flag(struct flags *flags, int flag, const char *value, struct er
 
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
     static const struct option known[] = {
-        {"store", required_argument, NULL, 'd'},  {"socket", required_argument, NULL, 's'},
-        {"memory", required_argument, NULL, 'm'}, {"threads", required_argument, NULL, 't'},
-        {"embedded", no_argument, NULL, 'e'},     {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'}, {"page-cache", required_argument, NULL, 'p'},         {0},
+        {"store", required_argument, NULL, 'd'},
+        {"socket", required_argument, NULL, 's'},
+        {"memory", required_argument, NULL, 'm'},
+        {"threads", required_argument, NULL, 't'},
+        {"embedded", no_argument, NULL, 'e'},
+        {"version", no_argument, NULL, 'v'},
+        {"help", no_argument, NULL, 'h'},
+        {"page-cache", required_argument, NULL, 'p'},
+        {0},
     };
-    *flags = (struct flags){.server = {.memory = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2}};
- flags->server.page_cache = flags->server.memory;
+    *flags = (struct flags){
+        .server = {.memory = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2}};
+    flags->server.page_cache = flags->server.memory;
     flags->server.threads = (unsigned)min_u64(uv_available_parallelism(), DEFAULT_THREADS);
     for (int flag; (flag = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (flag == ':' || flag == '?')

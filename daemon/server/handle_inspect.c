@@ -22,14 +22,20 @@ static int make_report(struct session *session, const Wire__Inspect *request, js
     return code;
 }
 
+int report_reply(struct session *session, json_t *report, struct error *err) {
+    char *text = json_dumps(report, JSON_COMPACT);
+    json_decref(report);
+    int code = text ? session_reply(session, &WIRE_REPLY(JSON, json, wire_text(text)), err)
+                    : FAIL_MEMORY(err);
+    free(text);
+    return code;
+}
+
 int handle_inspect(struct session *session, const Wire__Inspect *request, struct error *err) {
     json_t *report = NULL;
     int code = make_report(session, request, &report, err);
-    char *text = code == CODE_OK ? json_dumps(report, JSON_COMPACT) : NULL;
+    if (code == CODE_OK)
+        return report_reply(session, report, err);
     json_decref(report);
-    TRY(code);
-    code = text ? session_reply(session, &WIRE_REPLY(JSON, json, wire_text(text)), err)
-                : FAIL_MEMORY(err);
-    free(text);
     return code;
 }

@@ -1,7 +1,7 @@
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 #include "daemon/server/view.h"
-#include "daemon/stream/rows.h"
+#include "daemon/stream/mixing.h"
 #include "daemon/stream/samples.h"
 
 #include <stdlib.h>
@@ -37,6 +37,7 @@ static int reply_stream(struct session *session, const struct view *view,
     message.slot_bytes = report.slot_bytes;
     message.steps = report.steps;
     message.report = wire_text(details);
+    message.window_need = supply_need(source->supply);
     message.n_columns = BUFFER_COUNT(source->columns, struct slot_column);
     message.columns = calloc(message.n_columns, sizeof(Wire__Stream__Column *));
     struct column_message *messages = calloc(message.n_columns, sizeof *messages);
@@ -120,6 +121,31 @@ int handle_open_stream(struct session *session, Wire__OpenStream *request, struc
     view_close(&view);
     free(details);
     return code;
+}
+
+static int measure_mixing(struct service *service, const struct view *view,
+                          Wire__OpenStream *request, struct mixing *mixing, struct error *err) {
+    struct rows *rows;
+    if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS)
+        return FAIL(err, CODE_PROTOCOL, "only rows have a preview");
+    TRY(rows_open(view->dataset, view->version, request, &service->budget, 1, &rows, err));
+    int code = mixing_measure(rows, mixing, err);
+    rows->source.free(&rows->source);
+    return code;
+}
+
+int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err) {
+    struct view view;
+    struct mixing mixing;
+    int code = view_open(&view, session->service->store, request->dataset, err);
+    if (code == CODE_OK)
+        code = measure_mixing(session->service, &view, request, &mixing, err);
+    view_close(&view);
+    TRY(code);
+    return report_reply(session,
+                        json_pack("{sf sf sf}", "documents", mixing.ours, "documents_if_uniform",
+                                  mixing.uniform, "mixing", mixing.ours / mixing.uniform),
+                        err);
 }
 
 int handle_seek(struct session *session, const Wire__Seek *request, struct error *err) {

@@ -33,7 +33,7 @@ static int make_ring(struct session *session, uint64_t at_least, struct error *e
 
 static int become_writer(struct session *session, const Wire__OpenWriter *request,
                          const char *fingerprint, struct error *err) {
-    struct birth birth = {fingerprint, session->peer.uid, NULL};
+    struct birth birth = {fingerprint, session->peer.uid, NULL, NULL};
     struct role role = {.writes = true};
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
@@ -160,7 +160,7 @@ int handle_make_mock(struct session *session, const Wire__MakeMock *request, str
             : FAIL_MEMORY(err);
     if (code == CODE_OK)
         code = make_mock(session, request->name,
-                         &(struct birth){fingerprint, session->peer.uid, mock}, err);
+                         &(struct birth){fingerprint, session->peer.uid, mock, NULL}, err);
     mock_free(mock);
     free(fingerprint);
     free(recipe);

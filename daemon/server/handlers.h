@@ -20,7 +20,14 @@ int handle_remove(struct session *session, const Wire__Remove *request, struct e
 
 /* handle_stream.c */
 int handle_open_stream(struct session *session, Wire__OpenStream *request, struct error *err);
+int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err);
 int handle_seek(struct session *session, const Wire__Seek *request, struct error *err);
 
 /* handle_inspect.c */
 int handle_inspect(struct session *session, const Wire__Inspect *request, struct error *err);
+
+/* handle_rewrite.c */
+int handle_rewrite(struct session *session, Wire__Rewrite **request, struct error *err);
+int handle_follow(struct session *session, struct error *err);
+/* Stops it if it still runs. */
+void rewrite_end(struct rewrite *rewrite);

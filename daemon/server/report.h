@@ -12,6 +12,9 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err);
 int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
                   struct error *err);
 
+/* Frees `report`, which may be NULL for want of memory. */
+int report_reply(struct session *session, json_t *report, struct error *err);
+
 struct samples;
 /* Text to free(), or NULL when out of memory. */
 char *report_plan(const struct samples *samples);

@@ -1,4 +1,5 @@
 #include "daemon/server/report.h"
+#include "daemon/store/layout.h"
 #include "daemon/store/versions.h"
 #include "proto/dtype.h"
 
@@ -26,15 +27,12 @@ json_t *report_key(uint32_t kind, struct key key) {
 }
 
 static json_t *version_json(const Record__Version *version) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < version->n_bytes; i++)
-        bytes += version->bytes[i];
     struct hash digest = hash_load(version->digest.data, version->digest.len);
-    return json_pack("{sI sI sI sI ss sI}", "version", report_count(version->number), "samples",
-                     report_count(version->samples), "rows",
-                     report_count(version_widest(version).rows), "bytes", report_count(bytes),
-                     "digest", phrase_hex(digest.bytes, HASH_BYTES).text, "committed_at",
-                     (json_int_t)version->committed_at);
+    return json_pack(
+        "{sI sI sI sI ss sI}", "version", report_count(version->number), "samples",
+        report_count(version->samples), "rows", report_count(version_widest(version).rows), "bytes",
+        report_count(version_bytes(version)), "digest", phrase_hex(digest.bytes, HASH_BYTES).text,
+        "committed_at", (json_int_t)version->committed_at);
 }
 
 static json_t *fields_json(const struct schema *schema, const Record__Version *version) {
@@ -85,7 +83,7 @@ static int add_version(const Record__Version *version, void *context, struct err
 static int summarise(struct dataset *dataset, json_t *versions, json_t **out, struct error *err) {
     json_t *object =
         json_pack("{ss sb sI si si}", "name", dataset->name, "mock", dataset->mock != NULL,
-                  "disk_bytes", report_count(files_disk_bytes(dataset->folder)), "writers",
+                  "disk_bytes", report_count(files_disk_bytes(dataset->folder, "")), "writers",
                   (int)dataset->writers, "streams", (int)dataset->streams);
     struct summary summary = {dataset, object, versions, 0};
     int code = object ? versions_each(dataset, add_version, &summary, err) : FAIL_MEMORY(err);
@@ -99,10 +97,13 @@ static int summarise(struct dataset *dataset, json_t *versions, json_t **out, st
 int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     ProtobufCBinaryData text = dataset->record->fingerprint;
     uint32_t kind = dataset_schema(dataset)->key_kind;
-    json_t *details =
-        json_pack("{ss? so s[]}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
-                  text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(),
-                  "versions");
+    struct layout layout;
+    TRY(layout_survey(dataset, &layout, err));
+    json_t *details = json_pack(
+        "{ss? so s[] sI sb sb}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
+        text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(), "versions",
+        "unused_bytes", report_count(layout.unused_bytes), "scattered", layout.scattered,
+        "compact_would_help", layout.wasteful || layout.scattered);
     int code = details ? summarise(dataset, json_object_get(details, "versions"), out, err)
                        : FAIL_MEMORY(err);
     if (code == CODE_OK && json_object_update(*out, details) != 0)

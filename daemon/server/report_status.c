@@ -10,14 +10,16 @@ static json_t *stream_json(const struct session *session) {
     const struct role *role = &session->role;
     struct stream_report report = stream_report(role->stream);
     return json_pack(
-        "{si ss ss ss sI sI sI sI sI sI sI sf sf sI ss sI sb}", "pid", (int)session->peer.pid, "path",
-        path_name(report.path), "replica_role", replica_role_name(role->replica_role), "dataset",
-        role->dataset->name, "version", report_count(role->version), "data_rank",
+        "{si ss ss ss sI sI sI sI sI sI sI sf sf sI ss sI sb}", "pid", (int)session->peer.pid,
+        "path", path_name(report.path), "replica_role", replica_role_name(role->replica_role),
+        "dataset", role->dataset->name, "version", report_count(role->version), "data_rank",
         report_count(role->data_rank), "data_size", report_count(role->data_size), "epoch",
         report_count(report.epoch), "step", report_count(report.step), "steps",
         report_count(report.steps), "batches", report_count(report.batches), "bytes_per_second",
         report.bytes_per_second, "waited_seconds", (double)report.waited_ns / (double)SECOND,
-        "ring_bytes", report_count(report.ring_bytes), "bottleneck", bottleneck_name(report.bottleneck), "read_bytes", report_count(report.read_bytes), "fits_page_cache", report.fits_page_cache);
+        "ring_bytes", report_count(report.ring_bytes), "bottleneck",
+        bottleneck_name(report.bottleneck), "read_bytes", report_count(report.read_bytes),
+        "fits_page_cache", report.fits_page_cache);
 }
 
 static json_t *writer_json(const struct session *session) {
@@ -82,18 +84,21 @@ int report_status(struct service *service, json_t **out, struct error *err) {
     struct statvfs disk = {0};
     fstatvfs(store_folder(service->store), &disk);
     struct depot_report depot = pump_report(service->pump);
- const char *store = store_path(service->store);
+    const char *store = store_path(service->store);
     *out = json_pack(
-        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so s[] s[] s[]}", "version", LATENTD_VERSION,
-        "instance", phrase_hex(service->instance, sizeof service->instance).text, "pid",
-        (int)getpid(), "store", report_text(store, strlen(store)), "socket",
+        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so s[] s[] s[]}", "version",
+        LATENTD_VERSION, "instance", phrase_hex(service->instance, sizeof service->instance).text,
+        "pid", (int)getpid(), "store", report_text(store, strlen(store)), "socket",
         report_text(service->socket_path, strlen(service->socket_path)), "uptime_seconds",
         (double)(clock_now() - service->started_at) / (double)SECOND, "threads",
         (int)service->threads, "memory", "budget_bytes", report_count(service->budget.limit),
         "used_bytes", report_count(service->budget.used), "private_bytes",
-        report_count(private_bytes()), "reserved_bytes", report_count(depot.reserved_bytes), "window_bytes", report_count(depot.window_bytes), "page_cache_bytes", report_count(depot.page_cache_bytes), "page_cache_limit_bytes", report_count(depot.page_cache_limit), "disk", "used_bytes", stored, "free_bytes",
+        report_count(private_bytes()), "reserved_bytes", report_count(depot.reserved_bytes),
+        "window_bytes", report_count(depot.window_bytes), "page_cache_bytes",
+        report_count(depot.page_cache_bytes), "page_cache_limit_bytes",
+        report_count(depot.page_cache_limit), "disk", "used_bytes", stored, "free_bytes",
         report_count(disk.f_bavail * disk.f_frsize), "total_bytes",
-        report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(depot.read_bytes), "datasets", datasets, "clients", "streams",
-        "writers");
+        report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(depot.read_bytes),
+        "datasets", datasets, "clients", "streams", "writers");
     return *out && !add_sessions(service, *out) ? CODE_OK : FAIL_MEMORY(err);
 }

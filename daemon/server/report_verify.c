@@ -63,8 +63,8 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
         audit->samples++;
         for (size_t i = 0; i < sample_extent_count(record); i++)
             audit->bytes += sample_extents(record)[i].length;
-        code =
-            reader_verify(audit->dataset, &audit->disk, bookmark_key(bookmark, schema, record), record, &problem);
+        code = reader_verify(audit->dataset, &audit->disk, bookmark_key(bookmark, schema, record),
+                             record, &problem);
     }
     bool moved =
         before.size != bookmark->size || memcmp(before.name, bookmark->name, before.size) != 0;
@@ -111,11 +111,12 @@ int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t
     int code = versions_find(dataset, 0, NULL, &newest, err);
     if (code != CODE_OK && code != CODE_NOT_FOUND)
         return code;
-    struct audit audit = {.dataset = dataset, .newest = newest ? newest->number : 0, .damaged = json_array()};
- disk_open(&audit.disk, &dataset->segments, true);
+    struct audit audit = {
+        .dataset = dataset, .newest = newest ? newest->number : 0, .damaged = json_array()};
+    disk_open(&audit.disk, &dataset->segments, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
     disk_close(&audit.disk);
- json_decref(audit.damaged);
+    json_decref(audit.damaged);
     record_free(newest);
     return code;
 }

@@ -137,7 +137,8 @@ static int start(struct server *server, struct error *err) {
     }
     if (failed)
         return FAIL(err, CODE_IO, "cannot set up the event loop");
-    TRY(pump_start(server->service.threads, &server->service.budget, server->page_cache, &server->service.pump, err));
+    TRY(pump_start(server->service.threads, &server->service.budget, server->page_cache,
+                   &server->service.pump, err));
     TRY(jobs_start(loop, &server->connections.jobs, err));
     /* Signals were held back until now, so that an early one still stops us cleanly. */
     sigset_t none;
@@ -162,7 +163,7 @@ int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
                     .lock = PTHREAD_MUTEX_INITIALIZER},
         .listeners = listeners,
         .idle_exit_ms = options->idle_exit_ms,
- .page_cache = options->page_cache,
+        .page_cache = options->page_cache,
         .max_connections = raise_descriptor_limit(),
     };
     TRY(files_random(server.service.instance, sizeof server.service.instance, err));

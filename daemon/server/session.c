@@ -51,8 +51,9 @@ void session_attach(struct session *session, int fd) {
 }
 
 int session_check_no_role(const struct session *session, struct error *err) {
-    if (session->role.dataset || session->ring.base)
-        return FAIL(err, CODE_PROTOCOL, "each writer and stream needs a connection of its own");
+    if (session->role.dataset || session->ring.base || session->rewrite)
+        return FAIL(err, CODE_PROTOCOL,
+                    "each writer, stream and rewrite needs a connection of its own");
     return CODE_OK;
 }
 
@@ -115,6 +116,12 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_select(session, request->select, err);
     case WIRE__REQUEST__BODY_MAKE_MOCK:
         return handle_make_mock(session, request->make_mock, err);
+    case WIRE__REQUEST__BODY_REWRITE:
+        return handle_rewrite(session, &request->rewrite, err);
+    case WIRE__REQUEST__BODY_FOLLOW:
+        return handle_follow(session, err);
+    case WIRE__REQUEST__BODY_PREVIEW:
+        return handle_preview(session, request->preview, err);
     default:
         return FAIL(err, CODE_PROTOCOL, "this latentd does not know the request; upgrade it");
     }
@@ -148,6 +155,7 @@ void session_end(struct session *session) {
         log_line("pid %d left, and its last samples could not be flushed: %s",
                  (int)session->peer.pid, err.message);
     shared_destroy(&session->ring);
+    rewrite_end(session->rewrite);
 
     pthread_mutex_lock(&service->lock);
     struct session **link = &service->sessions;
@@ -162,7 +170,7 @@ void session_end(struct session *session) {
     }
     store_release(session->role.dataset);
 #ifdef __GLIBC__
-    if (session->role.dataset)
+    if (session->role.dataset || session->rewrite)
         malloc_trim(0);
 #endif
 }

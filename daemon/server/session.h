@@ -44,6 +44,7 @@ struct session {
 
     struct role role;
     struct writer *writer;
+    struct rewrite *rewrite;
     struct shared ring; /* Of a writer, or for reading samples. */
     _Atomic uint64_t bytes_written;
     int bell, client_bell;

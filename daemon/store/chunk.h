@@ -19,6 +19,7 @@
 
 #define SEGMENT_BYTES GIB
 #define MAX_SEGMENTS ((uint32_t)1 << 20)
+#define SEGMENT_PREFIX "segment-"
 #define CHUNK_PAGE ((size_t)4096)
 #define CHUNK_BYTES MIB
 #define CHUNK_SUMS_OFFSET 16 /* LMDB's own page header comes first. */
@@ -44,6 +45,6 @@ static inline uint64_t chunk_page_sum(const void *page, uint64_t dataset_seed, u
 
 static inline struct path segment_name(uint32_t segment) {
     struct path name;
-    snprintf(name.text, sizeof name.text, "segment-%07u.mdb", segment);
+    snprintf(name.text, sizeof name.text, SEGMENT_PREFIX "%07u.mdb", segment);
     return name;
 }

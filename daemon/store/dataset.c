@@ -9,10 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-static const struct key info_key = {(const uint8_t *)"dataset", 7};
-
 static int put_record(struct txn *txn, void *record, struct error *err) {
-    return txn_put(txn, TABLE_INFO, info_key, record, err);
+    return txn_put(txn, TABLE_INFO, DATASET_RECORD_KEY, record, err);
 }
 
 struct first_records {
@@ -44,6 +42,10 @@ int dataset_format(int folder, const struct birth *birth, struct error *err) {
     record.creator_uid = birth->creator_uid;
     if (birth->mock)
         record.mock = birth->mock->recipe;
+    if (birth->heir_of) {
+        record = *birth->heir_of;
+        record.n_fields = 0;
+    }
 
     struct index *index;
     TRY(index_open(folder, &index, err));
@@ -74,14 +76,17 @@ static int load_schema(struct dataset *dataset, struct error *err) {
 static int note_segment(int folder, const char *name, void *next_segment) {
     (void)folder;
     uint32_t *next = next_segment;
-    if (strncmp(name, "segment-", 8) == 0)
-        *next = (uint32_t)max_u64(*next, min_u64(strtoul(name + 8, NULL, 10), MAX_SEGMENTS) + 1);
+    size_t prefix = strlen(SEGMENT_PREFIX);
+    if (strncmp(name, SEGMENT_PREFIX, prefix) == 0)
+        *next =
+            (uint32_t)max_u64(*next, min_u64(strtoul(name + prefix, NULL, 10), MAX_SEGMENTS) + 1);
     return CODE_OK;
 }
 
 static int load_records(struct txn *txn, void *context, struct error *err) {
     struct dataset *dataset = context;
-    TRY(txn_get(txn, TABLE_INFO, info_key, &record__dataset__descriptor, &dataset->record, err));
+    TRY(txn_get(txn, TABLE_INFO, DATASET_RECORD_KEY, &record__dataset__descriptor, &dataset->record,
+                err));
     if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
         return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
     if (dataset->record->format != STORE_FORMAT)
@@ -164,6 +169,27 @@ int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct er
     TRY(index_write(dataset->index, put_record, &record, err));
     dataset->schema = schema;
     return CODE_OK;
+}
+
+int dataset_check_not_frozen(const struct dataset *dataset, struct error *err) {
+    return dataset->frozen ? FAIL(err, CODE_BUSY,
+                                  "dataset %s is being compacted; wait for that to end, or stop it",
+                                  quote(dataset->name).text)
+                           : CODE_OK;
+}
+
+int dataset_freeze(struct dataset *dataset, struct error *err) {
+    pthread_mutex_lock(&dataset->write_lock);
+    int code = dataset_check_not_frozen(dataset, err);
+    if (code == CODE_OK && dataset->writers)
+        code = FAIL(err, CODE_BUSY,
+                    "dataset %s is in use (writers: %u); close them first, or see whose they are "
+                    "with `latentctl status`",
+                    quote(dataset->name).text, dataset->writers);
+    if (code == CODE_OK)
+        dataset->frozen = true;
+    pthread_mutex_unlock(&dataset->write_lock);
+    return code;
 }
 
 int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err) {

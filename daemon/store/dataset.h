@@ -8,6 +8,7 @@
 #include "proto/buffer.h"
 
 #define STORE_FORMAT 1
+#define DATASET_RECORD_KEY ((struct key){(const uint8_t *)"dataset", 7}) /* In TABLE_INFO. */
 
 struct mock;
 
@@ -32,6 +33,7 @@ struct dataset {
     uint32_t next_segment;
     struct buffer spare_appenders; /* Left by closed writers, for the next ones to fill. */
     uint64_t segment_bytes;
+    _Atomic bool frozen; /* Set under the lock: nothing may change its index. */
 
     pthread_mutex_t table_lock; /* Held while building a derived table, so that it is built once. */
     struct manifest *manifest;  /* The last one used. */
@@ -39,13 +41,16 @@ struct dataset {
     struct store *store; /* The store guards the rest. */
     unsigned references;
     uint64_t released_at;
+    bool is_hidden; /* It is not yet listed, or no longer. Its folder goes when it is closed. */
+    struct path hidden_name;
 };
 
 /* What a dataset is made with. */
 struct birth {
     const char *fingerprint;
     uint32_t creator_uid;
-    const struct mock *mock; /* NULL for an empty dataset. */
+    const struct mock *mock;        /* NULL for an empty dataset. */
+    const Record__Dataset *heir_of; /* If set, it takes this one's identity instead. */
 };
 
 /* The folder must be empty. */
@@ -58,6 +63,11 @@ void dataset_close(struct dataset *dataset);
 const struct schema *dataset_schema(struct dataset *dataset);
 /* Stores the first sample's schema and takes it over on success. Needs the write lock. */
 int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct error *err);
+
+/* Fails with CODE_BUSY if it has writers, or is frozen already. */
+int dataset_freeze(struct dataset *dataset, struct error *err);
+/* Needs the write lock, until the change is made. */
+int dataset_check_not_frozen(const struct dataset *dataset, struct error *err);
 
 /* Takes a spare appender or starts a segment. Give back only appenders that are synced. */
 int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err);

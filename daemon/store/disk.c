@@ -145,7 +145,8 @@ static struct group find_group(const struct errand *errands, size_t count) {
             next->extent.offset - end >= CHUNK_PAGE ||
             !span_fits(next->extent.offset, next->extent.length, CHUNK_BYTES))
             break;
-        group.seamless &= next->extent.offset == end && next->to == errands->to + group.extent.length;
+        group.seamless &=
+            next->extent.offset == end && next->to == errands->to + group.extent.length;
         group.extent.length = next->extent.offset + next->extent.length - group.extent.offset;
     }
     return group;

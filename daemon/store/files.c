@@ -61,17 +61,32 @@ int files_remove_folder(int parent, const char *name, struct error *err) {
     return code;
 }
 
-static int add_size(int folder, const char *name, void *total) {
+struct sizes {
+    const char *prefix;
+    uint64_t total;
+};
+
+static int add_size(int folder, const char *name, void *context) {
+    struct sizes *sizes = context;
     struct stat status;
-    if (fstatat(folder, name, &status, 0) == 0)
-        *(uint64_t *)total += (uint64_t)status.st_blocks * 512;
+    if (strncmp(name, sizes->prefix, strlen(sizes->prefix)) == 0 &&
+        fstatat(folder, name, &status, 0) == 0)
+        sizes->total += (uint64_t)status.st_blocks * 512;
     return CODE_OK;
 }
 
-uint64_t files_disk_bytes(int folder) {
-    uint64_t total = 0;
-    files_each(folder, add_size, &total, NULL);
-    return total;
+uint64_t files_disk_bytes(int folder, const char *prefix) {
+    struct sizes sizes = {prefix, 0};
+    files_each(folder, add_size, &sizes, NULL);
+    return sizes.total;
+}
+
+int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err) {
+    struct statvfs disk;
+    if (fstatvfs(folder, &disk) != 0 || disk.f_bavail * disk.f_frsize >= bytes)
+        return CODE_OK;
+    return FAIL(err, CODE_IO, "%s needs %s, and the store's disk has %s free; free some space",
+                what, phrase_size(bytes).text, phrase_size(disk.f_bavail * disk.f_frsize).text);
 }
 
 void files_explain_write(int folder, int cause, const char *what, struct error *err) {

@@ -23,7 +23,10 @@ int files_each(int folder, int (*visit)(int folder, const char *name, void *cont
                struct error *err);
 /* Deletes a folder of plain files. */
 int files_remove_folder(int parent, const char *name, struct error *err);
-uint64_t files_disk_bytes(int folder);
+/* Of the files whose names start with `prefix`. */
+uint64_t files_disk_bytes(int folder, const char *prefix);
+/* Fails if the folder's disk lacks room for `what`. */
+int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err);
 
 /* Reports an errno or LMDB code from writing in `folder`. LMDB calls a full disk EIO, so this
  * looks at the free space itself. */

@@ -233,3 +233,7 @@ int txn_seek(struct txn *txn, enum table_id table, struct key key, struct raw_en
 int txn_next(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err) {
     return move(txn, table, (MDB_val){0}, MDB_NEXT, entry, err);
 }
+
+int txn_last(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err) {
+    return move(txn, table, (MDB_val){0}, MDB_LAST, entry, err);
+}

@@ -37,10 +37,12 @@ int txn_put(struct txn *txn, enum table_id table, struct key key, const Protobuf
             struct error *err);
 int txn_delete(struct txn *txn, enum table_id table, struct key key, struct error *err);
 
-/* The first entry at or after `key`, and the one after the last found. */
+/* The first entry at or after `key`, the one after the last found, and the last of all. */
 int txn_seek(struct txn *txn, enum table_id table, struct key key, struct raw_entry *entry,
              struct error *err);
 int txn_next(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err);
+
+int txn_last(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err);
 
 int entry_decode(struct raw_entry entry, const ProtobufCMessageDescriptor *type, void *record,
                  struct error *err);

@@ -17,8 +17,8 @@ int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t 
                 uint64_t *size, struct error *err);
 
 /* Checks the payload's checksums and the sample's hash. `disk` may be NULL. */
-int reader_verify(struct dataset *dataset, struct disk *disk, struct key key, const Record__Sample *record,
-                  struct error *err);
+int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
+                  const Record__Sample *record, struct error *err);
 
 /* If `code` is CODE_DAMAGED, names the sample and the way out in the error. Returns `code`. */
 int reader_blame(struct dataset *dataset, struct key key, int code, struct error *err);

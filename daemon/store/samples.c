@@ -229,3 +229,42 @@ struct key bookmark_key(const struct bookmark *bookmark, const struct schema *sc
 uint64_t bookmark_version(const struct bookmark *bookmark) {
     return name_version(bookmark_name(bookmark));
 }
+
+bool bookmark_same_key(const struct bookmark *a, const struct bookmark *b) {
+    return key_compare(name_stem(bookmark_name(a)), name_stem(bookmark_name(b))) == 0;
+}
+
+struct estimate {
+    unsigned part, parts;
+    struct bookmark *bookmark;
+};
+
+static uint64_t digits_from(struct key name, size_t start) {
+    uint64_t digits = 0;
+    memcpy(&digits, name.bytes + start, min_u64(name.size - start, sizeof digits));
+    return be64toh(digits);
+}
+
+static int estimate_in(struct txn *txn, void *context, struct error *err) {
+    const struct estimate *estimate = context;
+    struct raw_entry first, last;
+    TRY(txn_seek(txn, TABLE_SAMPLES, (struct key){0}, &first, err));
+    TRY(txn_last(txn, TABLE_SAMPLES, &last, err));
+    if (!first.key.bytes || !last.key.bytes)
+        return CODE_OK;
+    size_t same = 0, most = min_u64(min_u64(first.key.size, last.key.size), KEY_START);
+    while (same < most && first.key.bytes[same] == last.key.bytes[same])
+        same++;
+    uint64_t low = digits_from(first.key, same), high = digits_from(last.key, same);
+    uint64_t digits = htobe64(low + (high - low) / estimate->parts * estimate->part);
+    memcpy(estimate->bookmark->name, first.key.bytes, same);
+    memcpy(estimate->bookmark->name + same, &digits, sizeof digits);
+    estimate->bookmark->size = same + sizeof digits;
+    return CODE_OK;
+}
+
+int samples_estimate_place(struct dataset *dataset, unsigned part, unsigned parts,
+                           struct bookmark *bookmark, struct error *err) {
+    bookmark->size = 0;
+    return index_read(dataset->index, estimate_in, &(struct estimate){part, parts, bookmark}, err);
+}

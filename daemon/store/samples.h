@@ -37,6 +37,10 @@ int samples_next(struct dataset *dataset, struct bookmark *bookmark, Record__Sam
 struct key bookmark_key(const struct bookmark *bookmark, const struct schema *schema,
                         const Record__Sample *record);
 uint64_t bookmark_version(const struct bookmark *bookmark);
+bool bookmark_same_key(const struct bookmark *a, const struct bookmark *b);
+/* The place that is `part` of `parts` through the table, if its keys are spread evenly. */
+int samples_estimate_place(struct dataset *dataset, unsigned part, unsigned parts,
+                           struct bookmark *bookmark, struct error *err);
 
 static inline const struct extent *sample_extents(const Record__Sample *record) {
     return (const struct extent *)record->extents;

@@ -134,21 +134,36 @@ static int transit_name(struct path *name, struct error *err) {
     return CODE_OK;
 }
 
+/* Gives the folder's descriptor. */
+static int create_hidden(int parent, const struct birth *birth, struct path *transit, int *folder,
+                         struct error *err) {
+    TRY(transit_name(transit, err));
+    if (mkdirat(parent, transit->text, 0700) != 0)
+        return FAIL_WRITE(err, parent, errno, "a new dataset");
+    *folder = files_open_folder(parent, transit->text);
+    int code = *folder < 0 ? FAIL_ERRNO(err, "cannot open a new dataset's folder")
+                           : dataset_format(*folder, birth, err);
+    if (code != CODE_OK && *folder >= 0)
+        close(*folder);
+    if (code != CODE_OK)
+        files_remove_folder(parent, transit->text, NULL);
+    return code;
+}
+
+static int unhide(int parent, const char *transit, const char *name, struct error *err) {
+    if (renameat(parent, transit, parent, name) == 0)
+        return files_sync(parent, err);
+    int code = FAIL_ERRNO(err, "cannot make the folder of dataset %s", quote(name).text);
+    files_remove_folder(parent, transit, NULL);
+    return code;
+}
+
 static int create(int parent, const char *name, const struct birth *birth, struct error *err) {
     struct path transit;
-    TRY(transit_name(&transit, err));
-    if (mkdirat(parent, transit.text, 0700) != 0)
-        return FAIL_WRITE(err, parent, errno, "a new dataset");
-    int folder = files_open_folder(parent, transit.text);
-    int code = folder < 0 ? FAIL_ERRNO(err, "cannot open a new dataset's folder")
-                          : dataset_format(folder, birth, err);
-    if (folder >= 0)
-        close(folder);
-    if (code == CODE_OK && renameat(parent, transit.text, parent, name) != 0)
-        code = FAIL_ERRNO(err, "cannot make the folder of dataset %s", quote(name).text);
-    if (code != CODE_OK)
-        files_remove_folder(parent, transit.text, NULL);
-    return code == CODE_OK ? files_sync(parent, err) : code;
+    int folder;
+    TRY(create_hidden(parent, birth, &transit, &folder, err));
+    close(folder);
+    return unhide(parent, transit.text, name, err);
 }
 
 static struct dataset **find_open(struct store *store, const char *name) {
@@ -160,12 +175,12 @@ static struct dataset **find_open(struct store *store, const char *name) {
     return NULL;
 }
 
-static void close_open(struct store *store, struct dataset **entry) {
+static struct dataset *take_open(struct store *store, struct dataset **entry) {
     size_t count;
-    struct dataset **datasets = open_datasets(store, &count);
-    dataset_close(*entry);
+    struct dataset **datasets = open_datasets(store, &count), *taken = *entry;
     *entry = datasets[count - 1];
     store->open.size -= sizeof(struct dataset *);
+    return taken;
 }
 
 static int acquire_locked(struct store *store, const char *name, const struct birth *birth,
@@ -211,7 +226,7 @@ void store_release(struct dataset *dataset) {
         return;
     struct store *store = dataset->store;
     pthread_mutex_lock(&store->lock);
-    dataset->references--;
+    bool is_over = --dataset->references == 0 && dataset->is_hidden;
     dataset->released_at = clock_now();
     size_t count, idle = 0;
     struct dataset **datasets = open_datasets(store, &count), **oldest = NULL;
@@ -223,9 +238,11 @@ void store_release(struct dataset *dataset) {
             oldest = &datasets[i];
     }
     if (idle > IDLE_DATASETS_KEPT)
-        close_open(store, oldest);
+        dataset_close(take_open(store, oldest));
     pthread_cond_broadcast(&store->released);
     pthread_mutex_unlock(&store->lock);
+    if (is_over)
+        store_abandon(dataset);
 }
 
 /* Waits a moment first: a client that has just died is still being cleaned up after. */
@@ -244,7 +261,7 @@ static int unlist_locked(struct store *store, const char *name, const char *tran
         late = pthread_cond_timedwait(&store->released, &store->lock, &deadline) != 0;
     }
     if (entry)
-        close_open(store, entry);
+        dataset_close(take_open(store, entry));
     if (!exists(store->home.datasets, name))
         return not_found(store, name, err);
     if (renameat(store->home.datasets, name, store->home.datasets, transit) != 0)
@@ -261,4 +278,75 @@ int store_remove(struct store *store, const void *name, size_t name_size, struct
     int code = unlist_locked(store, checked.text, transit.text, err);
     pthread_mutex_unlock(&store->lock);
     return code == CODE_OK ? files_remove_folder(store->home.datasets, transit.text, err) : code;
+}
+
+int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
+                struct error *err) {
+    struct path transit;
+    int folder;
+    TRY(create_hidden(store->home.datasets, birth, &transit, &folder, err));
+    int code = dataset_open(folder, transit.text, out, err);
+    if (code != CODE_OK) {
+        files_remove_folder(store->home.datasets, transit.text, NULL);
+        return code;
+    }
+    (*out)->store = store;
+    (*out)->is_hidden = true;
+    (*out)->hidden_name = transit;
+    return CODE_OK;
+}
+
+void store_abandon(struct dataset *hidden) {
+    if (!hidden)
+        return;
+    int parent = hidden->store->home.datasets;
+    struct path name = hidden->hidden_name;
+    dataset_close(hidden);
+    files_remove_folder(parent, name.text, NULL);
+}
+
+int store_check_free(struct store *store, const void *name, size_t name_size, struct error *err) {
+    struct dataset_name checked;
+    TRY(take_name(&checked, name, name_size, err));
+    if (exists(store->home.datasets, checked.text))
+        return FAIL(err, CODE_CONFLICT,
+                    "there is a dataset %s already; remove it, or choose another name",
+                    quote(checked.text).text);
+    return CODE_OK;
+}
+
+int store_publish(struct dataset *hidden, const void *name, size_t name_size, struct error *err) {
+    struct store *store = hidden->store;
+    struct path transit = hidden->hidden_name;
+    struct dataset_name checked;
+    dataset_close(hidden);
+    pthread_mutex_lock(&store->lock);
+    int code = take_name(&checked, name, name_size, err);
+    if (code == CODE_OK && (code = store_check_free(store, name, name_size, err)) == CODE_OK)
+        code = unhide(store->home.datasets, transit.text, checked.text, err);
+    pthread_mutex_unlock(&store->lock);
+    if (code != CODE_OK)
+        files_remove_folder(store->home.datasets, transit.text, NULL);
+    return code;
+}
+
+int store_replace(struct dataset *old, struct dataset *hidden, struct error *err) {
+    struct store *store = old->store;
+    struct path transit = hidden->hidden_name;
+    int parent = store->home.datasets;
+    dataset_close(hidden);
+    pthread_mutex_lock(&store->lock);
+    bool swapped = renameat2(parent, transit.text, parent, old->name, RENAME_EXCHANGE) == 0;
+    int code =
+        swapped ? files_sync(parent, err)
+                : FAIL_ERRNO(err, "cannot swap the folders of dataset %s", quote(old->name).text);
+    if (swapped) {
+        take_open(store, find_open(store, old->name));
+        old->is_hidden = true;
+        old->hidden_name = transit;
+    }
+    pthread_mutex_unlock(&store->lock);
+    if (!swapped)
+        files_remove_folder(parent, transit.text, NULL);
+    return code;
 }

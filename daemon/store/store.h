@@ -22,6 +22,16 @@ void store_release(struct dataset *dataset);
 /* Fails with CODE_BUSY if the dataset stays in use. */
 int store_remove(struct store *store, const void *name, size_t name_size, struct error *err);
 
+/* A hidden dataset to fill, which a crash leaves nothing of. The next three each close it, even on
+ * failure: by deleting it, by giving it a name that is free, or by putting it in the place of
+ * another, which stays open and on disk for as long as anything refers to it. */
+int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
+                struct error *err);
+void store_abandon(struct dataset *hidden);
+int store_publish(struct dataset *hidden, const void *name, size_t name_size, struct error *err);
+int store_replace(struct dataset *old, struct dataset *hidden, struct error *err);
+int store_check_free(struct store *store, const void *name, size_t name_size, struct error *err);
+
 struct dataset_name {
     char text[MAX_DATASET_NAME + 1];
 };

@@ -118,6 +118,13 @@ int versions_each(struct dataset *dataset, version_visitor *visit, void *context
     return index_read(dataset->index, walk_in, &walk, err);
 }
 
+uint64_t version_bytes(const Record__Version *version) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < version->n_bytes; i++)
+        bytes += version->bytes[i];
+    return bytes;
+}
+
 struct widest version_widest(const Record__Version *version) {
     struct widest widest = {0, 0};
     for (size_t i = 0; i < version->n_rows && i < version->n_bytes; i++) {

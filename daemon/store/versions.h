@@ -20,6 +20,8 @@ typedef int version_visitor(const Record__Version *version, void *context, struc
 int versions_each(struct dataset *dataset, version_visitor *visit, void *context,
                   struct error *err);
 
+uint64_t version_bytes(const Record__Version *version);
+
 struct widest {
     uint64_t rows;      /* What the dataset calls its number of rows. */
     uint64_t row_bytes; /* At least 1. */

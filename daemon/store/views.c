@@ -56,7 +56,14 @@ static int keep(struct dataset *dataset, struct totals *totals, struct error *er
     bool current = old && old->number >= totals->version.number;
     record_free(old);
     struct access access = access_to(totals->digest, &totals->version);
-    return current ? CODE_OK : index_write(dataset->index, put_in, &access, err);
+    if (current)
+        return CODE_OK;
+    pthread_mutex_lock(&dataset->write_lock);
+    int code = dataset_check_not_frozen(dataset, err);
+    if (code == CODE_OK)
+        code = index_write(dataset->index, put_in, &access, err);
+    pthread_mutex_unlock(&dataset->write_lock);
+    return code;
 }
 
 int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBinaryData picked,
@@ -78,7 +85,7 @@ int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBi
     empty.number = from->number;
     empty.committed_at = from->committed_at;
     empty.next_segment = from->next_segment;
- empty.picked = wire_bytes(bits, size);
+    empty.picked = wire_bytes(bits, size);
     struct totals totals;
     totals_init(&totals, dataset_schema(dataset), &empty);
     int code = samples_each(dataset, &empty, count_sample, &totals, err);

@@ -45,8 +45,10 @@ int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], stru
     pthread_mutex_lock(&dataset->write_lock);
     dataset->writers++;
     *state = (struct writer_state){.next_key = dataset->next_key};
+    int code = dataset_check_not_frozen(dataset, err);
     pthread_mutex_unlock(&dataset->write_lock);
-    int code = writer->hasher
+    if (code == CODE_OK)
+        code = writer->hasher
                    ? backlog_durable_sequence(&writer->open, &writer->durable_sequence, err)
                    : FAIL_MEMORY(err);
     if (code != CODE_OK) {

@@ -126,7 +126,8 @@ void arena_give(struct arena *arena, uint8_t *frame, uint64_t size) {
         free(frame);
         return;
     }
-    struct region *region = ((struct region **)arena->regions.data)[regions_up_to(arena, frame) - 1];
+    struct region *region =
+        ((struct region **)arena->regions.data)[regions_up_to(arena, frame) - 1];
     flip(region, (uint64_t)(frame - region->base) / PAGE, divide_up(size, PAGE));
     region->used -= (uint32_t)divide_up(size, PAGE);
     region->longest = REGION_PAGES - region->used;

@@ -88,8 +88,8 @@ static void load(struct supply *supply, struct crate *crate, struct loading *loa
     struct error err;
     disk_open(&loading->disk, &terms->dataset->segments, !supply->fits_cache);
     loading_begin(loading, crate->frame, crate->room);
-    err.code = crate->frame ? terms->load(terms->context, index, crate, loading, &err)
-                            : FAIL_MEMORY(&err);
+    err.code =
+        crate->frame ? terms->load(terms->context, index, crate, loading, &err) : FAIL_MEMORY(&err);
     disk_close_file(&loading->disk);
     crate->bytes = loading->bytes;
     if (err.code != CODE_OK && (crate->failure = malloc(sizeof err)))
@@ -126,8 +126,7 @@ static void *read_crates(void *context) {
         crate_end_entry(depot, crate);
     }
     pthread_mutex_unlock(&depot->lock);
-    disk_close(&loading.disk);
-    buffer_free(&loading.errands);
+    loading_destroy(&loading);
     return NULL;
 }
 
@@ -204,7 +203,8 @@ void depot_stop(struct depot *depot) {
 struct depot_report depot_report(struct depot *depot) {
     pthread_mutex_lock(&depot->lock);
     struct depot_report report = {depot->reserved, depot->held + depot->kept,
-                                  stocks_in_page_cache(depot), depot->page_cache, depot->read_bytes};
+                                  stocks_in_page_cache(depot), depot->page_cache,
+                                  depot->read_bytes};
     pthread_mutex_unlock(&depot->lock);
     return report;
 }

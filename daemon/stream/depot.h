@@ -1,8 +1,8 @@
 /* The memory of all streams' windows, and the threads that read the disk into it.
  *
- * Data is cut into *crates*: a block of one field, or a piece of a large sample. A crate is read and
- * verified once, however many streams hold it, and no fill thread ever waits for one. supply.h is a
- * stream's side of this. docs/architecture.md has the model. */
+ * Data is cut into *crates*: a block of one field, or a piece of a large sample. A crate is read
+ * and verified once, however many streams hold it, and no fill thread ever waits for one. supply.h
+ * is a stream's side of this. docs/architecture.md has the model. */
 #pragma once
 
 #include "daemon/stream/budget.h"

@@ -112,8 +112,6 @@ void crate_end_entry(struct depot *depot, struct crate *crate);
 int stocks_join(struct supply *supply, uint64_t ring_bytes, struct error *err);
 void stocks_leave(struct supply *supply);
 uint64_t stocks_in_page_cache(const struct depot *depot);
-/* What the stream would need if it were alone. */
-uint64_t stocks_own_need(const struct supply *supply);
 
 /* ---- depot.c --------------------------------------------------------------------------------- */
 

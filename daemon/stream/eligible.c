@@ -103,7 +103,7 @@ static int mark_ignored(struct build *build, const struct ignore *ignore, uint64
             column_extent(&build->manifest->columns[ignore->field], build->sample,
                           (row + done) * size, (count - done) * size);
         const uint8_t *bytes;
- TRY(disk_view(&build->disk, &extent, &bytes, err));
+        TRY(disk_view(&build->disk, &extent, &bytes, err));
         for (size_t at = 0; at < extent.length; at += size, done++) {
             int64_t value = dtype_load_integer(dtype, bytes + at, size);
             if (value >= ignore->values[0] && value <= ignore->values[ignore->count - 1] &&
@@ -114,8 +114,7 @@ static int mark_ignored(struct build *build, const struct ignore *ignore, uint64
     return CODE_OK;
 }
 
-static int add_filtered(struct build *build, struct run run, uint64_t count,
-                        struct error *err) {
+static int add_filtered(struct build *build, struct run run, uint64_t count, struct error *err) {
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
     for (uint64_t done = 0; done < count; done += ROWS_AT_ONCE) {
@@ -168,8 +167,8 @@ static int build_table(void *context, struct error *err) {
     struct table *table = &eligible->table;
     TRY(table_create(table, build->dataset, 64 * KIB, err));
     disk_open(&build->disk, &build->dataset->segments, false);
- int code = add_samples(build, err);
- disk_close(&build->disk);
+    int code = add_samples(build, err);
+    disk_close(&build->disk);
     if (code != CODE_OK)
         return reader_blame(build->dataset, MANIFEST_KEY(build->manifest, build->sample), code,
                             err);

@@ -14,6 +14,11 @@ void loading_begin(struct loading *loading, uint8_t *frame, uint64_t room) {
     loading->size = 0;
 }
 
+void loading_destroy(struct loading *loading) {
+    disk_close(&loading->disk);
+    buffer_free(&loading->errands);
+}
+
 int loading_add(struct loading *loading, const struct column *column, uint64_t sample,
                 uint64_t offset, uint64_t size, struct error *err) {
     for (uint64_t done = 0; done < size;) {

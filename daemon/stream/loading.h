@@ -20,6 +20,7 @@ struct loading {
 uint64_t loading_room(uint64_t size, uint64_t skew);
 
 void loading_begin(struct loading *loading, uint8_t *frame, uint64_t room);
+void loading_destroy(struct loading *loading);
 int loading_add(struct loading *loading, const struct column *column, uint64_t sample,
                 uint64_t offset, uint64_t size, struct error *err);
 /* Names the sample in the error if one is damaged. */

@@ -20,15 +20,12 @@
 #define LEAST_COST (32 * KIB) /* Of a part, however small, in a stream's share of the threads. */
 #define SMALL_BATCH_RING (32 * MIB) /* Small batches get more slots, to wake the daemon less. */
 
-
 struct filling {
     unsigned slot;
     unsigned parts_left;
     uint64_t epoch, step;
     bool failed;
 };
-
-
 
 struct stream {
     struct pump *pump;
@@ -46,11 +43,11 @@ struct stream {
     struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
     struct {
         uint64_t ticket;
- uint32_t slots_populated;
- bool busy;
+        uint32_t slots_populated;
+        bool busy;
     } parts[SOURCE_MAX_PARTS];
     uint64_t turn; /* Bytes filled for it, from the pump's turn when it last had work. */
- struct activity activity;
+    struct activity activity;
 
     /* For a source that has to enter each epoch. */
     enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_ENTERED } epoch_state;
@@ -61,8 +58,8 @@ struct pump {
     pthread_mutex_t lock;
     pthread_cond_t work, quiet;
     struct stream *streams; /* By their turns. */
- uint64_t turn;
- struct depot *depot;
+    uint64_t turn;
+    struct depot *depot;
     bool stopping;
     unsigned thread_count;
     pthread_t threads[];
@@ -90,7 +87,8 @@ static void *enter_epoch(void *context) {
     struct stream *stream = context;
     struct pump *pump = stream->pump;
     struct error *failure = &stream->entry_failure;
-    failure->code = stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
+    failure->code =
+        stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
     pthread_mutex_lock(&pump->lock);
     stream->epoch_state = EPOCH_ENTERED;
     stop_working(stream);
@@ -160,7 +158,8 @@ static struct stream **link_to(struct pump *pump, const struct stream *stream) {
 }
 
 static void note_activity(struct stream *stream) {
-    bool fills = stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
+    bool fills =
+        stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
     activity_note(&stream->activity, stream->header,
                   !fills                                         ? BOTTLENECK_TRAINER
                   : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
@@ -178,7 +177,8 @@ static void take_turn(struct pump *pump, struct stream *stream) {
     struct stream **link = link_to(pump, stream);
     *link = stream->next;
     pump->turn = max_u64(pump->turn, stream->turn);
-    stream->turn = pump->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
+    stream->turn =
+        pump->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
     while (*link && (*link)->turn <= stream->turn)
         link = &(*link)->next;
     stream->next = *link;
@@ -214,7 +214,7 @@ static bool publish(struct stream *stream, const struct filling *filling, uint64
     slot->ticket = ticket;
     stream->slots_filling &= ~bit(filling->slot);
     note_activity(stream);
- stream->activity.published_at = stream->activity.total.time;
+    stream->activity.published_at = stream->activity.total.time;
     return atomic_exchange(&stream->header->client_sleeps, 0);
 }
 
@@ -235,7 +235,7 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
     uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
     bool fresh = !(stream->parts[part].slots_populated & bit(task.slot));
- stream->parts[part].slots_populated |= bit(task.slot);
+    stream->parts[part].slots_populated |= bit(task.slot);
     struct error err;
 
     pthread_mutex_unlock(&pump->lock);
@@ -292,7 +292,8 @@ static void wake(void *pump) {
     pump_wake(pump);
 }
 
-int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out, struct error *err) {
+int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
+               struct error *err) {
     struct pump *pump = calloc(1, sizeof *pump + threads * sizeof(pthread_t));
     if (!pump)
         return FAIL_MEMORY(err);
@@ -324,7 +325,7 @@ void pump_stop(struct pump *pump) {
     for (unsigned i = 0; i < pump->thread_count; i++)
         pthread_join(pump->threads[i], NULL);
     depot_stop(pump->depot);
- pthread_cond_destroy(&pump->work);
+    pthread_cond_destroy(&pump->work);
     pthread_cond_destroy(&pump->quiet);
     pthread_mutex_destroy(&pump->lock);
     free(pump);
@@ -376,7 +377,7 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     activity_init(&stream->activity, clock_now());
     pthread_mutex_lock(&pump->lock);
     stream->next = pump->streams;
- pump->streams = stream;
+    pump->streams = stream;
     pthread_mutex_unlock(&pump->lock);
     *out = stream;
     return CODE_OK;
@@ -396,7 +397,7 @@ void stream_close(struct stream *stream) {
     *link_to(stream->pump, stream) = stream->next;
     pthread_mutex_unlock(&stream->pump->lock);
     supply_close(stream->source->supply);
- stream->source->free(stream->source);
+    stream->source->free(stream->source);
     shared_destroy(&stream->ring);
     free(stream);
 }
@@ -439,8 +440,8 @@ struct stream_report stream_report(struct stream *stream) {
         .batches = header->batches,
         .waited_ns = header->waited_ns,
         .path = header->path,
- .read_bytes = supply_read_bytes(stream->source->supply),
- .fits_page_cache = supply_fits_cache(stream->source->supply),
+        .read_bytes = supply_read_bytes(stream->source->supply),
+        .fits_page_cache = supply_fits_cache(stream->source->supply),
     };
     pthread_mutex_lock(&stream->pump->lock);
     note_activity(stream);
@@ -449,8 +450,4 @@ struct stream_report stream_report(struct stream *stream) {
         activity_batches_per_second(&stream->activity) * (double)stream->source->batch_bytes;
     pthread_mutex_unlock(&stream->pump->lock);
     return report;
-}
-
-const struct source *stream_source(const struct stream *stream) {
-    return stream->source;
 }

@@ -9,7 +9,8 @@ struct pump;
 struct stream;
 
 /* As for depot_start(). */
-int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out, struct error *err);
+int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
+               struct error *err);
 /* Every stream must have been closed. */
 void pump_stop(struct pump *pump);
 /* Some client has given a slot back. Never waits long, so the loop may call it. */
@@ -30,12 +31,11 @@ struct stream_report {
     unsigned slots;
     uint64_t slot_bytes, ring_bytes, steps;
     double bytes_per_second; /* Over the last few seconds. */
- unsigned bottleneck; /* Likewise. */
- uint64_t read_bytes;
- bool fits_page_cache;
+    unsigned bottleneck;     /* Likewise. */
+    uint64_t read_bytes;
+    bool fits_page_cache;
     /* As the client tells it. */
     uint64_t epoch, step, batches, waited_ns, path;
 };
 
 struct stream_report stream_report(struct stream *stream);
-const struct source *stream_source(const struct stream *stream);

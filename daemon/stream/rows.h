@@ -1,4 +1,5 @@
-/* Streams of shuffled rows. rows_open.c checks a request and plans it; rows_fill.c serves it, from the maps or from the crates that rows_ahead.c holds. */
+/* Streams of shuffled rows. rows_open.c checks a request and plans it; rows_fill.c serves it, from
+ * the maps or from the crates that rows_ahead.c holds. */
 #pragma once
 
 #include "daemon/plan/ahead.h"
@@ -12,8 +13,8 @@ struct row_field {
     struct cast cast;
     const uint64_t *row_dims;               /* The field's rank less one. */
     uint64_t elements, in_bytes, out_bytes; /* Of a row. */
-    uint64_t offset; /* In a slot. */
- uint64_t stored_bytes;
+    uint64_t offset;                        /* In a slot. */
+    uint64_t stored_bytes;
 };
 
 /* A block of a lane's window. `runs` is 0 until its bytes have been admitted. */
@@ -56,7 +57,7 @@ struct rows {
     struct manifest *manifest;
     struct eligible eligible;
     struct order order;
- uint64_t widest_bytes, min_steps_ahead;
+    uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
 
@@ -73,6 +74,10 @@ struct rows {
 /* The dataset must outlive the stream. Free it through its source. */
 int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err);
+
+/* Reads the eligible rows [first, end) of the `index`-th served field. */
+int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
+              struct loading *loading, struct error *err);
 
 /* ---- For this module's own files ------------------------------------------------------------- */
 
@@ -96,5 +101,6 @@ static inline const uint8_t *rows_crate_bytes(const struct rows *rows, const str
         at < lane->holding->held
             ? lane->holding->crates[at]
             : lane->loose[(slot - lane->first_slot) * rows->field_count + index];
-    return crate->bytes + (crate->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
+    return crate->bytes +
+           (crate->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
 }

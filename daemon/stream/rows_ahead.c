@@ -1,5 +1,6 @@
-/* Holds the crates of each lane's window, and of its next ones when plan/ahead.h says so. A crate is
- * one field of a block. A row whose block has found no room gets a crate of its own for one step. */
+/* Holds the crates of each lane's window, and of its next ones when plan/ahead.h says so. A crate
+ * is one field of a block. A row whose block has found no room gets a crate of its own for one
+ * step. */
 #include "daemon/stream/rows.h"
 
 #include <stdlib.h>
@@ -30,19 +31,22 @@ static struct demand demand_of(const void *context, size_t index, uint64_t windo
     };
 }
 
-static int load(const void *context, size_t index, const struct crate *crate,
-                struct loading *loading, struct error *err) {
-    const struct rows *rows = context;
+int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
+              struct loading *loading, struct error *err) {
     const struct row_field *field = &rows->fields[index];
-    const struct order_settings *settings = &rows->order.settings;
-    uint64_t first = crate->number;
-    uint64_t end = min_u64(first + (crate->piece == ONE_ROW ? 1 : settings->block_rows), settings->rows);
     const struct run *run = run_holding(rows->eligible.runs, rows->eligible.run_count, first);
     for (; first < end; first = (++run)->start)
         TRY(loading_add(loading, &rows->manifest->columns[field->field], run->sample,
                         (run->row + first - run->start) * field->in_bytes,
                         (min_u64(end, run[1].start) - first) * field->in_bytes, err));
     return loading_finish(loading, rows->dataset, rows->manifest, err);
+}
+
+static int load(const void *context, size_t index, const struct crate *crate,
+                struct loading *loading, struct error *err) {
+    const struct order_settings *settings = &((const struct rows *)context)->order.settings;
+    uint64_t end = crate->number + (crate->piece == ONE_ROW ? 1 : settings->block_rows);
+    return rows_load(context, index, crate->number, min_u64(end, settings->rows), loading, err);
 }
 
 static void drop_first(struct rows *rows, struct lane *lane) {
@@ -138,9 +142,10 @@ static bool hold_blocks(struct rows *rows, struct holding *holding, enum need ne
             uint64_t at = holding->held + i, index = at % rows->field_count;
             uint64_t row =
                 window_block(&holding->epoch, &holding->window, at / rows->field_count).row;
-            wishes[i] = (struct wish){
-                (uint32_t)index, WHOLE_BLOCK, row,
-                block_room(&rows->fields[index], min_u64(settings->block_rows, settings->rows - row))};
+            wishes[i] =
+                (struct wish){(uint32_t)index, WHOLE_BLOCK, row,
+                              block_room(&rows->fields[index],
+                                         min_u64(settings->block_rows, settings->rows - row))};
         }
         size_t got =
             supply_hold(rows->source.supply, wishes, count, need, holding->crates + holding->held);
@@ -157,13 +162,15 @@ static void read_ahead(struct rows *rows, struct lane *lane, uint64_t epoch, uin
     while (hold_blocks(rows, lane->last, NEED_LATER)) {
         const struct window *last = &lane->last->window;
         uint64_t steps = rows->order.steps;
-        uint64_t start = (lane->last->epoch.number - epoch) * steps + last->first_step + last->steps;
+        uint64_t start =
+            (lane->last->epoch.number - epoch) * steps + last->first_step + last->steps;
         if (start >= steps && supply_fits_cache(supply))
             return;
         if (lane->lead_lanes != ahead.lanes)
             lane->lead = start - ahead_due(&rows->order, ahead, lane->number, start, step);
         lane->lead_lanes = ahead.lanes;
-        if (start - step > lane->lead || !add_holding(rows, lane, epoch + start / steps, start % steps))
+        if (start - step > lane->lead ||
+            !add_holding(rows, lane, epoch + start / steps, start % steps))
             return;
     }
 }
@@ -174,8 +181,9 @@ int rows_hold(struct rows *rows, struct lane *lane, uint64_t epoch, uint64_t ste
         drop_loose(rows, lane);
     lane->loose_epoch = epoch;
     lane->loose_step = step;
-    while (lane->holding && (lane->holding->epoch.number != epoch ||
-                             step - lane->holding->window.first_step >= lane->holding->window.steps))
+    while (lane->holding &&
+           (lane->holding->epoch.number != epoch ||
+            step - lane->holding->window.first_step >= lane->holding->window.steps))
         drop_first(rows, lane);
     if (!lane->holding && !add_holding(rows, lane, epoch, step))
         return FAIL_MEMORY(err);

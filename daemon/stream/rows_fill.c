@@ -1,9 +1,9 @@
 /* Fills a batch in groups of rows, one stage at a time over the group, so that the cache misses of
  * different rows overlap: place in the window, run of eligible rows, address, copy.
  *
- * From the maps, a block enters its lane's window when the first of its rows is wanted. That is when
- * its pages are verified; nothing is copied from a block that has not been admitted. From crates, a
- * part first makes sure that all of its rows are there. */
+ * From the maps, a block enters its lane's window when the first of its rows is wanted. That is
+ * when its pages are verified; nothing is copied from a block that has not been admitted. From
+ * crates, a part first makes sure that all of its rows are there. */
 #include "daemon/store/guard.h"
 #include "daemon/store/reader.h"
 #include "daemon/stream/gather.h"
@@ -18,16 +18,16 @@
 struct admission {
     struct rows *rows;
     _Atomic int *patience;
- bool merge;
+    bool merge;
     struct extent pending;
 };
 
 static int admit_pending(struct admission *admission, struct error *err) {
     struct extent extent = admission->pending;
     admission->pending.length = 0;
-    return extent.length
-               ? segments_admit(&admission->rows->dataset->segments, &extent, admission->patience, err)
-               : CODE_OK;
+    return extent.length ? segments_admit(&admission->rows->dataset->segments, &extent,
+                                          admission->patience, err)
+                         : CODE_OK;
 }
 
 static int admit_extent(struct admission *admission, struct extent extent, struct error *err) {
@@ -64,7 +64,8 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
     return admit_pending(admission, err);
 }
 
-static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _Atomic int *patience, struct error *err) {
+static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _Atomic int *patience,
+                       struct error *err) {
     struct block_span span = window_block(&lane->epoch, &lane->window, index);
     uint64_t first = span.row + span.begin, end = span.row + span.end;
     const struct run *runs = rows->eligible.runs;
@@ -72,7 +73,8 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _At
     while (last[1].start < end)
         last++;
     for (size_t i = 0; patience && i < rows->field_count; i++) {
-        struct admission merged = {rows, patience, true, {0}}, single = {rows, patience, false, {0}};
+        struct admission merged = {rows, patience, true, {0}},
+                         single = {rows, patience, false, {0}};
         int code = admit_field(&merged, &rows->fields[i], run, first, end, NULL);
         if (code == CODE_BUSY)
             return code;
@@ -115,8 +117,8 @@ static void find_uniform_rows(uint64_t stride, struct lane *lane, const struct p
     }
 }
 
-static int find_rows(struct rows *rows, struct lane *lane, const struct place *places, _Atomic int *patience,
-                     struct group *group, struct error *err) {
+static int find_rows(struct rows *rows, struct lane *lane, const struct place *places,
+                     _Atomic int *patience, struct group *group, struct error *err) {
     if (rows->eligible.stride) {
         find_uniform_rows(rows->eligible.stride, lane, places, group);
         return CODE_OK;

@@ -120,7 +120,7 @@ static int plan_order(struct rows *rows, const Record__Version *version,
                         ? " left after `keys` and `ignore`"
                         : "");
     rows->widest_bytes = row_bytes;
- order_init(&rows->order,
+    order_init(&rows->order,
                &(struct order_settings){
                    .rows = eligible,
                    .batch = batch,
@@ -205,7 +205,9 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         struct lane *lane = &rows->lanes[rows->lane_count];
         lane->number = rows->first_lane + rows->lane_count;
         lane->first_slot = max_u64(order_lane_start(order, lane->number), slice.first_slot);
-        lane->slots = min_u64(order_lane_start(order, lane->number + 1), slice.first_slot + slice.slots) - lane->first_slot;
+        lane->slots =
+            min_u64(order_lane_start(order, lane->number + 1), slice.first_slot + slice.slots) -
+            lane->first_slot;
         lane->block_count = order_window_blocks(order, lane->number);
         lane->blocks = malloc(lane->block_count * sizeof *lane->blocks);
         if (!lane->blocks)

@@ -1,6 +1,7 @@
 /* Streams of whole samples, in buckets or in packs. samples_open.c checks a request, and has it
  * planned by samples_buckets.c or samples_packs.c; samples_slot.c lays out a slot; samples_fill.c
- * copies the fields into it, and samples_labels.c writes all that describes them. samples_ahead.c reads ahead. */
+ * copies the fields into it, and samples_labels.c writes all that describes them. samples_ahead.c
+ * reads ahead. */
 #pragma once
 
 #include "daemon/store/metas.h"
@@ -23,7 +24,7 @@ struct served {
     /* Sequences that always have equal lengths share the first one's layouts. */
     bool writes_layouts;
     struct spot layouts[LAYOUTS];
- uint64_t stored_bytes, crates_cost;
+    uint64_t stored_bytes, crates_cost;
 };
 
 struct step_totals {
@@ -47,12 +48,12 @@ struct samples {
     struct receipt ids_receipt;
     struct hash keys_hash, shapes_hash;
     struct lineup *lineup;
-    const struct schedule *schedule; /* Of the epoch that was entered last. */
- const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
- uint64_t widest_bytes; /* In an average sample. */
- struct lookahead ahead;
-    uint32_t most;                   /* Samples in a batch. */
-    uint32_t per_rank;               /* Packs in a step; 1 for buckets. */
+    const struct schedule *schedule;      /* Of the epoch that was entered last. */
+    const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
+    uint64_t widest_bytes;                /* In an average sample. */
+    struct lookahead ahead;
+    uint32_t most;     /* Samples in a batch. */
+    uint32_t per_rank; /* Packs in a step; 1 for buckets. */
     struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum;
 
     uint32_t *examples; /* For buckets: each one's first sample. */

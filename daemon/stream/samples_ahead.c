@@ -82,7 +82,8 @@ void booking_point(const struct booking *booking, const struct samples *samples,
         return;
     }
     uint64_t offset;
-    memcpy(&offset, start_entry(*crates, crates[0]->frame, member_number(&booking->members, member)),
+    memcpy(&offset,
+           start_entry(*crates, crates[0]->frame, member_number(&booking->members, member)),
            sizeof offset);
     reading->whole = crates[0]->bytes + offset;
 }
@@ -112,7 +113,8 @@ static struct demand demand_of(const void *context, size_t index, uint64_t windo
     bool shared = block > 1, spread = shared && lineup_sequence(samples->lineup)->shuffle;
     return (struct demand){
         .field = served->form.field,
-        .lane_bytes = (shared ? min_u64(reached * cost, all_ranks) : reached * cost) * (1 + spread) + pins,
+        .lane_bytes =
+            (shared ? min_u64(reached * cost, all_ranks) : reached * cost) * (1 + spread) + pins,
         .most_bytes = all_ranks * (1 + spread) + pins * ranks,
         .all_bytes = served->crates_cost,
         .stored_bytes = served->stored_bytes,
@@ -140,7 +142,8 @@ static void forget(void *context) {
 
 /* From the version's totals, as if all samples had the average size. */
 static uint64_t estimate_crates(const struct samples *samples, uint64_t stored_bytes) {
-    uint64_t size = divide_up(stored_bytes, samples->manifest->samples), block = samples->ahead.block;
+    uint64_t size = divide_up(stored_bytes, samples->manifest->samples),
+             block = samples->ahead.block;
     uint64_t count = samples->count, pieces = divide_up(size, CHUNK_BYTES) + (size > CHUNK_PAGE);
     if (block == 1)
         return count * (size + pieces * (crate_cost(1) + CHUNK_PAGE) + crate_cost(1));
@@ -163,7 +166,8 @@ void samples_set_terms(struct samples *samples, const Record__Version *version,
         struct hash keys, kept;
         uint64_t block;
     } cut = {samples->keys_hash,
-             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}}, ahead->block};
+             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}},
+             ahead->block};
     struct {
         struct hash lineup;
         uint64_t ranks, steps;
@@ -219,12 +223,14 @@ static bool hold_block(struct samples *samples, struct booking *booking, uint32_
 
 /* A small sample whose block finds no room in time is read alone, like a large one. */
 static bool book_entry(struct samples *samples, struct booking *booking, enum need need) {
-    size_t index = booking->booked % samples->field_count, field = samples->fields[index].form.field;
+    size_t index = booking->booked % samples->field_count,
+           field = samples->fields[index].form.field;
     uint32_t eligible =
         member_number(&booking->members, (uint32_t)(booking->booked / samples->field_count));
     const struct column *column = &samples->manifest->columns[field];
     uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
-    uint64_t done = BUFFER_COUNT(booking->crates, struct crate *) - booking->starts[booking->booked];
+    uint64_t done =
+        BUFFER_COUNT(booking->crates, struct crate *) - booking->starts[booking->booked];
     if (!done && samples->ahead.block > 1 && size_in_block(samples, field, sample)) {
         bool held = hold_block(samples, booking, eligible, index, need);
         if (held || need == NEED_LATER)
@@ -243,13 +249,15 @@ static bool book_entry(struct samples *samples, struct booking *booking, enum ne
 
 static bool complete(struct samples *samples, struct booking *booking, enum need need) {
     while (booking->booked < booking->entries && book_entry(samples, booking, need))
-        booking->starts[++booking->booked] = (uint32_t)BUFFER_COUNT(booking->crates, struct crate *);
+        booking->starts[++booking->booked] =
+            (uint32_t)BUFFER_COUNT(booking->crates, struct crate *);
     return booking->booked == booking->entries;
 }
 
 /* Counted from the start of the epoch that is being filled, and so negative before it. */
 static int64_t step_of(const struct samples *samples, const struct booking *booking) {
-    return (int64_t)((booking->epoch - samples->ahead.epoch) * samples->source.steps + booking->step);
+    return (int64_t)((booking->epoch - samples->ahead.epoch) * samples->source.steps +
+                     booking->step);
 }
 
 static uint64_t slowest_step(const struct samples *samples) {
@@ -303,7 +311,8 @@ static void book_ahead(struct samples *samples) {
 static struct booking *book_step(struct samples *samples, uint64_t step) {
     struct lookahead *ahead = &samples->ahead;
     while (frontier(samples) <= step)
-        if ((ahead->current && !complete(samples, ahead->newest, NEED_NOW)) || !add_booking(samples))
+        if ((ahead->current && !complete(samples, ahead->newest, NEED_NOW)) ||
+            !add_booking(samples))
             return NULL;
     struct booking *booking = ahead->current;
     while (step_of(samples, booking) < (int64_t)step)
@@ -335,9 +344,8 @@ void samples_pass(struct samples *samples, unsigned part, uint64_t step) {
     ahead->part_steps[part] = step + 1;
     while (ahead->current && step_of(samples, ahead->current) < (int64_t)slowest_step(samples))
         ahead->current = ahead->current->next;
-    if (ahead->oldest &&
-        (!ahead->current || ahead->newest->booked < ahead->newest->entries ||
-         frontier(samples) + 1 >= horizon(samples)))
+    if (ahead->oldest && (!ahead->current || ahead->newest->booked < ahead->newest->entries ||
+                          frontier(samples) + 1 >= horizon(samples)))
         while (ahead->oldest != ahead->current)
             drop_oldest(samples);
     pthread_mutex_unlock(&ahead->lock);

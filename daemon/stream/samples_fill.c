@@ -16,9 +16,9 @@ struct task {
     unsigned part;
     uint8_t *slot;
     _Atomic int *patience;
- const struct booking *booking; /* NULL for the maps. */
- uint32_t member; /* That is being read. */
- uint64_t sample;
+    const struct booking *booking; /* NULL for the maps. */
+    uint32_t member;               /* That is being read. */
+    uint64_t sample;
 };
 
 /* A field, as rows. Those of a stacked field are its elements. */
@@ -68,7 +68,8 @@ static int fill_stretch(const struct task *task, const struct target *target,
 
     const struct samples *samples = task->samples;
     const struct form *form = &target->served->form;
-    struct reading reading = {samples->dataset, samples->manifest, form->field, task->sample, task->patience, NULL, NULL};
+    struct reading reading = {
+        samples->dataset, samples->manifest, form->field, task->sample, task->patience, NULL, NULL};
     uint64_t width = target->row_elements, row_bytes = width * dtype_size(form->cast.to);
     uint64_t real = min_u64(stretch.end, max_u64(stretch.length, stretch.first)) - stretch.first;
     if (target->served->writes_layouts)
@@ -80,8 +81,10 @@ static int fill_stretch(const struct task *task, const struct target *target,
     if (real * width == 0)
         return CODE_OK;
     if (task->booking)
-        booking_point(task->booking, samples, task->member, (size_t)(target->served - samples->fields), &reading);
-    if (form->patched) return patch_copy(&reading, samples->shaping.patch, form->cast, stretch.first, real, out,
+        booking_point(task->booking, samples, task->member,
+                      (size_t)(target->served - samples->fields), &reading);
+    if (form->patched)
+        return patch_copy(&reading, samples->shaping.patch, form->cast, stretch.first, real, out,
                           err);
     return reading_copy(&reading, form->cast, stretch.first * width, real * width, out, err);
 }
@@ -118,7 +121,7 @@ static int fill_field(struct task *task, const struct served *served, struct err
 
     for (uint64_t i = 0, at = 0; i < members->count && at < target.end; i++) {
         task->member = (uint32_t)i;
- task->sample = member_id(samples, members, task->member);
+        task->sample = member_id(samples, members, task->member);
         struct stretch whole = {.at = at, .counts = i < members->valid};
         if (stacked) {
             at += whole.end = whole.length = shape_elements(&shape, 0);

@@ -83,7 +83,7 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
     for (size_t i = 0; i < version->n_bytes; i++)
         bytes = max_u64(bytes, version->bytes[i] / version->samples);
     opening->samples->widest_bytes = bytes;
- sequence->count = opening->samples->count;
+    sequence->count = opening->samples->count;
     sequence->block = (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
     sequence->window = (uint32_t)min_u64(max_u64(opening->window_bytes / bytes, 1), UINT32_MAX);
     sequence->seed = opening->request->seed;
@@ -134,7 +134,8 @@ static int plan(struct opening *opening, struct error *err) {
     return lineup_enter(samples->lineup, 0, &samples->schedule, err);
 }
 
-struct members samples_members(const struct samples *samples, const struct schedule *schedule, uint64_t step) {
+struct members samples_members(const struct samples *samples, const struct schedule *schedule,
+                               uint64_t step) {
     const struct packing *packing = lineup_packing(samples->lineup);
     if (!packing) {
         uint32_t size = schedule_group_size(schedule, step);
@@ -178,8 +179,8 @@ static void samples_free(struct source *source) {
     struct samples *samples = (struct samples *)source;
     lineup_leave(samples->lineup, &samples->schedule);
     lineup_leave(samples->lineup, &samples->next_schedule);
- lineup_release(samples->lineup);
- pthread_mutex_destroy(&samples->ahead.lock);
+    lineup_release(samples->lineup);
+    pthread_mutex_destroy(&samples->ahead.lock);
     table_close(&samples->metas.table);
     table_close(&samples->mask_sums);
     manifest_release(samples->manifest);
@@ -206,7 +207,7 @@ int samples_open(struct dataset *dataset, const Record__Version *version,
                                       .fill = samples_fill,
                                       .free = samples_free};
     pthread_mutex_init(&samples->ahead.lock, NULL);
- samples->dataset = dataset;
+    samples->dataset = dataset;
     samples->data_rank = request->data_rank;
     samples->data_size = request->data_size;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;

@@ -53,7 +53,9 @@ static void reserve(struct depot *depot, struct stock *stock) {
     depot->reserved += stock->reserved;
 }
 
-uint64_t stocks_own_need(const struct supply *supply) {
+uint64_t supply_need(const struct supply *supply) {
+    if (!supply)
+        return 0;
     const struct terms *terms = supply->terms;
     uint64_t need = 0;
     for (size_t i = 0; i < terms->field_count; i++)
@@ -74,7 +76,8 @@ uint64_t stocks_in_page_cache(const struct depot *depot) {
     uint64_t total = 0;
     for (const struct stock *stock = depot->stocks; stock; stock = stock->next) {
         uint64_t bytes = cached_bytes(stock), counted = 0;
-        for (const struct stock *other = depot->stocks; bytes && other != stock; other = other->next)
+        for (const struct stock *other = depot->stocks; bytes && other != stock;
+             other = other->next)
             if (other->dataset == stock->dataset && other->field == stock->field)
                 counted = max_u64(counted, cached_bytes(other));
         total += bytes - min_u64(bytes, counted);
@@ -88,9 +91,9 @@ static uint64_t need_with(const struct supply *supply, uint64_t window_bytes, ui
     uint64_t need = 0;
     for (size_t i = 0; i < terms->field_count; i++) {
         struct demand demand = terms->demand(terms->context, i, window_bytes);
-        need += min_u64(orders_need(supply->shares[i].stock, terms) +
-                            lanes_need(terms, &demand, lanes),
-                        demand.all_bytes);
+        need +=
+            min_u64(orders_need(supply->shares[i].stock, terms) + lanes_need(terms, &demand, lanes),
+                    demand.all_bytes);
     }
     return need;
 }
@@ -142,8 +145,10 @@ static struct stock *obtain_stock(struct depot *depot, const struct terms *terms
                      !hash_equal(stock->cutting, terms->cutting)))
         stock = stock->next;
     if (!stock && (stock = malloc(sizeof *stock))) {
-        *stock = (struct stock){
-            .next = depot->stocks, .cutting = terms->cutting, .dataset = terms->dataset, .field = field};
+        *stock = (struct stock){.next = depot->stocks,
+                                .cutting = terms->cutting,
+                                .dataset = terms->dataset,
+                                .field = field};
         depot->stocks = stock;
     }
     return stock;

@@ -9,9 +9,9 @@
 struct build {
     struct table *table;
     struct dataset *dataset;
- const struct manifest *manifest;
- size_t field;
- struct disk disk;
+    const struct manifest *manifest;
+    size_t field;
+    struct disk disk;
 };
 
 static double sum_of(uint32_t dtype, const double *values, size_t count) {

@@ -1,6 +1,7 @@
 /* Streams of one order share a reservation, which is enough while they keep together. As they drift
  * apart, they use what else the budget has free. When that runs out, the one furthest behind is
- * demoted: it gives up its window, and reads only what each batch needs until there is room again. */
+ * demoted: it gives up its window, and reads only what each batch needs until there is room again.
+ */
 #include "daemon/stream/depot_state.h"
 #include "proto/clock.h"
 
@@ -163,9 +164,9 @@ static void review_standing(struct supply *supply) {
         /* What a follower needs only after the budget has turned over is not worth keeping. */
         double behind = find_gaps(&supply->shares[i]).behind / (double)supply->terms->reach;
         supply->shares[i].followed =
-            behind > 0 && behind * (double)stocks_own_need(supply) < (double)depot->budget->limit;
+            behind > 0 && behind * (double)supply_need(supply) < (double)depot->budget->limit;
     }
-    if (supply->is_demoted && (lag_of(supply) == 0 || crates_room(depot) >= stocks_own_need(supply)))
+    if (supply->is_demoted && (lag_of(supply) == 0 || crates_room(depot) >= supply_need(supply)))
         supply->is_demoted = false;
     supply->is_short = supply->is_demoted || supply->was_refused;
     supply->was_refused = false;
@@ -233,7 +234,8 @@ size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t coun
     struct depot *depot = supply->depot;
     size_t done = 0;
     pthread_mutex_lock(&depot->lock);
-    for (struct crate *crate; done < count && (crate = obtain(supply, &wishes[done], need)); done++) {
+    for (struct crate *crate; done < count && (crate = obtain(supply, &wishes[done], need));
+         done++) {
         crate_hold(depot, crates[done] = crate);
         depot_queue(supply, crate, false); /* If not now, then when it is awaited. */
     }

@@ -1,5 +1,6 @@
 /* One stream's share of the depot: its reservation, the crates that it holds, and its turn at the
- * disk. Except where it says otherwise, make these calls between supply_enter() and supply_leave(). */
+ * disk. Except where it says otherwise, make these calls between supply_enter() and supply_leave().
+ */
 #pragma once
 
 #include "daemon/stream/depot.h"
@@ -39,8 +40,8 @@ struct demand {
 /* All zeros asks for no supply. */
 struct terms {
     struct dataset *dataset;
- uint32_t segments; /* That the data may lie in. */
- struct hash cutting; /* Streams that agree in this have the same crates... */
+    uint32_t segments;   /* That the data may lie in. */
+    struct hash cutting; /* Streams that agree in this have the same crates... */
     struct hash order;   /* ...and in this, want a lane's at the same steps. */
     uint64_t lanes;      /* A bit for each that this stream reads. */
     unsigned all_lanes, lanes_ahead;
@@ -66,6 +67,8 @@ void supply_close(struct supply *supply);
 
 /* These may be called at any time. */
 uint64_t supply_waiting_parts(const struct supply *supply);
+/* What it would reserve if it were alone. */
+uint64_t supply_need(const struct supply *supply);
 uint64_t supply_read_bytes(const struct supply *supply);
 /* True if the page cache has room for the data, so that it needs crates only while that is cold. */
 bool supply_fits_cache(const struct supply *supply);
@@ -80,8 +83,8 @@ _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step);
 void supply_leave(struct supply *supply, uint64_t epoch, bool used_maps, int code);
 
 enum need {
-    NEED_LATER,    /* Refused unless there is room. */
-    NEED_NOW,      /* The same, but it may take the room of a stream that has fallen behind. */
+    NEED_LATER, /* Refused unless there is room. */
+    NEED_NOW,   /* The same, but it may take the room of a stream that has fallen behind. */
     NEED_AT_ANY_COST,
 };
 

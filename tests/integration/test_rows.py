@@ -304,13 +304,13 @@ def test_fields_that_do_not_line_up_are_named(cache):
 
 
 def test_the_memory_budget_refuses_and_comes_back(start_daemon):
-    with start_daemon("--memory", "8M").connect() as cache:
+    with start_daemon("--memory", "17M").connect() as cache:
         dataset = write_numbered(cache, keys=range(20), rows=100, width=1024)
         with pytest.raises(
             latentd.BudgetError,
-            match=r"2000 rows.* needs 15.8 MiB.* 8.0 MiB memory budget.*--memory",
+            match=r"2000 rows.* needs 31.4 MiB.* 17.0 MiB memory budget.*--memory",
         ):
-            dataset.rows(2000)
+            dataset.rows(2000, dtype=torch.float64)
         with dataset.rows(1000) as loader:
             assert sorted(flat(ids(list(loader)))) == list(range(2000))
             with pytest.raises(latentd.BudgetError):

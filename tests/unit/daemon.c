@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,11 +18,14 @@ latentd_client *client;
 
 void start_daemon(void) {
     char *program = getenv("LATENTD_PROGRAM");
-    char *arguments[] = {"latentd", "--store", folder, "--threads", "3", NULL};
+    char *arguments[8] = {"latentd", "--store", folder, "--threads", "3"};
+    char *flags = getenv("LATENTD_TEST_FLAGS");
     REQUIRE(program && (daemon_pid = fork()) >= 0);
     if (daemon_pid)
         return;
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* Some tests end their process on purpose. */
+    for (size_t i = 5; flags && i < 7; i++)
+        arguments[i] = strsep(&flags, " ");
     execv(program, arguments);
     _exit(EXIT_FAILURE);
 }

@@ -1,4 +1,5 @@
-/* A real daemon for each test. It is built with the same sanitizers, and must exit cleanly. */
+/* A real daemon for each test. It is built with the same sanitizers, and must exit cleanly.
+ * $LATENTD_TEST_FLAGS may have up to two more flags for it. */
 #pragma once
 
 #include "latentd.h"

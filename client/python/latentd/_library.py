@@ -59,6 +59,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "dataset_describe": (c.POINTER(DatasetInfo), [_P]),
     "dataset_close": (None, [_P]),
     "stream_describe": (c.POINTER(StreamInfo), [_P]),
+    "stream_bottleneck": (_TEXT, [_P]),
     "stream_set_path": (None, [_P, c.c_uint32]),
     "stream_close": (None, [_P]),
 }

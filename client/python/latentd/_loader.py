@@ -38,7 +38,8 @@ class Output:
 
 
 def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | None) -> Origin:
-    request, plan = stream.request, stream.plan()
+    request = stream.request
+    plan = stream.plan() if request.KIND != "rows" else {}
     absent, global_valid = {}, None
     if request.KIND != "rows":
         absent["positions"] = "that is for rows, and sequences have `position_ids`"
@@ -146,6 +147,7 @@ class Loader:
             "bytes": info.bytes,
             "copies": info.copies,
             "waited_seconds": info.waited_ns / 1e9,
+            "bottleneck": self._stream.bottleneck(),
             "reconnections": info.reconnections,
             "path": _delivery.PATHS[info.path],
             "path_reason": self._stream.path_reason(),

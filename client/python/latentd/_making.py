@@ -94,7 +94,7 @@ def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
         loader_type = TorchLoader
     loader = loader_type(stream, output, found["place"].mesh, opening.partitions, found["makers"])
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
-    if message := _omissions(dataset.name, loader.plan()):
+    if kind.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
         warnings.warn(message, DataWarning, stacklevel=3)
     if (reason := stream.path_reason()) and "cuda" in str(output.device):
         warnings.warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning, stacklevel=3)

@@ -27,6 +27,7 @@ class Stream:
         self.handle = request.open(dataset)
         self.fallback: str | None = None
         """Why its batches are copied with a blocking call, if they are."""
+        self._bottleneck = "trainer"
         self._info = lib.latentd_stream_describe(self.handle.address).contents
         self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
 
@@ -41,6 +42,13 @@ class Stream:
         with self.handle.lock:
             reason = None if self.handle.closed else self._info.path_reason
         return self.fallback or (reason.decode(errors="replace") if reason else None)
+
+    def bottleneck(self) -> str:
+        """After `close`, the last one."""
+        with self.handle.lock:
+            if not self.handle.closed:
+                self._bottleneck = lib.latentd_stream_bottleneck(self.handle.address).decode()
+            return self._bottleneck
 
     def seek(self, epoch: int, step: int) -> None:
         with self.handle.exclusive() as stream:
@@ -85,6 +93,7 @@ class Stream:
 
     def close(self) -> None:
         self.info()
+        self.bottleneck()
         self.handle.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,161 @@
+/* A compaction or shuffle runs on a thread of its own, which its connection asks for progress. It
+ * stops when the connection ends. */
+#include "daemon/server/handlers.h"
+#include "daemon/server/log.h"
+#include "daemon/server/report.h"
+#include "daemon/store/compact.h"
+#include "daemon/store/versions.h"
+#include "daemon/stream/shuffle.h"
+#include "proto/clock.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define USUAL_MEMORY GIB
+#define DROPPED_LISTED 10000
+#define FOLLOW_WAIT (200 * MILLISECOND)
+
+struct rewrite {
+    struct service *service;
+    Wire__Rewrite *request;
+    uint32_t uid;
+    struct progress progress;
+    pthread_t thread;
+    bool joined;
+    struct error outcome;
+    char *report;
+};
+
+static uint64_t memory_of(const struct rewrite *rewrite) {
+    uint64_t asked = rewrite->request->memory;
+    return asked ? asked : min_u64(USUAL_MEMORY, budget_free(&rewrite->service->budget) / 2);
+}
+
+static json_t *dropped_json(const struct buffer *list) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < BUFFER_COUNT(*list, struct dropped) && i < DROPPED_LISTED; i++) {
+        const struct dropped *dropped = (const struct dropped *)list->data + i;
+        json_t *entry =
+            json_pack("{sI ss sb}", "version", report_count(dropped->version), "digest",
+                      phrase_hex(dropped->digest.bytes, HASH_BYTES).text, "view", dropped->is_view);
+        if (json_array_append_new(array, entry) != 0) {
+            json_decref(array);
+            return NULL;
+        }
+    }
+    return array;
+}
+
+static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **report,
+                   struct error *err) {
+    /* Records and payload get half each, and more than the dataset is of no use. */
+    uint64_t memory = min_u64(memory_of(rewrite), 4 * files_disk_bytes(dataset->folder, ""));
+    struct compaction compaction = {.drop_old = rewrite->request->compact->drop_old_versions,
+                                    .memory = max_u64(memory, COMPACT_LEAST_MEMORY),
+                                    .progress = &rewrite->progress};
+    struct receipt receipt;
+    TRY(shared_charge(&rewrite->service->budget, compaction.memory, "compacting", &receipt, err));
+    int code = compact_run(dataset, &compaction, err);
+    budget_refund(&receipt);
+    size_t dropped = BUFFER_COUNT(compaction.dropped, struct dropped);
+    if (code == CODE_OK) {
+        log_line("compacted %s, and dropped %zu versions and views", quote(dataset->name).text,
+                 dropped);
+        *report = json_pack("{ss sI sI si sI so}", "name", dataset->name, "disk_bytes_before",
+                            report_count(compaction.bytes_before), "disk_bytes",
+                            report_count(compaction.bytes_after), "streams_on_old_files",
+                            (int)dataset->streams, "dropped_count", report_count(dropped),
+                            "dropped", dropped_json(&compaction.dropped));
+    }
+    buffer_free(&compaction.dropped);
+    return code;
+}
+
+static int shuffle(struct rewrite *rewrite, struct dataset *dataset, json_t **report,
+                   struct error *err) {
+    const Wire__Rewrite__Shuffle *request = rewrite->request->shuffle;
+    struct shuffling shuffling = {request, memory_of(rewrite), &rewrite->service->budget,
+                                  rewrite->uid, &rewrite->progress};
+    Record__Version *version;
+    TRY(versions_find(dataset, 0, NULL, &version, err));
+    int code = shuffle_run(dataset, version, &shuffling, err);
+    record_free(version);
+    TRY(code);
+    struct dataset *made;
+    TRY(store_acquire(dataset->store, request->new_name.data, request->new_name.len, NULL, &made,
+                      err));
+    code = report_show(made, report, err);
+    store_release(made);
+    return code;
+}
+
+static void *run(void *context) {
+    struct rewrite *rewrite = context;
+    const Wire__Rewrite *request = rewrite->request;
+    struct error *err = &rewrite->outcome;
+    struct dataset *dataset = NULL;
+    json_t *report = NULL;
+    pthread_setname_np(pthread_self(), "latentd-rewrite");
+    int code = store_acquire(rewrite->service->store, request->name.data, request->name.len, NULL,
+                             &dataset, err);
+    if (code == CODE_OK)
+        code = (request->kind_case == WIRE__REWRITE__KIND_COMPACT ? compact : shuffle)(
+            rewrite, dataset, &report, err);
+    store_release(dataset);
+    if (code == CODE_OK && !(rewrite->report = json_dumps(report, JSON_COMPACT)))
+        code = FAIL_MEMORY(err);
+    json_decref(report);
+    err->code = code;
+    return NULL;
+}
+
+int handle_follow(struct session *session, struct error *err) {
+    struct rewrite *rewrite = session->rewrite;
+    if (!rewrite)
+        return FAIL(err, CODE_PROTOCOL, "this connection has started no rewrite");
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    uint64_t nanoseconds = (uint64_t)deadline.tv_nsec + FOLLOW_WAIT;
+    deadline.tv_sec += (time_t)(nanoseconds / SECOND);
+    deadline.tv_nsec = (long)(nanoseconds % SECOND);
+    rewrite->joined =
+        rewrite->joined || pthread_timedjoin_np(rewrite->thread, NULL, &deadline) == 0;
+    if (rewrite->joined && rewrite->outcome.code != CODE_OK)
+        return (*err = rewrite->outcome).code;
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+    progress.done = rewrite->progress.done;
+    progress.total = max_u64(rewrite->progress.total, progress.done);
+    progress.report = wire_text(rewrite->joined ? rewrite->report : NULL);
+    return session_reply(session, &WIRE_REPLY(PROGRESS, progress, &progress), err);
+}
+
+int handle_rewrite(struct session *session, Wire__Rewrite **request, struct error *err) {
+    TRY(session_check_no_role(session, err));
+    if ((*request)->kind_case != WIRE__REWRITE__KIND_COMPACT &&
+        (*request)->kind_case != WIRE__REWRITE__KIND_SHUFFLE)
+        return FAIL(err, CODE_PROTOCOL, "this latentd does not know the rewrite; upgrade it");
+    struct rewrite *rewrite = calloc(1, sizeof *rewrite);
+    if (!rewrite)
+        return FAIL_MEMORY(err);
+    rewrite->service = session->service;
+    rewrite->request = *request;
+    rewrite->uid = session->peer.uid;
+    if (pthread_create(&rewrite->thread, NULL, run, rewrite) != 0) {
+        free(rewrite);
+        return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
+    }
+    session->rewrite = rewrite;
+    *request = NULL;
+    return handle_follow(session, err);
+}
+
+void rewrite_end(struct rewrite *rewrite) {
+    if (!rewrite)
+        return;
+    rewrite->progress.cancelled = true;
+    if (!rewrite->joined)
+        pthread_join(rewrite->thread, NULL);
+    frame_free_message(rewrite->request);
+    free(rewrite->report);
+    free(rewrite);
+}

@@ -1,0 +1,13 @@
+/* Whether compacting a dataset would help. It looks at a few thousand records, whatever the size.
+ */
+#pragma once
+
+#include "daemon/store/dataset.h"
+
+struct layout {
+    uint64_t unused_bytes; /* Of segments, beyond what the newest samples take. */
+    bool wasteful;         /* That is worth freeing. */
+    bool scattered; /* Samples with neighbouring keys lie apart, so blocks take many reads. */
+};
+
+int layout_survey(struct dataset *dataset, struct layout *layout, struct error *err);
