@@ -12,8 +12,8 @@
 #define PAUSED_AFTER (250 * MILLISECOND)
 #define LEAST_GAP_KEPT 8 /* In steps. A stream's own parts are this far apart. */
 
-/* In steps: how far the furthest stream of the same lanes is ahead, and the nearest that is too far
- * behind to hold what this one does. */
+/* In steps: how far the furthest stream of the same lanes is ahead, and the nearest that may be too
+ * far behind to hold what this one does. */
 struct gaps {
     double ahead, behind;
 };
@@ -29,7 +29,7 @@ static struct gaps find_gaps(const struct share *share) {
             continue;
         double gap = other->position - supply->position;
         gaps.ahead = gap > gaps.ahead ? gap : gaps.ahead;
-        if (-gap > (double)max_u64(terms->reach, LEAST_GAP_KEPT) &&
+        if (-gap > (double)max_u64(terms->reach / 2, LEAST_GAP_KEPT) &&
             (gaps.behind == 0 || -gap < gaps.behind))
             gaps.behind = -gap;
     }

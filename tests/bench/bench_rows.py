@@ -24,8 +24,9 @@ ROUNDS = 7
 WIDE = 4096
 
 
-def index_select(data):
-    source, out = data.tensor(), torch.empty(BATCH, data.width, dtype=torch.bfloat16)
+def index_select(data, source=None):
+    source = data.tensor() if source is None else source
+    out = torch.empty(BATCH, data.width, dtype=torch.bfloat16)
 
     def batches():
         for indices in torch.randperm(data.rows).split(BATCH):

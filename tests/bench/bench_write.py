@@ -1,13 +1,10 @@
 """Durable writes beside a raw write and fsync, and the daemon's own memory."""
 
-import contextlib
 import os
 import statistics
-import threading
 import time
-from pathlib import Path
 
-from harness import BATCH, TOKENS, daemon, gigabytes, heading, report, report_rates
+from harness import BATCH, TOKENS, daemon, gigabytes, heading, report, report_rates, sampling_memory
 
 ROUNDS = 5
 
@@ -41,34 +38,11 @@ def run(cache, data):
     report("Slowest and fastest raw write", f"{gigabytes(min(raw))}, {gigabytes(max(raw))}")
 
 
-@contextlib.contextmanager
-def sampling_memory(pid):
-    """Yields a list that fills with the process's anonymous memory and page tables, in MiB."""
-    samples, done = [], threading.Event()
-
-    def sample():
-        while not done.wait(0.005):
-            fields = dict(
-                line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-            )
-            samples.append(
-                sum(int(fields[name].split()[0]) for name in ("RssAnon", "VmPTE")) / 1024
-            )
-
-    thread = threading.Thread(target=sample)
-    thread.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        thread.join()
-
-
 def run_memory(data):
     heading("The daemon's private memory")
     for repeats in (1, 10):
         with (
-            daemon(data.folder / "memory") as cache,
+            daemon(data.folder / "memory", "--page-cache=1T") as cache,
             sampling_memory(cache.status()["pid"]) as samples,
         ):
             with data.write_to(cache, repeats=repeats).rows(BATCH) as loader:

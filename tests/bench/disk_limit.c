@@ -1,6 +1,7 @@
-/* disk_limit FILE METHOD ORDER BLOCK_BYTES THREADS SECONDS reads a file once, or for that long, and
- * prints the bytes a second and its CPU seconds for each GB. ORDER is `sequential` or `shuffled`.
- * METHOD is `direct`, `buffered`, or `mapped`, which asks for blocks ahead and then maps them. */
+/* disk_limit METHOD ORDER BLOCK_BYTES THREADS WINDOW_BYTES FILE... reads the files once, and prints
+ * the bytes a second and its CPU seconds for each GB. ORDER is `sequential` or `shuffled`. METHOD
+ * is `direct`, `buffered`, or `mapped`, which asks for blocks ahead and then maps them. The first
+ * two go round a window, or without one reuse a buffer for each thread. */
 #include "daemon/plan/permutation.h"
 #include "daemon/store/chunk.h"
 #include "proto/clock.h"
@@ -14,73 +15,97 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 256, BLOCKS_AHEAD = 64 };
+enum { MAX_THREADS = 256, MAX_FILES = 1024, BLOCKS_AHEAD = 64, FIRST_FILE = 6 };
 
-struct run {
+struct file {
     int fd;
     uint8_t *map;
-    bool shuffled;
-    uint64_t block_bytes, deadline;
-    struct permutation blocks;
-    _Atomic uint64_t next, done;
+    uint64_t blocks;
 };
 
-static uint64_t offset_of(const struct run *run, uint64_t index) {
-    return (run->shuffled ? permutation_at(&run->blocks, index) : index) * run->block_bytes;
+struct run {
+    struct file files[MAX_FILES];
+    bool shuffled, mapped;
+    uint8_t *window;
+    uint64_t block_bytes, window_blocks;
+    struct permutation blocks;
+    _Atomic uint64_t next, threads;
+};
+
+static void check(bool fine) {
+    if (!fine)
+        exit(EXIT_FAILURE);
 }
 
-static bool map_block(const struct run *run, uint64_t index) {
-    if (index + BLOCKS_AHEAD < run->blocks.size)
-        madvise(run->map + offset_of(run, index + BLOCKS_AHEAD), run->block_bytes, MADV_WILLNEED);
-    uint8_t *block = run->map + offset_of(run, index);
-    if (index < BLOCKS_AHEAD)
-        madvise(block, run->block_bytes, MADV_WILLNEED);
-    return madvise(block, run->block_bytes, MADV_POPULATE_READ) == 0;
+static const struct file *locate(const struct run *run, uint64_t index, uint64_t *offset) {
+    const struct file *file = run->files;
+    uint64_t block = run->shuffled ? permutation_at(&run->blocks, index) : index;
+    for (; block >= file->blocks; file++)
+        block -= file->blocks;
+    *offset = block * run->block_bytes;
+    return file;
+}
+
+static void advise(const struct run *run, uint64_t index, int advice) {
+    uint64_t offset;
+    uint8_t *map = index < run->blocks.size ? locate(run, index, &offset)->map : NULL;
+    check(!map || madvise(map + offset, run->block_bytes, advice) == 0);
 }
 
 static void *read_blocks(void *context) {
     struct run *run = context;
-    size_t room = round_up(run->block_bytes, 2 * MIB);
-    uint8_t *buffer = aligned_alloc(2 * MIB, room);
-    if (!buffer)
-        exit(EXIT_FAILURE);
-    madvise(buffer, room, MADV_HUGEPAGE);
-    for (uint64_t i; clock_now() < run->deadline && (i = run->next++) < run->blocks.size;) {
-        if (run->map ? !map_block(run, i)
-                     : pread(run->fd, buffer, run->block_bytes, (off_t)offset_of(run, i)) < 0)
-            exit(EXIT_FAILURE);
-        run->done++;
+    for (uint64_t own = run->threads++, i, offset; (i = run->next++) < run->blocks.size;) {
+        if (run->mapped) {
+            advise(run, i + BLOCKS_AHEAD, MADV_WILLNEED);
+            advise(run, i, MADV_POPULATE_READ);
+            continue;
+        }
+        int fd = locate(run, i, &offset)->fd;
+        uint64_t place = run->window_blocks ? i % run->window_blocks : own;
+        check(pread(fd, run->window + place * run->block_bytes, run->block_bytes, (off_t)offset) >
+              0);
     }
-    free(buffer);
     return NULL;
 }
 
-int main(int argc, char **argv) {
-    struct stat file;
-    if (argc != 7)
-        return EXIT_FAILURE;
-    struct run run = {.fd = open(argv[1], O_RDONLY | (strcmp(argv[2], "direct") ? 0 : O_DIRECT)),
-                      .shuffled = strcmp(argv[3], "shuffled") == 0,
-                      .block_bytes = max_u64(strtoull(argv[4], NULL, 10), CHUNK_PAGE)};
-    if (run.fd < 0 || fstat(run.fd, &file) != 0)
-        return EXIT_FAILURE;
-    size_t size = (size_t)file.st_size, threads = min_u64(strtoull(argv[5], NULL, 10), MAX_THREADS);
-    if (strcmp(argv[2], "mapped") == 0) {
-        run.map = mmap(NULL, size, PROT_READ, MAP_SHARED, run.fd, 0);
-        if (run.map == MAP_FAILED || madvise(run.map, size, MADV_RANDOM) != 0)
-            return EXIT_FAILURE;
+static uint64_t open_file(const struct run *run, const char *path, bool direct, struct file *file) {
+    struct stat status;
+    file->fd = open(path, O_RDONLY | (direct ? O_DIRECT : 0));
+    check(file->fd >= 0 && fstat(file->fd, &status) == 0);
+    if (run->mapped) {
+        file->map = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, file->fd, 0);
+        check(file->map != MAP_FAILED &&
+              madvise(file->map, (size_t)status.st_size, MADV_RANDOM) == 0);
     }
+    return file->blocks = (uint64_t)status.st_size / run->block_bytes;
+}
+
+int main(int argc, char **argv) {
+    static struct run run;
+    check(argc > FIRST_FILE && argc - FIRST_FILE <= MAX_FILES);
+    run.mapped = strcmp(argv[1], "mapped") == 0;
+    run.shuffled = strcmp(argv[2], "shuffled") == 0;
+    run.block_bytes = max_u64(strtoull(argv[3], NULL, 10), CHUNK_PAGE);
+    run.window_blocks = strtoull(argv[5], NULL, 10) / run.block_bytes;
+    uint64_t threads = min_u64(strtoull(argv[4], NULL, 10), MAX_THREADS), blocks = 0;
+    for (int i = FIRST_FILE; i < argc; i++)
+        blocks +=
+            open_file(&run, argv[i], strcmp(argv[1], "direct") == 0, &run.files[i - FIRST_FILE]);
+    size_t room = round_up(max_u64(run.window_blocks, threads) * run.block_bytes, 2 * MIB);
+    check((run.window = aligned_alloc(2 * MIB, room)) != NULL);
+    madvise(run.window, room, MADV_HUGEPAGE);
+    memset(run.window, 1, room);
+
     uint64_t start = clock_now();
-    permutation_init(&run.blocks, size / run.block_bytes, start);
-    run.deadline = start + (uint64_t)(strtod(argv[6], NULL) * (double)SECOND);
+    clock_t cpu = clock();
+    permutation_init(&run.blocks, blocks, start);
     pthread_t ids[MAX_THREADS];
     for (size_t i = 0; i < threads; i++)
-        if (pthread_create(&ids[i], NULL, read_blocks, &run) != 0)
-            return EXIT_FAILURE;
+        check(pthread_create(&ids[i], NULL, read_blocks, &run) == 0);
     for (size_t i = 0; i < threads; i++)
         pthread_join(ids[i], NULL);
-    double bytes = (double)(run.done * run.block_bytes);
+    double bytes = (double)(blocks * run.block_bytes);
     printf("%.0f %f\n", bytes * (double)SECOND / (double)(clock_now() - start),
-           (double)clock() / CLOCKS_PER_SEC / (bytes / 1e9));
+           (double)(clock() - cpu) / CLOCKS_PER_SEC / (bytes / 1e9));
     return EXIT_SUCCESS;
 }

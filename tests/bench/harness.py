@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import subprocess
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ class Data:
     folder: Path
     width: int
     rows: int
+    tokens: int = TOKENS
+    buffer_bytes: int = 256 << 20
+    """For the shuffle buffer of a peer that has one."""
 
     @classmethod
     def make(cls, folder, width, size):
@@ -71,10 +75,10 @@ class Data:
 
 
 @contextlib.contextmanager
-def daemon(store):
+def daemon(store, *flags):
     program = Path(latentd.__file__).parent / "bin/latentd"
     with subprocess.Popen(
-        [program, "--store", store, "--threads", str(CORES)], stderr=subprocess.PIPE
+        [program, "--store", store, "--threads", str(CORES), *flags], stderr=subprocess.PIPE
     ) as process:
         try:
             process.stderr.readline()
@@ -107,6 +111,29 @@ def timed_pass(batches, data, use=None, patience=float("inf")):
             break
     size = rows * data.width * 2
     return Pass(size / (time.perf_counter() - start), (time.process_time() - cpu) / size)
+
+
+@contextlib.contextmanager
+def sampling_memory(pid, period=0.005):
+    """Yields a list that fills with the process's anonymous memory and page tables, in MiB."""
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(period):
+            fields = dict(
+                line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+            )
+            samples.append(
+                sum(int(fields[name].split()[0]) for name in ("RssAnon", "VmPTE")) / 1024
+            )
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
 
 
 def isolated(function, *arguments):

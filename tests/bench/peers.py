@@ -12,7 +12,6 @@ import torch
 from harness import BATCH, CORES, TOKENS, timed_pass
 from torch.utils.data import DataLoader, Dataset
 
-BUFFER_BYTES = 256 << 20
 PATIENCE = 5
 PEERS = {}
 
@@ -39,9 +38,9 @@ def llamascopium(data, folder):
 
     (folder / "x").mkdir()
     for number, rows in enumerate(data.tensor().split(4 * BATCH)):
-        ones = torch.ones(len(rows) // TOKENS, TOKENS, dtype=torch.int64)
+        ones = torch.ones(len(rows) // data.tokens, data.tokens, dtype=torch.int64)
         chunk = {
-            "activation": rows.view(-1, TOKENS, data.width),
+            "activation": rows.view(-1, data.tokens, data.width),
             "tokens": ones,
             "mask": ones.bool(),
             "attention_mask": ones.clone(),
@@ -56,10 +55,10 @@ def llamascopium(data, folder):
             target=ActivationFactoryTarget.ACTIVATIONS_1D,
             hook_points=["x"],
             batch_size=BATCH,
-            buffer_size=BUFFER_BYTES // (2 * data.width),
+            buffer_size=data.buffer_bytes // (2 * data.width),
         )
         yield (
-            f"llamascopium {version('llamascopium')}: safetensors, 256 MiB "
+            f"llamascopium {version('llamascopium')}: safetensors, {data.buffer_bytes >> 20} MiB "
             f"buffer, {workers} workers",
             lambda config=config: (batch["x"] for batch in ActivationFactory(config).process()),
         )
@@ -72,7 +71,7 @@ def sae_lens(data, folder):
     from sae_lens import ActivationsStore
 
     # Arrow has no bf16, so this is SAELens's default of f32. Its rate counts the same rows.
-    features = datasets.Features({"x": datasets.Array2D((TOKENS, data.width), "float32")})
+    features = datasets.Features({"x": datasets.Array2D((data.tokens, data.width), "float32")})
     schema = features.arrow_schema
     with pa.ipc.new_stream(str(folder / "all.arrow"), schema) as writer:
         for part in data.tensor().split(BATCH):
@@ -80,7 +79,7 @@ def sae_lens(data, folder):
                 np.arange(BATCH + 1, dtype=np.int32) * data.width, part.float().numpy().ravel()
             )
             sequences = pa.ListArray.from_arrays(
-                np.arange(0, BATCH + 1, TOKENS, dtype=np.int32), rows
+                np.arange(0, BATCH + 1, data.tokens, dtype=np.int32), rows
             )
             writer.write_batch(
                 pa.record_batch(
@@ -98,9 +97,9 @@ def sae_lens(data, folder):
             streaming=False,
             hook_name="x",
             hook_head_index=None,
-            context_size=TOKENS,
+            context_size=data.tokens,
             d_in=data.width,
-            n_sequences_in_buffer=BUFFER_BYTES // (2 * data.width * TOKENS),
+            n_sequences_in_buffer=data.buffer_bytes // (2 * data.width * data.tokens),
             total_training_tokens=data.rows,
             store_batch_size_prompts=prompts,
             train_batch_size_tokens=BATCH,
@@ -112,10 +111,35 @@ def sae_lens(data, folder):
         )
         return (store.next_batch() for _ in range(data.rows // BATCH))
 
-    for prompts in (32, BUFFER_BYTES // (4 * data.width * TOKENS)):
+    for prompts in (32, data.buffer_bytes // (4 * data.width * data.tokens)):
         yield (
-            f"SAELens {version('sae-lens')}: Arrow, 256 MiB buffer, {prompts} sequences a read",
+            f"SAELens {version('sae-lens')}: Arrow, {data.buffer_bytes >> 20} MiB buffer, {prompts} sequences a read",
             functools.partial(batches, prompts),
+        )
+
+
+def saev(data, folder):
+    """Only the cold runs use it."""
+    from saev.activations import Dataset, Metadata
+    from saev.config import DataLoad
+
+    images, each = data.rows // data.tokens, 1024
+    for number, rows in enumerate(data.tensor().view(images, data.tokens, -1).split(each)):
+        shape = (each, data.tokens + 1, data.width)
+        shard = np.memmap(folder / f"acts{number:06}.bin", np.float32, "w+", shape=shape)
+        for image, tokens in enumerate(rows):
+            shard[image, 1:] = tokens.float().numpy()
+        del shard
+    metadata = Metadata(
+        "clip", "", (0,), data.tokens, True, data.width, 0, images, each * (data.tokens + 1), ""
+    )
+    metadata.dump(folder / "metadata.json")
+    dataset = Dataset(DataLoad(str(folder), layer=0, scale_mean=False, scale_norm=False))
+    for workers in (CORES, 4 * CORES):
+        loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=workers, prefetch_factor=1)
+        yield (
+            f"saev {version('saev')}: f32 shards under `DataLoader`, {workers} workers",
+            lambda loader=loader: (batch["act"] for batch in loader),
         )
 
 

@@ -6,18 +6,22 @@ import re
 import tempfile
 from pathlib import Path
 
+import bench_cold
 import bench_fill
 import bench_gpu
+import bench_mixing
 import bench_packs
 import bench_ranks
 import bench_rows
 import bench_samples
+import bench_scale
 import bench_write
+import cold
 import torch
 from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
-PARTS = [*ROW_PARTS, "samples", "packs", "fill"]
+PARTS = [*ROW_PARTS, "samples", "packs", "fill", "cold", "mixing", "scale"]
 
 
 def main():
@@ -33,11 +37,21 @@ def main():
     parser.add_argument(
         "--folder", default=PROGRAMS.parent, help="where the data goes, on a local disk"
     )
+    parser.add_argument(
+        "--limit", type=float, default=2, help="GiB of memory for `cold`; `scale` has half"
+    )
+    parser.add_argument(
+        "--plot", type=Path, default=PROGRAMS.parent / "cold.svg", help="where `cold` draws"
+    )
     options = parser.parse_args()
 
     if "gpu" in options.only and not torch.cuda.is_available():
         print("There is no GPU, so its measurements are skipped.")
         options.only = [part for part in options.only if part != "gpu"]
+
+    if {"cold", "scale"} & set(options.only) and (reason := cold.obstacle()):
+        print(f"Memory cannot be limited, so the cold measurements are skipped: {reason}")
+        options.only = [part for part in options.only if part not in ("cold", "scale")]
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{model[1] if model else platform.machine()}, {CORES} cores, Linux {platform.release()}")
@@ -65,6 +79,13 @@ def main():
                 bench_packs.run(cache, Path(folder))
             if "fill" in options.only:
                 bench_fill.run(cache, Path(folder))
+            if "mixing" in options.only:
+                bench_mixing.run(cache, Path(folder), not options.no_peers)
+        limit = int(options.limit * 2**30)
+        if "cold" in options.only:
+            bench_cold.run(Path(folder), limit, options.widths, not options.no_peers, options.plot)
+        if "scale" in options.only:
+            bench_scale.run(Path(folder), limit)
     if "ranks" in options.only:
         bench_ranks.run_plan()
 
