@@ -1,6 +1,7 @@
 /* Element types and tensor sizes. */
 #pragma once
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -42,6 +43,7 @@ static inline bool dtype_is_signed_integer(uint32_t dtype) {
 
 /* `size` is the dtype's. A uint64 keeps its bits. */
 static inline int64_t dtype_load_integer(uint32_t dtype, const uint8_t *bytes, size_t size) {
+    assert(size > 0);
     uint64_t value = 0, sign = dtype_is_signed_integer(dtype) ? (uint64_t)1 << (8 * size - 1) : 0;
     memcpy(&value, bytes, size);
     return (int64_t)((value ^ sign) - sign);

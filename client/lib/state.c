@@ -192,6 +192,11 @@ struct older {
 static int open_older(void *context, struct error *err) {
     struct older *older = context;
     int code = feed_open(older->stream, &older->pin, &older->feed, err);
+    /* There may be room for only one window. If the state is refused, ours is opened again. */
+    if (code == CODE_BUDGET && link_is_open(&older->stream->feed->link)) {
+        link_hang_up(&older->stream->feed->link);
+        code = feed_open(older->stream, &older->pin, &older->feed, err);
+    }
     if (code != CODE_NOT_FOUND && code != CODE_INVALID)
         return code;
     error_prefix(err, "the state is of other data than this loader's, whose digest is %s",

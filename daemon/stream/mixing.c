@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #define MOST_BATCHES 64
-#define MOST_ROWS 65536
+#define MOST_ROWS ((uint64_t)65536)
 
 static int compare_rows(const void *a, const void *b) {
     uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;

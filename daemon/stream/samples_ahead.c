@@ -134,10 +134,8 @@ static void drop_oldest(struct samples *samples) {
 
 static void forget(void *context) {
     struct samples *samples = context;
-    pthread_mutex_lock(&samples->ahead.lock);
     while (samples->ahead.oldest)
         drop_oldest(samples);
-    pthread_mutex_unlock(&samples->ahead.lock);
 }
 
 /* From the version's totals, as if all samples had the average size. */
@@ -193,11 +191,9 @@ void samples_set_terms(struct samples *samples, const Record__Version *version,
 
 void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step) {
     struct lookahead *ahead = &samples->ahead;
-    pthread_mutex_lock(&ahead->lock);
     ahead->epoch = epoch;
     for (unsigned i = 0; i < samples->source.parts; i++)
         ahead->part_steps[i] = step;
-    pthread_mutex_unlock(&ahead->lock);
 }
 
 static bool hold(struct samples *samples, struct booking *booking, struct wish wish,
@@ -315,9 +311,9 @@ static struct booking *book_step(struct samples *samples, uint64_t step) {
             !add_booking(samples))
             return NULL;
     struct booking *booking = ahead->current;
-    while (step_of(samples, booking) < (int64_t)step)
+    while (booking && step_of(samples, booking) < (int64_t)step)
         booking = booking->next;
-    if (!complete(samples, booking, NEED_NOW))
+    if (!booking || !complete(samples, booking, NEED_NOW))
         return NULL;
     book_ahead(samples);
     return booking;

@@ -9,9 +9,9 @@ struct samples;
 struct booking;
 
 struct lookahead {
-    pthread_mutex_t lock;
-    uint64_t steps; /* How far it looks. */
-    uint32_t block; /* Samples in a block; 1 if they have none. */
+    pthread_mutex_t lock; /* Between the parts. */
+    uint64_t steps;       /* How far it looks. */
+    uint32_t block;       /* Samples in a block; 1 if they have none. */
     uint64_t epoch;
     uint64_t part_steps[SOURCE_MAX_PARTS]; /* The next that each part fills. */
     /* In step order. Those before `current` are filled, and kept until the others reach far enough

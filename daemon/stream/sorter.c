@@ -88,8 +88,8 @@ void sorter_free(struct sorter *sorter) {
     free(sorter);
 }
 
-static int write_waiting(struct sorter *sorter, uint64_t index, struct error *err) {
-    const struct level *level = &sorter->levels[sorter->depth - 1];
+static int write_waiting(const struct sorter *sorter, const struct level *level, uint64_t index,
+                         struct error *err) {
     struct bucket *bucket = &level->buckets[index];
     uint64_t each = sorter->sorting->record_bytes, size = bucket->waiting * each;
     uint64_t offset = (index * level->bucket_size + bucket->count - bucket->waiting) * each;
@@ -123,7 +123,8 @@ int sorter_add(struct sorter *sorter, const uint8_t *record, struct error *err) 
     memcpy(sorter->memory + (index * level->buffer_size + bucket->waiting) * each, record, each);
     bucket->sum += hash_checksum(record, each, 0);
     bucket->count++;
-    return ++bucket->waiting == level->buffer_size ? write_waiting(sorter, index, err) : CODE_OK;
+    return ++bucket->waiting == level->buffer_size ? write_waiting(sorter, level, index, err)
+                                                   : CODE_OK;
 }
 
 /* Deals a bucket to a new level, and frees its disk on the way. */
@@ -157,10 +158,13 @@ int sorter_finish(struct sorter *sorter, struct error *err) {
     const struct sorting *sorting = sorter->sorting;
     while (sorter->depth) {
         struct level *level = &sorter->levels[sorter->depth - 1];
-        if (!level->buckets)
+        if (!level->buckets) {
             TRY(sorting->take(sorting->context, sorter->memory, level->count, err));
+            pop_level(sorter);
+            continue;
+        }
         for (uint64_t i = 0; level->next_bucket == 0 && i < level->bucket_count; i++)
-            TRY(write_waiting(sorter, i, err));
+            TRY(write_waiting(sorter, level, i, err));
         if (level->next_bucket < level->bucket_count)
             TRY(descend(sorter, level, level->next_bucket++, err));
         else

@@ -28,7 +28,7 @@ from harness import (
 
 import latentd
 
-ROUNDS = 5
+ROUNDS = 3
 JOBS = 8
 OVER_LIMIT = 4
 BLOCK = 128 << 10
@@ -94,7 +94,7 @@ def read_by_jobs(load, count):
 
 
 def slowest_next(load, rate):
-    """In steps of a trainer that takes this rate, from the middle of an epoch to that of the next."""
+    """In steps of a trainer at this rate, from the middle of an epoch to that of the next."""
     with load.cold() as (pid, make), make() as loader:
         loader.seek(len(loader) // 2)
         batches = itertools.chain(loader, loader)

@@ -51,7 +51,7 @@ def timed_command(load, *arguments):
 def measure(title, load, limit, base=None, judged=True, patience=float("inf")):
     """Each rate is taken over the disk's on the same files, which is not the same for all."""
     listing = cold.within(limit, cold.one_epoch, load, 0).opening
-    epoch, disk, _ = cold.within(limit, cold.beside_the_disk, load, ROUNDS, (), patience)
+    epoch, disk = cold.within(limit, cold.beside_the_disk, load, ROUNDS, (), patience)
     report(
         f"{title}: rate, and the disk's; daemon's memory",
         f"{gigabytes(epoch.rate)}, {gigabytes(disk)}; {epoch.memory:.0f} MiB",

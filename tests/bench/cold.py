@@ -143,7 +143,7 @@ def take(batches, count, patience):
 
 
 def one_epoch(load, patience=float("inf")):
-    """Its first eighth fills the window, which a long run does once, so the rate leaves that out."""
+    """The rate leaves out its first eighth, which fills the window as a long run does once."""
     with load.cold() as (pid, make), sampling_memory(pid, 0.05) as memory:
         asked = time.perf_counter()
         with make() as loader:
@@ -169,7 +169,7 @@ def one_epoch(load, patience=float("inf")):
 
 
 def beside_the_disk(load, rounds, others=(), patience=float("inf")):
-    """Takes turns. Gives the medians of the epochs, of the disk's rate, and of the others' results."""
+    """Takes turns. Gives the medians of the epochs, the disk's rate, and the others' results."""
     others = [best_sequential(load.folder), *others]
     runs = [(one_epoch(load, patience), *(other() for other in others)) for _ in range(rounds)]
     epochs, *results = zip(*runs, strict=True)

@@ -113,7 +113,8 @@ def sae_lens(data, folder):
 
     for prompts in (32, data.buffer_bytes // (4 * data.width * data.tokens)):
         yield (
-            f"SAELens {version('sae-lens')}: Arrow, {data.buffer_bytes >> 20} MiB buffer, {prompts} sequences a read",
+            f"SAELens {version('sae-lens')}: Arrow, {data.buffer_bytes >> 20} MiB buffer, "
+            f"{prompts} sequences a read",
             functools.partial(batches, prompts),
         )
 

@@ -226,6 +226,18 @@ def test_a_window_that_cannot_fit_is_refused_with_one_that_does(cache, kind, ran
     assert cache.status()["memory"]["used_bytes"] > 48 * MIB
 
 
+@pytest.mark.parametrize("daemon", ["64M"], indirect=True)
+def test_a_state_of_an_older_version_needs_room_for_just_one_window(cache):
+    with write_rows(cache, 160).rows(64, **NUMPY) as loader:
+        expected, state = take(loader, 6)[3:], loader.state_dict(step=3)
+    with write_rows(cache, 161).rows(64, **NUMPY) as loader:
+        with pytest.raises(latentd.ConflictError):
+            loader.load_state_dict(state | {"eligible": 1})
+        assert len(take(loader, 2)) == 2
+        loader.load_state_dict(state)
+        assert take(loader, 3) == expected
+
+
 @pytest.mark.parametrize("kind", ["rows", "samples"])
 def test_damage_is_named_and_the_loader_goes_on_once_it_is_mended(direct, kind):
     dataset = write_rows(direct, 20)
