@@ -5,6 +5,7 @@
 #include "proto/text.h"
 
 #include <jansson.h>
+#include <stdio.h>
 
 struct grid_column {
     const char *title;
@@ -33,4 +34,9 @@ static inline struct phrase plain(const json_t *object, const char *key) {
 
 static inline long long number(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
+}
+
+static inline void print_unlisted(long long count, const json_t *listed) {
+    if (count > (long long)json_array_size(listed))
+        printf("... and %lld more\n", count - (long long)json_array_size(listed));
 }

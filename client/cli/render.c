@@ -138,8 +138,7 @@ void render_verify(const json_t *report) {
     if (count)
         GRID(damaged, {"DAMAGED KEY", "key", grid_plain}, {"SINCE VERSION", "version", grid_plain},
              {"CAUSE", "error", grid_plain});
-    if (count > (long long)json_array_size(damaged))
-        printf("... and %lld more\n", count - (long long)json_array_size(damaged));
+    print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
            size(report, "bytes").text);
     if (count)
@@ -169,8 +168,7 @@ void render_compacted(const json_t *report) {
     if (count)
         GRID(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", grid_plain},
              {"DIGEST", "digest", grid_plain});
-    if (count > (long long)json_array_size(dropped))
-        printf("... and %lld more\n", count - (long long)json_array_size(dropped));
+    print_unlisted(count, dropped);
     printf("Compacted %s from %s to %s.\n", plain(report, "name").text,
            size(report, "disk_bytes_before").text, size(report, "disk_bytes").text);
     if (streams)

@@ -46,9 +46,7 @@ static void render_buckets(const json_t *plan) {
     GRID(shown, {"SAMPLES", "samples", grid_plain}, {"STEPS", "steps", grid_plain},
          {"LEFT OUT", "dropped", grid_plain}, {"FIRST KEY", "first_key", grid_plain},
          {"SHAPES", "shapes", format_shapes});
-    if (number(plan, "bucket_count") > (long long)json_array_size(shown))
-        printf("... and %lld more\n",
-               number(plan, "bucket_count") - (long long)json_array_size(shown));
+    print_unlisted(number(plan, "bucket_count"), shown);
     json_decref(shown);
 }
 

@@ -3,9 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define INDEX_BYTES_PER_RECORD                                        \
-    128 /* That LMDB holds until the commit, beyond the record's own. \
-         */
+/* That LMDB holds until the commit, beyond the record's own. */
+#define INDEX_BYTES_PER_RECORD 128
 
 /* One allocation holds the dims, the key, and then the packed record. */
 struct entry {

@@ -1,5 +1,4 @@
-/* Whether compacting a dataset would help. It looks at a few thousand records, whatever the size.
- */
+/* Whether compacting a dataset would help, from a few thousand of its records. */
 #pragma once
 
 #include "daemon/store/dataset.h"

@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define PATIENCE_PER_WAIT 8
+
 void segments_init(struct segments *segments, int folder, uint64_t seed) {
     segments->folder = folder;
     segments->seed = seed;
@@ -224,9 +226,11 @@ int segments_admit(struct segments *segments, const struct extent *extent, _Atom
     uint64_t start = offset & ~(system_page - 1), stop = offset + extent->length;
     void *address = (void *)(segment->base + start);
     if (forget_evicted(segment, start, stop, system_page)) {
-        if (atomic_fetch_sub(patience, 1) <= 0)
+        if (atomic_fetch_sub(patience, PATIENCE_PER_WAIT) <= 0)
             return FAIL(err, CODE_BUSY, "it is not in memory");
         madvise(address, stop - start, MADV_WILLNEED);
+    } else if (*patience < FULL_PATIENCE) {
+        ++*patience;
     }
 
     uint64_t end = divide_up(stop, CHUNK_PAGE);

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #define SEGMENTS_PER_SHELF 1024
+#define FULL_PATIENCE 256
 
 struct segment {
     const uint8_t *base;
@@ -41,7 +42,8 @@ void segments_begin_use(struct segments *segments);
 void segments_end_use(struct segments *segments, uint64_t worth_keeping);
 
 /* Brings an extent into memory and verifies the pages that need it. Call it under guard_run().
- * Each wait for the disk takes 1 from `*patience`; with none left, it gives CODE_BUSY instead. */
+ * Waits for the disk use `*patience` up, and extents that were in memory restore it. Once more than
+ * about one in nine is missing, it gives CODE_BUSY instead of waiting. */
 int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
                    struct error *err);
 /* Call before anything else reads these bytes of a file, which may bring them in unchecked. */

@@ -1,6 +1,6 @@
 /* Memory for the disk to write into: whole pages, from large regions of huge pages. Freed frames
- * are used again as they are, because a fresh page costs more than reading into it. It has no lock.
- */
+ * are used again as they are, because a fresh page costs more than reading into it. It has
+ * no lock of its own. */
 #pragma once
 
 #include "proto/buffer.h"

@@ -1,14 +1,11 @@
 /* Streams of one order share a reservation, which is enough while they keep together. As they drift
  * apart, they use what else the budget has free. When that runs out, the one furthest behind is
- * demoted: it gives up its window, and reads only what each batch needs until there is room again.
- */
+ * demoted: it gives up its window, and reads only what each batch needs until it has room. */
 #include "daemon/stream/depot_state.h"
 #include "proto/clock.h"
 
 #include <stdlib.h>
 
-/* A stream that uses the maps waits for the disk this often in an epoch before it reads ahead. */
-#define PATIENCE 16
 #define PAUSED_AFTER (250 * MILLISECOND)
 #define LEAST_GAP_KEPT 8 /* In steps. A stream's own parts are this far apart. */
 
@@ -182,7 +179,7 @@ _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step) 
     supply->parts_inside++;
     if (supply->position < 0 || epoch > supply->epoch) {
         supply->epoch = epoch;
-        supply->patience = PATIENCE;
+        supply->patience = FULL_PATIENCE;
     }
     double position = (double)epoch * (double)supply->terms->steps + (double)step;
     supply->position = position > supply->position ? position : supply->position;

@@ -1,5 +1,5 @@
 /* One stream's share of the depot: its reservation, the crates that it holds, and its turn at the
- * disk. Except where it says otherwise, make these calls between supply_enter() and supply_leave().
+ * disk. Unless it says otherwise, make these calls between supply_enter() and supply_leave().
  */
 #pragma once
 

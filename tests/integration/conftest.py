@@ -1,7 +1,23 @@
 import signal
 
 import pytest
-from support import Daemon, write_numbered
+from support import Daemon, run, write_numbered
+
+SLOW_DISK = """
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
+    static pthread_mutex_t head = PTHREAD_MUTEX_INITIALIZER;
+    if (size > 16384) {
+        pthread_mutex_lock(&head);
+        usleep(size / 64);
+        pthread_mutex_unlock(&head);
+    }
+    return syscall(SYS_pread64, fd, out, size, offset);
+}
+"""
 
 
 @pytest.fixture
@@ -34,3 +50,10 @@ def cache(daemon):
 def numbers(cache):
     """1,000 numbered rows in 100 samples."""
     return write_numbered(cache)
+
+
+@pytest.fixture
+def slow(start_daemon, tmp_path):
+    """A daemon whose disk gives at most 64 MB a second."""
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "slow.so", input=SLOW_DISK)
+    return start_daemon("--page-cache=0", prefix=("env", f"LD_PRELOAD={tmp_path / 'slow.so'}"))

@@ -6,31 +6,9 @@ import time
 
 import numpy as np
 import pytest
-from support import run, wait_until, write_numbered
+from support import wait_until, write_numbered
 
 MIB = 1 << 20
-SLOW_DISK = """
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
-    static pthread_mutex_t head = PTHREAD_MUTEX_INITIALIZER;
-    if (size > 16384) {
-        pthread_mutex_lock(&head);
-        usleep(size / 64);
-        pthread_mutex_unlock(&head);
-    }
-    return syscall(SYS_pread64, fd, out, size, offset);
-}
-"""
-
-
-@pytest.fixture
-def slow(start_daemon, tmp_path):
-    """A daemon whose disk gives at most 64 MB a second."""
-    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "slow.so", input=SLOW_DISK)
-    return start_daemon("--page-cache=0", prefix=("env", f"LD_PRELOAD={tmp_path / 'slow.so'}"))
 
 
 def endless(loader):

@@ -76,7 +76,8 @@ def test_every_kept_version_reads_as_before(start_daemon, daemon, cache, seed, d
             before["uncommitted"],
         )
         for client in (cache, twin):
-            client.writer("d").__exit__(None, None, None)
+            with client.writer("d"):
+                pass
         for version in (4, 5) if drop else range(1, 6):
             assert contents(cache.dataset("d", version)) == contents(twin.dataset("d", version))
     assert cache.verify("d")["ok"]
@@ -138,7 +139,8 @@ def test_show_advises_it_for_scattered_or_replaced_samples_and_not_afterwards(da
 
 @pytest.mark.parametrize("victim", ["client", "daemon"])
 @pytest.mark.parametrize("command", [["compact", "d"], ["shuffle", "d", "new"]])
-def test_an_interrupted_rewrite_leaves_nothing_behind(daemon, cache, command, victim):
+def test_an_interrupted_rewrite_leaves_nothing_behind(slow, command, victim):
+    daemon, cache = slow, slow.connect(timeout=20)
     dataset = write_numbered(cache, "d", range(100), 256, 1024)
     line = [PROGRAMS / "latentctl", "--socket", daemon.socket, *command, "--memory=2M"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as client:
@@ -157,6 +159,7 @@ def test_an_interrupted_rewrite_leaves_nothing_behind(daemon, cache, command, vi
     with cache.writer("d") as writer:
         writer.add(numbered_sample(100, 256, 1024), 100)
     assert cache.dataset("d", 1).digest == dataset.digest
+    cache.close()
 
 
 def test_it_is_refused_for_writers_mocks_and_damage(daemon, cache, numbers):

@@ -288,10 +288,21 @@ def test_cold_data_that_fits_is_read_ahead_once_and_then_mapped(daemon, cache, k
     assert read_bytes(cache) == cold
 
 
+def test_a_few_cold_pages_do_not_make_a_stream_leave_the_page_cache(daemon, cache):
+    dataset = write_rows(cache, 512)
+    daemon.kill()
+    with daemon.segments("d")[0].open("rb") as file:
+        file.read()
+        os.posix_fadvise(file.fileno(), 64 * MIB, 6 * MIB, os.POSIX_FADV_DONTNEED)
+    daemon.start()
+    assert len(take(dataset.rows(256, **NUMPY), None)) == 128
+    assert read_bytes(cache) == 0
+
+
 def test_the_page_cache_is_counted_over_all_datasets(start_daemon):
     with start_daemon("--page-cache", "20M").connect() as cache:
         first, second = write_rows(cache, 64, "a"), write_rows(cache, 64, "b")
         loaders = [first.rows(8), first.samples(1), second.rows(8)]
         fits = [stream["fits_page_cache"] for stream in cache.status()["streams"]]
         assert fits == [True, True, False]
-        assert [take(loader, 0) for loader in loaders] == [[]] * 3
+        assert all(take(loader, 1) for loader in loaders)
