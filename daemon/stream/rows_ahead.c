@@ -101,7 +101,7 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
         .all_lanes = rows->order.lanes,
         .lanes_ahead = AHEAD_LANES,
         .steps = rows->order.steps,
-        .reach = rows->order.window_steps,
+        .reach = rows->order.window_steps + rows->min_steps_ahead,
         .window_bytes = window_bytes,
         .data_size = rows->data_size,
         .field_count = rows->field_count,

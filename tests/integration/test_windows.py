@@ -159,8 +159,10 @@ def test_a_job_far_behind_finds_what_the_others_read_while_memory_is_free(direct
     dataset = write_rows(direct)
     leader, follower = (iter(dataset.rows(256, window=4 * MIB, **NUMPY)) for _ in range(2))
     assert take(leader, 1) == take(follower, 1)
-    assert take(leader, 100) == take(follower, 100)
-    assert read_bytes(direct) < 512 * SAMPLE_BYTES * 1.1
+    expected = take(leader, 100)
+    before = direct.status()["streams"][1]["read_bytes"]
+    assert take(follower, 50) == expected[:50]
+    assert direct.status()["streams"][1]["read_bytes"] - before < 10 * MIB
 
 
 @pytest.mark.parametrize("direct", ["96M"], indirect=True)
@@ -302,7 +304,7 @@ def test_a_few_cold_pages_do_not_make_a_stream_leave_the_page_cache(daemon, cach
 def test_the_page_cache_is_counted_over_all_datasets(start_daemon):
     with start_daemon("--page-cache", "20M").connect() as cache:
         first, second = write_rows(cache, 64, "a"), write_rows(cache, 64, "b")
-        loaders = [first.rows(8), first.samples(1), second.rows(8)]
+        loaders = [first.rows(8, **NUMPY), first.samples(1, **NUMPY), second.rows(8, **NUMPY)]
         fits = [stream["fits_page_cache"] for stream in cache.status()["streams"]]
         assert fits == [True, True, False]
         assert all(take(loader, 1) for loader in loaders)
