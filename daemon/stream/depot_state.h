@@ -47,7 +47,8 @@ struct supply {
     uint64_t entered_at, holds;
     unsigned parts_inside;
     bool must_forget, forgetting;
-    _Atomic bool is_demoted, is_short;
+    bool is_demoted;
+    _Atomic bool is_short;
     bool was_refused; /* Since a part last entered. */
 
     struct queue urgent, later;

@@ -71,7 +71,8 @@ static bool demote_one(struct depot *depot, enum need need) {
     }
     if (!last)
         return false;
-    last->is_demoted = last->is_short = last->must_forget = true;
+    last->is_demoted = last->must_forget = true;
+    last->is_short = true;
     if (last->parts_inside)
         return false;
     forget(last);
@@ -107,7 +108,8 @@ static void restart_locked(struct supply *supply) {
         pthread_cond_wait(&supply->depot->quiet, &supply->depot->lock);
     forget(supply);
     supply->position = -1;
-    supply->is_cold = supply->is_demoted = supply->is_short = false;
+    supply->is_cold = supply->is_demoted = false;
+    supply->is_short = false;
 }
 
 void supply_restart(struct supply *supply) {

@@ -31,7 +31,7 @@ TEST(lanes_read_ahead_in_good_time_and_within_their_room) {
     for (int trial = 0; trial < 40; trial++) {
         struct order order;
         uint64_t window = trial % 2 ? 64 + random_below(&seed, 100) : 1 + random_below(&seed, 9);
-        order_init(&order, &(struct order_settings){.rows = 64 + random_below(&seed, 64 * 500),
+        order_init(&order, &(struct order_settings){.rows = 64 + random_below(&seed, 32000),
                                                     .batch = 64,
                                                     .block_rows = 1,
                                                     .window_rows = 64 * window,
