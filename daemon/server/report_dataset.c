@@ -42,7 +42,7 @@ static json_t *fields_json(const struct schema *schema, const Record__Version *v
         json_t *entry = json_pack("{ss ss si sI sI}", "name", field->name, "dtype",
                                   dtype_name(field->dtype), "rank", (int)field->rank, "rows",
                                   report_count(i < version->n_rows ? version->rows[i] : 0), "bytes",
-                                  report_count(i < version->n_bytes ? version->bytes[i] : 0));
+                                  report_count(version_field_bytes(version, i)));
         if (json_array_append_new(fields, entry) != 0) {
             json_decref(fields);
             return NULL;

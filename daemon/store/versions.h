@@ -20,6 +20,11 @@ typedef int version_visitor(const Record__Version *version, void *context, struc
 int versions_each(struct dataset *dataset, version_visitor *visit, void *context,
                   struct error *err);
 
+/* 0 in a version from before the first sample. */
+static inline uint64_t version_field_bytes(const Record__Version *version, size_t field) {
+    return field < version->n_bytes ? version->bytes[field] : 0;
+}
+
 uint64_t version_bytes(const Record__Version *version);
 
 struct widest {

@@ -67,7 +67,7 @@ struct rows {
 
     /* The lanes that this rank's slots touch. */
     struct lane *lanes;
-    unsigned first_lane, lane_count;
+    unsigned lane_count;
     struct receipt receipt;
 };
 

@@ -1,6 +1,7 @@
 /* Holds the crates of each lane's window, and of its next ones when plan/ahead.h says so. A crate
  * is one field of a block. A row whose block has found no room gets a crate of its own for one
  * step. */
+#include "daemon/store/versions.h"
 #include "daemon/stream/rows.h"
 
 #include <stdlib.h>
@@ -81,7 +82,7 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
     uint64_t row_bytes = 1;
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *field = &rows->fields[i];
-        field->stored_bytes = field->field < version->n_bytes ? version->bytes[field->field] : 0;
+        field->stored_bytes = version_field_bytes(version, field->field);
         row_bytes += field->in_bytes;
     }
     rows->min_steps_ahead = min_u64(
@@ -97,7 +98,7 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
         .segments = version->next_segment,
         .cutting = manifest_recipe(rows->manifest, "blocks", &cut, sizeof cut),
         .order = hash_bytes(order, sizeof order),
-        .lanes = UINT64_MAX >> (64 - rows->lane_count) << rows->first_lane,
+        .lanes = UINT64_MAX >> (64 - rows->lane_count) << rows->lanes[0].number,
         .all_lanes = rows->order.lanes,
         .lanes_ahead = AHEAD_LANES,
         .steps = rows->order.steps,

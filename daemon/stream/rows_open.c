@@ -190,12 +190,11 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
                       struct error *err) {
     const struct order *order = &rows->order;
     struct slice slice = order_slice(order, 0, rows->data_rank, rows->data_size);
-    rows->first_lane = order_lane_of(order, slice.first_slot);
-    unsigned count =
-        order_lane_of(order, slice.first_slot + slice.slots - 1) + 1 - rows->first_lane;
+    unsigned first = order_lane_of(order, slice.first_slot);
+    unsigned count = order_lane_of(order, slice.first_slot + slice.slots - 1) + 1 - first;
     uint64_t blocks = 0;
     for (unsigned i = 0; i < count; i++)
-        blocks += order_window_blocks(order, rows->first_lane + i);
+        blocks += order_window_blocks(order, first + i);
     TRY(shared_charge(budget, blocks * sizeof(struct block), "the window's table of blocks",
                       &rows->receipt, err));
     rows->lanes = calloc(max_u64(count, 1), sizeof *rows->lanes);
@@ -203,7 +202,7 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         return FAIL_MEMORY(err);
     for (; rows->lane_count < count; rows->lane_count++) {
         struct lane *lane = &rows->lanes[rows->lane_count];
-        lane->number = rows->first_lane + rows->lane_count;
+        lane->number = first + rows->lane_count;
         lane->first_slot = max_u64(order_lane_start(order, lane->number), slice.first_slot);
         lane->slots =
             min_u64(order_lane_start(order, lane->number + 1), slice.first_slot + slice.slots) -

@@ -1,3 +1,4 @@
+#include "daemon/store/versions.h"
 #include "daemon/stream/samples.h"
 #include "proto/dtype.h"
 
@@ -156,8 +157,7 @@ void samples_set_terms(struct samples *samples, const Record__Version *version,
     ahead->steps = steps_ahead(samples, window_bytes);
     for (size_t i = 0; i < samples->field_count; i++) {
         struct served *served = &samples->fields[i];
-        size_t field = served->form.field;
-        served->stored_bytes = field < version->n_bytes ? version->bytes[field] : 0;
+        served->stored_bytes = version_field_bytes(version, served->form.field);
         served->crates_cost = estimate_crates(samples, served->stored_bytes);
     }
     struct {
