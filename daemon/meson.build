@@ -2,10 +2,7 @@
 plan = declare_dependency(
   link_with: static_library(
     'plan',
-    [
-      'plan/ahead.c', 'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c',
-      'plan/packs.c', 'plan/permutation.c', 'plan/pool.c', 'plan/schedule.c',
-    ],
+    run_command('sh', '-c', 'ls plan/*.c', check: true).stdout().split(),
     include_directories: root,
   ),
   include_directories: root,
@@ -16,17 +13,7 @@ subdir('store')
 stream = declare_dependency(
   link_with: static_library(
     'stream',
-    [
-      'stream/activity.c', 'stream/arena.c', 'stream/crates.c', 'stream/depot.c',
-      'stream/eligible.c', 'stream/form.c', 'stream/gather.c', 'stream/gather_avx2.c',
-      'stream/lineup.c', 'stream/loading.c', 'stream/mixing.c', 'stream/patch.c', 'stream/pump.c',
-      'stream/reading.c', 'stream/request.c', 'stream/rows_ahead.c', 'stream/rows_fill.c',
-      'stream/rows_open.c', 'stream/samples_ahead.c', 'stream/samples_buckets.c',
-      'stream/samples_fill.c', 'stream/samples_labels.c', 'stream/samples_open.c',
-      'stream/samples_packs.c', 'stream/samples_slot.c', 'stream/shared.c', 'stream/shuffle.c',
-      'stream/sorter.c', 'stream/source.c', 'stream/stocks.c', 'stream/subset.c', 'stream/sums.c',
-      'stream/supply.c', 'stream/transpose.c',
-    ],
+    run_command('sh', '-c', 'ls stream/*.c', check: true).stdout().split(),
     dependencies: [plan, store],
   ),
   dependencies: [plan, store],
@@ -40,13 +27,7 @@ endif
 
 daemon = executable(
   'latentd',
-  [
-    'server/cgroup.c', 'server/connection.c', 'server/flags.c', 'server/handle_inspect.c',
-    'server/handle_read.c', 'server/handle_rewrite.c', 'server/handle_stream.c',
-    'server/handle_write.c', 'server/jobs.c', 'server/listener.c', 'server/log.c', 'server/main.c',
-    'server/report_dataset.c', 'server/report_plan.c', 'server/report_status.c',
-    'server/report_verify.c', 'server/server.c', 'server/session.c', 'server/view.c',
-  ],
+  run_command('sh', '-c', 'ls server/*.c', check: true).stdout().split(),
   dependencies: [stream, libraries['libuv']],
   install: true,
   install_dir: program_folder,

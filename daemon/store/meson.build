@@ -7,13 +7,7 @@ store_needs = [proto, libraries['lmdb'], libraries['jansson']]
 store = declare_dependency(
   link_with: static_library(
     'store',
-    [
-      'appender.c', 'backlog.c', 'builder.c', 'claims.c', 'compact.c', 'dataset.c', 'disk.c',
-      'draft.c', 'files.c', 'fingerprint.c', 'guard.c', 'home.c', 'index.c', 'layout.c', 'leases.c',
-      'manifest.c', 'metas.c', 'mock.c', 'mock_values.c', 'packer.c', 'reader.c', 'samples.c',
-      'schema.c', 'segments.c', 'store.c', 'table.c', 'totals.c', 'versions.c', 'views.c',
-      'writer.c', records,
-    ],
+    [run_command('sh', '-c', 'ls *.c', check: true).stdout().split(), records],
     implicit_include_directories: false,
     dependencies: store_needs,
   ),
