@@ -21,7 +21,7 @@ import torch
 from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
-PARTS = [*ROW_PARTS, "samples", "packs", "fill", "cold", "mixing", "scale"]
+PARTS = [*ROW_PARTS, "samples", "packs", "fill", "follow", "cold", "mixing", "scale"]
 
 
 def main():
@@ -79,6 +79,10 @@ def main():
                 bench_packs.run(cache, Path(folder))
             if "fill" in options.only:
                 bench_fill.run(cache, Path(folder))
+            if "follow" in options.only:
+                import bench_follow
+
+                bench_follow.run(cache, Path(folder))
             if "mixing" in options.only:
                 bench_mixing.run(cache, Path(folder), not options.no_peers)
         limit = int(options.limit * 2**30)
