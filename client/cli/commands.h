@@ -14,6 +14,9 @@ command_runner run_plan;            /* preview.c */
 command_runner run_bench;           /* bench.c */
 command_runner run_rewrite;         /* rewrite.c */
 
+/* Becomes the Python program that imports and exports. Returns only if that cannot be. */
+int become_transfer(const struct invocation *call, struct error *err);
+
 /* A published way to train Wan 2.1 14B, on one default sample a pack. */
 struct preset {
     const char *name;

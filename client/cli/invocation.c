@@ -22,6 +22,7 @@ enum kind { FLAG, TEXT, COUNT, SEED, SIZE, SECONDS, TRIPLE, DTYPE, BALANCE };
 
 static const struct {
     const char *name, *arguments, *summary;
+    const char *pair; /* What its arguments are, if it takes two. */
 } commands[COMMANDS] = {
     [STATUS] = {"status", "[--watch]", "Datasets, clients, streams, memory and disk"},
     [LS] = {"ls", "", "List the datasets"},
@@ -29,7 +30,12 @@ static const struct {
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
-    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
+    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one",
+                 "the name of a dataset, and a new name"},
+    [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package",
+                "a file or folder, and a name for the dataset"},
+    [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package",
+                "the name of a dataset, and a folder"},
     [MOCK] = {"mock", "NAME", "Make a seeded dataset of activations or Wan 2.1 latents"},
     [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
     [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
@@ -239,9 +245,10 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "a command is needed");
     bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
     bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
-    if (call->command == SHUFFLE && argc - optind != 3)
-        return FAIL(err, CODE_INVALID, "shuffle takes the name of a dataset, and a new name");
-    if (call->command != SHUFFLE && argc - optind != 1 + named)
+    const char *pair = commands[call->command].pair;
+    if (pair && argc - optind != 3)
+        return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name, pair);
+    if (!pair && argc - optind != 1 + named)
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name,
                     named       ? "the name of one dataset"
                     : by_preset ? "a name or --preset, not both"
@@ -252,6 +259,6 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     if (values[OPT_SOCKET].given && values[OPT_STORE].given)
         return FAIL(err, CODE_INVALID, "give --socket or --store, not both");
     call->name = argv[optind + 1];
-    call->new_name = call->command == SHUFFLE ? argv[optind + 2] : NULL;
+    call->new_name = pair ? argv[optind + 2] : NULL;
     return CODE_OK;
 }

@@ -15,6 +15,8 @@ enum command_id {
     RM,
     COMPACT,
     SHUFFLE,
+    IMPORT,
+    EXPORT,
     MOCK,
     PLAN,
     BENCH,
@@ -80,8 +82,8 @@ struct value {
 };
 
 struct invocation {
-    enum command_id command; /* COMMANDS for none. */
-    const char *name, *new_name;
+    enum command_id command;     /* COMMANDS for none. */
+    const char *name, *new_name; /* The first and the second argument. */
     struct value values[OPTIONS];
 };
 

@@ -145,6 +145,8 @@ int main(int argc, char **argv) {
         invocation_print_help(call.command);
     else if (call.values[OPT_VERSION].given)
         print_version();
+    else if (call.command == IMPORT || call.command == EXPORT)
+        return become_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
     else
         return call.command == FLOPS ? run_once(&call, NULL) : run(&call);
     return EXIT_SUCCESS;

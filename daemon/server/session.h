@@ -14,6 +14,7 @@ struct service {
     struct store *store;
     struct pump *pump;
     struct budget budget;
+    uint64_t user_memory; /* The most of the budget that one user may hold; 0 for no quota. */
     unsigned threads;
     const char *socket_path;
     uint64_t started_at;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes as c
+import importlib
 import json
 import os
 import weakref
@@ -156,6 +157,14 @@ class Cache:
             _library.call(lib.latentd_mock, client, _name(name), c.byref(options))
         return self.dataset(name)
 
+    def import_(self, path: Path, name: str, **options: Any) -> Any:
+        """Makes a dataset from a file or a folder, as `latentctl import` does."""
+        return _transfer().import_path(self, path, name, **options)
+
+    def export(self, name: str, folder: Path, **options: Any) -> Any:
+        """Writes a dataset as files, as `latentctl export` does."""
+        return _transfer().export(self, name, folder, **options)
+
     def dataset(self, name: str, version: int | None = None) -> Dataset:
         """A committed version, by default the newest. Later commits do not change it."""
         number = 0 if version is None else _arguments.integer("version", version, 1)
@@ -224,6 +233,11 @@ class Cache:
     def _report(self, function: Any, *arguments: Any) -> Any:
         with self._handle.shared() as client:
             return json.loads(_library.call_for_text(function, client, *arguments))
+
+
+def _transfer() -> Any:
+    # On first use, because the libraries that read files are slow to load.
+    return importlib.import_module("latentd._transfer")
 
 
 def _name(name: str) -> bytes:

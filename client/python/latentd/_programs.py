@@ -21,4 +21,6 @@ def latentd() -> NoReturn:
 
 
 def latentctl() -> NoReturn:
+    # `import` and `export` come back to this package.
+    os.environ["LATENTD_PYTHON"] = sys.executable
     _become("latentctl")

@@ -1,0 +1,51 @@
+/* `import` and `export` read and write other projects' formats with those projects' own Python
+ * libraries, so latentctl hands over to the Python package. */
+#include "client/cli/commands.h"
+#include "proto/text.h"
+
+#include <errno.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define PYTHON_VARIABLE "LATENTD_PYTHON"
+
+/* -P keeps the current folder, which may hold anybody's files, off the module path. */
+static bool has_package(const char *python) {
+    const char *arguments[] = {
+        python, "-P", "-c",
+        "import importlib.util as u; raise SystemExit(not u.find_spec('latentd'))", NULL};
+    pid_t child;
+    int status;
+    return posix_spawnp(&child, python, NULL, NULL, (char **)arguments, environ) == 0 &&
+           waitpid(child, &status, 0) == child && status == 0;
+}
+
+int become_transfer(const struct invocation *call, struct error *err) {
+    const struct value *values = call->values;
+    const char *command = call->command == IMPORT ? "import" : "export";
+    const char *python = getenv(PYTHON_VARIABLE);
+    if (!python || !*python)
+        python = "python3";
+    if (!has_package(python))
+        return FAIL(err, CODE_NOT_FOUND,
+                    "%s needs Python 3.11 or later with the latentd package, which %s is not; "
+                    "install the package with pip, or set $" PYTHON_VARIABLE
+                    " to a Python that has it",
+                    command, quote(python).text);
+    const char *arguments[12] = {python, "-P", "-m", "latentd._transfer"};
+    size_t count = 4;
+    if (values[OPT_SOCKET].given || values[OPT_STORE].given) {
+        arguments[count++] = values[OPT_SOCKET].given ? "--socket" : "--store";
+        arguments[count++] = values[values[OPT_SOCKET].given ? OPT_SOCKET : OPT_STORE].text;
+    }
+    if (values[OPT_JSON].given)
+        arguments[count++] = "--json";
+    arguments[count++] = command;
+    arguments[count++] = "--";
+    arguments[count++] = call->name;
+    arguments[count] = call->new_name;
+    execvp(python, (char **)arguments);
+    return FAIL_ERRNO(err, "cannot run %s", quote(python).text);
+}
