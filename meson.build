@@ -23,6 +23,8 @@ needed = {
   'libprotobuf-c': 'libprotobuf-c-dev',
   'libxxhash': 'libxxhash-dev',
   'jansson': 'libjansson-dev',
+  'inih': 'libinih-dev',
+  'libsystemd': 'libsystemd-dev',
 }
 versions = {'libuv': '>=1.44', 'libxxhash': '>=0.8', 'jansson': '>=2.13'}
 libraries = {'threads': dependency('threads')}
@@ -48,6 +50,9 @@ add_project_arguments(
 if cc.has_function('XXH3_64bits_dispatch', prefix: '#include <xxh_x86dispatch.h>',
                    dependencies: libraries['libxxhash'])
   add_project_arguments('-DHAVE_XXH_DISPATCH', language: 'c')
+endif
+if cc.has_header_symbol('ini.h', 'ini_max_line', dependencies: libraries['inih'])
+  add_project_arguments('-DHAVE_INI_MAX_LINE', language: 'c')
 endif
 
 # Only the headers are needed: the driver and NCCL are loaded when a stream first asks for them.

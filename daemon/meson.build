@@ -28,7 +28,7 @@ endif
 daemon = executable(
   'latentd',
   run_command('sh', '-c', 'ls server/*.c', check: true).stdout().split(),
-  dependencies: [stream, libraries['libuv']],
+  dependencies: [stream, libraries['libuv'], libraries['inih'], libraries['libsystemd']],
   install: true,
   install_dir: program_folder,
 )

@@ -1,16 +1,19 @@
 #include "daemon/server/connection.h"
 
 #include "daemon/server/log.h"
+#include "proto/clock.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define READ_STEP                                                                   \
-    MIB /* Memory follows the bytes that have come, not the length that is claimed. \
-         */
+/* Memory follows the bytes that have come, not the length that is claimed. */
+#define READ_STEP MIB
 #define KEPT_CAPACITY (64 * KIB)
+/* What all frames above that size may take while they are half sent or unread. */
+#define MAX_PARKED_BYTES (4 * MAX_FRAME_BYTES)
+#define PARKING_PATIENCE (5 * SECOND)
 
 struct connection {
     struct job job; /* First, so that a job is its connection. */
@@ -21,6 +24,7 @@ struct connection {
     int events;
     bool working, closing;
     struct buffer frame;
+    uint64_t parked_bytes, parked_at;
     struct session session;
 };
 
@@ -54,8 +58,16 @@ static void on_session_ended(struct job *job) {
     uv_close((uv_handle_t *)&connection->socket_watch, on_watch_closed);
 }
 
+static void set_parked(struct connection *connection, uint64_t bytes) {
+    if (bytes && !connection->parked_bytes)
+        connection->parked_at = clock_now();
+    connection->all->parked_bytes += bytes - connection->parked_bytes;
+    connection->parked_bytes = bytes;
+}
+
 static void start_job(struct connection *connection, void (*run)(struct job *),
                       void (*done)(struct job *)) {
+    set_parked(connection, 0);
     connection->working = true;
     connection->job = (struct job){run, done, NULL};
     jobs_submit(connection->all->jobs, &connection->job);
@@ -66,8 +78,40 @@ static void close_connection(struct connection *connection) {
         uv_poll_stop(&connection->socket_watch);
     connection->closing = true;
     connection->session.cancelled = true;
-    if (!connection->working)
-        start_job(connection, end_session, on_session_ended);
+    if (connection->working)
+        return;
+    buffer_free(&connection->frame);
+    buffer_free(&connection->session.reply);
+    start_job(connection, end_session, on_session_ended);
+}
+
+/* The oldest frame if its client dawdles. Otherwise the newest, so that the others get through. */
+static struct connection *choose_to_drop(const struct connections *all) {
+    struct connection *oldest = NULL, *newest = NULL;
+    for (struct connection *other = all->first; other; other = other->next) {
+        if (other->parked_bytes && (!oldest || other->parked_at < oldest->parked_at))
+            oldest = other;
+        if (other->parked_bytes && (!newest || other->parked_at > newest->parked_at))
+            newest = other;
+    }
+    return oldest && clock_now() - oldest->parked_at > PARKING_PATIENCE ? oldest : newest;
+}
+
+/* Counts what now waits for this client. A client that is dropped connects and asks again. */
+static void park(struct connection *connection) {
+    struct connections *all = connection->all;
+    if (connection->working)
+        return;
+    uint64_t bytes = connection->frame.size + connection->session.reply.size;
+    set_parked(connection, bytes > KEPT_CAPACITY ? bytes : 0);
+    struct connection *dropped;
+    while (all->parked_bytes > MAX_PARKED_BYTES && (dropped = choose_to_drop(all))) {
+        log_warning("dropped pid %d of uid %u, with %s of a frame: unfinished frames may take %s "
+                    "in all",
+                    (int)dropped->session.peer.pid, (unsigned)dropped->session.peer.uid,
+                    phrase_size(dropped->parked_bytes).text, phrase_size(MAX_PARKED_BYTES).text);
+        close_connection(dropped);
+    }
 }
 
 static void watch_for(struct connection *connection, int events) {
@@ -102,6 +146,7 @@ static void go_on(struct connection *connection) {
         close_connection(connection);
     else
         watch_for(connection, connection->session.reply.size ? UV_WRITABLE : UV_READABLE);
+    park(connection);
 }
 
 static void handle_request(struct job *job) {
@@ -160,13 +205,14 @@ static void on_socket(uv_poll_t *watch, int status, int events) {
         go_on(connection);
     } else {
         read_frame(connection);
+        park(connection);
     }
 }
 
 void connection_open(struct connections *connections, int socket) {
     struct connection *connection = calloc(1, sizeof *connection);
     if (!connection || uv_poll_init(connections->loop, &connection->socket_watch, socket) != 0) {
-        log_line("out of memory for a new connection");
+        log_error("out of memory for a new connection");
         free(connection);
         close(socket);
         return;
@@ -179,6 +225,13 @@ void connection_open(struct connections *connections, int socket) {
     connection->socket_watch.data = connection;
     session_init(&connection->session, connections->service, socket);
     go_on(connection);
+}
+
+unsigned connections_count_of(const struct connections *connections, uid_t uid) {
+    unsigned count = 0;
+    for (const struct connection *other = connections->first; other; other = other->next)
+        count += other->session.peer.uid == uid;
+    return count;
 }
 
 void connections_close_all(struct connections *connections) {

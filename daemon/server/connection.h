@@ -14,8 +14,10 @@ struct connections {
     void (*on_none_left)(struct connections *connections);
     struct connection *first;
     unsigned count;
+    uint64_t parked_bytes; /* Of large frames that wait for their clients, in either direction. */
 };
 
 /* Takes over the socket, even on failure. */
 void connection_open(struct connections *connections, int socket);
+unsigned connections_count_of(const struct connections *connections, uid_t uid);
 void connections_close_all(struct connections *connections);

@@ -2,108 +2,147 @@
 
 #include "daemon/server/cgroup.h"
 #include "proto/address.h"
+#include "proto/bounds.h"
+#include "proto/text.h"
 
+#include <errno.h>
 #include <getopt.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <uv.h>
 
 #define SYSTEM_STORE "/var/lib/latentd"
-#define SMALLEST_MEMORY (4 * MIB)
-#define MAX_THREADS 1024
 #define DEFAULT_THREADS 16
-#define EMBEDDED_IDLE_MS 5000
 
+/* The manual pages and shell completion are made from this text. */
 static const char usage[] =
-    "Usage: latentd [--store DIR] [--socket PATH] [--memory SIZE]\n"
-    "               [--page-cache SIZE] [--threads N]\n"
+    "Usage: latentd [--store DIR] [--socket PATH] [--config FILE] [OPTIONS]\n"
     "\n"
     "Caches activations and latents, and streams batches of them to trainers.\n"
     "\n"
-    "  --store DIR     Where datasets live, on a local disk. Default: " SYSTEM_STORE "\n"
-    "  --socket PATH   Where to listen, besides DIR/" STORE_SOCKET ".\n"
-    "                  Default: $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET " without --store\n"
-    "  --memory SIZE   The budget for all clients' rings and windows, such as 8G.\n"
-    "                  Default: half of what the machine or cgroup allows\n"
-    "  --page-cache SIZE\n"
-    "                  How much data is served from the page cache. The rest is read\n"
-    "                  straight into windows. Default: as for --memory\n"
-    "  --threads N     Threads that fill batches. Default: one a core, at most 16\n"
-    "  --embedded      Detach, log to DIR/latentd.log, and exit after 5 s without\n"
-    "                  clients. connect(store=...) starts the daemon this way\n"
-    "  --help, --version\n";
+    "Settings, which are also the keys of the configuration file:\n"
+    "  --store DIR           Where datasets live, on a local disk.\n"
+    "                        Default: " SYSTEM_STORE "\n"
+    "  --socket PATH         Where to listen, besides " STORE_SOCKET " in the store and the\n"
+    "                        sockets that systemd passes. Without those, the default\n"
+    "                        is $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET "\n"
+    "                        if no store is named\n"
+    "  --memory SIZE         The budget for all clients' rings and windows, such as 8G.\n"
+    "                        Default: half of what the machine or cgroup allows\n"
+    "  --page-cache SIZE     How much data is served from the page cache. The rest is\n"
+    "                        read straight into windows. Default: the same half\n"
+    "  --threads N           Threads that fill batches. Default: one a core, at most 16\n"
+    "  --user-memory SIZE    How much of the budget one user may hold.\n"
+    "                        Default: 0, for no quota\n"
+    "  --user-connections N  How many connections a user other than root may hold.\n"
+    "                        Default: 0, for no quota\n"
+    "\n"
+    "Options:\n"
+    "  --config FILE         Read settings from this INI file. Flags override it\n"
+    "  --check               Print the settings that would hold, and exit\n"
+    "  --personal            Be one user's service: the store defaults to\n"
+    "                        ~/.local/share/latentd, and the file to\n"
+    "                        ~/.config/latentd/latentd.conf if it exists\n"
+    "  --embedded            Detach, log to latentd.log in the store, and exit after 5 s\n"
+    "                        without clients. connect(store=...) starts it this way\n"
+    "  --help                Print this text\n"
+    "  --version             Print the version\n";
 
-static int take_flag(struct flags *flags, int flag, const char *value, struct error *err) {
-    char *end;
-    unsigned long count;
-    switch (flag) {
-    case 'd':
-        flags->store = value;
-        return *value ? CODE_OK : FAIL(err, CODE_INVALID, "--store needs a folder");
-    case 's':
-        flags->socket = value;
-        return *value ? CODE_OK : FAIL(err, CODE_INVALID, "--socket needs a path");
-    case 'm':
-        if (!text_parse_size(value, &flags->server.memory) ||
-            flags->server.memory < SMALLEST_MEMORY)
-            return FAIL(err, CODE_INVALID,
-                        "--memory takes a size of 4M or more, such as 8G, not %s",
-                        quote(value).text);
-        return CODE_OK;
-    case 'p':
-        if (!text_parse_size(value, &flags->server.page_cache))
-            return FAIL(err, CODE_INVALID, "--page-cache takes a size, such as 64G or 0, not %s",
-                        quote(value).text);
-        return CODE_OK;
-    case 't':
-        count = strtoul(value, &end, 10);
-        flags->server.threads = (unsigned)count;
-        if (*end || count == 0 || count > MAX_THREADS)
-            return FAIL(err, CODE_INVALID, "--threads takes 1 to %d, not %s", MAX_THREADS,
-                        quote(value).text);
-        return CODE_OK;
-    case 'e':
-        flags->embedded = true;
-        flags->server.idle_exit_ms = EMBEDDED_IDLE_MS;
-        return CODE_OK;
-    case 'v':
-        puts("latentd " LATENTD_VERSION);
-        return CODE_END;
-    default:
-        fputs(usage, stdout);
-        return CODE_END;
-    }
-}
+/* An option without a letter is a setting. */
+static const struct option known[] = {
+    {"store", required_argument, NULL, 0},
+    {"socket", required_argument, NULL, 0},
+    {"memory", required_argument, NULL, 0},
+    {"page-cache", required_argument, NULL, 0},
+    {"threads", required_argument, NULL, 0},
+    {"user-memory", required_argument, NULL, 0},
+    {"user-connections", required_argument, NULL, 0},
+    {"config", required_argument, NULL, 'f'},
+    {"check", no_argument, NULL, 'c'},
+    {"personal", no_argument, NULL, 'p'},
+    {"embedded", no_argument, NULL, 'e'},
+    {"version", no_argument, NULL, 'v'},
+    {"help", no_argument, NULL, 'h'},
+    {0},
+};
 
-int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
-    static const struct option known[] = {
-        {"store", required_argument, NULL, 'd'},
-        {"socket", required_argument, NULL, 's'},
-        {"memory", required_argument, NULL, 'm'},
-        {"threads", required_argument, NULL, 't'},
-        {"embedded", no_argument, NULL, 'e'},
-        {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'},
-        {"page-cache", required_argument, NULL, 'p'},
-        {0},
-    };
-    *flags = (struct flags){
-        .server = {.memory = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2}};
-    flags->server.page_cache = flags->server.memory;
-    flags->server.threads = (unsigned)min_u64(uv_available_parallelism(), DEFAULT_THREADS);
-    for (int flag; (flag = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+/* Keeps the last value of each setting, to apply after the file's. */
+static int read_options(struct flags *flags, int argc, char **argv, const char **file,
+                        const char **values, struct error *err) {
+    for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", known, &index)) != -1;) {
         if (flag == ':' || flag == '?')
             return FAIL(err, CODE_INVALID, "%s %s; see `latentd --help`",
                         quote(argv[optind - 1]).text,
                         flag == ':' ? "needs a value" : "is not an option");
-        TRY(take_flag(flags, flag, optarg ? optarg : "", err));
+        if (flag == 'v' || flag == 'h') {
+            fputs(flag == 'v' ? "latentd " LATENTD_VERSION "\n" : usage, stdout);
+            return CODE_END;
+        }
+        if (flag == 0)
+            values[index] = optarg;
+        if (flag == 'f')
+            *file = optarg;
+        flags->check |= flag == 'c';
+        flags->personal |= flag == 'p';
+        flags->embedded |= flag == 'e';
     }
     if (optind < argc)
         return FAIL(err, CODE_INVALID, "%s is not an option; see `latentd --help`",
                     quote(argv[optind]).text);
-    const char *inherited = getenv(SOCKET_VARIABLE);
-    if (!flags->socket && !flags->embedded)
-        flags->socket = inherited && *inherited ? inherited : flags->store ? NULL : SYSTEM_SOCKET;
-    if (!flags->store)
-        flags->store = SYSTEM_STORE;
     return CODE_OK;
+}
+
+/* A path under an XDG base folder. */
+static int personal_path(char path[PATH_MAX], const char *variable, const char *usual,
+                         const char *name, struct error *err) {
+    const char *base = getenv(variable), *home = getenv("HOME");
+    bool moved = base && *base == '/';
+    if ((!moved && (!home || *home != '/')) ||
+        snprintf(path, PATH_MAX, "%s%s/%s", moved ? base : home, moved ? "" : usual, name) >=
+            PATH_MAX)
+        return FAIL(err, CODE_INVALID, "--personal needs a folder in $HOME or $%s", variable);
+    return CODE_OK;
+}
+
+static int load_file(struct flags *flags, const char *file, struct error *err) {
+    char usual[PATH_MAX];
+    if (!file && flags->personal) {
+        TRY(personal_path(usual, "XDG_CONFIG_HOME", "/.config", "latentd/latentd.conf", err));
+        file = access(usual, F_OK) == 0 || errno != ENOENT ? usual : NULL;
+    }
+    return file ? config_load(&flags->config, file, err) : CODE_OK;
+}
+
+static int choose_paths(struct flags *flags, struct error *err) {
+    struct config *config = &flags->config;
+    const char *inherited = getenv(SOCKET_VARIABLE);
+    if (!flags->embedded && inherited && *inherited)
+        flags->default_socket = inherited;
+    else if (!flags->embedded && !flags->personal && !*config->store)
+        flags->default_socket = SYSTEM_SOCKET;
+    if (*config->store)
+        return CODE_OK;
+    return flags->personal
+               ? personal_path(config->store, "XDG_DATA_HOME", "/.local/share", "latentd", err)
+               : config_set(config, "store", SYSTEM_STORE, err);
+}
+
+int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
+    uint64_t half = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2;
+    *flags =
+        (struct flags){.config = {.memory = half,
+                                  .page_cache = half,
+                                  .threads = min_u64(uv_available_parallelism(), DEFAULT_THREADS)}};
+    const char *file = NULL, *values[COUNT_OF(known)] = {0};
+    TRY(read_options(flags, argc, argv, &file, values, err));
+    TRY(load_file(flags, file, err));
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        struct error cause;
+        if (values[i] && config_set(&flags->config, known[i].name, values[i], &cause) != CODE_OK)
+            return FAIL(err, cause.code, "--%s", cause.message);
+    }
+    TRY(choose_paths(flags, err));
+    if (flags->check)
+        config_print(&flags->config, stdout);
+    return flags->check ? CODE_END : CODE_OK;
 }

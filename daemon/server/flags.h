@@ -1,14 +1,15 @@
-/* The daemon's command line. */
+/* The daemon's command line, over its configuration file, over the defaults. */
 #pragma once
 
-#include "daemon/server/server.h"
+#include "daemon/server/config.h"
+
+#include <stdbool.h>
 
 struct flags {
-    const char *store;
-    const char *socket; /* NULL for only the store's own. */
-    bool embedded;
-    struct server_options server;
+    struct config config;
+    const char *default_socket; /* Unless a socket is set or passed. May be NULL. */
+    bool embedded, personal, check;
 };
 
-/* Returns CODE_END after printing the help or the version. */
+/* Returns CODE_END after printing the help, the version or the settings. */
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *err);

@@ -1,5 +1,7 @@
 #include "daemon/server/jobs.h"
 
+#include "daemon/store/pulse.h"
+
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -42,7 +44,9 @@ static void *work(void *context) {
         jobs->waiting.length--;
         jobs->idle--;
         pthread_mutex_unlock(&jobs->lock);
+        pulse_begin("answers a request");
         job->run(job);
+        pulse_end();
         pthread_mutex_lock(&jobs->lock);
         jobs->idle++;
         push(&jobs->finished, job);

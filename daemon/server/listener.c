@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 static int new_socket(void) {
@@ -73,11 +74,26 @@ int listener_open(struct listener *listener, const char *path, mode_t umask_bits
     return CODE_OK;
 }
 
+int listener_adopt(struct listener *listener, int fd, struct error *err) {
+    struct sockaddr_un address = {0};
+    socklen_t size = sizeof address;
+    if (sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) <= 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &size) != 0 || !*address.sun_path)
+        return FAIL(err, CODE_INVALID,
+                    "what systemd passed is not a listening Unix stream socket with a path; the "
+                    "socket unit needs ListenStream=/a/path and Accept=no");
+    if (fcntl(fd, F_SETFL, O_NONBLOCK) != 0)
+        return FAIL_ERRNO(err, "cannot use the socket that systemd passed");
+    *listener = (struct listener){strndup(address.sun_path, sizeof address.sun_path), -1, fd, 0};
+    return listener->name ? CODE_OK : FAIL_MEMORY(err);
+}
+
 void listener_close(struct listener *listener) {
     if (!listener->name)
         return;
     struct stat file;
-    if (fstatat(listener->folder, listener->name, &file, AT_SYMLINK_NOFOLLOW) == 0 &&
+    if (listener->folder >= 0 &&
+        fstatat(listener->folder, listener->name, &file, AT_SYMLINK_NOFOLLOW) == 0 &&
         file.st_ino == listener->inode)
         unlinkat(listener->folder, listener->name, 0);
     if (listener->folder >= 0)

@@ -8,7 +8,7 @@
 /* All zeros is none. */
 struct listener {
     char *name; /* In `folder`. */
-    int folder;
+    int folder; /* -1 if the file is not ours, and `name` is its whole path. */
     int fd;
     ino_t inode;
 };
@@ -17,5 +17,7 @@ struct listener {
  */
 int listener_open(struct listener *listener, const char *path, mode_t umask_bits,
                   struct error *err);
+/* Takes over a socket that systemd has passed. */
+int listener_adopt(struct listener *listener, int fd, struct error *err);
 /* Removes the file too, if it is still ours. */
 void listener_close(struct listener *listener);

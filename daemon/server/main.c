@@ -1,5 +1,7 @@
 #include "daemon/server/flags.h"
 #include "daemon/server/log.h"
+#include "daemon/server/server.h"
+#include "daemon/server/supervisor.h"
 #include "proto/address.h"
 
 #include <fcntl.h>
@@ -7,10 +9,12 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #define LOG_FILE "latentd.log"
 #define LOG_ROTATION_BYTES (4 << 20)
+#define EMBEDDED_IDLE_MS 5000
 
 static void prepare_process(void) {
     signal(SIGPIPE, SIG_IGN);
@@ -75,19 +79,42 @@ static bool is_same_file(const char *a, const char *b) {
            first.st_ino == second.st_ino;
 }
 
-static int serve(struct store *store, struct flags *flags, struct error *err) {
-    char *own_socket;
+/* The store's own socket comes first, then those from systemd, then one that was asked for. */
+static int open_listeners(struct listener *listeners, const char *own_socket,
+                          const struct flags *flags, const char **public_socket,
+                          struct error *err) {
+    int passed = sd_listen_fds(1);
+    if (passed < 0 || passed > SERVER_LISTENERS - 2)
+        return FAIL(err, CODE_INVALID, "$LISTEN_FDS must count at most %d open sockets",
+                    SERVER_LISTENERS - 2);
+    for (int i = 0; i < passed; i++)
+        TRY(listener_adopt(&listeners[1 + i], SD_LISTEN_FDS_START + i, err));
+    TRY(listener_open(&listeners[0], own_socket, S_IRWXG | S_IRWXO, err));
+    const char *asked = *flags->config.socket ? flags->config.socket
+                        : passed              ? NULL
+                                              : flags->default_socket;
+    *public_socket = asked ? asked : passed ? listeners[1].name : own_socket;
+    bool is_open = !asked || is_same_file(asked, own_socket);
+    for (int i = 0; i < passed && !is_open; i++)
+        is_open = is_same_file(asked, listeners[1 + i].name);
+    return is_open ? CODE_OK : listener_open(&listeners[1 + passed], asked, 0, err);
+}
+
+static int serve(struct store *store, const struct flags *flags, struct error *err) {
+    char *own_socket, public_socket[PATH_MAX + sizeof STORE_SOCKET];
     if (asprintf(&own_socket, "%s/" STORE_SOCKET, store_path(store)) < 0)
         return FAIL_MEMORY(err);
-    flags->server.socket_path = flags->socket ? flags->socket : own_socket;
+    struct server_options options = {&flags->config, flags->embedded ? EMBEDDED_IDLE_MS : 0,
+                                     public_socket};
     struct listener listeners[SERVER_LISTENERS] = {0};
-    int code = listener_open(&listeners[0], own_socket, S_IRWXG | S_IRWXO, err);
-    if (code == CODE_OK && flags->socket && !is_same_file(flags->socket, own_socket))
-        code = listener_open(&listeners[1], flags->socket, 0, err);
+    const char *path = "";
+    int code = open_listeners(listeners, own_socket, flags, &path, err);
+    /* A copy, because `status` may still be running when the listeners close. */
+    snprintf(public_socket, sizeof public_socket, "%s", path);
     if (code == CODE_OK && flags->embedded)
         code = detach(store, err);
     if (code == CODE_OK)
-        code = server_run(store, listeners, &flags->server, err);
+        code = server_run(store, listeners, &options, err);
     for (size_t i = 0; i < SERVER_LISTENERS; i++)
         listener_close(&listeners[i]);
     free(own_socket);
@@ -101,21 +128,24 @@ int main(int argc, char **argv) {
     if (code == CODE_END)
         return EXIT_SUCCESS;
     if (code != CODE_OK) {
-        fprintf(stderr, "latentd: %s\n", err.message);
+        log_fatal(err.message);
         return 2;
     }
     prepare_process();
-    if (flags.embedded)
+    if (flags.embedded) {
         drop_inherited_descriptors();
+        supervisor_disown();
+    }
     struct store *store = NULL;
-    code = store_open(flags.store, &store, &err);
+    code = store_open(flags.config.store, &store, &err);
     /* Another client won the race to start the daemon, which is all that this one wanted. */
     if (code == CODE_BUSY && flags.embedded)
         return EXIT_SUCCESS;
     if (code == CODE_OK)
         code = serve(store, &flags, &err);
     store_close(store);
+    log_flush(true);
     if (code != CODE_OK)
-        fprintf(stderr, "latentd: %s\n", err.message);
+        log_fatal(err.message);
     return code == CODE_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,14 +1,14 @@
 /* The loop: accepts clients until a signal, or idleness, stops it. */
 #pragma once
 
+#include "daemon/server/config.h"
 #include "daemon/server/listener.h"
 #include "daemon/store/store.h"
 
-#define SERVER_LISTENERS 2
+#define SERVER_LISTENERS 8
 
 struct server_options {
-    uint64_t memory, page_cache;
-    unsigned threads;
+    const struct config *config;
     uint64_t idle_exit_ms; /* 0 never exits. */
     const char *socket_path;
 };
