@@ -19,6 +19,16 @@ stream = declare_dependency(
   dependencies: [plan, store],
 )
 
+server_needs = [stream, libraries['libuv'], libraries['inih'], libraries['libsystemd']]
+server = declare_dependency(
+  link_with: static_library(
+    'server',
+    run_command('sh', '-c', 'ls server/*.c | grep -v /main.c', check: true).stdout().split(),
+    dependencies: server_needs,
+  ),
+  dependencies: server_needs,
+)
+
 program_folder = get_option('bindir')
 if for_wheel
   python = import('python').find_installation(pure: false)
@@ -27,8 +37,8 @@ endif
 
 daemon = executable(
   'latentd',
-  run_command('sh', '-c', 'ls server/*.c', check: true).stdout().split(),
-  dependencies: [stream, libraries['libuv'], libraries['inih'], libraries['libsystemd']],
+  'server/main.c',
+  dependencies: server,
   install: true,
   install_dir: program_folder,
 )
