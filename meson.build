@@ -73,5 +73,6 @@ subdir('proto')
 subdir('daemon')
 subdir('client')
 if not for_wheel
+  subdir('deploy')
   subdir('tests')
 endif
