@@ -38,7 +38,7 @@ enum {
     LATENTD_INVALID = 2,   /* An argument or setting cannot work. */
     LATENTD_NOT_FOUND = 3, /* No such dataset, version, field or key. */
     LATENTD_CONFLICT = 4,  /* It disagrees with what is stored or saved. */
-    LATENTD_BUDGET = 5,    /* Beyond the daemon's --memory. */
+    LATENTD_BUDGET = 5,    /* Beyond the daemon's --memory, or the user's quota of it. */
     LATENTD_NO_MEMORY = 6,
     LATENTD_IO = 7,          /* The disk or the system failed. */
     LATENTD_DAMAGED = 8,     /* Stored bytes fail their checksum. */
@@ -48,6 +48,8 @@ enum {
     LATENTD_BUSY = 12,
     LATENTD_PROTOCOL = 13, /* Daemon, client or store are too far apart in version. */
     LATENTD_FORKED = 14,
+    LATENTD_DENIED = 15, /* The dataset or the socket is not this user's to use so. */
+    LATENTD_QUOTA = 16,  /* Beyond the dataset's disk quota. */
 };
 
 typedef struct latentd_error {
@@ -138,9 +140,36 @@ latentd_status latentd_show_json(latentd_client *client, const char *name, char 
 latentd_status latentd_verify_json(latentd_client *client, const char *name, char **json,
                                    latentd_error *error);
 
+/* Verifies, and commits a version without the damaged samples, as `latentctl verify --repair`.
+ * Fails with LATENTD_BUSY while the dataset has writers. */
+latentd_status latentd_repair(latentd_client *client, const char *name, char **json,
+                              latentd_error *error);
+
 /* Deletes a dataset and frees its disk. Fails with LATENTD_BUSY while it has writers or streams. */
 latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
                                       latentd_error *error);
+/* The same, even while it is in use. Its writers and streams then fail with LATENTD_NOT_FOUND. */
+latentd_status latentd_force_remove_dataset(latentd_client *client, const char *name,
+                                            latentd_error *error);
+
+typedef uint32_t latentd_right;
+enum { LATENTD_RIGHT_NONE = 0, LATENTD_RIGHT_READ, LATENTD_RIGHT_WRITE /* And read. */ };
+
+typedef struct latentd_grant {
+    const char *who; /* A user's name or number, "@" and a group's, or "everyone". */
+    latentd_right right;
+} latentd_grant;
+
+/* A dataset is its creator's, who alone may share, compact or remove it and set its quota. Each
+ * grant takes the place of an earlier one to the same; all apply or none. Writers and streams that
+ * lose their right fail with LATENTD_DENIED. Gives the JSON of `latentctl share`, to free with
+ * latentd_free(); with no grants it only does that. */
+latentd_status latentd_share(latentd_client *client, const char *name, const latentd_grant *grants,
+                             size_t count, char **json, latentd_error *error);
+/* Writes that would take the dataset beyond `disk_bytes` fail with LATENTD_QUOTA, and lose nothing
+ * that was accepted before. 0 lifts the quota. Gives the same JSON. */
+latentd_status latentd_set_quota(latentd_client *client, const char *name, uint64_t disk_bytes,
+                                 char **json, latentd_error *error);
 
 /* Zero means the default. Each call ignores the members that are the other's. */
 typedef struct latentd_rewrite_options {

@@ -172,10 +172,11 @@ int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct er
 }
 
 int dataset_check_not_frozen(const struct dataset *dataset, struct error *err) {
-    return dataset->frozen ? FAIL(err, CODE_BUSY,
-                                  "dataset %s is being compacted; wait for that to end, or stop it",
-                                  quote(dataset->name).text)
-                           : CODE_OK;
+    return dataset->frozen
+               ? FAIL(err, CODE_BUSY,
+                      "dataset %s is being compacted or repaired; wait for that to end, or stop it",
+                      quote(dataset->name).text)
+               : CODE_OK;
 }
 
 int dataset_freeze(struct dataset *dataset, struct error *err) {

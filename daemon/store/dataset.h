@@ -11,6 +11,7 @@
 #define DATASET_RECORD_KEY ((struct key){(const uint8_t *)"dataset", 7}) /* In TABLE_INFO. */
 
 struct mock;
+struct policy;
 
 struct dataset {
     char name[MAX_DATASET_NAME + 1];
@@ -38,7 +39,8 @@ struct dataset {
     pthread_mutex_t table_lock; /* Held while building a derived table, so that it is built once. */
     struct manifest *manifest;  /* The last one used. */
 
-    struct store *store; /* The store guards the rest. */
+    struct store *store;   /* The store guards the rest. */
+    struct policy *policy; /* Set while it is open under a name. */
     unsigned references;
     uint64_t released_at;
     bool is_hidden; /* It is not yet listed, or no longer. Its folder goes when it is closed. */

@@ -35,6 +35,8 @@ struct stream {
     struct ring_header *header;
     unsigned slot_count;
     int bell;
+    void (*tell)(void *context, const struct error *failure);
+    void *listener;
 
     bool flowing;
     unsigned workers;
@@ -244,6 +246,8 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
                         source->slot_bytes / source->parts);
     struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
     int code = task.failed ? CODE_OK : fill(source, job, &err);
+    if (code != CODE_OK && code != CODE_BUSY && stream->tell)
+        stream->tell(stream->listener, &err);
     pthread_mutex_lock(&pump->lock);
 
     stream->parts[part].busy = false;
@@ -381,6 +385,12 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     pthread_mutex_unlock(&pump->lock);
     *out = stream;
     return CODE_OK;
+}
+
+void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
+                  void *context) {
+    stream->tell = tell;
+    stream->listener = context;
 }
 
 static void pause_locked(struct stream *stream) {
