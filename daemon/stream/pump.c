@@ -2,6 +2,7 @@
  * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch. */
 #include "daemon/stream/pump.h"
 
+#include "daemon/store/pulse.h"
 #include "daemon/stream/activity.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
@@ -89,8 +90,10 @@ static void *enter_epoch(void *context) {
     struct stream *stream = context;
     struct pump *pump = stream->pump;
     struct error *failure = &stream->entry_failure;
+    pulse_begin("plans an epoch");
     failure->code =
         stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
+    pulse_end();
     pthread_mutex_lock(&pump->lock);
     stream->epoch_state = EPOCH_ENTERED;
     stop_working(stream);
@@ -286,7 +289,9 @@ static void *work(void *context) {
         }
         if (pump->streams != stream || stream->next || find_part(stream, &other))
             pthread_cond_signal(&pump->work);
+        pulse_begin("fills batches");
         fill_part(pump, stream, part);
+        pulse_end();
     }
     pthread_mutex_unlock(&pump->lock);
     return NULL;
