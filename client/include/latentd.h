@@ -236,6 +236,8 @@ typedef struct latentd_samples {
      * scalars must have `mask_lengths[i]` rows. */
     const uint8_t *const *masks;
     const uint64_t *mask_lengths;
+    /* NULL, or 16 bytes for each sample: the `stamp` of the latentd_sample that it copies. */
+    const uint8_t *stamps;
 } latentd_samples;
 
 /* As latentd_add(), for several samples that are accepted or refused together. */
@@ -293,7 +295,12 @@ latentd_status latentd_dataset_keys(latentd_dataset *dataset, latentd_keys **key
 typedef struct latentd_sample {
     size_t field_count;
     const latentd_tensor *fields;
-    const char *meta; /* JSON, or NULL. */
+    const char *meta;  /* JSON, or NULL. */
+    uint8_t hash[16];  /* Its term in the digest, most significant byte first. */
+    uint8_t stamp[16]; /* A hash of the stamp that a fill gave it, or zeros. */
+    /* (first, count) of each run of rows that its mask kept. None if no row has moved. */
+    size_t kept_runs;
+    const uint64_t *kept;
 } latentd_sample;
 
 /* Without `payload`, gives only shapes and meta. Free the sample with latentd_free(). */

@@ -2,6 +2,7 @@
 #include "client/lib/dataset.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
+#include "proto/hash.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -34,8 +35,8 @@ static int allocate(struct reading *reading, const Wire__Sample *message, struct
     if (message->n_dims != reading->dataset->dim_count)
         return FAIL(err, CODE_PROTOCOL, "the daemon's sample does not fit the dataset's fields");
     uint64_t size = sizeof(latentd_sample) + info->field_count * sizeof(latentd_tensor) +
-                    message->n_dims * sizeof(uint64_t) + message->meta.len +
-                    (uint64_t)5 * ALIGNMENT;
+                    (message->n_dims + message->n_kept) * sizeof(uint64_t) + message->meta.len +
+                    (uint64_t)6 * ALIGNMENT;
     for (size_t i = 0, dim = 0; i < info->field_count; dim += info->fields[i++].rank) {
         latentd_tensor field = info->fields[i];
         field.shape = field.rank ? message->dims + dim : NULL;
@@ -57,7 +58,13 @@ static int allocate(struct reading *reading, const Wire__Sample *message, struct
         fields[i].shape = dims;
         fields[i].data = reading->request.payload ? place(&next, NULL, bytes_of(&fields[i])) : NULL;
     }
-    *sample = (latentd_sample){info->field_count, fields, message->meta.len ? meta : NULL};
+    *sample = (latentd_sample){.field_count = info->field_count,
+                               .fields = fields,
+                               .meta = message->meta.len ? meta : NULL,
+                               .kept_runs = message->n_kept / 2,
+                               .kept = place(&next, message->kept, message->n_kept * sizeof *dims)};
+    memcpy(sample->hash, hash_load(message->hash.data, message->hash.len).bytes, HASH_BYTES);
+    memcpy(sample->stamp, hash_load(message->stamp.data, message->stamp.len).bytes, HASH_BYTES);
     return CODE_OK;
 }
 

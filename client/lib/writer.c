@@ -293,6 +293,7 @@ int writer_put(latentd_writer *writer, const latentd_samples *samples, const str
     struct delivery delivery = {.writer = writer};
     int code = parcel_of_samples(&delivery.parcel, samples, err);
     delivery.parcel.put.shared = stamps != NULL;
+    stamps = stamps ? stamps : (const struct hash *)samples->stamps;
     for (size_t i = 0; code == CODE_OK && stamps && i < samples->count; i++)
         if (!hash_equal(stamps[i], (struct hash){0}))
             delivery.parcel.entries[i].stamp = wire_bytes(&stamps[i], sizeof *stamps);

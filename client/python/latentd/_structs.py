@@ -65,6 +65,7 @@ class Samples(c.Structure):
         metas=c.POINTER(c.c_char_p),
         masks=c.POINTER(c.c_uint64),
         mask_lengths=c.POINTER(c.c_uint64),
+        stamps=c.c_char_p,
     )
 
 
@@ -84,7 +85,15 @@ class DatasetInfo(c.Structure):
 
 
 class Sample(c.Structure):
-    _fields_ = _members(field_count=c.c_size_t, fields=c.POINTER(Tensor), meta=c.c_char_p)
+    _fields_ = _members(
+        field_count=c.c_size_t,
+        fields=c.POINTER(Tensor),
+        meta=c.c_char_p,
+        hash=c.c_uint8 * 16,
+        stamp=c.c_uint8 * 16,
+        kept_runs=c.c_size_t,
+        kept=c.POINTER(c.c_uint64),
+    )
 
 
 class Ignore(c.Structure):
