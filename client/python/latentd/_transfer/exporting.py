@@ -1,0 +1,152 @@
+"""Writes a version of a dataset as the files that exported.py describes."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from latentd import _dtypes
+from latentd._errors import ConflictError, Error, InvalidError, ProtocolError, StorageError
+from latentd._transfer import exported
+from latentd._transfer.listing import is_hidden
+from latentd._transfer.progress import bar
+from latentd._transfer.source import as_path, need
+
+if TYPE_CHECKING:
+    from latentd._cache import Cache
+    from latentd._dataset import Dataset, _Sample
+
+FILE_BYTES = 128 << 20
+HEADER_BYTES = 4 << 20
+"""Far below the library's limit, since a header takes many times its size in memory."""
+
+
+def _entry(key: Any, sample: _Sample) -> dict[str, Any]:
+    struct = sample.struct
+    entry = {"key": key, "hash": bytes(struct.hash).hex()}
+    if struct.meta:
+        entry["meta"] = struct.meta.decode()
+    if any(struct.stamp):
+        entry["stamp"] = bytes(struct.stamp).hex()
+    if struct.kept_runs:
+        entry["kept"] = struct.kept[: 2 * struct.kept_runs]
+    return entry
+
+
+def _groups(dataset: Dataset) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """The entries and tensors of each file."""
+    entries: list[Any] = []
+    parts: dict[str, Any] = {}
+    size = header = 0
+    for key in dataset.keys():
+        sample = dataset._read(key, payload=True)
+        for index, field in enumerate(dataset.fields):
+            parts[f"{len(entries)}/{field}"] = part = sample.parts(index)
+            size += len(part[0])
+            header += len(field) + 100
+        entries.append(_entry(key, sample))
+        header += len(str(entries[-1]))
+        if size >= FILE_BYTES or header >= HEADER_BYTES:
+            yield entries, parts
+            entries.clear()
+            parts.clear()
+            size = header = 0
+    if entries:
+        yield entries, parts
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_file(path: Path, entries: list[Any], parts: dict[str, Any]) -> exported.File:
+    library = need("safetensors")
+    specs = {
+        name: library.TensorSpec(
+            dtype=_dtypes.NAMES[dtype],
+            shape=shape,
+            data_ptr=ctypes.addressof(buffer),
+            data_len=len(buffer),
+        )
+        for name, (buffer, shape, dtype) in parts.items()
+    }
+    try:
+        library.serialize_file(specs, path, {"samples": json.dumps(entries)})
+    except library.SafetensorError as error:
+        raise StorageError(f"cannot write {str(path)!r}: {error}") from None
+    _sync(path)
+    digest = exported.sum_of(entry["hash"] for entry in entries)
+    size = path.stat().st_size
+    return exported.File(path.name, size, exported.checksum(path), len(entries), digest)
+
+
+def _prepare(folder: Path, digest: str) -> None:
+    """Only what an unfinished export of the same samples left may be written over."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in sorted(os.listdir(folder)):
+        ours = exported.FILE_NAME.fullmatch(name)
+        if not is_hidden(name) and not (ours and ours["digest"] == digest[:12]):
+            raise ConflictError(
+                f"cannot export to {str(folder)!r}, which holds {name!r}; name an empty folder"
+            )
+
+
+def _write(dataset: Dataset, folder: Path, progress: bool) -> dict[str, Any]:
+    _prepare(folder, dataset.digest)
+    files: list[exported.File] = []
+    with bar(f"exporting {dataset.name!r}", len(dataset), "sample", progress) as shown:
+        for entries, parts in _groups(dataset):
+            path = folder / exported.file_name(dataset.digest, len(files))
+            files.append(_write_file(path, entries, parts))
+            shown.update(len(entries))
+    if exported.sum_of(file.digest for file in files) != dataset.digest:
+        raise ProtocolError("the daemon does not give its samples' hashes; upgrade it to export")
+    index = {
+        "format": exported.FORMAT,
+        "name": dataset.name,
+        "version": dataset.version,
+        "digest": dataset.digest,
+        "fingerprint": dataset.fingerprint,
+        "samples": len(dataset),
+        "fields": dataset.fields,
+        "files": [dataclasses.asdict(file) for file in files],
+    }
+    draft = folder / f".{exported.INDEX}"
+    draft.write_text(json.dumps(index, indent=1) + "\n")
+    _sync(draft)
+    draft.replace(folder / exported.INDEX)
+    _sync(folder)
+    return index
+
+
+def export(
+    cache: Cache,
+    name: str,
+    folder: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Writes a version, by default the newest, into a new or empty folder. Gives its index."""
+    target = as_path("folder", folder)
+    need("xxhash")
+    dataset = cache.dataset(name, version)
+    if cache.show(name)["mock"]:
+        raise InvalidError(
+            f"dataset {name!r} is a mock, which stores nothing; make it again where it is needed"
+        )
+    try:
+        return _write(dataset, target, progress)
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        raise StorageError(f"cannot export to {str(target)!r}: {error.strerror}") from error

@@ -1,0 +1,200 @@
+"""Stores a source's pieces, and skips those that an earlier run stored.
+
+Each sample is stamped, as by a fill, with the state of the files that it came from. So the daemon
+knows what is done, and there is no record of progress that could disagree with it.
+"""
+
+from __future__ import annotations
+
+import ctypes as c
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from latentd import _inputs, _library
+from latentd._arguments import Key
+from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
+from latentd._library import lib
+from latentd._transfer import exported, formats
+from latentd._transfer.ledger import Ledger
+from latentd._transfer.listing import Listing
+from latentd._transfer.progress import bar
+from latentd._transfer.source import Origin, Piece, Source, SourceError, as_path, blame, need
+from latentd._work import Work
+
+if TYPE_CHECKING:
+    from latentd._cache import Cache
+    from latentd._dataset import Dataset
+    from latentd._writer import Writer
+
+_REMOVALS = 8192
+
+
+def _before(cache: Cache, name: str) -> dict[str, Any] | None:
+    try:
+        return cache.show(name)
+    except NotFoundError:
+        return None
+
+
+@contextmanager
+def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterator[Writer]:
+    """After a bad file, commits what came before it. Leaves no new dataset that is empty."""
+    writer = cache.writer(name, fingerprint, allow_nonfinite=True)
+    try:
+        with writer:
+            try:
+                yield writer
+            except SourceError as error:
+                if version := writer.commit():
+                    error.args = (
+                        f"{error}. What was imported is kept, as version {version} of {name!r}; "
+                        "run this again once the file is mended",
+                    )
+                raise
+    except BaseException:
+        with suppress(Error):
+            if is_new and not any(map(cache.show(name).get, ("version", "uncommitted"))):
+                cache.remove(name)
+        raise
+
+
+def _followed(pieces: Iterable[Piece], shown: Any) -> Iterator[Piece]:
+    """Shows progress, and checks each origin once it has been read."""
+    origin: Origin | None = None
+    done = shown.n
+    for piece in pieces:
+        if origin is not None and piece.origin is not origin:
+            origin.check_unchanged()
+            done += origin.size
+        origin = piece.origin
+        yield piece
+        shown.update(min(done + int(piece.share * origin.size), shown.total) - shown.n)
+    if origin is not None:
+        origin.check_unchanged()
+    shown.update(shown.total - shown.n)
+
+
+def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
+    path = piece.origin.files[0]
+    with blame(path):
+        samples = piece.load()
+    is_export = samples.stamps is not None
+    try:
+        prepared = _inputs.prepare(
+            samples.fields,
+            list(keys),
+            samples.metas,
+            samples.mask,
+            batched=True,
+            replace=not is_export,
+        )
+        # This is the hash that a fill makes of a stamp.
+        stamp = need("xxhash").xxh3_128_digest(piece.origin.stamp)
+        prepared.samples.stamps = samples.stamps or stamp * len(keys)
+        with writer._settled() as address:
+            _library.call(lib.latentd_write, address, c.byref(prepared.samples))
+    except (InvalidError, ConflictError) as error:
+        where = f"sample {keys[0]!r}" if len(keys) == 1 else f"samples {keys[0]!r} to {keys[-1]!r}"
+        raise SourceError(path, f"{where}: {error}") from None
+
+
+def _own_keys(piece: Piece, ledger: Ledger, listing: Listing) -> Sequence[Key]:
+    """Tars often start their keys again, so one that is taken gets its file's name in front."""
+    keys, path = piece.keys, piece.origin.files[0]
+    with blame(path):
+        if isinstance(key := keys[0], str) and key in ledger:
+            keys = [f"{listing.stem(path).removesuffix('.tar')}/{key}"]
+            if keys[0] in ledger:
+                raise ValueError(f"it has the key {key!r} several times")
+        ledger.add(keys)
+    return keys
+
+
+def _drop_others(writer: Writer, dataset: Dataset, ledger: Ledger) -> None:
+    others = [key for key in dataset.keys() if key not in ledger]
+    for first in range(0, len(others), _REMOVALS):
+        writer.remove(others[first : first + _REMOVALS])
+    warnings.warn(
+        f"the source no longer has {len(others)} keys, such as {others[0]!r}, so the new version "
+        f"of {dataset.name!r} leaves them out; the older versions still have them",
+        DataWarning,
+        stacklevel=2,
+    )
+
+
+def _import_source(
+    cache: Cache, name: str, listing: Listing, source: Source, progress: bool
+) -> int:
+    path = os.fsencode(listing.path).decode(errors="backslashreplace")
+    fingerprint = {"format": source.format, "imported_from": path} | source.fingerprint
+    before = _before(cache, name)
+    unmet = before["samples"] + before["uncommitted"] if before else 0
+    size = sum(os.path.getsize(file) for file in source.files if os.path.exists(file))
+    with _writing(cache, name, fingerprint, before is None) as writer, closing(Ledger()) as ledger:
+        with bar(f"importing {name!r}", size, "B", progress) as shown:
+            for piece in _followed(source.pieces, shown):
+                keys = _own_keys(piece, ledger, listing)
+                # Asking makes the daemon and us take turns, so it ends with the stored samples.
+                if unmet > 0:
+                    with Work(writer, dict.fromkeys(keys, piece.origin.stamp), 1) as work:
+                        unmet -= work.done
+                        if work.done == len(keys):
+                            continue
+                _store(writer, piece, keys)
+        if not ledger.count:
+            raise InvalidError(f"cannot import {str(listing.path)!r}: it has no samples of tensors")
+        dataset = cache.dataset(name, writer.commit())
+        if len(dataset) > ledger.count:
+            _drop_others(writer, dataset, ledger)
+        return writer.commit()
+
+
+def _import_export(cache: Cache, name: str, export: exported.Export, progress: bool) -> int:
+    """These samples bring their own stamps. They are stored in order, so an earlier run has left
+    the first few, whose digest the export can tell."""
+    before = _before(cache, name)
+    taken = ConflictError(
+        f"dataset {name!r} holds something other than the start of {str(export.path.parent)!r}; "
+        "import under another name, or remove the dataset first"
+    )
+    if before and before["fingerprint"] and not export.fingerprint:
+        raise taken
+    with _writing(cache, name, export.fingerprint, before is None) as writer:
+        stored = 0
+        if before and (version := writer.commit()):
+            stored = len(dataset := cache.dataset(name, version))
+            if export.digest_of_first(stored) != dataset.digest:
+                raise taken
+        done = export.bytes_of_first(stored)
+        with bar(f"importing {name!r}", export.size, "B", progress, done) as shown:
+            for piece in _followed(export.pieces(stored), shown):
+                _store(writer, piece, piece.keys)
+        dataset = cache.dataset(name, writer.commit() or None)
+    if dataset.digest != export.digest:
+        raise ConflictError(
+            f"dataset {name!r} has the digest {dataset.digest}, and the export {export.digest}; "
+            "another writer has changed it, so import under another name"
+        )
+    return dataset.version
+
+
+def import_path(
+    cache: Cache,
+    path: str | os.PathLike[str],
+    name: str,
+    *,
+    keep_masked: bool = False,
+    progress: bool = True,
+) -> Dataset:
+    """Makes a dataset from a file or a folder, or brings it up to date with them."""
+    listing = Listing(as_path("path", path))
+    need("xxhash")
+    if export := exported.recognise(listing):
+        version = _import_export(cache, name, export, progress)
+    else:
+        source = formats.recognise(listing, bool(keep_masked))
+        version = _import_source(cache, name, listing, source, progress)
+    return cache.dataset(name, version)

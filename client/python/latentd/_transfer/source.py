@@ -1,0 +1,128 @@
+"""What a format gives the importer: pieces, whose keys are known before their tensors are read."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from latentd._arguments import Key
+from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
+
+PIECE_BYTES = 4 << 20
+"""Small enough to stay in the processor's cache between hashing and copying."""
+PIECE_SAMPLES = 4096
+
+
+class SourceError(InvalidError):
+    """A file cannot be imported as it is."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"cannot import {str(path)!r}: {cause}")
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Names the file in whatever a library raises about it."""
+    try:
+        yield
+    except (Error, Warning):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise StorageError(f"cannot read {str(path)!r}: {error.strerror}") from error
+        raise SourceError(path, str(error) or type(error).__name__) from error
+
+
+def need(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"this needs {module}, which cannot be loaded ({error}); "
+            "install it with: pip install 'latentd[import]'"
+        ) from error
+
+
+def leave_out(what: str, names: Sequence[object]) -> None:
+    if names:
+        listed = ", ".join(repr(str(name)) for name in names[:5])
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        warnings.warn(f"left out {what}: {listed}{more}", DataWarning, stacklevel=2)
+
+
+class Origin:
+    """The files that some samples come from, as they were before they were opened."""
+
+    def __init__(self, *files: Path, first_key: int = 0) -> None:
+        self.files = files
+        self._states = [_state(file) for file in files]
+        self.size = sum(state[0] for state in self._states)
+        # Where keys are counted, a change to an earlier file gives this one's samples other keys.
+        self.stamp = ascii((list(map(str, files)), self._states, first_key)).encode()
+
+    def check_unchanged(self) -> None:
+        for file, state in zip(self.files, self._states, strict=True):
+            if _state(file) != state:
+                raise SourceError(file, "it changed while it was being read")
+
+
+def _state(file: Path) -> tuple[int, int, int]:
+    with blame(file):
+        status = os.stat(file)
+    # Programs can set the time of modification back, but not the time of change.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass(frozen=True, slots=True)
+class Samples:
+    """The arguments of `Writer.add_batch`."""
+
+    fields: dict[str, Any]
+    metas: list[Any] | None = None
+    mask: Any = None
+    stamps: bytes | None = None
+    """Only an export has its own."""
+
+
+def one_sample(fields: dict[str, Any], meta: Any) -> Samples:
+    return Samples({name: [tensor] for name, tensor in fields.items()}, [meta])
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    origin: Origin
+    keys: Sequence[Key]
+    load: Callable[[], Samples]
+    """Good until the next piece is asked for."""
+    share: float = 1.0
+    """How much of the origin is done after this piece."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    format: str
+    files: Sequence[Path]
+    pieces: Iterable[Piece]
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+    """What it knows of the model."""
+
+
+def spans(count: int, total_bytes: int) -> Iterator[slice]:
+    """Cuts samples of about equal size into pieces."""
+    step = max(1, min(PIECE_SAMPLES, PIECE_BYTES * count // max(total_bytes, 1)))
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def as_path(name: str, value: Any) -> Path:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidError(f"{name} must be a path, not {value!r}")
+    path = Path(os.path.expanduser(text))
+    # A link to a file keeps its name, which tells the format and the key.
+    if os.path.isfile(path):
+        return Path(os.path.realpath(path.parent), path.name)
+    return Path(os.path.realpath(path))
