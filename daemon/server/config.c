@@ -159,6 +159,18 @@ static int check_line(const char *line, size_t size, size_t room, struct error *
     return CODE_OK;
 }
 
+/* Text that was pasted from a page has them for blanks. Quotes keep one that is meant. */
+static void replace_no_break_spaces(char *line) {
+    for (char *at = line, *close; *at; at++) {
+        if ((*at == '"' || *at == '\'') && (close = strchr(at + 1, *at))) {
+            at = close;
+        } else if (strncmp(at, NO_BREAK_SPACE, 2) == 0) {
+            memmove(at, at + 1, strlen(at));
+            *at = ' ';
+        }
+    }
+}
+
 /* Comments pass as empty lines, so that neither their length nor their encoding matters. */
 static char *next_line(char *out, int room, void *context) {
     struct parse *parse = context;
@@ -177,11 +189,7 @@ static char *next_line(char *out, int room, void *context) {
     if (check_line(start, size, (size_t)room - 2, &parse->failure) != CODE_OK)
         return NULL;
     snprintf(out, (size_t)room, "%.*s\n", (int)size, start);
-    /* Text that was pasted from a page has them for blanks. Quotes keep one that is meant. */
-    for (char *at = out; (at = strstr(at, NO_BREAK_SPACE)) && at < out + strcspn(out, "\"'");) {
-        memmove(at, at + 1, strlen(at));
-        *at = ' ';
-    }
+    replace_no_break_spaces(out);
     return out;
 }
 
