@@ -4,6 +4,7 @@
 #include "daemon/server/log.h"
 #include "daemon/server/report.h"
 #include "daemon/store/compact.h"
+#include "daemon/store/pulse.h"
 #include "daemon/store/versions.h"
 #include "daemon/stream/shuffle.h"
 #include "proto/clock.h"
@@ -96,6 +97,7 @@ static void *run(void *context) {
     struct dataset *dataset = NULL;
     json_t *report = NULL;
     pthread_setname_np(pthread_self(), "latentd-rewrite");
+    pulse_begin("rewrites a dataset");
     int code = store_acquire(rewrite->service->store, request->name.data, request->name.len, NULL,
                              &dataset, err);
     if (code == CODE_OK)
@@ -106,6 +108,7 @@ static void *run(void *context) {
         code = FAIL_MEMORY(err);
     json_decref(report);
     err->code = code;
+    pulse_end();
     return NULL;
 }
 
