@@ -19,6 +19,9 @@ enum code {
     CODE_BUSY = 12,
     CODE_PROTOCOL = 13,
     CODE_FORKED = 14,
+    CODE_DENIED = 15,
+    CODE_QUOTA = 16,
+    CODES
 };
 
 #define ERROR_MESSAGE_BYTES 1020

@@ -5,7 +5,15 @@
 #include "proto/clock.h"
 #include "proto/ring.h"
 
-#define PRESET_DATASET "latentctl-bench"
+#include <stdio.h>
+#include <unistd.h>
+
+/* Each user has their own, because a dataset is its creator's. */
+static const char *preset_dataset(void) {
+    static char name[32];
+    snprintf(name, sizeof name, "latentctl-bench-%u", geteuid());
+    return name;
+}
 
 static double seconds_since(uint64_t start) {
     return (double)(clock_now() - start) / (double)SECOND;
@@ -71,8 +79,8 @@ static int open_preset(latentd_client *client, struct invocation *call, const st
                        preset->gpus / preset->tensor_parallel / preset->context_parallel);
     invocation_default(call, OPT_PACKS_PER_STEP, preset->global_batch);
     invocation_default(call, OPT_CONTEXT_PARALLEL, preset->context_parallel);
-    TRY(latentd_mock(client, PRESET_DATASET, &options, (latentd_error *)err));
-    call->name = PRESET_DATASET;
+    TRY(latentd_mock(client, preset_dataset(), &options, (latentd_error *)err));
+    call->name = preset_dataset();
     return open_loader(client, call, stream, err);
 }
 
@@ -91,6 +99,6 @@ int run_bench(latentd_client *client, struct invocation *call, char **json, stru
     latentd_stream_close(stream);
     /* The name is set only once the mock is ours. */
     if (preset && call->name)
-        latentd_remove_dataset(client, PRESET_DATASET, NULL);
+        latentd_remove_dataset(client, preset_dataset(), NULL);
     return code;
 }

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define MAX_COLUMNS 12
+#define MAX_COLUMNS 16
 
 struct phrase grid_plain(const json_t *value, const json_t *row) {
     (void)row;

@@ -18,7 +18,7 @@
 #define LOADERS (ON(PLAN) | ON(BENCH))
 #define WAN (ON(MOCK) | ON(FLOPS))
 
-enum kind { FLAG, TEXT, COUNT, SEED, SIZE, SECONDS, TRIPLE, DTYPE, BALANCE };
+enum kind { FLAG, TEXT, PEOPLE, COUNT, SEED, SIZE, SECONDS, TRIPLE, DTYPE, BALANCE };
 
 static const struct {
     const char *name, *arguments, *summary;
@@ -29,6 +29,10 @@ static const struct {
     [SHOW] = {"show", "NAME", "A dataset's fields, fingerprint and versions"},
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
+    [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
+    [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit",
+               "the name of a dataset, and a size such as 500G or none"},
+    [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
     [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one",
                  "the name of a dataset, and a new name"},
@@ -56,6 +60,11 @@ static const struct {
     [OPT_HELP] = {"help", "", FLAG, ALL, "With a command, its options"},
     [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
     [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Again every second"},
+    [OPT_REPAIR] = {"repair", "", FLAG, ON(VERIFY), "Commit a version without the damaged samples"},
+    [OPT_FORCE] = {"force", "", FLAG, ON(RM), "Even if it is in use. Its loaders and writers fail"},
+    [OPT_READ] = {"read", "A,B", PEOPLE, ON(SHARE), "Who may read: users, @groups, or everyone"},
+    [OPT_WRITE] = {"write", "A,B", PEOPLE, ON(SHARE), "Who may read and write"},
+    [OPT_REVOKE] = {"revoke", "A,B", PEOPLE, ON(SHARE), "Whose grants to take back"},
     [OPT_DROP_OLD] = {"drop-old-versions", "", FLAG, ON(COMPACT),
                       "Keep only the newest. States saved on others will not load"},
     [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
@@ -212,6 +221,11 @@ static int read_options(struct invocation *call, int argc, char **argv, struct e
             continue;
         }
         int option = flag == 'h' ? OPT_HELP : flag - FIRST_FLAG;
+        /* Heeding only the last would leave somebody with a right that was meant to be gone. */
+        if (options[option].kind == PEOPLE && call->values[option].given)
+            code = FAIL(code ? NULL : err, CODE_INVALID,
+                        "--%s is given twice; list the names once, with commas between them",
+                        options[option].name);
         call->values[option] = (struct value){.given = true, .text = optarg};
         const char *expected = read_value(options[option].kind, &call->values[option]);
         if (expected)
@@ -260,5 +274,9 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "give --socket or --store, not both");
     call->name = argv[optind + 1];
     call->new_name = pair ? argv[optind + 2] : NULL;
+    if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&
+        !(text_parse_size(argv[optind + 2], &call->quota_bytes) && call->quota_bytes))
+        return FAIL(err, CODE_INVALID, "a quota is a size such as 500G, or none, not %s",
+                    quote(argv[optind + 2]).text);
     return CODE_OK;
 }

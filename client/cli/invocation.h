@@ -13,6 +13,9 @@ enum command_id {
     SHOW,
     VERIFY,
     RM,
+    SHARE,
+    QUOTA,
+    METRICS,
     COMPACT,
     SHUFFLE,
     IMPORT,
@@ -31,6 +34,11 @@ enum option_id {
     OPT_HELP,
     OPT_VERSION,
     OPT_WATCH,
+    OPT_REPAIR,
+    OPT_FORCE,
+    OPT_READ,
+    OPT_WRITE,
+    OPT_REVOKE,
     OPT_DROP_OLD,
     OPT_MEMORY,
     OPT_PRESET,
@@ -84,6 +92,7 @@ struct value {
 struct invocation {
     enum command_id command;     /* COMMANDS for none. */
     const char *name, *new_name; /* The first and the second argument. */
+    uint64_t quota_bytes;
     struct value values[OPTIONS];
 };
 

@@ -29,14 +29,9 @@ static int run_inspection(latentd_client *client, struct invocation *call, char 
     case SHOW:
         return latentd_show_json(client, call->name, json, error);
     default:
-        return latentd_verify_json(client, call->name, json, error);
+        return (call->values[OPT_REPAIR].given ? latentd_repair : latentd_verify_json)(
+            client, call->name, json, error);
     }
-}
-
-static int run_remove(latentd_client *client, struct invocation *call, char **json,
-                      struct error *err) {
-    TRY(latentd_remove_dataset(client, call->name, (latentd_error *)err));
-    return give_report(json_pack("{ss}", "removed", call->name), json, err);
 }
 
 static const struct {
@@ -48,7 +43,8 @@ static const struct {
     [RM] = {run_remove, render_removed},        [MOCK] = {run_mock, render_show},
     [PLAN] = {run_plan, render_plan},           [BENCH] = {run_bench, render_bench},
     [FLOPS] = {run_flops, render_flops},        [COMPACT] = {run_rewrite, render_compacted},
-    [SHUFFLE] = {run_rewrite, render_show},
+    [SHUFFLE] = {run_rewrite, render_show},     [SHARE] = {run_share, render_policy},
+    [QUOTA] = {run_quota, render_policy},       [METRICS] = {run_metrics, render_metrics},
 };
 
 static int fail(const struct invocation *call, int exit_code, const char *message) {

@@ -2,8 +2,11 @@
 
 #include "client/cli/grid.h"
 
+#include <grp.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 static struct phrase size(const json_t *object, const char *key) {
@@ -47,6 +50,44 @@ static struct phrase format_time(const json_t *value, const json_t *row) {
     return out;
 }
 
+static struct phrase format_user(const json_t *value, const json_t *row) {
+    const struct passwd *user =
+        json_is_integer(value) ? getpwuid((uid_t)json_integer_value(value)) : NULL;
+    return user ? grid_text(user->pw_name) : grid_plain(value, row);
+}
+
+/* As `share` takes it. */
+static struct phrase format_grantee(const json_t *grant) {
+    struct phrase out = plain(grant, "kind");
+    if (strcmp(out.text, "user") == 0)
+        return format_user(json_object_get(grant, "id"), grant);
+    if (strcmp(out.text, "group") == 0) {
+        const struct group *group = getgrgid((gid_t)number(grant, "id"));
+        snprintf(out.text, sizeof out.text, "@%.300s",
+                 (group ? grid_text(group->gr_name) : plain(grant, "id")).text);
+    }
+    return out;
+}
+
+static void print_policy(const json_t *dataset) {
+    const json_t *shared = json_object_get(dataset, "shared");
+    printf("owner        %s\n", format_user(json_object_get(dataset, "owner"), dataset).text);
+    printf("shared with  %s", json_array_size(shared) ? "" : "nobody");
+    for (size_t i = 0; i < json_array_size(shared); i++)
+        printf("%s%s (%s)", i ? ", " : "", format_grantee(json_array_get(shared, i)).text,
+               plain(json_array_get(shared, i), "right").text);
+    if (number(dataset, "quota_bytes"))
+        printf("\ndisk quota   %s, of which %s is taken\n", size(dataset, "quota_bytes").text,
+               size(dataset, "disk_bytes").text);
+    else
+        puts("\ndisk quota   none");
+}
+
+void render_policy(const json_t *dataset) {
+    printf("dataset      %s\n", plain(dataset, "name").text);
+    print_policy(dataset);
+}
+
 void render_list(const json_t *datasets) {
     if (json_array_size(datasets) == 0) {
         puts("No datasets.");
@@ -55,7 +96,7 @@ void render_list(const json_t *datasets) {
     GRID(datasets, {"DATASET", "name", grid_plain}, {"VERSION", "version", grid_plain},
          {"SAMPLES", "samples", grid_plain}, {"ROWS", "rows", grid_plain},
          {"SIZE", "bytes", grid_size}, {"ON DISK", "disk_bytes", grid_size},
-         {"UNCOMMITTED", "uncommitted", grid_plain});
+         {"UNCOMMITTED", "uncommitted", grid_plain}, {"OWNER", "owner", format_user});
     for (size_t i = 0; i < json_array_size(datasets); i++)
         if (json_object_get(json_array_get(datasets, i), "error"))
             puts(plain(json_array_get(datasets, i), "error").text);
@@ -88,13 +129,17 @@ void render_status(const json_t *status) {
              {"RATE", "bytes_per_second", format_rate},
              {"WAITED", "waited_seconds", format_seconds}, {"WAITS ON", "bottleneck", grid_plain},
              {"RING", "ring_bytes", grid_size}, {"PATH", "path", grid_plain},
-             {"REPLICA", "replica_role", grid_plain});
+             {"REPLICA", "replica_role", grid_plain}, {"USER", "uid", format_user});
     }
     if (json_array_size(writers)) {
         putchar('\n');
         GRID(writers, {"WRITER OF", "dataset", grid_plain}, {"PID", "pid", grid_plain},
-             {"WRITTEN", "bytes", grid_size});
+             {"WRITTEN", "bytes", grid_size}, {"USER", "uid", format_user});
     }
+    putchar('\n');
+    GRID(json_object_get(status, "users"), {"USER", "uid", format_user},
+         {"CONNECTIONS", "connections", grid_plain}, {"MEMORY", "memory_bytes", grid_size},
+         {"QUOTA", "memory_quota_bytes", grid_size});
 }
 
 void render_show(const json_t *dataset) {
@@ -113,6 +158,7 @@ void render_show(const json_t *dataset) {
     printf("size         %s, and %s on disk\n", size(dataset, "bytes").text,
            size(dataset, "disk_bytes").text);
     printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
+    print_policy(dataset);
     if (json_is_true(json_object_get(dataset, "compact_would_help")))
         printf(
             "advice       `latentctl compact` would %sfree up to %s%s\n",
@@ -141,10 +187,14 @@ void render_verify(const json_t *report) {
     print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
            size(report, "bytes").text);
-    if (count)
-        printf("%lld damaged. Write them again with `replace`, or remove them.\n", count);
+    if (json_is_true(json_object_get(report, "repaired")))
+        printf("%lld damaged. Version %lld is without them, and `fill` will encode them again.\n",
+               count, number(report, "version"));
+    else if (count)
+        printf("%lld damaged. Write them again with `replace`, or drop them with --repair.\n",
+               count);
     else if (!json_is_true(json_object_get(report, "digest_ok")))
-        puts("the index does not add up to the version's digest.");
+        puts("the index does not add up to the version's digest; --repair keeps what is there.");
     else if (old)
         printf("the newest version is intact; %lld that only older versions hold are damaged.\n",
                old);

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define DEFAULT_TIMEOUT (60 * SECOND)
@@ -40,13 +41,28 @@ void client_release(latentd_client *client) {
         client_free(client);
 }
 
+/* Anyone who can write in the folder could be listening there, and would be handed the data. */
+static int check_store_is_ours(const latentd_client *client, struct link *link, struct error *err) {
+    struct ucred daemon = {.uid = (uid_t)-1};
+    socklen_t size = sizeof daemon;
+    getsockopt(link->socket.fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size);
+    if (daemon.uid == geteuid() || daemon.uid == 0 || geteuid() == 0)
+        return CODE_OK;
+    link_close(link);
+    return FAIL(err, CODE_DENIED,
+                "the daemon of the store %s is run by uid %u; use a store of your own, or name its "
+                "socket if you trust it",
+                quote(client->store).text, daemon.uid);
+}
+
 int client_dial(latentd_client *client, struct link *link, struct error *err) {
     uint64_t deadline = clock_now() + client->timeout;
     int code = link_open(link, client->socket, deadline, &client->interrupt, err);
-    if (code != CODE_UNAVAILABLE || !client->store)
-        return code;
-    TRY(spawn_daemon(client->daemon, client->store, err));
-    return link_open(link, client->socket, deadline, &client->interrupt, err);
+    if (code == CODE_UNAVAILABLE && client->store) {
+        TRY(spawn_daemon(client->daemon, client->store, err));
+        code = link_open(link, client->socket, deadline, &client->interrupt, err);
+    }
+    return code == CODE_OK && client->store ? check_store_is_ours(client, link, err) : code;
 }
 
 int client_endure(latentd_client *client, struct outage *outage, struct error *err) {
@@ -126,6 +142,18 @@ int client_call(latentd_client *client, const Wire__Request *request,
                 Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err) {
     struct call call = {request, expected, reply};
     return client_use_channel(client, call_once, &call, err);
+}
+
+int client_report(latentd_client *client, const Wire__Request *request, char **json,
+                  struct error *err) {
+    Wire__Reply *reply;
+    TRY(client_call(client, request, WIRE__REPLY__BODY_JSON, &reply, err));
+    char *text = wire_copy_text(reply->json);
+    frame_free_message(reply);
+    if (!text)
+        return FAIL_MEMORY(err);
+    *json = text;
+    return CODE_OK;
 }
 
 /* Paths are made absolute, so that reconnecting survives a change of folder. */

@@ -46,3 +46,6 @@ int client_use_channel(latentd_client *client,
 /* The same, for one request. */
 int client_call(latentd_client *client, const Wire__Request *request,
                 Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err);
+/* The same, for one that is answered with JSON. Gives text to free(). */
+int client_report(latentd_client *client, const Wire__Request *request, char **json,
+                  struct error *err);

@@ -1,4 +1,4 @@
-/* Reports on the daemon and its datasets, and removing one. */
+/* Reports on the daemon and its datasets, and repairing or removing one. */
 #include "client/lib/client.h"
 
 static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const char *name,
@@ -6,15 +6,7 @@ static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const cha
     Wire__Inspect request = WIRE__INSPECT__INIT;
     request.topic = topic;
     request.name = wire_text(name);
-    Wire__Reply *reply;
-    TRY(client_call(client, &WIRE_REQUEST(INSPECT, inspect, &request), WIRE__REPLY__BODY_JSON,
-                    &reply, err));
-    char *text = wire_copy_text(reply->json);
-    frame_free_message(reply);
-    if (!text)
-        return FAIL_MEMORY(err);
-    *json = text;
-    return CODE_OK;
+    return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, err);
 }
 
 latentd_status latentd_status_json(latentd_client *client, char **json, latentd_error *error) {
@@ -35,10 +27,25 @@ latentd_status latentd_verify_json(latentd_client *client, const char *name, cha
     return inspect(client, WIRE__INSPECT__TOPIC__VERIFY, name, json, internal(error));
 }
 
-latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
-                                      latentd_error *error) {
+latentd_status latentd_repair(latentd_client *client, const char *name, char **json,
+                              latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, json, internal(error));
+}
+
+static int remove_dataset(latentd_client *client, const char *name, bool force, struct error *err) {
     Wire__Remove request = WIRE__REMOVE__INIT;
     request.name = wire_text(name);
+    request.force = force;
     return client_call(client, &WIRE_REQUEST(REMOVE, remove, &request), WIRE__REPLY__BODY__NOT_SET,
-                       NULL, internal(error));
+                       NULL, err);
+}
+
+latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
+                                      latentd_error *error) {
+    return remove_dataset(client, name, false, internal(error));
+}
+
+latentd_status latentd_force_remove_dataset(latentd_client *client, const char *name,
+                                            latentd_error *error) {
+    return remove_dataset(client, name, true, internal(error));
 }

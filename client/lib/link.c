@@ -147,7 +147,7 @@ int link_call_packed(struct link *link, const void *frame, size_t size,
     if (code != CODE_OK) {
         link_close(link);
     } else if (got->code != CODE_OK) {
-        code = got->code > CODE_END && got->code <= CODE_FORKED ? (int)got->code : CODE_PROTOCOL;
+        code = got->code > CODE_END && got->code < CODES ? (int)got->code : CODE_PROTOCOL;
         error_set(err, code, "%.*s", (int)got->message.len,
                   got->message.len ? (const char *)got->message.data : "");
     }
@@ -175,7 +175,14 @@ static int connect_to(struct link *link, const char *path, struct error *err) {
     owned_fd_adopt(&link->socket, fd);
     if (address_connect(fd, path) == 0)
         return CODE_OK;
-    if (errno == EACCES || errno == EPERM || errno == ENAMETOOLONG)
+    if (errno == EACCES || errno == EPERM)
+        return FAIL(err, CODE_DENIED, "uid %u may not connect to %s; %s", geteuid(),
+                    quote(path).text,
+                    strcmp(path, SYSTEM_SOCKET) == 0
+                        ? "the system service admits members of the group latentd"
+                        : "a store is private to its daemon's user, and a socket admits those who "
+                          "may write to it");
+    if (errno == ENAMETOOLONG)
         return FAIL_ERRNO(err, "cannot connect to %s", quote(path).text);
     error_set_errno(err, CODE_UNAVAILABLE, "no daemon listens on %s", quote(path).text);
     return CODE_UNAVAILABLE;

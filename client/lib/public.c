@@ -12,7 +12,7 @@
 static_assert(sizeof(latentd_error) == sizeof(struct error), "error layouts differ");
 static_assert(offsetof(latentd_error, message) == offsetof(struct error, message),
               "error layouts differ");
-static_assert((int)LATENTD_FORKED == (int)CODE_FORKED, "status numbers differ");
+static_assert((int)LATENTD_QUOTA == (int)CODE_QUOTA, "status numbers differ");
 static_assert((int)LATENTD_F8_E5M2 == (int)DTYPE_F8_E5M2, "dtype numbers differ");
 static_assert((int)LATENTD_PATH_BLOCKING == (int)PATH_BLOCKING, "path numbers differ");
 static_assert((int)LATENTD_REPLICA_RECEIVES == (int)REPLICA_RECEIVES, "role numbers differ");
@@ -21,7 +21,7 @@ static_assert((int)LATENTD_REPLICA_RECEIVES == (int)REPLICA_RECEIVES, "role numb
 static_assert(sizeof(latentd_tensor) == 32 && sizeof(latentd_column) == 32, "ABI changed");
 static_assert(sizeof(latentd_key) == 16 && sizeof(latentd_keys) == 24, "ABI changed");
 static_assert(sizeof(latentd_ignore) == 24 && sizeof(latentd_error) == 1024, "ABI changed");
-static_assert(sizeof(latentd_pad_value) == 16, "ABI changed");
+static_assert(sizeof(latentd_pad_value) == 16 && sizeof(latentd_grant) == 16, "ABI changed");
 /* These only grow. */
 static_assert(offsetof(latentd_options, context) == 40, "ABI changed");
 static_assert(offsetof(latentd_samples, mask_lengths) == 56, "ABI changed");

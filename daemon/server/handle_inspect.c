@@ -1,23 +1,39 @@
+#include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 
 #include <stdlib.h>
 
+static void log_audit(struct session *session, const char *name, const json_t *report) {
+    long long damaged = json_integer_value(json_object_get(report, "damaged_count"));
+    if (json_is_true(json_object_get(report, "repaired")))
+        SESSION_LOG(log_line, session, "repaired %s: version %lld is without %lld damaged samples",
+                    quote(name).text,
+                    (long long)json_integer_value(json_object_get(report, "version")), damaged);
+    if (json_is_true(json_object_get(report, "ok")))
+        return;
+    session->service->counters.failures[CODE_DAMAGED]++;
+    SESSION_LOG(log_error, session, "verified %s, and found damage in %lld samples",
+                quote(name).text, damaged);
+}
+
 static int make_report(struct session *session, const Wire__Inspect *request, json_t **out,
                        struct error *err) {
-    struct store *store = session->service->store;
     if (request->topic == WIRE__INSPECT__TOPIC__STATUS)
-        return report_status(session->service, out, err);
+        return report_status(session, out, err);
     if (request->topic == WIRE__INSPECT__TOPIC__LIST)
-        return report_list(store, out, err);
-    if (request->topic != WIRE__INSPECT__TOPIC__SHOW &&
-        request->topic != WIRE__INSPECT__TOPIC__VERIFY)
+        return report_list(session, out, err);
+    bool shows = request->topic == WIRE__INSPECT__TOPIC__SHOW;
+    bool repairs = request->topic == WIRE__INSPECT__TOPIC__REPAIR;
+    if (!shows && !repairs && request->topic != WIRE__INSPECT__TOPIC__VERIFY)
         return FAIL(err, CODE_PROTOCOL, "this latentd does not know the report; upgrade it");
     struct dataset *dataset;
-    TRY(store_acquire(store, request->name.data, request->name.len, NULL, &dataset, err));
-    int code = request->topic == WIRE__INSPECT__TOPIC__SHOW
-                   ? report_show(dataset, out, err)
-                   : report_verify(dataset, &session->cancelled, out, err);
+    TRY(access_open(session, request->name, repairs ? RIGHT_WRITE : RIGHT_READ, NULL, &dataset,
+                    err));
+    int code = shows ? report_show(dataset, out, err)
+                     : report_verify(dataset, repairs, &session->cancelled, out, err);
+    if (code == CODE_OK && !shows)
+        log_audit(session, dataset->name, *out);
     store_release(dataset);
     return code;
 }

@@ -70,8 +70,8 @@ static int copy_payload(struct session *session, struct dataset *dataset,
         return session_check_no_role(session, err);
     bool fresh = !session->ring.base;
     if (fresh) {
-        TRY(shared_create(&session->ring, &session->service->budget, READ_RING_BYTES,
-                          "reading a sample", err));
+        TRY(shared_create(&session->ring, session->budget, READ_RING_BYTES, "reading a sample",
+                          err));
         session_attach(session, session->ring.fd);
     }
     *length = session->ring.size;

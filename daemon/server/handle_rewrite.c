@@ -1,7 +1,7 @@
 /* A compaction or shuffle runs on a thread of its own, which its connection asks for progress. It
  * stops when the connection ends. */
+#include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
-#include "daemon/server/log.h"
 #include "daemon/server/report.h"
 #include "daemon/store/compact.h"
 #include "daemon/store/pulse.h"
@@ -17,9 +17,10 @@
 #define FOLLOW_WAIT (200 * MILLISECOND)
 
 struct rewrite {
-    struct service *service;
+    const struct session *session;
     Wire__Rewrite *request;
-    uint32_t uid;
+    struct dataset *dataset; /* The thread releases it. */
+    _Atomic int stopped_with;
     struct progress progress;
     pthread_t thread;
     bool joined;
@@ -29,7 +30,7 @@ struct rewrite {
 
 static uint64_t memory_of(const struct rewrite *rewrite) {
     uint64_t asked = rewrite->request->memory;
-    return asked ? asked : min_u64(USUAL_MEMORY, budget_free(&rewrite->service->budget) / 2);
+    return asked ? asked : min_u64(USUAL_MEMORY, budget_free(rewrite->session->budget) / 2);
 }
 
 static json_t *dropped_json(const struct buffer *list) {
@@ -55,13 +56,13 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
                                     .memory = max_u64(memory, COMPACT_LEAST_MEMORY),
                                     .progress = &rewrite->progress};
     struct receipt receipt;
-    TRY(shared_charge(&rewrite->service->budget, compaction.memory, "compacting", &receipt, err));
+    TRY(shared_charge(rewrite->session->budget, compaction.memory, "compacting", &receipt, err));
     int code = compact_run(dataset, &compaction, err);
     budget_refund(&receipt);
     size_t dropped = BUFFER_COUNT(compaction.dropped, struct dropped);
     if (code == CODE_OK) {
-        log_line("compacted %s, and dropped %zu versions and views", quote(dataset->name).text,
-                 dropped);
+        SESSION_LOG(log_line, rewrite->session, "compacted %s, and dropped %zu versions and views",
+                    quote(dataset->name).text, dropped);
         *report = json_pack("{ss sI sI si sI so}", "name", dataset->name, "disk_bytes_before",
                             report_count(compaction.bytes_before), "disk_bytes",
                             report_count(compaction.bytes_after), "streams_on_old_files",
@@ -75,17 +76,22 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
 static int shuffle(struct rewrite *rewrite, struct dataset *dataset, json_t **report,
                    struct error *err) {
     const Wire__Rewrite__Shuffle *request = rewrite->request->shuffle;
-    struct shuffling shuffling = {request, memory_of(rewrite), &rewrite->service->budget,
-                                  rewrite->uid, &rewrite->progress};
+    struct shuffling shuffling = {request, memory_of(rewrite), rewrite->session->budget,
+                                  rewrite->session->peer.uid, &rewrite->progress};
     Record__Version *version;
     TRY(versions_find(dataset, 0, NULL, &version, err));
     int code = shuffle_run(dataset, version, &shuffling, err);
     record_free(version);
     TRY(code);
+    SESSION_LOG(log_line, rewrite->session, "created %s as a shuffle of %s",
+                quote_bytes(request->new_name.data, request->new_name.len).text,
+                quote(dataset->name).text);
     struct dataset *made;
     TRY(store_acquire(dataset->store, request->new_name.data, request->new_name.len, NULL, &made,
                       err));
-    code = report_show(made, report, err);
+    code = policy_right(made, &rewrite->session->identity) == RIGHT_OWN
+               ? report_show(made, report, err)
+               : FAIL(err, CODE_NOT_FOUND, "the new dataset has been removed already");
     store_release(made);
     return code;
 }
@@ -94,15 +100,18 @@ static void *run(void *context) {
     struct rewrite *rewrite = context;
     const Wire__Rewrite *request = rewrite->request;
     struct error *err = &rewrite->outcome;
-    struct dataset *dataset = NULL;
+    struct dataset *dataset = rewrite->dataset;
     json_t *report = NULL;
     pthread_setname_np(pthread_self(), "latentd-rewrite");
     pulse_begin("rewrites a dataset");
-    int code = store_acquire(rewrite->service->store, request->name.data, request->name.len, NULL,
-                             &dataset, err);
-    if (code == CODE_OK)
-        code = (request->kind_case == WIRE__REWRITE__KIND_COMPACT ? compact : shuffle)(
-            rewrite, dataset, &report, err);
+    int code = (request->kind_case == WIRE__REWRITE__KIND_COMPACT ? compact : shuffle)(
+        rewrite, dataset, &report, err);
+    int stopped_with = rewrite->stopped_with;
+    if (code != CODE_OK && stopped_with)
+        code = FAIL(err, stopped_with, "the work was undone, because dataset %s %s",
+                    quote(dataset->name).text,
+                    stopped_with == CODE_DENIED ? "is no longer shared with this user"
+                                                : "was removed");
     store_release(dataset);
     if (code == CODE_OK && !(rewrite->report = json_dumps(report, JSON_COMPACT)))
         code = FAIL_MEMORY(err);
@@ -140,16 +149,28 @@ int handle_rewrite(struct session *session, Wire__Rewrite **request, struct erro
     struct rewrite *rewrite = calloc(1, sizeof *rewrite);
     if (!rewrite)
         return FAIL_MEMORY(err);
-    rewrite->service = session->service;
+    rewrite->session = session;
     rewrite->request = *request;
-    rewrite->uid = session->peer.uid;
-    if (pthread_create(&rewrite->thread, NULL, run, rewrite) != 0) {
+    bool compacts = (*request)->kind_case == WIRE__REWRITE__KIND_COMPACT;
+    int code = access_open(session, (*request)->name, compacts ? RIGHT_OWN : RIGHT_READ, NULL,
+                           &rewrite->dataset, err);
+    if (code == CODE_OK && pthread_create(&rewrite->thread, NULL, run, rewrite) != 0)
+        code = FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
+    if (code != CODE_OK) {
+        store_release(rewrite->dataset);
         free(rewrite);
-        return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
+        return code;
     }
+    pthread_mutex_lock(&session->service->lock);
     session->rewrite = rewrite;
+    pthread_mutex_unlock(&session->service->lock);
     *request = NULL;
     return handle_follow(session, err);
+}
+
+void rewrite_stop(struct rewrite *rewrite, int code) {
+    rewrite->stopped_with = code;
+    rewrite->progress.cancelled = true;
 }
 
 void rewrite_end(struct rewrite *rewrite) {

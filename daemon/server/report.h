@@ -6,11 +6,16 @@
 #include <jansson.h>
 
 /* Each may set `*out` to a new value, which is the caller's to free even on failure. */
-int report_status(struct service *service, json_t **out, struct error *err);
-int report_list(struct store *store, json_t **out, struct error *err);
+int report_status(const struct session *asker, json_t **out, struct error *err);
+/* This and the status leave out the datasets that the asker may not read. */
+int report_list(const struct session *asker, json_t **out, struct error *err);
 int report_show(struct dataset *dataset, json_t **out, struct error *err);
-int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
-                  struct error *err);
+int report_verify(struct dataset *dataset, bool repairs, const _Atomic bool *cancelled,
+                  json_t **out, struct error *err);
+
+/* NULL when out of memory. */
+json_t *report_policy(const struct dataset *dataset);
+const char *report_right_name(enum right right);
 
 /* Frees `report`, which may be NULL for want of memory. */
 int report_reply(struct session *session, json_t *report, struct error *err);

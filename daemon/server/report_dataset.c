@@ -51,6 +51,34 @@ static json_t *fields_json(const struct schema *schema, const Record__Version *v
     return fields;
 }
 
+const char *report_right_name(enum right right) {
+    return right == RIGHT_WRITE ? "write" : right == RIGHT_READ ? "read" : "none";
+}
+
+json_t *report_policy(const struct dataset *dataset) {
+    struct rules rules;
+    policy_rules(dataset, &rules);
+    json_t *shared = json_array();
+    for (size_t i = 0; i < rules.grant_count; i++) {
+        const struct grant *grant = &rules.grants[i];
+        const char *right = report_right_name(grant->right);
+        json_t *entry =
+            grant->kind == GRANT_EVERYONE
+                ? json_pack("{ss sn ss}", "kind", "everyone", "id", "right", right)
+                : json_pack("{ss sI ss}", "kind", grant->kind == GRANT_USER ? "user" : "group",
+                            "id", (json_int_t)grant->id, "right", right);
+        if (json_array_append_new(shared, entry) != 0) {
+            json_decref(shared);
+            return NULL;
+        }
+    }
+    return json_pack("{ss sI so so sI}", "name", dataset->name, "owner",
+                     (json_int_t)dataset->record->creator_uid, "shared", shared, "quota_bytes",
+                     rules.quota_bytes ? json_integer(report_count(rules.quota_bytes))
+                                       : json_null(),
+                     "disk_bytes", report_count(files_disk_bytes(dataset->folder, "")));
+}
+
 struct summary {
     struct dataset *dataset;
     json_t *object;
@@ -81,12 +109,13 @@ static int add_version(const Record__Version *version, void *context, struct err
 }
 
 static int summarise(struct dataset *dataset, json_t *versions, json_t **out, struct error *err) {
-    json_t *object =
-        json_pack("{ss sb sI si si}", "name", dataset->name, "mock", dataset->mock != NULL,
-                  "disk_bytes", report_count(files_disk_bytes(dataset->folder, "")), "writers",
-                  (int)dataset->writers, "streams", (int)dataset->streams);
+    json_t *object = report_policy(dataset);
+    json_t *uses = json_pack("{sb si si}", "mock", dataset->mock != NULL, "writers",
+                             (int)dataset->writers, "streams", (int)dataset->streams);
     struct summary summary = {dataset, object, versions, 0};
-    int code = object ? versions_each(dataset, add_version, &summary, err) : FAIL_MEMORY(err);
+    int code = json_object_update_new(object, uses) == 0
+                   ? versions_each(dataset, add_version, &summary, err)
+                   : FAIL_MEMORY(err);
     if (code == CODE_OK)
         *out = object;
     else
@@ -112,16 +141,20 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     return code;
 }
 
-/* A dataset that cannot be opened is listed with the reason, and hides none of the others. */
-static int list_one(struct store *store, const char *name, json_t *list, struct error *err) {
+/* A dataset that cannot be opened is listed with the reason, and hides none of the others. Its
+ * owner is unknown, so it is listed only for those who may see all. */
+static int list_one(const struct session *asker, const char *name, json_t *list,
+                    struct error *err) {
     struct dataset *dataset = NULL;
     struct error problem;
     json_t *entry = NULL;
-    int code = store_acquire(store, name, strlen(name), NULL, &dataset, &problem);
-    if (code == CODE_OK)
+    int code = store_peek(asker->service->store, name, &dataset, &problem);
+    bool shown = code == CODE_OK ? policy_right(dataset, &asker->identity) >= RIGHT_READ
+                                 : code != CODE_NOT_FOUND && asker->identity.is_admin;
+    if (shown && code == CODE_OK)
         code = summarise(dataset, NULL, &entry, &problem);
     store_release(dataset);
-    if (code == CODE_NOT_FOUND)
+    if (!shown)
         return CODE_OK;
     if (code != CODE_OK)
         entry = json_pack("{ss so}", "name", name, "error",
@@ -129,12 +162,12 @@ static int list_one(struct store *store, const char *name, json_t *list, struct 
     return json_array_append_new(list, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
 }
 
-int report_list(struct store *store, json_t **out, struct error *err) {
+int report_list(const struct session *asker, json_t **out, struct error *err) {
     struct buffer names = {0};
     *out = json_array();
-    int code = *out ? store_list(store, &names, err) : FAIL_MEMORY(err);
+    int code = *out ? store_list(asker->service->store, &names, err) : FAIL_MEMORY(err);
     for (size_t i = 0; code == CODE_OK && i < BUFFER_COUNT(names, struct dataset_name); i++)
-        code = list_one(store, ((struct dataset_name *)names.data)[i].text, *out, err);
+        code = list_one(asker, ((struct dataset_name *)names.data)[i].text, *out, err);
     buffer_free(&names);
     return code;
 }

@@ -3,6 +3,7 @@
  * of checking hold up no writer. */
 #include "daemon/server/report.h"
 #include "daemon/store/reader.h"
+#include "daemon/store/repair.h"
 #include "daemon/store/versions.h"
 
 #include <string.h>
@@ -16,24 +17,17 @@ struct audit {
     uint64_t samples, bytes, damaged_count, replaced_damaged;
     struct hash digest;
     struct disk disk;
+    struct bookmark committed; /* The last record that the newest version has. */
+    struct repair *repair;     /* NULL if it only checks. */
 };
 
-/* True if the newest version, or the one to come, has this very record. */
-static bool is_current(const struct audit *audit, struct key key, const Record__Sample *record) {
-    const uint64_t versions[] = {audit->newest, VERSION_DRAFT};
-    bool current = !record;
-    for (size_t i = 0; !current && i < COUNT_OF(versions); i++) {
-        Record__Sample *seen;
-        int code = reader_find(audit->dataset, dataset_schema(audit->dataset)->key_kind, key,
-                               versions[i], &seen, NULL);
-        current = code == CODE_OK
-                      ? seen->n_extents == record->n_extents &&
-                            (!seen->n_extents || memcmp(seen->extents, record->extents,
-                                                        seen->n_extents * sizeof(uint32_t)) == 0)
-                      : code != CODE_NOT_FOUND;
-        record_free(seen);
-    }
-    return current;
+/* True if the newest version, or one to come, has this record. A key's come newest first. */
+static bool is_current(struct audit *audit, const struct bookmark *bookmark) {
+    if (bookmark_same_key(bookmark, &audit->committed))
+        return false;
+    if (bookmark_version(bookmark) <= audit->newest)
+        audit->committed = *bookmark;
+    return true;
 }
 
 static int note_damage(struct audit *audit, const struct bookmark *bookmark,
@@ -41,10 +35,6 @@ static int note_damage(struct audit *audit, const struct bookmark *bookmark,
                        struct error *err) {
     const struct schema *schema = dataset_schema(audit->dataset);
     struct key key = bookmark_key(bookmark, schema, record);
-    if (!is_current(audit, key, record)) {
-        audit->replaced_damaged++;
-        return CODE_OK;
-    }
     if (audit->damaged_count++ >= DAMAGE_LISTED)
         return CODE_OK;
     json_t *entry = json_pack("{so sI so}", "key", report_key(schema->key_kind, key), "version",
@@ -68,10 +58,16 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
     }
     bool moved =
         before.size != bookmark->size || memcmp(before.name, bookmark->name, before.size) != 0;
-    if (code == CODE_DAMAGED && moved)
-        code = note_damage(audit, bookmark, record, &problem, err);
-    else if (code != CODE_OK)
+    bool intact = code == CODE_OK;
+    if (intact || (code == CODE_DAMAGED && moved)) {
+        bool current = is_current(audit, bookmark);
+        audit->replaced_damaged += !intact && !current;
+        code = !intact && current ? note_damage(audit, bookmark, record, &problem, err) : CODE_OK;
+        if (code == CODE_OK && audit->repair)
+            code = repair_note(audit->repair, bookmark, record, intact, err);
+    } else {
         *err = problem;
+    }
     record_free(record);
     return code;
 }
@@ -96,8 +92,12 @@ static int run_audit(struct audit *audit, const Record__Version *newest,
     bool adds_up = !newest || audit->dataset->mock ||
                    (samples_each(audit->dataset, newest, add_hash, audit, NULL) == CODE_OK &&
                     hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
-    *out = json_pack("{ss sb sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
-                     adds_up && audit->damaged_count == 0, "version", report_count(audit->newest),
+    bool ok = adds_up && audit->damaged_count == 0;
+    bool repaired = audit->repair && (!ok || repair_is_needed(audit->repair));
+    if (repaired)
+        TRY(repair_commit(audit->repair, &audit->newest, err));
+    *out = json_pack("{ss sb sb sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
+                     ok || repaired, "repaired", repaired, "version", report_count(audit->newest),
                      "samples", report_count(audit->samples), "bytes", report_count(audit->bytes),
                      "digest_ok", adds_up, "damaged_count", report_count(audit->damaged_count),
                      "damaged_in_old_versions", report_count(audit->replaced_damaged), "damaged",
@@ -105,18 +105,31 @@ static int run_audit(struct audit *audit, const Record__Version *newest,
     return *out ? CODE_OK : FAIL_MEMORY(err);
 }
 
-int report_verify(struct dataset *dataset, const _Atomic bool *cancelled, json_t **out,
-                  struct error *err) {
+static int audit_all(struct dataset *dataset, struct repair *repair, const _Atomic bool *cancelled,
+                     json_t **out, struct error *err) {
     Record__Version *newest;
     int code = versions_find(dataset, 0, NULL, &newest, err);
     if (code != CODE_OK && code != CODE_NOT_FOUND)
         return code;
-    struct audit audit = {
-        .dataset = dataset, .newest = newest ? newest->number : 0, .damaged = json_array()};
+    struct audit audit = {.dataset = dataset,
+                          .newest = newest ? newest->number : 0,
+                          .damaged = json_array(),
+                          .repair = repair};
     disk_open(&audit.disk, &dataset->segments, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
     disk_close(&audit.disk);
     json_decref(audit.damaged);
     record_free(newest);
+    return code;
+}
+
+int report_verify(struct dataset *dataset, bool repairs, const _Atomic bool *cancelled,
+                  json_t **out, struct error *err) {
+    if (!repairs || dataset->mock)
+        return audit_all(dataset, NULL, cancelled, out, err);
+    struct repair repair;
+    TRY(repair_begin(&repair, dataset, err));
+    int code = audit_all(dataset, &repair, cancelled, out, err);
+    repair_end(&repair);
     return code;
 }

@@ -1,14 +1,25 @@
+#include "daemon/server/access.h"
+#include "daemon/server/accounts.h"
+#include "daemon/server/admission.h"
+#include "daemon/server/handle_manage.h"
 #include "daemon/server/handlers.h"
-#include "daemon/server/log.h"
+#include "proto/clock.h"
 
 #include <errno.h>
 #include <malloc.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#define FAILURE_LOG_PERIOD (10 * SECOND)
+
 void session_init(struct session *session, struct service *service, int socket) {
-    *session =
-        (struct session){.service = service, .socket = socket, .bell = -1, .client_bell = -1};
+    *session = (struct session){.service = service,
+                                .socket = socket,
+                                .peer = {0, NO_UID, NO_UID},
+                                .number = ++service->counters.connections,
+                                .bell = -1,
+                                .client_bell = -1};
     socklen_t size = sizeof session->peer;
     getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &session->peer, &size);
     pthread_mutex_lock(&service->lock);
@@ -57,17 +68,53 @@ int session_check_no_role(const struct session *session, struct error *err) {
     return CODE_OK;
 }
 
+/* Each outcome has its own format, so that a flood of one does not hide the others in the log. */
+static void note_failure(struct session *session, int code, const char *name, const char *message) {
+    struct phrase dataset = name ? quote(name) : (struct phrase){"the daemon"};
+    session->service->counters.failures[code > 0 && code < CODES ? code : CODE_PROTOCOL]++;
+    if (code == CODE_DAMAGED)
+        SESSION_LOG(log_error, session, "met damage in %s: %s", dataset.text, message);
+    else if (code == CODE_IO || code == CODE_NO_MEMORY)
+        SESSION_LOG(log_error, session, "met a failure in %s: %s", dataset.text, message);
+    else if (code == CODE_DENIED)
+        SESSION_LOG(log_warning, session, "was denied %s: %s", dataset.text, message);
+    else if (code == CODE_QUOTA || code == CODE_BUDGET)
+        SESSION_LOG(log_warning, session, "was refused room for %s: %s", dataset.text, message);
+    else if (code == CODE_BUSY || code == CODE_PROTOCOL)
+        SESSION_LOG(log_warning, session, "was refused by %s: %s", dataset.text, message);
+}
+
+/* One fault fails every part of every batch that is filled ahead, so most of these are echoes. */
+static void on_stream_failure(void *context, const struct error *failure) {
+    struct session *session = context;
+    uint64_t now = clock_now(), last = session->failed_at;
+    if ((!last || now - min_u64(now, last) >= FAILURE_LOG_PERIOD) &&
+        atomic_compare_exchange_strong(&session->failed_at, &last, now))
+        note_failure(session, failure->code, session->role.dataset->name, failure->message);
+}
+
 int session_set_role(struct session *session, const struct role *role, struct error *err) {
     bool taken = false;
     pthread_mutex_lock(&session->service->lock);
     for (const struct session *other = session->service->sessions; other; other = other->next)
-        taken |= role->writes && other->role.writes &&
+        taken |= role->writes && other->role.writes && other->peer.uid == session->peer.uid &&
                  memcmp(other->role.writer_id, role->writer_id, WRITER_ID_BYTES) == 0;
     if (!taken)
         session->role = *role;
     pthread_mutex_unlock(&session->service->lock);
+    if (role->stream)
+        stream_watch(role->stream, on_stream_failure, session);
     return taken ? FAIL(err, CODE_BUSY, "this writer's last connection is still being closed")
                  : CODE_OK;
+}
+
+static int greet(struct session *session, struct error *err) {
+    TRY(access_identify(session, err));
+    pthread_mutex_lock(&session->service->lock);
+    int code = accounts_enter(session, err);
+    pthread_mutex_unlock(&session->service->lock);
+    session->greeted = code == CODE_OK;
+    return code;
 }
 
 static int handle_hello(struct session *session, const Wire__Hello *request, struct error *err) {
@@ -78,7 +125,8 @@ static int handle_hello(struct session *session, const Wire__Hello *request, str
                     request->oldest, request->newest, PROTOCOL_VERSION);
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
-    session->greeted = true;
+    if (!session->greeted)
+        TRY(greet(session, err));
     return session_reply(session, &WIRE_REPLY(HELLO, hello, &hello), err);
 }
 
@@ -91,7 +139,11 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
     case WIRE__REQUEST__BODY_INSPECT:
         return handle_inspect(session, request->inspect, err);
     case WIRE__REQUEST__BODY_REMOVE:
-        return handle_remove(session, request->remove, err);
+        return handle_removal(session, request->remove, err);
+    case WIRE__REQUEST__BODY_SHARE:
+        return handle_share(session, request->share, err);
+    case WIRE__REQUEST__BODY_QUOTA:
+        return handle_quota(session, request->quota, err);
     case WIRE__REQUEST__BODY_DESCRIBE:
         return handle_describe(session, request->describe, err);
     case WIRE__REQUEST__BODY_LIST_KEYS:
@@ -101,6 +153,7 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
     case WIRE__REQUEST__BODY_OPEN_WRITER:
         return handle_open_writer(session, request->open_writer, err);
     case WIRE__REQUEST__BODY_PUT:
+        TRY(admission_check(session, request->put, err));
         return handle_put(session, &request->put, err);
     case WIRE__REQUEST__BODY_PUT_MORE:
         return handle_put_more(session, request->put_more, err);
@@ -127,15 +180,36 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
     }
 }
 
+static bool has_work(const struct session *session) {
+    return session->role.dataset || session->rewrite;
+}
+
+static int serve(struct session *session, Wire__Request *request, struct error *err) {
+    struct counters *counters = &session->service->counters;
+    uint64_t written = session->bytes_written;
+    counters->requests++;
+    int code = dispatch(session, request, err);
+    counters->written_bytes += session->bytes_written - written;
+    if (session->writer)
+        admission_settle(session,
+                         code == CODE_OK && request->body_case == WIRE__REQUEST__BODY_FLUSH);
+    return code;
+}
+
 void session_handle(struct session *session, const void *frame, size_t size) {
     struct error err = {0};
+    size_t uses = session->uses.size;
+    bool had_work = has_work(session);
     session->replied = false;
     Wire__Request *request = frame_unpack(&wire__request__descriptor, frame, size);
-    int code = request ? dispatch(session, request, &err)
+    int code = request ? serve(session, request, &err)
                        : FAIL(&err, CODE_PROTOCOL, "the request is not a valid message");
     frame_free_message(request);
-    if (code == CODE_IO || code == CODE_DAMAGED)
-        log_line("pid %d: %s", (int)session->peer.pid, err.message);
+    if (code != CODE_OK)
+        note_failure(session, code, access_last_name(session), err.message);
+    /* Only the request that begins a writer, stream or rewrite goes on using its datasets. */
+    if (had_work || !has_work(session))
+        access_forget(session, uses);
     if (session->replied)
         return;
     Wire__Reply reply = WIRE__REPLY__INIT;
@@ -149,11 +223,13 @@ void session_handle(struct session *session, const void *frame, size_t size) {
 void session_end(struct session *session) {
     struct service *service = session->service;
     struct error err;
+    access_forget(session, 0);
     /* The writer's id stays listed until its last flush is over, so that it cannot reconnect early.
      */
     if (session->writer && writer_close(session->writer, &err) != CODE_OK)
-        log_line("pid %d left, and its last samples could not be flushed: %s",
-                 (int)session->peer.pid, err.message);
+        SESSION_LOG(log_error, session,
+                    "left, and its last samples for %s could not be flushed: %s",
+                    quote(session->role.dataset->name).text, err.message);
     shared_destroy(&session->ring);
     rewrite_end(session->rewrite);
 
@@ -169,6 +245,9 @@ void session_end(struct session *session) {
         session->role.dataset->streams--;
     }
     store_release(session->role.dataset);
+    pthread_mutex_lock(&service->lock);
+    accounts_leave(session);
+    pthread_mutex_unlock(&service->lock);
 #ifdef __GLIBC__
     if (session->role.dataset || session->rewrite)
         malloc_trim(0);
@@ -181,4 +260,6 @@ void session_destroy(struct session *session) {
         if (fds[i] >= 0)
             close(fds[i]);
     buffer_free(&session->reply);
+    buffer_free(&session->uses);
+    free(session->identity.groups);
 }

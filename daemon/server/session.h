@@ -2,12 +2,22 @@
  * only between its jobs. */
 #pragma once
 
+#include "daemon/server/log.h"
+#include "daemon/store/policy.h"
 #include "daemon/store/store.h"
 #include "daemon/store/writer.h"
 #include "daemon/stream/pump.h"
 #include "proto/frame.h"
 
 #include <sys/socket.h>
+
+#define NO_UID UINT32_MAX
+
+/* Since the daemon started. */
+struct counters {
+    _Atomic uint64_t connections, requests, written_bytes;
+    _Atomic uint64_t failures[CODES]; /* Of requests, and of streams. */
+};
 
 /* What all sessions share. */
 struct service {
@@ -20,9 +30,13 @@ struct service {
     uint64_t started_at;
     uint8_t instance[16]; /* Random, so that ranks can tell whether they share a daemon. */
 
-    /* Guards the list, and each session's `role`. Never held while waiting for the disk. */
+    struct counters counters;
+
+    /* Guards the lists, and each session's `role`, `uses` and `rewrite`. Never held while waiting
+     * for the disk. */
     pthread_mutex_t lock;
     struct session *sessions;
+    struct account *accounts;
 };
 
 /* What `status` shows of a session that holds a writer or a stream. */
@@ -40,14 +54,21 @@ struct session {
     struct session *next;
     int socket;
     struct ucred peer;
+    uint64_t number; /* Counts from 1. */
     bool greeted;
-    _Atomic bool cancelled; /* Nobody wants the reply any more. */
+    struct identity identity; /* This and the budget are set once it is greeted. */
+    struct budget *budget;    /* Its user's. Charge this, and not the service's. */
+    struct buffer uses;       /* access.c's. */
+    _Atomic bool cancelled;   /* Nobody wants the reply any more. */
 
     struct role role;
     struct writer *writer;
     struct rewrite *rewrite;
     struct shared ring; /* Of a writer, or for reading samples. */
     _Atomic uint64_t bytes_written;
+    _Atomic uint64_t bytes_promised; /* This and the next are admission.c's. */
+    bool has_unflushed;
+    _Atomic uint64_t failed_at; /* When its stream's failure was last logged. */
     int bell, client_bell;
 
     /* The reply, or as much of it as the socket has not taken. */
@@ -57,6 +78,10 @@ struct session {
     int reply_fds[FRAME_MAX_FDS];
     size_t reply_fd_count;
 };
+
+/* `write` is one of log.h's functions. The line begins with who the client is. */
+#define SESSION_LOG(write, session, format, ...) \
+    write("pid %d of uid %u " format, (int)(session)->peer.pid, (session)->peer.uid, __VA_ARGS__)
 
 void session_init(struct session *session, struct service *service, int socket);
 /* Answers one request. May wait for the disk. */
@@ -72,5 +97,7 @@ void session_send(struct session *session);
 int session_reply(struct session *session, const Wire__Reply *reply, struct error *err);
 void session_attach(struct session *session, int fd);
 int session_check_no_role(const struct session *session, struct error *err);
+/* Has a rewrite fail with CODE_DENIED or CODE_NOT_FOUND, because its dataset was taken away. */
+void rewrite_stop(struct rewrite *rewrite, int code);
 /* Takes over the role's dataset. Fails if another session still has its writer id. */
 int session_set_role(struct session *session, const struct role *role, struct error *err);

@@ -3,6 +3,7 @@
 #include "daemon/store/compact.h"
 
 #include "daemon/store/builder.h"
+#include "daemon/store/policy.h"
 #include "daemon/store/reader.h"
 #include "daemon/store/versions.h"
 
@@ -84,8 +85,20 @@ static int copy_samples(struct copy *copy, bool current, struct error *err) {
     struct bookmark bookmark = {0}, newest_seen = {0};
     Record__Sample *record;
     int code;
-    while ((code = samples_next(copy->old, &bookmark, &record, err)) == CODE_OK) {
+    for (;;) {
+        struct bookmark before = bookmark;
+        code = samples_next(copy->old, &bookmark, &record, err);
         bool is_old = bookmark_same_key(&bookmark, &newest_seen);
+        /* A damaged record that a repair has hidden need not be read, if it is to be dropped. */
+        bool is_hidden = code == CODE_DAMAGED && is_old &&
+                         bookmark_version(&bookmark) != bookmark_version(&before);
+        if (is_hidden && copy->compaction->drop_old)
+            continue;
+        if (is_hidden)
+            error_prefix(err,
+                         "an old version is damaged; --drop-old-versions would leave that out");
+        if (code != CODE_OK)
+            break;
         bool is_committed = bookmark_version(&bookmark) <= copy->newest;
         bool hides_nothing = record->removed && is_committed && copy->compaction->drop_old;
         if (is_committed)
@@ -139,7 +152,8 @@ static int read_tables(struct txn *txn, void *context, struct error *err) {
         while (entry.key.bytes) {
             if (tables[i] == TABLE_WRITERS)
                 TRY(copy_writer(context, entry, err));
-            else if (tables[i] != TABLE_INFO || key_compare(entry.key, DATASET_RECORD_KEY) != 0)
+            else if (tables[i] != TABLE_INFO || (key_compare(entry.key, DATASET_RECORD_KEY) != 0 &&
+                                                 key_compare(entry.key, POLICY_KEY) != 0))
                 TRY(copy_version(context, tables[i], entry, err));
             TRY(txn_next(txn, tables[i], &entry, err));
         }
@@ -150,6 +164,7 @@ static int read_tables(struct txn *txn, void *context, struct error *err) {
 static int write_tables(struct txn *txn, void *context, struct error *err) {
     struct copy *copy = context;
     copy->compaction->dropped.size = 0;
+    TRY(policy_copy(txn, copy->old, err));
     return index_read(copy->old->index, read_tables, &(struct transfer){copy, txn}, err);
 }
 
@@ -211,7 +226,7 @@ int compact_run(struct dataset *dataset, struct compaction *compaction, struct e
     } else {
         store_abandon(copy.new);
     }
-    if (!dataset->is_hidden)
+    if (store_lists(dataset))
         dataset->frozen = false;
     return code;
 }

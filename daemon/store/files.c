@@ -83,7 +83,8 @@ uint64_t files_disk_bytes(int folder, const char *prefix) {
 
 int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err) {
     struct statvfs disk;
-    if (fstatvfs(folder, &disk) != 0 || disk.f_bavail * disk.f_frsize >= bytes)
+    if (fstatvfs(folder, &disk) != 0 || disk.f_blocks == 0 ||
+        disk.f_bavail * disk.f_frsize >= bytes)
         return CODE_OK;
     return FAIL(err, CODE_IO, "%s needs %s, and the store's disk has %s free; free some space",
                 what, phrase_size(bytes).text, phrase_size(disk.f_bavail * disk.f_frsize).text);

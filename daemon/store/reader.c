@@ -94,7 +94,7 @@ int reader_blame(struct dataset *dataset, struct key key, int code, struct error
     if (code == CODE_DAMAGED)
         error_prefix(err,
                      "sample %s of dataset %s is damaged (`latentctl verify` lists all that are; "
-                     "write them again with `replace`)",
+                     "write them again with `replace`, or drop them with `--repair`)",
                      key_phrase(dataset_schema(dataset)->key_kind, key).text,
                      quote(dataset->name).text);
     return code;

@@ -1,8 +1,12 @@
 /* A dataset appears and disappears by renaming its folder, so a crash leaves it whole or absent.
- * Folders on their way in or out have a hidden name, and are swept away at the next start. */
+ * Folders on their way in or out have a hidden name, and are swept away at the next start.
+ *
+ * The store's lock is never held while waiting for a write, so a busy disk holds up only those who
+ * want the very dataset that is being made or removed. */
 #include "daemon/store/store.h"
 
 #include "daemon/store/home.h"
+#include "daemon/store/policy.h"
 #include "proto/clock.h"
 
 #include <errno.h>
@@ -16,12 +20,26 @@
 #define IDLE_DATASETS_KEPT 32
 #define REMOVE_PATIENCE_SECONDS 2
 
+/* A name whose folder one thread is working on, without the lock. */
+struct hold {
+    const char *name;
+    bool changes; /* It does more than open the dataset. */
+    struct hold *next;
+};
+
 struct store {
     struct home home;
     pthread_mutex_t lock;
     pthread_cond_t released;
     struct buffer open; /* LMDB forbids opening a file twice, so each dataset is here once. */
+    struct hold *holds;
 };
+
+static void close_dataset(struct dataset *dataset) {
+    struct policy *policy = dataset->policy;
+    dataset_close(dataset);
+    policy_free(policy);
+}
 
 static struct dataset **open_datasets(struct store *store, size_t *count) {
     *count = BUFFER_COUNT(store->open, struct dataset *);
@@ -58,7 +76,7 @@ void store_close(struct store *store) {
     size_t count;
     struct dataset **datasets = open_datasets(store, &count);
     for (size_t i = 0; i < count; i++)
-        dataset_close(datasets[i]);
+        close_dataset(datasets[i]);
     buffer_free(&store->open);
     home_close(&store->home);
     pthread_cond_destroy(&store->released);
@@ -108,18 +126,11 @@ int store_list(struct store *store, struct buffer *names, struct error *err) {
     return CODE_OK;
 }
 
-static int not_found(struct store *store, const char *name, struct error *err) {
-    struct buffer names = {0};
-    struct phrase others = {""};
-    store_list(store, &names, NULL);
-    for (size_t i = 0; i < BUFFER_COUNT(names, struct dataset_name); i++)
-        phrase_list_add(&others, quote(((struct dataset_name *)names.data)[i].text).text);
-    buffer_free(&names);
-    return FAIL(err, CODE_NOT_FOUND, "there is no dataset %s; the store has %s", quote(name).text,
-                *others.text ? others.text : "none");
+static int not_found(const char *name, struct error *err) {
+    return FAIL(err, CODE_NOT_FOUND, "there is no dataset %s", quote(name).text);
 }
 
-static int take_name(struct dataset_name *name, const void *bytes, size_t size, struct error *err) {
+int store_take_name(struct dataset_name *name, const void *bytes, size_t size, struct error *err) {
     TRY(text_check_dataset_name(bytes, size, err));
     memcpy(name->text, bytes, size);
     name->text[size] = '\0';
@@ -166,59 +177,128 @@ static int create(int parent, const char *name, const struct birth *birth, struc
     return unhide(parent, transit.text, name, err);
 }
 
-static struct dataset **find_open(struct store *store, const char *name) {
+static struct dataset *find_open(struct store *store, const char *name) {
     size_t count;
     struct dataset **datasets = open_datasets(store, &count);
     for (size_t i = 0; i < count; i++)
-        if (strcmp(datasets[i]->name, name) == 0)
-            return &datasets[i];
+        if (!datasets[i]->is_hidden && strcmp(datasets[i]->name, name) == 0)
+            return datasets[i];
     return NULL;
 }
 
-static struct dataset *take_open(struct store *store, struct dataset **entry) {
+static struct dataset *take_open(struct store *store, struct dataset *dataset) {
     size_t count;
-    struct dataset **datasets = open_datasets(store, &count), *taken = *entry;
+    struct dataset **datasets = open_datasets(store, &count), **entry = datasets;
+    while (*entry != dataset)
+        entry++;
     *entry = datasets[count - 1];
     store->open.size -= sizeof(struct dataset *);
-    return taken;
+    return dataset;
 }
 
-static int acquire_locked(struct store *store, const char *name, const struct birth *birth,
-                          struct dataset **out, struct error *err) {
-    struct dataset **entry = find_open(store, name);
-    if (entry) {
-        *out = *entry;
-        return CODE_OK;
-    }
-    if (!exists(store->home.datasets, name)) {
-        if (!birth)
-            return not_found(store, name, err);
-        TRY(create(store->home.datasets, name, birth, err));
-    }
-    if (!buffer_reserve(&store->open, sizeof(struct dataset *)))
-        return FAIL_MEMORY(err);
+static const struct hold *find_hold(const struct store *store, const char *name) {
+    const struct hold *hold = store->holds;
+    while (hold && strcmp(hold->name, name) != 0)
+        hold = hold->next;
+    return hold;
+}
+
+/* Gives up the lock for the name, once nobody else holds that. */
+static void hold_name(struct store *store, struct hold *hold) {
+    while (find_hold(store, hold->name))
+        pthread_cond_wait(&store->released, &store->lock);
+    hold->next = store->holds;
+    store->holds = hold;
+    pthread_mutex_unlock(&store->lock);
+}
+
+/* Gives up the name for the lock. */
+static void let_go(struct store *store, const struct hold *hold) {
+    pthread_mutex_lock(&store->lock);
+    struct hold **link = &store->holds;
+    while (*link != hold)
+        link = &(*link)->next;
+    *link = hold->next;
+    pthread_cond_broadcast(&store->released);
+}
+
+static int open_folder(struct store *store, const char *name, struct dataset **out,
+                       struct error *err) {
+    struct dataset *dataset;
     int folder = files_open_folder(store->home.datasets, name);
     if (folder < 0)
         return FAIL_ERRNO(err, "cannot open the folder of dataset %s", quote(name).text);
-    TRY(dataset_open(folder, name, out, err));
-    (*out)->store = store;
-    buffer_append(&store->open, out, sizeof(struct dataset *));
-    return CODE_OK;
+    TRY(dataset_open(folder, name, &dataset, err));
+    dataset->store = store;
+    int code = policy_load(dataset, err);
+    if (code == CODE_OK)
+        *out = dataset;
+    else
+        close_dataset(dataset);
+    return code;
+}
+
+struct opening {
+    const char *name;
+    const struct birth *birth;
+    bool peeks, made;
+    struct dataset *dataset;
+};
+
+static int open_locked(struct store *store, struct opening *opening, struct error *err) {
+    const char *name = opening->name;
+    const struct hold *other;
+    while (!(opening->dataset = find_open(store, name)) && (other = find_hold(store, name))) {
+        if (opening->peeks && other->changes)
+            return not_found(name, err);
+        pthread_cond_wait(&store->released, &store->lock);
+    }
+    if (opening->dataset)
+        return CODE_OK;
+    struct hold hold = {name, !exists(store->home.datasets, name), NULL};
+    if (hold.changes && !opening->birth)
+        return not_found(name, err);
+    hold_name(store, &hold);
+    int code = hold.changes ? create(store->home.datasets, name, opening->birth, err) : CODE_OK;
+    opening->made = hold.changes && code == CODE_OK;
+    if (code == CODE_OK)
+        code = open_folder(store, name, &opening->dataset, err);
+    let_go(store, &hold);
+    if (code != CODE_OK || buffer_append(&store->open, &opening->dataset, sizeof(struct dataset *)))
+        return code;
+    close_dataset(opening->dataset);
+    return FAIL_MEMORY(err);
+}
+
+static int refer(struct store *store, struct opening *opening, struct dataset **out,
+                 struct error *err) {
+    pthread_mutex_lock(&store->lock);
+    int code = open_locked(store, opening, err);
+    if (code == CODE_OK) {
+        opening->dataset->references++;
+        *out = opening->dataset;
+    }
+    pthread_mutex_unlock(&store->lock);
+    return code;
+}
+
+int store_obtain(struct store *store, const char *name, const struct birth *birth,
+                 struct dataset **out, bool *made, struct error *err) {
+    struct opening opening = {.name = name, .birth = birth};
+    int code = refer(store, &opening, out, err);
+    *made = opening.made;
+    return code;
 }
 
 int store_acquire(struct store *store, const void *name, size_t name_size,
                   const struct birth *birth, struct dataset **out, struct error *err) {
     struct dataset_name checked;
-    struct dataset *dataset = NULL;
-    TRY(take_name(&checked, name, name_size, err));
-    pthread_mutex_lock(&store->lock);
-    int code = acquire_locked(store, checked.text, birth, &dataset, err);
-    if (dataset) {
-        dataset->references++;
-        *out = dataset;
-    }
-    pthread_mutex_unlock(&store->lock);
-    return code;
+    TRY(store_take_name(&checked, name, name_size, err));
+    return refer(store, &(struct opening){.name = checked.text, .birth = birth}, out, err);
+}
+
+int store_peek(struct store *store, const char *name, struct dataset **out, struct error *err) {
+    return refer(store, &(struct opening){.name = name, .peeks = true}, out, err);
 }
 
 void store_release(struct dataset *dataset) {
@@ -227,57 +307,116 @@ void store_release(struct dataset *dataset) {
     struct store *store = dataset->store;
     pthread_mutex_lock(&store->lock);
     bool is_over = --dataset->references == 0 && dataset->is_hidden;
+    if (is_over)
+        take_open(store, dataset);
     dataset->released_at = clock_now();
     size_t count, idle = 0;
-    struct dataset **datasets = open_datasets(store, &count), **oldest = NULL;
+    struct dataset **datasets = open_datasets(store, &count), *oldest = NULL;
     for (size_t i = 0; i < count; i++) {
         if (datasets[i]->references)
             continue;
         idle++;
-        if (!oldest || datasets[i]->released_at < (*oldest)->released_at)
-            oldest = &datasets[i];
+        if (!oldest || datasets[i]->released_at < oldest->released_at)
+            oldest = datasets[i];
     }
     if (idle > IDLE_DATASETS_KEPT)
-        dataset_close(take_open(store, oldest));
+        close_dataset(take_open(store, oldest));
     pthread_cond_broadcast(&store->released);
     pthread_mutex_unlock(&store->lock);
     if (is_over)
         store_abandon(dataset);
 }
 
-/* Waits a moment first: a client that has just died is still being cleaned up after. */
-static int unlist_locked(struct store *store, const char *name, const char *transit,
-                         struct error *err) {
+bool store_lists(const struct dataset *dataset) {
+    pthread_mutex_lock(&dataset->store->lock);
+    bool listed = !dataset->is_hidden;
+    pthread_mutex_unlock(&dataset->store->lock);
+    return listed;
+}
+
+/* Loaders that still read the files from before a compaction count too. */
+static int check_unused(struct store *store, const struct dataset *dataset, const char *name,
+                        struct error *err) {
+    size_t count;
+    struct dataset **datasets = open_datasets(store, &count);
+    unsigned references = 0, streams = 0, writers = 0;
+    for (size_t i = 0; dataset && i < count; i++) {
+        if (strcmp(datasets[i]->name, name) != 0 ||
+            memcmp(datasets[i]->id, dataset->id, sizeof dataset->id) != 0)
+            continue;
+        references += datasets[i]->references;
+        streams += datasets[i]->streams;
+        writers += datasets[i]->writers;
+    }
+    if (!references)
+        return CODE_OK;
+    return FAIL(err, CODE_BUSY,
+                "dataset %s is in use (loaders: %u, writers: %u); close them first, see whose they "
+                "are with `latentctl status`, or force the removal",
+                quote(name).text, streams, writers);
+}
+
+/* Waits a moment: a client that has just died is still being cleaned up after. */
+static int await_removal(struct store *store, const char *name, bool force, struct error *err) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += REMOVE_PATIENCE_SECONDS;
-    struct dataset **entry;
-    for (bool late = false; (entry = find_open(store, name)) && (*entry)->references;) {
-        if (late)
-            return FAIL(err, CODE_BUSY,
-                        "dataset %s is in use (loaders: %u, writers: %u); close them first, or see "
-                        "whose they are with `latentctl status`",
-                        quote(name).text, (*entry)->streams, (*entry)->writers);
+    for (bool late = false;;) {
+        while (find_hold(store, name))
+            pthread_cond_wait(&store->released, &store->lock);
+        int code = force ? CODE_OK : check_unused(store, find_open(store, name), name, err);
+        if (code == CODE_OK || late)
+            return code;
         late = pthread_cond_timedwait(&store->released, &store->lock, &deadline) != 0;
     }
-    if (entry)
-        dataset_close(take_open(store, entry));
-    if (!exists(store->home.datasets, name))
-        return not_found(store, name, err);
-    if (renameat(store->home.datasets, name, store->home.datasets, transit) != 0)
-        return FAIL_ERRNO(err, "cannot remove dataset %s", quote(name).text);
-    return files_sync(store->home.datasets, err);
+}
+
+/* If the dataset is open, gives a reference to it, and its release deletes the folder. */
+static int unlist_locked(struct store *store, const char *name, const uint8_t *id,
+                         const struct path *transit, struct dataset **out, struct error *err) {
+    int parent = store->home.datasets;
+    struct dataset *dataset = find_open(store, name);
+    if (!exists(parent, name))
+        return not_found(name, err);
+    if (id && (!dataset || memcmp(dataset->id, id, sizeof dataset->id) != 0))
+        return FAIL(err, CODE_BUSY, "dataset %s has just been replaced; look at it, and try again",
+                    quote(name).text);
+    if ((*out = dataset)) {
+        dataset->references++;
+        dataset->is_hidden = true;
+        dataset->hidden_name = *transit;
+    }
+    struct hold hold = {name, true, NULL};
+    hold_name(store, &hold);
+    bool moved = renameat(parent, name, parent, transit->text) == 0;
+    int code = moved ? files_sync(parent, err)
+                     : FAIL_ERRNO(err, "cannot remove dataset %s", quote(name).text);
+    let_go(store, &hold);
+    if (dataset)
+        dataset->is_hidden = moved;
+    return code;
+}
+
+int store_delete(struct store *store, const char *name, const uint8_t *id, bool force,
+                 struct error *err) {
+    struct path transit;
+    struct dataset *dataset = NULL;
+    TRY(transit_name(&transit, err));
+    pthread_mutex_lock(&store->lock);
+    int code = await_removal(store, name, force, err);
+    if (code == CODE_OK)
+        code = unlist_locked(store, name, id, &transit, &dataset, err);
+    pthread_mutex_unlock(&store->lock);
+    if (code == CODE_OK && !dataset)
+        return files_remove_folder(store->home.datasets, transit.text, err);
+    store_release(dataset);
+    return code;
 }
 
 int store_remove(struct store *store, const void *name, size_t name_size, struct error *err) {
     struct dataset_name checked;
-    struct path transit;
-    TRY(take_name(&checked, name, name_size, err));
-    TRY(transit_name(&transit, err));
-    pthread_mutex_lock(&store->lock);
-    int code = unlist_locked(store, checked.text, transit.text, err);
-    pthread_mutex_unlock(&store->lock);
-    return code == CODE_OK ? files_remove_folder(store->home.datasets, transit.text, err) : code;
+    TRY(store_take_name(&checked, name, name_size, err));
+    return store_delete(store, checked.text, NULL, false, err);
 }
 
 int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
@@ -301,13 +440,13 @@ void store_abandon(struct dataset *hidden) {
         return;
     int parent = hidden->store->home.datasets;
     struct path name = hidden->hidden_name;
-    dataset_close(hidden);
+    close_dataset(hidden);
     files_remove_folder(parent, name.text, NULL);
 }
 
 int store_check_free(struct store *store, const void *name, size_t name_size, struct error *err) {
     struct dataset_name checked;
-    TRY(take_name(&checked, name, name_size, err));
+    TRY(store_take_name(&checked, name, name_size, err));
     if (exists(store->home.datasets, checked.text))
         return FAIL(err, CODE_CONFLICT,
                     "there is a dataset %s already; remove it, or choose another name",
@@ -320,11 +459,16 @@ int store_publish(struct dataset *hidden, const void *name, size_t name_size, st
     struct path transit = hidden->hidden_name;
     struct dataset_name checked;
     dataset_close(hidden);
-    pthread_mutex_lock(&store->lock);
-    int code = take_name(&checked, name, name_size, err);
-    if (code == CODE_OK && (code = store_check_free(store, name, name_size, err)) == CODE_OK)
-        code = unhide(store->home.datasets, transit.text, checked.text, err);
-    pthread_mutex_unlock(&store->lock);
+    int code = store_take_name(&checked, name, name_size, err);
+    if (code == CODE_OK) {
+        struct hold hold = {checked.text, true, NULL};
+        pthread_mutex_lock(&store->lock);
+        hold_name(store, &hold);
+        if ((code = store_check_free(store, name, name_size, err)) == CODE_OK)
+            code = unhide(store->home.datasets, transit.text, checked.text, err);
+        let_go(store, &hold);
+        pthread_mutex_unlock(&store->lock);
+    }
     if (code != CODE_OK)
         files_remove_folder(store->home.datasets, transit.text, NULL);
     return code;
@@ -335,13 +479,18 @@ int store_replace(struct dataset *old, struct dataset *hidden, struct error *err
     struct path transit = hidden->hidden_name;
     int parent = store->home.datasets;
     dataset_close(hidden);
+    struct hold hold = {old->name, true, NULL};
     pthread_mutex_lock(&store->lock);
-    bool swapped = renameat2(parent, transit.text, parent, old->name, RENAME_EXCHANGE) == 0;
-    int code =
-        swapped ? files_sync(parent, err)
-                : FAIL_ERRNO(err, "cannot swap the folders of dataset %s", quote(old->name).text);
+    hold_name(store, &hold);
+    bool listed = store_lists(old);
+    bool swapped =
+        listed && renameat2(parent, transit.text, parent, old->name, RENAME_EXCHANGE) == 0;
+    int code = swapped ? files_sync(parent, err)
+               : listed
+                   ? FAIL_ERRNO(err, "cannot swap the folders of dataset %s", quote(old->name).text)
+                   : not_found(old->name, err);
+    let_go(store, &hold);
     if (swapped) {
-        take_open(store, find_open(store, old->name));
         old->is_hidden = true;
         old->hidden_name = transit;
     }

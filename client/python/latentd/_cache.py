@@ -11,13 +11,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol, Self
 
-from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _structs
+from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _sharing, _structs
 from latentd._arguments import Key
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError
 from latentd._handle import Handle
 from latentd._library import lib
 from latentd._request import optional_count
+from latentd._sharing import Who
 from latentd._work import Encoder
 from latentd._writer import Writer
 
@@ -175,17 +176,40 @@ class Cache:
         return self._dataset_at(address)
 
     def datasets(self) -> list[str]:
-        """The names of the datasets that have been committed."""
+        """The names of the committed datasets that this user may read."""
         return [
             entry["name"]
             for entry in self._report(lib.latentd_list_json)
             if entry.get("version") != 0
         ]
 
-    def remove(self, name: str) -> None:
-        """Deletes a dataset with all its versions. Its loaders and writers must be closed."""
+    def remove(self, name: str, *, force: bool = False) -> None:
+        """Deletes a dataset with all its versions.
+
+        Its loaders and writers must be closed. With `force` they raise `NotFoundError` instead.
+        """
+        remove = lib.latentd_force_remove_dataset if force else lib.latentd_remove_dataset
         with self._handle.shared() as client:
-            _library.call(lib.latentd_remove_dataset, client, _name(name))
+            _library.call(remove, client, _name(name))
+
+    def share(
+        self, name: str, *, read: Who = (), write: Who = (), revoke: Who = ()
+    ) -> dict[str, Any]:
+        """Says who may use a dataset of ours, and gives what `latentctl share --json` prints.
+
+        Each argument is one or several of: a user's name or number, "@" and a group's, and
+        "everyone". Those who may write may read too. Grants that are not mentioned stay.
+        """
+        grants = _sharing.grants(revoke, read, write)
+        return dict(self._report(lib.latentd_share, _name(name), grants, len(grants)))
+
+    def set_quota(self, name: str, disk_bytes: int | None) -> dict[str, Any]:
+        """Has writes raise `QuotaError` if they would take a dataset of ours beyond this size.
+
+        None lifts the quota. Gives the same report as `share`.
+        """
+        size = 0 if disk_bytes is None else _arguments.integer("disk_bytes", disk_bytes, 1)
+        return dict(self._report(lib.latentd_set_quota, _name(name), size))
 
     def status(self) -> dict[str, Any]:
         """What `latentctl status --json` prints."""
@@ -195,9 +219,13 @@ class Cache:
         """What `latentctl show NAME --json` prints."""
         return dict(self._report(lib.latentd_show_json, _name(name)))
 
-    def verify(self, name: str) -> dict[str, Any]:
-        """Checks every stored byte, and gives what `latentctl verify NAME --json` prints."""
-        return dict(self._report(lib.latentd_verify_json, _name(name)))
+    def verify(self, name: str, *, repair: bool = False) -> dict[str, Any]:
+        """Checks every stored byte, and gives what `latentctl verify NAME --json` prints.
+
+        `repair` commits a version without the damaged samples, so that `fill` encodes them again.
+        """
+        check = lib.latentd_repair if repair else lib.latentd_verify_json
+        return dict(self._report(check, _name(name)))
 
     def close(self) -> None:
         """Closes the connection with its loaders and writers. Batches stay valid."""

@@ -22,7 +22,7 @@ class NotFoundError(Error, KeyError, ValueError):
 
 
 class BudgetError(Error, MemoryError, ValueError):
-    """The request is beyond the daemon's memory budget, or memory ran out."""
+    """The request is beyond the daemon's memory budget or the user's quota of it, or memory ran out."""
 
 
 class StorageError(Error, OSError):
@@ -31,6 +31,14 @@ class StorageError(Error, OSError):
 
 class DamagedError(StorageError):
     """Stored bytes fail their checksum."""
+
+
+class QuotaError(StorageError):
+    """A write would take the dataset beyond its disk quota."""
+
+
+class AccessError(Error, PermissionError):
+    """The dataset or the socket is not this user's to use in that way."""
 
 
 class BusyError(Error, OSError):
@@ -79,4 +87,6 @@ BY_STATUS: dict[int, type[Error]] = {
     12: BusyError,
     13: ProtocolError,
     14: UsageError,
+    15: AccessError,
+    16: QuotaError,
 }
