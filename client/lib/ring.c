@@ -188,12 +188,13 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
     struct ring_header *header = ring_header(ring);
     struct ring_slot *label = &header->slots[slot];
     const struct error *failure = &header->errors[slot];
-    if (failure->code != CODE_OK) {
-        error_set(err, failure->code, "%.*s", ERROR_MESSAGE_BYTES - 1, failure->message);
-        return failure->code;
-    }
-    uint64_t rows = label->rows;
-    if (label->epoch != position.epoch || label->step != position.step || rows > MAX_BATCH_ROWS)
+    int failed = failure->code;
+    if (failed > CODE_END && failed <= CODE_FORKED)
+        return FAIL(err, failed, "%.*s", ERROR_MESSAGE_BYTES - 1, failure->message);
+    /* A stray write of this process may have reached the label. Each row has an id in the slot. */
+    uint64_t rows = label->rows, valid = label->valid, global_valid = label->global_valid;
+    if (failed != CODE_OK || label->epoch != position.epoch || label->step != position.step ||
+        rows > ring_plan(ring)->slot_bytes / sizeof(int64_t) || valid > min_u64(rows, global_valid))
         return FAIL(err, CODE_PROTOCOL, "the ring holds another batch than the one that is due");
 
     struct batch *batch = malloc(sizeof *batch + slot_room(&ring->format, rows));
@@ -203,8 +204,8 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
         .view.batch = {.epoch = position.epoch,
                        .step = position.step,
                        .rows = rows,
-                       .valid = label->valid,
-                       .global_valid = label->global_valid,
+                       .valid = valid,
+                       .global_valid = global_valid,
                        .global_step = position.step / position.batches_per_step,
                        .ends_step = (position.step + 1) % position.batches_per_step == 0},
         .references = 1,
