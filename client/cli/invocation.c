@@ -67,6 +67,8 @@ static const struct {
     [OPT_REVOKE] = {"revoke", "A,B", PEOPLE, ON(SHARE), "Whose grants to take back"},
     [OPT_DROP_OLD] = {"drop-old-versions", "", FLAG, ON(COMPACT),
                       "Keep only the newest. States saved on others will not load"},
+    [OPT_KEEP_MASKED] = {"keep-masked", "", FLAG, ON(IMPORT),
+                         "Also store the rows that llamascopium's mask leaves out"},
     [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
                     "To work in. Default: 1G, or half of the free budget"},
     [OPT_PRESET] = {"preset", "NAME", TEXT, WAN | ON(BENCH),

@@ -40,6 +40,7 @@ enum option_id {
     OPT_WRITE,
     OPT_REVOKE,
     OPT_DROP_OLD,
+    OPT_KEEP_MASKED,
     OPT_MEMORY,
     OPT_PRESET,
     OPT_SAMPLES,

@@ -34,7 +34,7 @@ int become_transfer(const struct invocation *call, struct error *err) {
                     "install the package with pip, or set $" PYTHON_VARIABLE
                     " to a Python that has it",
                     command, quote(python).text);
-    const char *arguments[12] = {python, "-P", "-m", "latentd._transfer"};
+    const char *arguments[13] = {python, "-P", "-m", "latentd._transfer"};
     size_t count = 4;
     if (values[OPT_SOCKET].given || values[OPT_STORE].given) {
         arguments[count++] = values[OPT_SOCKET].given ? "--socket" : "--store";
@@ -42,6 +42,8 @@ int become_transfer(const struct invocation *call, struct error *err) {
     }
     if (values[OPT_JSON].given)
         arguments[count++] = "--json";
+    if (values[OPT_KEEP_MASKED].given)
+        arguments[count++] = "--keep-masked";
     arguments[count++] = command;
     arguments[count++] = "--";
     arguments[count++] = call->name;

@@ -110,8 +110,13 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
         reader_blame(view.dataset, key, code, err);
     }
     if (code == CODE_OK) {
-        if (request->offset == 0)
+        if (request->offset == 0) {
             sample.meta = record->meta;
+            sample.hash = record->hash;
+            sample.stamp = record->stamp;
+            sample.n_kept = record->n_kept;
+            sample.kept = record->kept;
+        }
         sample.n_dims = record->n_dims;
         sample.dims = record->dims;
         code = session_reply(session, &WIRE_REPLY(SAMPLE, sample, &sample), err);

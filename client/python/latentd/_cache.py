@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes as c
-import importlib
 import json
 import os
 import weakref
@@ -158,13 +157,26 @@ class Cache:
             _library.call(lib.latentd_mock, client, _name(name), c.byref(options))
         return self.dataset(name)
 
-    def import_(self, path: Path, name: str, **options: Any) -> Any:
-        """Makes a dataset from a file or a folder, as `latentctl import` does."""
-        return _transfer().import_path(self, path, name, **options)
+    def import_(
+        self, path: Path, name: str, *, keep_masked: bool = False, progress: bool = True
+    ) -> Dataset:
+        """Makes a dataset from an export, another tool's cache, or a folder of tensors. Calling it
+        again goes on from where it stopped, and takes in the files that have changed.
 
-    def export(self, name: str, folder: Path, **options: Any) -> Any:
-        """Writes a dataset as files, as `latentctl export` does."""
-        return _transfer().export(self, name, folder, **options)
+        `keep_masked` also stores the rows that llamascopium's mask leaves out.
+        """
+        from latentd._transfer import import_path
+
+        return import_path(self, path, name, keep_masked=keep_masked, progress=progress)
+
+    def export(
+        self, name: str, folder: Path, *, version: int | None = None, progress: bool = True
+    ) -> dict[str, Any]:
+        """Writes a version, by default the newest, into a new or empty folder as safetensors, and
+        gives their index. Importing that folder gives the same digest."""
+        from latentd._transfer import export
+
+        return export(self, name, folder, version=version, progress=progress)
 
     def dataset(self, name: str, version: int | None = None) -> Dataset:
         """A committed version, by default the newest. Later commits do not change it."""
@@ -261,11 +273,6 @@ class Cache:
     def _report(self, function: Any, *arguments: Any) -> Any:
         with self._handle.shared() as client:
             return json.loads(_library.call_for_text(function, client, *arguments))
-
-
-def _transfer() -> Any:
-    # On first use, because the libraries that read files are slow to load.
-    return importlib.import_module("latentd._transfer")
 
 
 def _name(name: str) -> bytes:
