@@ -1,6 +1,7 @@
 /* Readers block in pread(), which beat io_uring and the page cache when measured, and works in any
  * container. The next read is for the stream that has had the fewest bytes, and within a stream for
  * what a batch waits for. */
+#include "daemon/store/pulse.h"
 #include "daemon/stream/depot_state.h"
 
 #include <stdlib.h>
@@ -120,8 +121,10 @@ static void *read_crates(void *context) {
         }
         struct crate *crate = pop(supply);
         depot->idle_readers--;
+        pulse_begin("reads ahead");
         if (crate->state == CRATE_WANTED && crate->holds)
             load(supply, crate, &loading);
+        pulse_end();
         depot->idle_readers++;
         crate_end_entry(depot, crate);
     }
