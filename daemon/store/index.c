@@ -1,17 +1,28 @@
+/* LMDB trusts its pages, so they are checked before it reads them: the small tables when the index
+ * is opened, and the samples when they are first used, which holds up no other dataset. Damage that
+ * comes later is met by guarding each call. */
 #include "daemon/store/index.h"
 
 #include "daemon/store/files.h"
+#include "daemon/store/guard.h"
+#include "daemon/store/tree.h"
 #include "proto/bounds.h"
 #include "proto/hash.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <lmdb.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define FIRST_MAP_BYTES (16 * MIB)
-#define MAX_READERS 512 /* More than the daemon has threads. */
+#define MAX_READERS 512            /* More than the daemon has threads. */
+#define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
+
+static const char *const table_names[TABLE_COUNT] = {"info", "versions", "samples", "writers"};
 
 struct index {
     int folder;
@@ -20,20 +31,97 @@ struct index {
     /* Growing moves the map, so it excludes every transaction. */
     pthread_rwlock_t map_lock;
     bool map_lost;
+
+    pthread_mutex_t
+        write_lock; /* Held by a write or a check, inside `map_lock`. Guards the rest. */
+    _Atomic bool checked;
+    struct stat left_as; /* The file after the last write or check. */
+    struct error damage; /* Once found, it stands until the index is opened again. */
 };
 
 struct txn {
     struct index *index;
     MDB_txn *mdb;
     MDB_cursor *cursors[TABLE_COUNT];
-    bool map_full;
+    bool writes, map_full;
+};
+
+/* One call that reads LMDB's pages. */
+struct call {
+    enum { PEEK, OPEN_TABLE, GET, PUT, DELETE, MOVE, COMMIT } kind;
+    struct txn *txn;
+    enum table_id table;
+    unsigned how; /* Its flags, or where the cursor goes. */
+    MDB_val key, value;
 };
 
 static MDB_val as_val(struct key key) {
     return (MDB_val){key.size, (void *)key.bytes};
 }
 
+static struct key as_key(MDB_val value) {
+    return (struct key){value.mv_data, value.mv_size};
+}
+
+static void touch(MDB_val value) {
+    const volatile uint8_t *bytes = value.mv_data;
+    for (size_t at = 0; at < value.mv_size; at += 4096)
+        (void)bytes[at];
+    if (value.mv_size)
+        (void)bytes[value.mv_size - 1];
+}
+
+static int make_call(void *context, struct error *err) {
+    (void)err;
+    struct call *call = context;
+    struct txn *txn = call->txn;
+    MDB_dbi *table = &txn->index->tables[call->table];
+    MDB_cursor **cursor = &txn->cursors[call->table];
+    MDB_envinfo info;
+    int cause = 0;
+    switch (call->kind) {
+    case PEEK: /* At the pages that beginning a transaction reads with LMDB's lock held. */
+        return mdb_env_info(txn->index->env, &info);
+    case OPEN_TABLE:
+        return mdb_dbi_open(txn->mdb, table_names[call->table], call->how, table);
+    case PUT:
+        return mdb_put(txn->mdb, *table, &call->key, &call->value, MDB_RESERVE);
+    case DELETE:
+        return mdb_del(txn->mdb, *table, &call->key, NULL);
+    case COMMIT:
+        return mdb_txn_commit(txn->mdb);
+    case GET:
+        cause = mdb_get(txn->mdb, *table, &call->key, &call->value);
+        break;
+    case MOVE:
+        if (*cursor || !(cause = mdb_cursor_open(txn->mdb, *table, cursor)))
+            cause = mdb_cursor_get(*cursor, &call->key, &call->value, call->how);
+    }
+    if (!cause) { /* The caller reads them unguarded. */
+        touch(call->key);
+        touch(call->value);
+    }
+    return cause;
+}
+
+static int guarded_call(struct call *call) {
+    int cause;
+    if (guard_survives(make_call, call, &cause))
+        return cause;
+    call->txn->index->checked = false;
+    return FAULTED;
+}
+
+static void on_assertion(MDB_env *env, const char *message) {
+    (void)env, (void)message;
+    guard_escape();
+}
+
 static int read_failed(int cause, struct error *err) {
+    if (cause == FAULTED)
+        return FAIL(err, CODE_DAMAGED, "the index file was truncated or damaged while in use");
+    if (cause == ENOMEM)
+        return FAIL(err, CODE_NO_MEMORY, "out of memory for the index");
     int code = cause < 0 ? CODE_DAMAGED : CODE_IO;
     error_set(err, code, "cannot read the index: %s", mdb_strerror(cause));
     return cause < 0 ? CODE_DAMAGED : CODE_IO;
@@ -41,37 +129,89 @@ static int read_failed(int cause, struct error *err) {
 
 static int write_failed(struct txn *txn, int cause, struct error *err) {
     txn->map_full = cause == MDB_MAP_FULL;
+    if (cause == FAULTED || cause == MDB_CORRUPTED || cause == MDB_PAGE_NOTFOUND)
+        return read_failed(cause, err);
     return FAIL_WRITE(err, txn->index->folder, cause, "the index");
 }
 
-static int run_locked(struct txn *txn, unsigned flags, txn_body *body, void *context,
-                      struct error *err) {
+static int check_file(const struct index *index, const char *spared, struct error *err) {
+    int fd = openat(index->folder, INDEX_FILE, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return FAIL_ERRNO(err, "cannot open the index");
+    int code = tree_check(fd, spared, err);
+    close(fd);
+    return code;
+}
+
+static struct stat look_at_file(const struct index *index) {
+    struct stat file = {0};
+    fstatat(index->folder, INDEX_FILE, &file, 0);
+    return file;
+}
+
+/* Checks again if another program has written to the file: no guard makes a write safe. */
+static int check_locked(struct index *index, struct error *err) {
+    struct stat file = look_at_file(index), *left = &index->left_as;
+    if (index->checked && file.st_size == left->st_size &&
+        memcmp(&file.st_mtim, &left->st_mtim, sizeof file.st_mtim) == 0)
+        return CODE_OK;
+    int code =
+        index->damage.code == CODE_DAMAGED ? CODE_DAMAGED : check_file(index, NULL, &index->damage);
+    index->checked = code == CODE_OK;
+    *left = file;
+    if (code != CODE_OK && err)
+        *err = index->damage;
+    return code;
+}
+
+static int admit(struct txn *txn, enum table_id table, struct error *err) {
+    if (table != TABLE_SAMPLES || txn->writes || txn->index->checked)
+        return CODE_OK;
+    pthread_mutex_lock(&txn->index->write_lock);
+    int code = check_locked(txn->index, err);
+    pthread_mutex_unlock(&txn->index->write_lock);
+    return code;
+}
+
+static int transact(struct txn *txn, txn_body *body, void *context, struct error *err) {
     if (txn->index->map_lost)
         return FAIL(err, CODE_NO_MEMORY, "the index could not be mapped again; restart latentd");
-    int cause = mdb_txn_begin(txn->index->env, NULL, flags, &txn->mdb);
+    int cause = guarded_call(&(struct call){.kind = PEEK, .txn = txn});
+    if (!cause)
+        cause = mdb_txn_begin(txn->index->env, NULL, txn->writes ? 0 : MDB_RDONLY, &txn->mdb);
     if (cause)
         return read_failed(cause, err);
     int code = body(txn, context, err);
     for (size_t i = 0; i < TABLE_COUNT; i++)
         mdb_cursor_close(txn->cursors[i]);
-    if (code != CODE_OK) {
+    if (code == CODE_OK && (cause = guarded_call(&(struct call){.kind = COMMIT, .txn = txn})))
+        code = write_failed(txn, cause, err);
+    if (code != CODE_OK && (!cause || cause == FAULTED))
         mdb_txn_abort(txn->mdb);
-        return code;
-    }
-    cause = mdb_txn_commit(txn->mdb);
-    return cause ? write_failed(txn, cause, err) : CODE_OK;
+    return code;
 }
 
-static int run(struct txn *txn, unsigned flags, txn_body *body, void *context, struct error *err) {
-    pthread_rwlock_rdlock(&txn->index->map_lock);
-    int code = run_locked(txn, flags, body, context, err);
-    pthread_rwlock_unlock(&txn->index->map_lock);
+static int run(struct txn *txn, txn_body *body, void *context, struct error *err) {
+    struct index *index = txn->index;
+    int code;
+    pthread_rwlock_rdlock(&index->map_lock);
+    if (txn->writes) {
+        pthread_mutex_lock(&index->write_lock);
+        if ((code = check_locked(index, err)) == CODE_OK) {
+            code = transact(txn, body, context, err);
+            index->left_as = look_at_file(index);
+        }
+        pthread_mutex_unlock(&index->write_lock);
+    } else {
+        code = transact(txn, body, context, err);
+    }
+    pthread_rwlock_unlock(&index->map_lock);
     return code;
 }
 
 int index_read(struct index *index, txn_body *body, void *context, struct error *err) {
     struct txn txn = {.index = index};
-    return run(&txn, MDB_RDONLY, body, context, err);
+    return run(&txn, body, context, err);
 }
 
 static void grow(struct index *index) {
@@ -84,8 +224,8 @@ static void grow(struct index *index) {
 
 int index_write(struct index *index, txn_body *body, void *context, struct error *err) {
     for (;;) {
-        struct txn txn = {.index = index};
-        int code = run(&txn, 0, body, context, err);
+        struct txn txn = {.index = index, .writes = true};
+        int code = run(&txn, body, context, err);
         if (!txn.map_full)
             return code;
         grow(index);
@@ -93,10 +233,10 @@ int index_write(struct index *index, txn_body *body, void *context, struct error
 }
 
 static int open_tables(struct txn *txn, void *context, struct error *err) {
-    static const char *const names[TABLE_COUNT] = {"info", "versions", "samples", "writers"};
-    const unsigned *flags = context;
-    for (size_t i = 0; i < TABLE_COUNT; i++) {
-        int cause = mdb_dbi_open(txn->mdb, names[i], *flags, &txn->index->tables[i]);
+    (void)context;
+    for (enum table_id table = 0; table < TABLE_COUNT; table++) {
+        int cause = guarded_call(&(struct call){
+            .kind = OPEN_TABLE, .txn = txn, .table = table, .how = txn->writes ? MDB_CREATE : 0});
         if (cause)
             return read_failed(cause, err);
     }
@@ -104,31 +244,28 @@ static int open_tables(struct txn *txn, void *context, struct error *err) {
 }
 
 static int open_env(struct index *index, struct error *err) {
-    struct stat file;
+    struct stat file = {0};
     bool fresh = fstatat(index->folder, INDEX_FILE, &file, 0) != 0;
+    if (!fresh)
+        TRY(check_file(index, table_names[TABLE_SAMPLES], err));
     int cause = mdb_env_create(&index->env);
+    if (!cause)
+        cause = mdb_env_set_assert(index->env, on_assertion);
     if (!cause)
         cause = mdb_env_set_maxdbs(index->env, 4 * TABLE_COUNT);
     if (!cause)
         cause = mdb_env_set_maxreaders(index->env, MAX_READERS);
-    if (!cause && fresh)
-        cause = mdb_env_set_mapsize(index->env, FIRST_MAP_BYTES);
+    if (!cause) /* The size that the file remembers has no check. */
+        cause = mdb_env_set_mapsize(index->env,
+                                    round_up(2 * (uint64_t)file.st_size + 1, FIRST_MAP_BYTES));
     if (!cause)
         cause = mdb_env_open(index->env, files_path(index->folder, INDEX_FILE).text,
                              MDB_NOSUBDIR | MDB_NOTLS, 0600);
     if (cause)
         return fresh ? FAIL_WRITE(err, index->folder, cause, "the index") : read_failed(cause, err);
-
-    unsigned flags = fresh ? MDB_CREATE : 0;
-    if (fresh)
-        return index_write(index, open_tables, &flags, err);
-    /* LMDB opens a truncated file, then raises SIGBUS when it follows a pointer past the end. */
-    MDB_envinfo info;
-    MDB_stat stat;
-    if (mdb_env_info(index->env, &info) || mdb_env_stat(index->env, &stat) ||
-        (uint64_t)file.st_size < (info.me_last_pgno + 1) * stat.ms_psize)
-        return FAIL(err, CODE_DAMAGED, "the index file is truncated");
-    return index_read(index, open_tables, &flags, err);
+    index->checked = fresh;
+    index->left_as = look_at_file(index);
+    return (fresh ? index_write : index_read)(index, open_tables, NULL, err);
 }
 
 int index_open(int folder, struct index **out, struct error *err) {
@@ -137,6 +274,7 @@ int index_open(int folder, struct index **out, struct error *err) {
         return FAIL_MEMORY(err);
     index->folder = folder;
     pthread_rwlock_init(&index->map_lock, NULL);
+    pthread_mutex_init(&index->write_lock, NULL);
     int code = open_env(index, err);
     if (code != CODE_OK) {
         index_close(index);
@@ -151,6 +289,7 @@ void index_close(struct index *index) {
         return;
     mdb_env_close(index->env);
     pthread_rwlock_destroy(&index->map_lock);
+    pthread_mutex_destroy(&index->write_lock);
     free(index);
 }
 
@@ -159,19 +298,37 @@ static uint64_t record_checksum(struct key key, const uint8_t *body, size_t size
     return hash_checksum(body, size, hash_checksum(key.bytes, key.size, size) * 3);
 }
 
-int entry_decode(struct raw_entry entry, const ProtobufCMessageDescriptor *type, void *record,
-                 struct error *err) {
+bool entry_is_intact(struct raw_entry entry) {
     uint64_t stored;
     if (entry.value.size < sizeof stored)
-        return FAIL(err, CODE_DAMAGED, "a record of the index is cut short");
+        return false;
     memcpy(&stored, entry.value.bytes, sizeof stored);
-    const uint8_t *body = entry.value.bytes + sizeof stored;
-    size_t size = entry.value.size - sizeof stored;
-    if (stored != record_checksum(entry.key, body, size))
+    return stored == record_checksum(entry.key, entry.value.bytes + sizeof stored,
+                                     entry.value.size - sizeof stored);
+}
+
+static void *noting_alloc(void *ran_out, size_t size) {
+    void *memory = malloc(size);
+    *(bool *)ran_out |= !memory;
+    return memory;
+}
+
+static void noting_free(void *ran_out, void *memory) {
+    (void)ran_out;
+    free(memory);
+}
+
+int entry_decode(struct raw_entry entry, const ProtobufCMessageDescriptor *type, void *record,
+                 struct error *err) {
+    if (!entry_is_intact(entry))
         return FAIL(err, CODE_DAMAGED, "a record of the index fails its checksum");
-    ProtobufCMessage *message = protobuf_c_message_unpack(type, NULL, size, body);
+    bool ran_out = false;
+    ProtobufCMessage *message = protobuf_c_message_unpack(
+        type, &(ProtobufCAllocator){noting_alloc, noting_free, &ran_out},
+        entry.value.size - sizeof(uint64_t), entry.value.bytes + sizeof(uint64_t));
     if (!message)
-        return FAIL_MEMORY(err);
+        return ran_out ? FAIL_MEMORY(err)
+                       : FAIL(err, CODE_DAMAGED, "a record of the index is not a valid message");
     *(void **)record = message;
     return CODE_OK;
 }
@@ -182,46 +339,43 @@ void record_free(void *record) {
 
 int txn_get(struct txn *txn, enum table_id table, struct key key,
             const ProtobufCMessageDescriptor *type, void *record, struct error *err) {
-    MDB_val name = as_val(key), value;
+    struct call call = {.kind = GET, .txn = txn, .table = table, .key = as_val(key)};
     *(void **)record = NULL;
-    int cause = mdb_get(txn->mdb, txn->index->tables[table], &name, &value);
+    TRY(admit(txn, table, err));
+    int cause = guarded_call(&call);
     if (cause)
         return cause == MDB_NOTFOUND ? CODE_OK : read_failed(cause, err);
-    return entry_decode((struct raw_entry){key, {value.mv_data, value.mv_size}}, type, record, err);
+    return entry_decode((struct raw_entry){key, as_key(call.value)}, type, record, err);
 }
 
 int txn_put(struct txn *txn, enum table_id table, struct key key, const ProtobufCMessage *record,
             struct error *err) {
     size_t size = protobuf_c_message_get_packed_size(record);
-    MDB_val name = as_val(key), value = {.mv_size = sizeof(uint64_t) + size};
-    int cause = mdb_put(txn->mdb, txn->index->tables[table], &name, &value, MDB_RESERVE);
+    struct call call = {PUT, txn, table, 0, as_val(key), {.mv_size = sizeof(uint64_t) + size}};
+    int cause = guarded_call(&call);
     if (cause)
         return write_failed(txn, cause, err);
-    uint8_t *body = (uint8_t *)value.mv_data + sizeof(uint64_t);
+    uint8_t *body = (uint8_t *)call.value.mv_data + sizeof(uint64_t);
     protobuf_c_message_pack(record, body);
     uint64_t checksum = record_checksum(key, body, size);
-    memcpy(value.mv_data, &checksum, sizeof checksum);
+    memcpy(call.value.mv_data, &checksum, sizeof checksum);
     return CODE_OK;
 }
 
 int txn_delete(struct txn *txn, enum table_id table, struct key key, struct error *err) {
-    MDB_val name = as_val(key);
-    int cause = mdb_del(txn->mdb, txn->index->tables[table], &name, NULL);
+    int cause = guarded_call(&(struct call){DELETE, txn, table, 0, as_val(key), {0}});
     return cause && cause != MDB_NOTFOUND ? write_failed(txn, cause, err) : CODE_OK;
 }
 
 static int move(struct txn *txn, enum table_id table, MDB_val key, MDB_cursor_op op,
                 struct raw_entry *entry, struct error *err) {
-    MDB_val value;
-    int cause = txn->cursors[table]
-                    ? 0
-                    : mdb_cursor_open(txn->mdb, txn->index->tables[table], &txn->cursors[table]);
-    if (!cause)
-        cause = mdb_cursor_get(txn->cursors[table], &key, &value, op);
+    struct call call = {MOVE, txn, table, op, key, {0}};
     *entry = (struct raw_entry){0};
+    TRY(admit(txn, table, err));
+    int cause = guarded_call(&call);
     if (cause)
         return cause == MDB_NOTFOUND ? CODE_OK : read_failed(cause, err);
-    *entry = (struct raw_entry){{key.mv_data, key.mv_size}, {value.mv_data, value.mv_size}};
+    *entry = (struct raw_entry){as_key(call.key), as_key(call.value)};
     return CODE_OK;
 }
 
@@ -232,6 +386,10 @@ int txn_seek(struct txn *txn, enum table_id table, struct key key, struct raw_en
 
 int txn_next(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err) {
     return move(txn, table, (MDB_val){0}, MDB_NEXT, entry, err);
+}
+
+int txn_previous(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err) {
+    return move(txn, table, (MDB_val){0}, MDB_PREV, entry, err);
 }
 
 int txn_last(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err) {

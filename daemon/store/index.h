@@ -37,13 +37,15 @@ int txn_put(struct txn *txn, enum table_id table, struct key key, const Protobuf
             struct error *err);
 int txn_delete(struct txn *txn, enum table_id table, struct key key, struct error *err);
 
-/* The first entry at or after `key`, the one after the last found, and the last of all. */
+/* The first entry at or after `key`, the ones after and before the last found, and the last of all.
+ */
 int txn_seek(struct txn *txn, enum table_id table, struct key key, struct raw_entry *entry,
              struct error *err);
 int txn_next(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err);
-
+int txn_previous(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err);
 int txn_last(struct txn *txn, enum table_id table, struct raw_entry *entry, struct error *err);
 
+bool entry_is_intact(struct raw_entry entry);
 int entry_decode(struct raw_entry entry, const ProtobufCMessageDescriptor *type, void *record,
                  struct error *err);
 void record_free(void *record);

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define KEY_START 480
+#define VERSIONS_TRIED 4096 /* Past these, a damaged neighbour is taken for the worst. */
 #define VERSION_BYTES sizeof(uint64_t)
 #define LONG_NAME (KEY_START + 1 + HASH_BYTES + VERSION_BYTES)
 
@@ -80,6 +81,23 @@ static int decode(const struct schema *schema, struct raw_entry entry, Record__S
     return FAIL(err, CODE_DAMAGED, "a record of the index does not fit the dataset's fields");
 }
 
+/* A changed byte in the name of a key's newer record would let an older one stand for it. That
+ * record still comes just before, and its checksum still fits its true name. */
+static int check_none_newer(struct txn *txn, const struct schema *schema, struct key key,
+                            uint64_t found, uint64_t version, struct error *err) {
+    uint8_t space[LONG_NAME];
+    struct raw_entry entry;
+    TRY(txn_previous(txn, TABLE_SAMPLES, &entry, err));
+    if (!entry.key.bytes || entry_is_intact(entry))
+        return CODE_OK;
+    for (uint64_t tried = 0; version - tried > found; tried++) {
+        entry.key = make_name(schema, key, version - tried, space);
+        if (tried == VERSIONS_TRIED || entry_is_intact(entry))
+            return FAIL(err, CODE_DAMAGED, "a record of the index fails its checksum");
+    }
+    return CODE_OK;
+}
+
 int samples_get(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
                 Record__Sample **record, struct error *err) {
     uint8_t space[LONG_NAME];
@@ -89,6 +107,8 @@ int samples_get(struct txn *txn, const struct schema *schema, struct key key, ui
     TRY(txn_seek(txn, TABLE_SAMPLES, name, &entry, err));
     if (!entry.key.bytes || key_compare(name_stem(entry.key), name_stem(name)) != 0)
         return CODE_OK;
+    if (version != VERSION_DRAFT && name_version(entry.key) < version)
+        TRY(check_none_newer(txn, schema, key, name_version(entry.key), version, err));
     TRY(decode(schema, entry, record, err));
     if ((*record)->removed) {
         record_free(*record);
