@@ -28,6 +28,36 @@ if cmocka.found()
       test(name + ' from disk', program, env: environment, depends: daemon, timeout: 300)
     endif
   endforeach
+
+  # Client and server in one process. Their internal names meet, so the client is the shared one.
+  stage = declare_dependency(
+    link_with: [
+      static_library('stage', 'unit/acts.c', 'unit/scratch.c', 'unit/stage.c', include_directories: public, dependencies: [cmocka, server]),
+      liblatentd,
+    ],
+    include_directories: public,
+    dependencies: [cmocka, server, cc.find_library('dl', required: false)],
+  )
+  with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+  driver = static_library(
+    'driver', 'fuzz/driver.c', 'fuzz/mutate.c',
+    c_args: with_libfuzzer ? ['-DWITH_LIBFUZZER'] : [],
+    dependencies: stage,
+  )
+  foreach name : ['config', 'ring', 'records', 'requests']
+    program = executable(
+      'fuzz_' + name, 'fuzz/fuzz_' + name + '.c',
+      link_whole: driver,
+      link_args: with_libfuzzer ? ['-fsanitize=fuzzer'] : [],
+      dependencies: stage,
+    )
+    test('seeds of ' + name, program, timeout: 300)
+  endforeach
+  program = executable('test_faults', 'unit/test_faults.c', 'unit/faults.c', dependencies: stage)
+  if get_option('b_sanitize').contains('address')
+    test('faults', program, timeout: 600)
+  endif
+
   if has_cuda
     subdir('gpu')
   endif
