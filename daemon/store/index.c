@@ -1,6 +1,6 @@
 /* LMDB trusts its pages, so they are checked before it reads them: the small tables when the index
- * is opened, and the samples when they are first used, which holds up no other dataset. Damage that
- * comes later is met by guarding each call. */
+ * is opened, and the large ones when they are first used, which holds up no other dataset. Damage
+ * that comes later is met by guarding each call. */
 #include "daemon/store/index.h"
 
 #include "daemon/store/files.h"
@@ -22,7 +22,9 @@
 #define MAX_READERS 512            /* More than the daemon has threads. */
 #define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
 
-static const char *const table_names[TABLE_COUNT] = {"info", "versions", "samples", "writers"};
+static const char *const table_names[TABLE_COUNT] = {"info", "versions", "samples", "writers",
+                                                     "ledger"};
+static const char *const large_tables[] = {"samples", "ledger", NULL};
 
 struct index {
     int folder;
@@ -31,6 +33,8 @@ struct index {
     /* Growing moves the map, so it excludes every transaction. */
     pthread_rwlock_t map_lock;
     bool map_lost;
+    _Atomic bool
+        lacks_ledger; /* It is from before there was one, and gets one at its first write. */
 
     pthread_mutex_t
         write_lock; /* Held by a write or a check, inside `map_lock`. Guards the rest. */
@@ -79,6 +83,8 @@ static int make_call(void *context, struct error *err) {
     MDB_cursor **cursor = &txn->cursors[call->table];
     MDB_envinfo info;
     int cause = 0;
+    if (call->table == TABLE_LEDGER && call->kind != OPEN_TABLE && txn->index->lacks_ledger)
+        return MDB_NOTFOUND;
     switch (call->kind) {
     case PEEK: /* At the pages that beginning a transaction reads with LMDB's lock held. */
         return mdb_env_info(txn->index->env, &info);
@@ -134,7 +140,7 @@ static int write_failed(struct txn *txn, int cause, struct error *err) {
     return FAIL_WRITE(err, txn->index->folder, cause, "the index");
 }
 
-static int check_file(const struct index *index, const char *spared, struct error *err) {
+static int check_file(const struct index *index, const char *const *spared, struct error *err) {
     int fd = openat(index->folder, INDEX_FILE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot open the index");
@@ -165,7 +171,7 @@ static int check_locked(struct index *index, struct error *err) {
 }
 
 static int admit(struct txn *txn, enum table_id table, struct error *err) {
-    if (table != TABLE_SAMPLES || txn->writes || txn->index->checked)
+    if ((table != TABLE_SAMPLES && table != TABLE_LEDGER) || txn->writes || txn->index->checked)
         return CODE_OK;
     pthread_mutex_lock(&txn->index->write_lock);
     int code = check_locked(txn->index, err);
@@ -222,7 +228,38 @@ static void grow(struct index *index) {
     pthread_rwlock_unlock(&index->map_lock);
 }
 
+static int open_tables(struct txn *txn, void *context, struct error *err) {
+    (void)context;
+    for (enum table_id table = 0; table < TABLE_COUNT; table++) {
+        MDB_stat names;
+        int cause = guarded_call(&(struct call){
+            .kind = OPEN_TABLE, .txn = txn, .table = table, .how = txn->writes ? MDB_CREATE : 0});
+        /* The count tells a ledger that was never made from one whose name is damaged. */
+        if (cause == MDB_NOTFOUND && table == TABLE_LEDGER &&
+            mdb_env_stat(txn->index->env, &names) == 0 && names.ms_entries == TABLE_LEDGER)
+            txn->index->lacks_ledger = true;
+        else if (cause)
+            return txn->writes ? write_failed(txn, cause, err) : read_failed(cause, err);
+    }
+    return CODE_OK;
+}
+
+/* LMDB shows a new table only to later transactions, so this too excludes all others. */
+static int add_ledger(struct index *index, struct error *err) {
+    pthread_rwlock_wrlock(&index->map_lock);
+    int code = check_locked(index, err);
+    if (code == CODE_OK && index->lacks_ledger) {
+        code = transact(&(struct txn){.index = index, .writes = true}, open_tables, NULL, err);
+        index->left_as = look_at_file(index);
+        index->lacks_ledger = code != CODE_OK;
+    }
+    pthread_rwlock_unlock(&index->map_lock);
+    return code;
+}
+
 int index_write(struct index *index, txn_body *body, void *context, struct error *err) {
+    if (index->lacks_ledger)
+        TRY(add_ledger(index, err));
     for (;;) {
         struct txn txn = {.index = index, .writes = true};
         int code = run(&txn, body, context, err);
@@ -232,22 +269,11 @@ int index_write(struct index *index, txn_body *body, void *context, struct error
     }
 }
 
-static int open_tables(struct txn *txn, void *context, struct error *err) {
-    (void)context;
-    for (enum table_id table = 0; table < TABLE_COUNT; table++) {
-        int cause = guarded_call(&(struct call){
-            .kind = OPEN_TABLE, .txn = txn, .table = table, .how = txn->writes ? MDB_CREATE : 0});
-        if (cause)
-            return read_failed(cause, err);
-    }
-    return CODE_OK;
-}
-
 static int open_env(struct index *index, struct error *err) {
     struct stat file = {0};
     bool fresh = fstatat(index->folder, INDEX_FILE, &file, 0) != 0;
     if (!fresh)
-        TRY(check_file(index, table_names[TABLE_SAMPLES], err));
+        TRY(check_file(index, large_tables, err));
     int cause = mdb_env_create(&index->env);
     if (!cause)
         cause = mdb_env_set_assert(index->env, on_assertion);

@@ -9,7 +9,14 @@
 
 #define INDEX_FILE "index.mdb"
 
-enum table_id { TABLE_INFO, TABLE_VERSIONS, TABLE_SAMPLES, TABLE_WRITERS, TABLE_COUNT };
+enum table_id {
+    TABLE_INFO,
+    TABLE_VERSIONS,
+    TABLE_SAMPLES,
+    TABLE_WRITERS,
+    TABLE_LEDGER,
+    TABLE_COUNT
+};
 
 struct index;
 struct txn;

@@ -124,6 +124,12 @@ int samples_put(struct txn *txn, const struct schema *schema, struct key key, ui
     return txn_put(txn, TABLE_SAMPLES, make_name(schema, key, version, space), &record->base, err);
 }
 
+int samples_delete(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
+                   struct error *err) {
+    uint8_t space[LONG_NAME];
+    return txn_delete(txn, TABLE_SAMPLES, make_name(schema, key, version, space), err);
+}
+
 struct scan {
     const struct schema *schema;
     uint64_t version;

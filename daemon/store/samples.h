@@ -12,6 +12,8 @@ int samples_get(struct txn *txn, const struct schema *schema, struct key key, ui
                 Record__Sample **record, struct error *err);
 int samples_put(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
                 Record__Sample *record, struct error *err);
+int samples_delete(struct txn *txn, const struct schema *schema, struct key key, uint64_t version,
+                   struct error *err);
 
 /* Visits the samples of a version or view in key order. */
 typedef int sample_visitor(struct key key, const Record__Sample *record, void *context,

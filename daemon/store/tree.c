@@ -57,7 +57,7 @@ struct meta {
 
 struct walk {
     int fd;
-    const char *spared;
+    const char *const *spared;
     uint64_t page_size, pages;
     uint8_t *claimed; /* A bit for each page: it is in one tree, or free, and never both. */
     uint64_t free_pages, last_freeing_commit;
@@ -175,9 +175,9 @@ static int check_value(struct walk *walk, enum kind kind, struct node node, stru
     if (node.flags != NODE_TABLE || node.size != sizeof root)
         return broken(walk, page);
     memcpy(&root, value, sizeof root);
-    if (walk->spared && strlen(walk->spared) == key.size &&
-        memcmp(walk->spared, key.bytes, key.size) == 0)
-        return CODE_OK;
+    for (const char *const *name = walk->spared; name && *name; name++)
+        if (strlen(*name) == key.size && memcmp(*name, key.bytes, key.size) == 0)
+            return CODE_OK;
     return check_tree(walk, RECORDS, root, page);
 }
 
@@ -256,7 +256,7 @@ static int check_commit(struct walk *walk, const struct meta *meta, uint64_t fil
     return code;
 }
 
-int tree_check(int fd, const char *spared, struct error *err) {
+int tree_check(int fd, const char *const *spared, struct error *err) {
     struct walk walk = {.fd = fd, .spared = spared, .err = err};
     struct meta metas[META_PAGES];
     struct stat file;

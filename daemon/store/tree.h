@@ -5,5 +5,6 @@
 
 #include "proto/error.h"
 
-/* Nothing may write to the file meanwhile. The table named `spared`, if any, is not read. */
-int tree_check(int fd, const char *spared, struct error *err);
+/* Nothing may write to the file meanwhile. `spared`, if not NULL, names tables not to read, and
+ * ends in NULL. */
+int tree_check(int fd, const char *const *spared, struct error *err);

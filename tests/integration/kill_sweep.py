@@ -267,7 +267,7 @@ class Sweep:
             writer.commit()
         assert cache.verify(name)["ok"], cache.verify(name)
         dataset, found = cache.dataset(name), collections.defaultdict(list)
-        for key in dataset.keys():  # noqa: SIM118
+        for key in dataset.keys():
             life, call = dataset.meta(key)
             stored, due = dataset.read(key, "numpy"), sample(life, call)
             assert all(same_bits(stored[f], due[f]) for f in due), f"{key} is torn"

@@ -1,4 +1,4 @@
-"""A changed byte anywhere in an index gives the right answers or an error, for that dataset alone."""
+"""A changed byte in an index gives the right answers or an error, for that dataset alone."""
 
 import os
 import random
@@ -112,6 +112,6 @@ def test_a_renamed_record_does_not_bring_back_the_one_before(daemon, cache, orig
     index = copy_in(daemon, original, "copy")
     name = lambda version: struct.pack(">Qq", 2**63 + 7, ~version)  # noqa: E731
     index.write_bytes(index.read_bytes().replace(name(2), name(3)))
-    with pytest.raises(latentd.DamagedError, match="sample 7 .*fails its checksum"):
+    with pytest.raises(latentd.DamagedError, match=r"sample 7 .*fails its checksum"):
         cache.dataset("copy").read(7, "numpy")
     assert cache.dataset("copy").read(8, "numpy")["id"].tolist() == [16, 17]
