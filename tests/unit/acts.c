@@ -62,8 +62,15 @@ static latentd_samples *row_sample(struct row_sample *s, const latentd_keys *key
         .data = {s->ids, bytes + 4 * number, bytes + 64 * number},
         .meta = number % 3 ? "{\"from\": [\"a page\", 1]}" : NULL,
         .mask = mask,
-        .samples = {sizeof(latentd_samples), true, 1, keys, s->columns, 3, &s->meta,
-                    number % 4 == 1 ? &s->mask : NULL, s->shape},
+        .samples = {.struct_size = sizeof(latentd_samples),
+                    .replace = true,
+                    .count = 1,
+                    .keys = keys,
+                    .columns = s->columns,
+                    .column_count = 3,
+                    .metas = &s->meta,
+                    .masks = number % 4 == 1 ? &s->mask : NULL,
+                    .mask_lengths = s->shape},
     };
     for (size_t i = 0; bytes != zeros && i < COUNT_OF(s->ids); i++)
         s->ids[i] = (int64_t)(number + i) % 7;
