@@ -1,5 +1,6 @@
 /* Streams of one order reserve the lanes that they read between them, once. Orders of one stock
  * together reserve no more than all of it. */
+#include "daemon/stream/allowance.h"
 #include "daemon/stream/depot_state.h"
 
 #include <inttypes.h>
@@ -7,12 +8,6 @@
 
 #define MOST_MAPPED_SEGMENTS 4096
 #define USUAL_RANKS_ON_A_NODE 8
-
-static uint64_t lanes_need(const struct terms *terms, const struct demand *demand, uint64_t lanes) {
-    uint64_t ahead = max_u64(min_u64(lanes, terms->lanes_ahead) * demand->lane_bytes,
-                             lanes * demand->floor_bytes);
-    return min_u64(lanes * demand->lane_bytes + ahead, demand->most_bytes);
-}
 
 static uint64_t count_lanes(uint64_t lanes) {
     return (uint64_t)__builtin_popcountll(lanes);
