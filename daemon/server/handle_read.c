@@ -9,7 +9,7 @@
 
 int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err) {
     struct view view;
-    int code = view_open(&view, session->service->store, request, err);
+    int code = view_open(&view, session, request, err);
     if (code == CODE_OK) {
         struct description description;
         view_describe(&view, &description);
@@ -22,7 +22,7 @@ int handle_describe(struct session *session, const Wire__DatasetRef *request, st
 int handle_select(struct session *session, const Wire__Select *request, struct error *err) {
     struct view view;
     struct hash digest;
-    int code = view_open(&view, session->service->store, request->dataset, err);
+    int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
         code = views_make(view.dataset, view.version, request->picked, &digest, err);
     view_close(&view);
@@ -53,7 +53,7 @@ static int reply_keys(struct session *session, const struct manifest *manifest, 
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
     struct view view;
     struct manifest *manifest = NULL;
-    int code = view_open(&view, session->service->store, request->dataset, err);
+    int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
         code = manifest_acquire(view.dataset, view.version, &manifest, err);
     if (code == CODE_OK)
@@ -101,7 +101,7 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
     struct key key = {request->key.data, request->key.len};
     Record__Sample *record = NULL;
     Wire__Sample sample = WIRE__SAMPLE__INIT;
-    int code = view_open(&view, session->service->store, request->dataset, err);
+    int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK) {
         code = find_sample(&view, request->key_kind, key, &record, err);
         if (code == CODE_OK && request->payload)

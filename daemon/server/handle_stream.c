@@ -65,20 +65,20 @@ static int make_bell(struct session *session, struct error *err) {
 }
 
 /* `*details` is JSON to free(), or stays NULL. */
-static int open_source(struct service *service, const struct view *view, Wire__OpenStream *request,
+static int open_source(struct session *session, const struct view *view, Wire__OpenStream *request,
                        struct source **source, char **details, struct error *err) {
     struct rows *rows;
     struct samples *samples;
     switch (request->kind_case) {
     case WIRE__OPEN_STREAM__KIND_ROWS:
-        TRY(rows_open(view->dataset, view->version, request, &service->budget, service->threads,
-                      &rows, err));
+        TRY(rows_open(view->dataset, view->version, request, session->budget,
+                      session->service->threads, &rows, err));
         *source = &rows->source;
         return CODE_OK;
     case WIRE__OPEN_STREAM__KIND_SAMPLES:
     case WIRE__OPEN_STREAM__KIND_PACKS:
-        TRY(samples_open(view->dataset, view->version, request, &service->budget, service->threads,
-                         &samples, err));
+        TRY(samples_open(view->dataset, view->version, request, session->budget,
+                         session->service->threads, &samples, err));
         *source = &samples->source;
         if ((*details = report_plan(samples)))
             return CODE_OK;
@@ -100,8 +100,8 @@ static int start_stream(struct session *session, struct view *view, Wire__OpenSt
                         .replica_role = request->replica_role};
     struct source *source;
     TRY(make_bell(session, err));
-    TRY(open_source(service, view, request, &source, details, err));
-    TRY(stream_open(service->pump, source, &service->budget, session->bell, &role.stream, err));
+    TRY(open_source(session, view, request, &source, details, err));
+    TRY(stream_open(service->pump, source, session->budget, session->bell, &role.stream, err));
     role.dataset->streams++;
     TRY(session_set_role(session, &role, err));
     int code = reply_stream(session, view, source, *details, err);
@@ -115,7 +115,7 @@ int handle_open_stream(struct session *session, Wire__OpenStream *request, struc
         return FAIL(err, CODE_PROTOCOL, "a connection may ask for one stream");
     struct view view;
     char *details = NULL;
-    int code = view_open(&view, session->service->store, request->dataset, err);
+    int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
         code = start_stream(session, &view, request, &details, err);
     view_close(&view);
@@ -123,12 +123,12 @@ int handle_open_stream(struct session *session, Wire__OpenStream *request, struc
     return code;
 }
 
-static int measure_mixing(struct service *service, const struct view *view,
+static int measure_mixing(struct session *session, const struct view *view,
                           Wire__OpenStream *request, struct mixing *mixing, struct error *err) {
     struct rows *rows;
     if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS)
         return FAIL(err, CODE_PROTOCOL, "only rows have a preview");
-    TRY(rows_open(view->dataset, view->version, request, &service->budget, 1, &rows, err));
+    TRY(rows_open(view->dataset, view->version, request, session->budget, 1, &rows, err));
     int code = mixing_measure(rows, mixing, err);
     rows->source.free(&rows->source);
     return code;
@@ -137,9 +137,9 @@ static int measure_mixing(struct service *service, const struct view *view,
 int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err) {
     struct view view;
     struct mixing mixing;
-    int code = view_open(&view, session->service->store, request->dataset, err);
+    int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
-        code = measure_mixing(session->service, &view, request, &mixing, err);
+        code = measure_mixing(session, &view, request, &mixing, err);
     view_close(&view);
     TRY(code);
     return report_reply(session,

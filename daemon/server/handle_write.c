@@ -1,5 +1,4 @@
 #include "daemon/server/handlers.h"
-#include "daemon/server/log.h"
 #include "daemon/server/view.h"
 #include "daemon/store/fingerprint.h"
 #include "daemon/store/mock.h"
@@ -24,7 +23,7 @@ static int reply_state(struct session *session, const struct writer_state *state
 }
 
 static int make_ring(struct session *session, uint64_t at_least, struct error *err) {
-    struct budget *budget = &session->service->budget;
+    struct budget *budget = session->budget;
     uint64_t size = LARGEST_RING;
     while (size > SMALLEST_RING && size / 2 >= at_least && size > budget_free(budget) / 8)
         size /= 2;
@@ -38,8 +37,8 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
     TRY(make_ring(session, request->min_ring_bytes, err));
-    int code = store_acquire(session->service->store, request->name.data, request->name.len,
-                             request->dataset_id.len ? NULL : &birth, &role.dataset, err);
+    int code = access_open(session, request->name, RIGHT_WRITE,
+                           request->dataset_id.len ? NULL : &birth, &role.dataset, err);
     if (code == CODE_OK)
         code = view_check_id(role.dataset, request->dataset_id, err);
     if (code == CODE_OK && role.dataset->mock)
@@ -112,8 +111,8 @@ int handle_flush(struct session *session, const Wire__Flush *request, struct err
     TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
     TRY(writer_flush(session->writer, request, &state, err));
     if (request->commit)
-        log_line("pid %d committed version %" PRIu64 " of %s", (int)session->peer.pid,
-                 state.version, quote(session->role.dataset->name).text);
+        SESSION_LOG(log_line, session, "committed version %" PRIu64 " of %s", state.version,
+                    quote(session->role.dataset->name).text);
     return reply_state(session, &state, err);
 }
 
@@ -134,7 +133,7 @@ static int make_mock(struct session *session, ProtobufCBinaryData name, const st
     struct dataset *dataset;
     ProtobufCBinaryData ours = birth->mock->recipe;
     TRY(fingerprint_check(birth->fingerprint, err));
-    TRY(store_acquire(session->service->store, name.data, name.len, birth, &dataset, err));
+    TRY(access_open(session, name, RIGHT_READ, birth, &dataset, err));
     ProtobufCBinaryData theirs = dataset->record->mock;
     int code = theirs.len ? fingerprint_match(dataset, birth->fingerprint, err) : CODE_OK;
     if (code == CODE_OK &&
@@ -165,11 +164,4 @@ int handle_make_mock(struct session *session, const Wire__MakeMock *request, str
     free(fingerprint);
     free(recipe);
     return code;
-}
-
-int handle_remove(struct session *session, const Wire__Remove *request, struct error *err) {
-    TRY(store_remove(session->service->store, request->name.data, request->name.len, err));
-    log_line("pid %d removed %s", (int)session->peer.pid,
-             quote_bytes(request->name.data, request->name.len).text);
-    return CODE_OK;
 }

@@ -16,7 +16,6 @@ int handle_put_more(struct session *session, const Wire__Payload *request, struc
 int handle_lease(struct session *session, const Wire__Lease *request, struct error *err);
 int handle_make_mock(struct session *session, const Wire__MakeMock *request, struct error *err);
 int handle_flush(struct session *session, const Wire__Flush *request, struct error *err);
-int handle_remove(struct session *session, const Wire__Remove *request, struct error *err);
 
 /* handle_stream.c */
 int handle_open_stream(struct session *session, Wire__OpenStream *request, struct error *err);

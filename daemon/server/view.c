@@ -14,12 +14,12 @@ int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct 
     return CODE_OK;
 }
 
-int view_open(struct view *view, struct store *store, const Wire__DatasetRef *reference,
+int view_open(struct view *view, struct session *session, const Wire__DatasetRef *reference,
               struct error *err) {
     *view = (struct view){0};
     if (!reference)
         return FAIL(err, CODE_PROTOCOL, "the request names no dataset");
-    TRY(store_acquire(store, reference->name.data, reference->name.len, NULL, &view->dataset, err));
+    TRY(access_open(session, reference->name, RIGHT_READ, NULL, &view->dataset, err));
     TRY(view_check_id(view->dataset, reference->id, err));
     struct hash digest = hash_load(reference->digest.data, reference->digest.len);
     int code =

@@ -1,8 +1,7 @@
 /* The version or view of a dataset that a request refers to, and its description on the wire. */
 #pragma once
 
-#include "daemon/store/store.h"
-#include "proto/wire.pb-c.h"
+#include "daemon/server/access.h"
 
 /* All zeros is none. Close a view even if opening it fails. */
 struct view {
@@ -10,7 +9,8 @@ struct view {
     Record__Version *version;
 };
 
-int view_open(struct view *view, struct store *store, const Wire__DatasetRef *reference,
+/* Fails unless the client may read the dataset. */
+int view_open(struct view *view, struct session *session, const Wire__DatasetRef *reference,
               struct error *err);
 void view_close(struct view *view);
 

@@ -4,6 +4,7 @@
 
 #include "daemon/store/pulse.h"
 #include "daemon/stream/activity.h"
+#include "daemon/stream/allowance.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 #include "proto/frame.h"
@@ -368,9 +369,12 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     int code = stream ? shared_create(&stream->ring, budget,
                                       RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
                       : FAIL_MEMORY(err);
+    if (code == CODE_OK)
+        code = allowance_join(budget, &source->terms, err);
     if (code == CODE_OK && source->terms.dataset)
         code = supply_open(pump->depot, &source->terms, stream->ring.size, &source->supply, err);
     if (code != CODE_OK) {
+        allowance_leave(budget, &source->terms);
         if (stream)
             shared_destroy(&stream->ring);
         source->free(source);
@@ -412,6 +416,7 @@ void stream_close(struct stream *stream) {
     *link_to(stream->pump, stream) = stream->next;
     pthread_mutex_unlock(&stream->pump->lock);
     supply_close(stream->source->supply);
+    allowance_leave(stream->ring.receipt.budget, &stream->source->terms);
     stream->source->free(stream->source);
     shared_destroy(&stream->ring);
     free(stream);

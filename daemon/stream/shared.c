@@ -1,5 +1,6 @@
 #include "daemon/stream/shared.h"
 
+#include "daemon/stream/allowance.h"
 #include "proto/text.h"
 
 #include <fcntl.h>
@@ -18,6 +19,7 @@ int shared_charge(struct budget *budget, uint64_t size, const char *purpose,
         budget->relieve(budget->context, size);
     if (budget_charge(budget, size, receipt))
         return CODE_OK;
+    TRY(allowance_check(budget, size, purpose, err));
     return FAIL(err, CODE_BUDGET,
                 "%s needs %s, but %s of the daemon's %s memory budget is free; ask for less, close "
                 "other loaders and writers, or start latentd with a larger --memory",

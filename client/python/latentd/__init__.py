@@ -4,6 +4,7 @@ from latentd._batch import Batch, Pack, SampleBatch
 from latentd._cache import Cache, connect
 from latentd._dataset import Dataset
 from latentd._errors import (
+    AccessError,
     BudgetError,
     BusyError,
     ConflictError,
@@ -14,6 +15,7 @@ from latentd._errors import (
     InvalidError,
     NotFoundError,
     ProtocolError,
+    QuotaError,
     StorageError,
     TimedOutError,
     UnavailableError,
@@ -30,6 +32,7 @@ from latentd._writer import Writer
 __version__: str = _lib.latentd_version().decode()
 
 __all__ = [
+    "AccessError",
     "Batch",
     "BudgetError",
     "BusyError",
@@ -46,6 +49,7 @@ __all__ = [
     "NotFoundError",
     "Pack",
     "ProtocolError",
+    "QuotaError",
     "SampleBatch",
     "StorageError",
     "TimedOutError",
