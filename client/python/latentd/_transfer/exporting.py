@@ -79,10 +79,14 @@ def _write_file(path: Path, entries: list[Any], parts: dict[str, Any]) -> export
         )
         for name, (buffer, shape, dtype) in parts.items()
     }
+    # The library puts a file that only its owner may read in the place of this one.
+    path.touch()
+    mode = path.stat().st_mode
     try:
         library.serialize_file(specs, path, {"samples": json.dumps(entries)})
     except library.SafetensorError as error:
         raise StorageError(f"cannot write {str(path)!r}: {error}") from None
+    path.chmod(mode)
     _sync(path)
     digest = exported.sum_of(entry["hash"] for entry in entries)
     size = path.stat().st_size

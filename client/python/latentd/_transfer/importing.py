@@ -39,6 +39,10 @@ def _before(cache: Cache, name: str) -> dict[str, Any] | None:
         return None
 
 
+def _has_samples(shown: dict[str, Any]) -> bool:
+    return bool(shown["samples"] or shown["uncommitted"])
+
+
 @contextmanager
 def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterator[Writer]:
     """After a bad file, commits what came before it. Leaves no new dataset that is empty."""
@@ -48,7 +52,9 @@ def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterato
             try:
                 yield writer
             except SourceError as error:
-                if version := writer.commit():
+                writer.flush()
+                if _has_samples(cache.show(name)):
+                    version = writer.commit()
                     error.args = (
                         f"{error}. What was imported is kept, as version {version} of {name!r}; "
                         "run this again once the file is mended",
@@ -56,7 +62,7 @@ def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterato
                 raise
     except BaseException:
         with suppress(Error):
-            if is_new and not any(map(cache.show(name).get, ("version", "uncommitted"))):
+            if is_new and not _has_samples(cache.show(name)):
                 cache.remove(name)
         raise
 
@@ -164,15 +170,15 @@ def _import_export(cache: Cache, name: str, export: exported.Export, progress: b
         raise taken
     with _writing(cache, name, export.fingerprint, before is None) as writer:
         stored = 0
-        if before and (version := writer.commit()):
-            stored = len(dataset := cache.dataset(name, version))
+        if before and _has_samples(before):
+            stored = len(dataset := cache.dataset(name, writer.commit()))
             if export.digest_of_first(stored) != dataset.digest:
                 raise taken
         done = export.bytes_of_first(stored)
         with bar(f"importing {name!r}", export.size, "B", progress, done) as shown:
             for piece in _followed(export.pieces(stored), shown):
                 _store(writer, piece, piece.keys)
-        dataset = cache.dataset(name, writer.commit() or None)
+        dataset = cache.dataset(name, writer.commit())
     if dataset.digest != export.digest:
         raise ConflictError(
             f"dataset {name!r} has the digest {dataset.digest}, and the export {export.digest}; "
