@@ -41,7 +41,7 @@ def test_arrays_in_any_order_and_of_any_value(cache, folder):
         np.save(folder / f"a{number}.npy", form)
         np.savez(folder / f"b{number}.npz", tensor=form)
     torch.save(torch.from_numpy(np.asfortranarray(array)), folder / "c.pt")
-    view = torch.from_numpy(np.stack([array * 0, array]))[1].requires_grad_()
+    view = torch.from_numpy(np.stack([values(1), array]))[1].requires_grad_()
     torch.save(view, folder / "d.pth")
     torch.save(view, folder / "e.pt", _use_new_zipfile_serialization=False)
     samples = read(cache.import_(folder, "x"))
