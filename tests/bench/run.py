@@ -9,6 +9,7 @@ from pathlib import Path
 import bench_cold
 import bench_fill
 import bench_gpu
+import bench_import
 import bench_mixing
 import bench_packs
 import bench_ranks
@@ -21,7 +22,7 @@ import torch
 from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
-PARTS = [*ROW_PARTS, "samples", "packs", "fill", "follow", "cold", "mixing", "scale"]
+PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
 
 
 def main():
@@ -79,6 +80,8 @@ def main():
                 bench_packs.run(cache, Path(folder))
             if "fill" in options.only:
                 bench_fill.run(cache, Path(folder))
+            if "import" in options.only:
+                bench_import.run(cache, Path(folder), int(options.size * 1e9))
             if "follow" in options.only:
                 import bench_follow
 
