@@ -28,10 +28,20 @@ int view_open(struct view *view, struct session *session, const Wire__DatasetRef
                    quote(view->dataset->name).text, phrase_hex(digest.bytes, HASH_BYTES).text)
             : versions_find(view->dataset, reference->version,
                             reference->digest.len ? &digest : NULL, &view->version, err);
-    if (code != CODE_NOT_FOUND || !reference->digest.len)
+    if (code != CODE_NOT_FOUND)
         return code;
-    TRY(views_find(view->dataset, digest, &view->version, err));
-    return view->version ? CODE_OK : code;
+    if (reference->digest.len)
+        TRY(views_find(view->dataset, digest, &view->version, err));
+    if (view->version)
+        return CODE_OK;
+    if (err && (reference->digest.len || reference->version)) {
+        struct error absence = *err;
+        error_set(err, code,
+                  "%s; `latentctl show` lists its versions, and one that `latentctl compact` has "
+                  "dropped cannot be resumed",
+                  absence.message);
+    }
+    return code;
 }
 
 void view_close(struct view *view) {

@@ -90,6 +90,18 @@ int files_check_room(int folder, uint64_t bytes, const char *what, struct error 
                 what, phrase_size(bytes).text, phrase_size(disk.f_bavail * disk.f_frsize).text);
 }
 
+int files_reserve(int folder, const char *name, size_t bytes) {
+    int fd = openat(folder, name, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return errno;
+    struct stat file;
+    bool known = fstat(fd, &file) == 0;
+    int cause =
+        known && (size_t)file.st_blocks * 512 >= bytes ? 0 : posix_fallocate(fd, 0, (off_t)bytes);
+    close(fd);
+    return known && file.st_blocks ? 0 : cause;
+}
+
 void files_explain_write(int folder, int cause, const char *what, struct error *err) {
     struct statvfs disk;
     if ((cause == EIO || cause == ENOSPC) && fstatvfs(folder, &disk) == 0 &&

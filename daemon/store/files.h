@@ -28,6 +28,10 @@ uint64_t files_disk_bytes(int folder, const char *prefix);
 /* Fails if the folder's disk lacks room for `what`. */
 int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err);
 
+/* Gives a file that will be mapped its blocks, because a store into a hole on a full disk raises
+ * SIGBUS. Returns an errno if not even its first page has one. */
+int files_reserve(int folder, const char *name, size_t bytes);
+
 /* Reports an errno or LMDB code from writing in `folder`. LMDB calls a full disk EIO, so this
  * looks at the free space itself. */
 void files_explain_write(int folder, int cause, const char *what, struct error *err);

@@ -413,12 +413,6 @@ int store_delete(struct store *store, const char *name, const uint8_t *id, bool 
     return code;
 }
 
-int store_remove(struct store *store, const void *name, size_t name_size, struct error *err) {
-    struct dataset_name checked;
-    TRY(store_take_name(&checked, name, name_size, err));
-    return store_delete(store, checked.text, NULL, false, err);
-}
-
 int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
                 struct error *err) {
     struct path transit;

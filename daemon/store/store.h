@@ -31,7 +31,6 @@ bool store_lists(const struct dataset *dataset);
  * opened just now, and must still be that one. */
 int store_delete(struct store *store, const char *name, const uint8_t *id, bool force,
                  struct error *err);
-int store_remove(struct store *store, const void *name, size_t name_size, struct error *err);
 
 /* A hidden dataset to fill, which a crash leaves nothing of. The next three each close it, even on
  * failure: by deleting it, by giving it a name that is free, or by putting it in the place of

@@ -30,8 +30,7 @@ static int refuse(const struct budget *budget, const char *purpose, uint64_t byt
 
 int allowance_check(const struct budget *budget, uint64_t bytes, const char *purpose,
                     struct error *err) {
-    if (!budget->parent || budget->quota >= budget->limit ||
-        bytes <= budget_own_free(budget, budget->used))
+    if (budget_most(budget) == budget->limit || bytes <= budget_own_free(budget, budget->used))
         return CODE_OK;
     return refuse(budget, purpose, bytes, "ask for less,", err);
 }
@@ -50,24 +49,33 @@ static int compare_orders(const void *first, const void *second) {
     return stocks ? stocks : memcmp(&a->terms->order, &b->terms->order, sizeof a->terms->order);
 }
 
+/* Streams of one order may read ahead by different amounts, and the furthest counts. */
+static uint64_t order_need(const struct window *windows, size_t count) {
+    uint64_t lanes = 0, need = 0;
+    for (size_t i = 0; i < count; i++)
+        lanes |= windows[i].terms->lanes;
+    for (size_t i = 0; i < count; i++)
+        need = max_u64(need, lanes_need(windows[i].terms, &windows[i].demand,
+                                        (uint64_t)__builtin_popcountll(lanes)));
+    return need;
+}
+
 /* As the depot reckons: an order's lanes count once, and a stock at most whole. */
 static uint64_t need_of(struct buffer *list) {
     struct window *windows = list->data;
     size_t count = BUFFER_COUNT(*list, struct window);
-    uint64_t total = 0, stock = 0, lanes = 0;
+    uint64_t total = 0, stock = 0;
     if (count)
         qsort(windows, count, sizeof *windows, compare_orders);
-    for (size_t i = 0; i < count; i++) {
-        const struct window *window = &windows[i];
-        lanes |= window->terms->lanes;
-        if (i + 1 < count && compare_orders(window, window + 1) == 0)
+    for (size_t first = 0, end = 1; end <= count; end++) {
+        if (end < count && compare_orders(&windows[first], &windows[end]) == 0)
             continue;
-        stock += lanes_need(window->terms, &window->demand, (uint64_t)__builtin_popcountll(lanes));
-        lanes = 0;
-        if (i + 1 < count && compare_stocks(window, window + 1) == 0)
-            continue;
-        total += min_u64(stock, window->demand.all_bytes);
-        stock = 0;
+        stock += order_need(&windows[first], end - first);
+        if (end == count || compare_stocks(&windows[first], &windows[end]) != 0) {
+            total += min_u64(stock, windows[first].demand.all_bytes);
+            stock = 0;
+        }
+        first = end;
     }
     return total;
 }

@@ -30,6 +30,11 @@ struct receipt {
     uint64_t bytes;
 };
 
+/* The most that could ever be charged to it. */
+static inline uint64_t budget_most(const struct budget *budget) {
+    return budget->parent ? min_u64(budget->quota, budget->limit) : budget->limit;
+}
+
 static inline uint64_t budget_own_free(const struct budget *budget, uint64_t used) {
     uint64_t most = budget->parent ? budget->quota : budget->limit;
     return most - min_u64(most, used);

@@ -148,7 +148,8 @@ def test_revoking_ends_only_the_loaders_and_writers_that_lose_their_right(node):
                 list(batches)
             with pytest.raises(latentd.AccessError, match="may not write"):
                 writer.add(numbered_sample(100), 100)
-            writer.close()
+            with pytest.raises(latentd.AccessError):
+                writer.close()
         assert (len(ids(kept)), kept.stats()["reconnections"]) == (1000, 0)
     assert re.search(rf"access to 'n' \(none for uid {BOB}, .*ended 2 conn", node.log.read_text())
 

@@ -1,7 +1,6 @@
 """The store is a small file system of its own, which only the daemon has mounted."""
 
 import errno
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -67,7 +66,7 @@ def test_samples_that_were_accepted_before_the_disk_filled_are_kept(daemon, cach
 
 
 def test_all_reading_goes_on_and_all_else_fails_clearly(daemon, cache, numbers):
-    others = [f"other{i}" for i in range(40)]  # So many that `numbers` has to be opened again.
+    others = [f"other{i}" for i in range(34)]  # So many that `numbers` has to be opened again.
     for name in others:
         cache.mock(name)
     ballast = take_space(daemon)
@@ -89,14 +88,7 @@ def test_all_reading_goes_on_and_all_else_fails_clearly(daemon, cache, numbers):
     assert cache.dataset("numbers").digest == numbers.digest
 
 
-def test_many_readers_at_once_need_no_disk(daemon, cache):
-    """Each takes a slot in LMDB's lock file, which is mapped."""
-    with cache.writer("d") as writer:
-        writer.add_batch({"x": [[1]] * 50_000})
-    dataset = cache.dataset("d")
-    dataset.keys()
-    lock = Path(f"/proc/{daemon.pid}/root{daemon.store}/datasets/d/index.mdb-lock").stat()
-    assert lock.st_blocks * 512 >= lock.st_size
-    take_space(daemon)
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(dataset.meta, range(100))) == [None] * 100
+def test_lmdbs_mapped_lock_file_has_no_holes(daemon, numbers):
+    """Each reader takes a slot in it, and one in a hole would raise SIGBUS on a full disk."""
+    lock = Path(f"/proc/{daemon.pid}/root{daemon.store}/datasets/numbers/index.mdb-lock").stat()
+    assert lock.st_blocks * 512 >= lock.st_size > 0

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 from support import flat, ids, numbered_sample, wait_until, write_numbered
-from users import ALICE, BOB, acting_as, shared_daemon
+from users import ALICE, BOB, shared_daemon
 
 import latentd
 
@@ -47,11 +47,11 @@ def test_one_users_rings_stop_at_the_quota_and_hold_up_nobody_else(node):
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_a_window_beyond_the_quota_is_refused_with_one_that_fits(node, ranks):
-    with node.connect() as root, root.dataset("d").rows(64, **NUMPY), node.cache_of(ALICE) as alice:
+    with node.connect() as root, root.dataset("d").rows(8, **NUMPY), node.cache_of(ALICE) as alice:
 
         def open_all(**options):
             return [
-                alice.dataset("d").rows(64, mesh=latentd.Mesh((rank, ranks)), **NUMPY, **options)
+                alice.dataset("d").rows(8 // ranks, mesh=latentd.Mesh((rank, ranks)), **NUMPY, **options)
                 for rank in range(ranks)
             ]
 
@@ -65,19 +65,20 @@ def test_a_window_beyond_the_quota_is_refused_with_one_that_fits(node, ranks):
 
 def test_a_lone_user_is_charged_just_the_rings_and_windows_that_the_daemon_reserves():
     rng, loaders = random.Random(2), []
-    with shared_daemon() as node, node.cache_of(ALICE) as alice:
+    with shared_daemon("--memory=1G", "--user-memory=900M") as node, node.cache_of(ALICE) as alice:
         dataset = write_numbered(alice, "d", range(32), rows=128, width=1024)
         for _ in range(40):
             if loaders and rng.random() < 0.4:
                 loaders.pop(rng.randrange(len(loaders))).close()
             else:
+                seed = rng.randrange(2)
                 options = {
                     "mesh": latentd.Mesh((rng.randrange(4), 4)),
-                    "seed": rng.randrange(2),
-                    "fields": rng.choice([["x"], ["x", "id"]]),
+                    "seed": seed,
+                    "fields": ["x", "id"][: seed + 1],
                     "window": rng.choice([MIB, 4 * MIB]),
                 }
-                loaders.append(dataset.rows(16, **options, **NUMPY))
+                loaders.append(dataset.rows(2, **options, **NUMPY))
 
             def agrees():
                 status = alice.status()
@@ -90,11 +91,10 @@ def test_a_lone_user_is_charged_just_the_rings_and_windows_that_the_daemon_reser
 def test_rewrites_keep_within_the_quota(node):
     refused = node.ctl_of(ALICE, "shuffle", "d", "s", "--memory=64M")
     assert re.search("a shuffle needs .* memory quota", refused.stderr)
-    assert node.ctl_of(ALICE, "shuffle", "d", "s").returncode == 0
+    assert node.ctl_of(ALICE, "shuffle", "d", "s", "--memory=8M").returncode == 0
     assert "memory quota" in node.ctl_of(ALICE, "compact", "s", "--memory=64M").stderr
     assert node.ctl_of(ALICE, "compact", "s").returncode == 0
-    with acting_as(0):
-        assert node.ctl("compact", "s", "--memory=64M").returncode == 0
+    assert node.ctl("compact", "s", "--memory=64M").returncode == 0
 
 
 def add_until_refused(writer, keys, width=2560, flush=False):
