@@ -111,11 +111,26 @@ static uint64_t largest_window(const struct terms *terms, uint64_t room) {
     return low >= 8 * MIB ? low / MIB * MIB : low;
 }
 
+/* What would be free if the streams of this order, which are likely the job's other ranks, asked
+ * for a smaller window too. */
+static uint64_t room_for_order(const struct budget *budget, const struct terms *terms) {
+    const struct window *windows = budget->windows.data;
+    struct buffer others = {0};
+    bool kept = true;
+    for (size_t i = 0; kept && i < BUFFER_COUNT(budget->windows, struct window); i++)
+        if (windows[i].terms->dataset != terms->dataset ||
+            !hash_equal(windows[i].terms->order, terms->order))
+            kept = buffer_append(&others, &windows[i], sizeof *windows);
+    uint64_t theirs = kept ? min_u64(need_of(&others), budget->window_bytes) : budget->window_bytes;
+    buffer_free(&others);
+    return budget_own_free(budget, budget->used) + budget->window_bytes - theirs;
+}
+
 static int refuse_window(const struct budget *budget, const struct terms *terms, uint64_t bytes,
                          struct error *err) {
-    /* Half is left for the other ranks' rings. */
-    uint64_t window = largest_window(terms, budget_own_free(budget, budget->used) /
-                                                min_u64(max_u64(terms->data_size, 1), 2));
+    uint64_t room = room_for_order(budget, terms);
+    /* The other ranks need rings too. */
+    uint64_t window = largest_window(terms, terms->data_size > 1 ? room / 2 : room);
     char purpose[64], remedy[160] = "ask for fewer fields or a smaller batch,";
     snprintf(purpose, sizeof purpose, "a window of %.16s", phrase_size(terms->window_bytes).text);
     if (window)

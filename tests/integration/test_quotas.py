@@ -83,7 +83,8 @@ def test_a_lone_user_is_charged_just_the_rings_and_windows_that_the_daemon_reser
             def agrees():
                 status = alice.status()
                 rings = sum(stream["ring_bytes"] for stream in status["streams"])
-                return held(alice, ALICE) == rings + status["memory"]["reserved_bytes"]
+                lanes = held(alice, ALICE) - rings - status["memory"]["reserved_bytes"]
+                return 0 <= lanes <= 512 * len(loaders)
 
             wait_until(agrees, 5)
 

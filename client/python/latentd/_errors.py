@@ -22,7 +22,7 @@ class NotFoundError(Error, KeyError, ValueError):
 
 
 class BudgetError(Error, MemoryError, ValueError):
-    """The request is beyond the daemon's memory budget or the user's quota of it, or memory ran out."""
+    """The request is beyond the daemon's memory budget or the user's quota, or memory ran out."""
 
 
 class StorageError(Error, OSError):

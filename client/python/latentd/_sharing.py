@@ -24,9 +24,10 @@ def _who(value: Any) -> bytes:
 
 def grants(revoke: Who, read: Who, write: Who) -> Any:
     """In the order of latentd_right, so that the most generous comes last and stands."""
+    rights = {"revoke": revoke, "read": read, "write": write}
     listed = [
         _Grant(_who(who), right)
-        for right, (name, value) in enumerate(dict(revoke=revoke, read=read, write=write).items())
+        for right, (name, value) in enumerate(rights.items())
         for who in _arguments.one_or_several(name, value)
     ]
     return _arguments.array(_Grant, listed)
