@@ -258,6 +258,7 @@ def test_saev_with_labels_and_older_names(cache, folder):
     for changed, cause in [
         ({"d_model": 3}, r"acts000000\.bin.*does not fit"),
         ({"d_model": "6"}, r"metadata\.json.*'d_model' must be an integer"),
+        ({"layers": [None]}, "must list different integers"),
         ({"dtype": "float16"}, "must be 'float32'"),
         ({"n_examples": 23}, r"labels\.bin.*66 bytes, for 69"),
     ]:

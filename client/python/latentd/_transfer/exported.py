@@ -95,7 +95,7 @@ class Export:
         self._listing, self.path = listing, path
         index = read_json(path)
         try:
-            if (number := index["format"]) != FORMAT:
+            if (number := int(index["format"])) != FORMAT:
                 raise ProtocolError(
                     f"{str(path)!r} has format {number!r}, and this latentd reads {FORMAT}; "
                     "upgrade it"

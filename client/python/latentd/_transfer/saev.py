@@ -45,8 +45,9 @@ class _Layout:
     @classmethod
     def of(cls, path: Path, metadata: dict[str, Any]) -> "_Layout":
         layers, has_cls = metadata.get("layers"), metadata.get("cls_token")
-        if not isinstance(layers, list) or not layers or len(set(layers)) < len(layers):
-            raise ValueError(f"'layers' must list different layers, not {layers!r}")
+        numbers = {n for n in layers if type(n) is int} if isinstance(layers, list) else set()
+        if not layers or not numbers or len(numbers) < len(layers):
+            raise ValueError(f"'layers' must list different integers, not {layers!r}")
         if not isinstance(has_cls, bool):
             raise ValueError(f"'cls_token' must be true or false, not {has_cls!r}")
         if metadata.get("dtype", "float32") != "float32":
