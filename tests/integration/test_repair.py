@@ -1,0 +1,124 @@
+"""`verify --repair`."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from support import flat, flip_byte_after, ids, numbered_sample, write_numbered
+
+import latentd
+
+ROWS, WIDTH = 4, 1024
+
+
+def harm(daemon, key):
+    row = np.full(WIDTH, key * ROWS + 1, np.float32).tobytes()
+    (path,) = [path for path in daemon.segments("d") if row in path.read_bytes()]
+    flip_byte_after(path, row)
+
+
+def fill(cache, keys):
+    encoded = []
+
+    def encode(batch):
+        encoded.extend(batch)
+        return [numbered_sample(key, ROWS, WIDTH) for key in batch]
+
+    return cache.fill("d", keys, encode, batch_size=8, progress=False), sorted(encoded)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fill_encodes_just_what_was_damaged_and_the_run_resumes(daemon, cache, seed):
+    rng = random.Random(seed)
+    fill(cache, range(40))
+    wanted = range(40 - 10 * (seed % 2))  # All the samples, or a view of them.
+    dataset, _ = fill(cache, wanted)
+    with dataset.rows(8) as loader:
+        expected, state = ids(loader), loader.state_dict(3) | {"epoch": 0}
+    damaged = sorted(rng.sample(wanted, rng.randint(1, 6)))
+    for key in damaged:
+        harm(daemon, key)
+
+    report = cache.verify("d", repair=True)
+    assert [report[key] for key in ("ok", "repaired", "version")] == [True, True, 2]
+    assert [entry["key"] for entry in report["damaged"]] == damaged
+    left = [key for key in range(40) if key not in damaged]
+    twin = write_numbered(cache, "twin", left, ROWS, WIDTH)
+    for key in ("digest", "samples", "rows", "bytes", "fields"):
+        assert cache.show("d")[key] == cache.show(twin.name)[key]
+    again = cache.verify("d", repair=True)
+    assert [again[key] for key in ("ok", "repaired", "version")] == [True, False, 2]
+    assert again["damaged_in_old_versions"] == len(damaged)
+
+    daemon.restart()
+    mended, encoded = fill(cache, wanted)
+    assert (encoded, mended.digest) == (damaged, dataset.digest)
+    with mended.rows(8) as loader:
+        loader.load_state_dict(state)
+        assert ids(loader) == expected[3:]
+    assert f"repaired 'd': version 2 is without {len(damaged)} damaged" in daemon.log.read_text()
+
+
+def test_a_truncated_segment_names_its_samples_and_spares_the_rest(daemon, cache):
+    write_numbered(cache, "d", range(10), ROWS, WIDTH)
+    daemon.restart()
+    dataset = write_numbered(cache, "d", range(10, 20), ROWS, WIDTH)
+    os.truncate(daemon.segments("d")[1], 8192)
+    for loader in (dataset.rows(8), dataset.samples(2), dataset.packs(8)):
+        with pytest.raises(latentd.DamagedError, match=r"sample 1\d of dataset 'd' .*truncated"):
+            ids(loader)
+    assert len(ids(dataset.samples(2, keys=range(10)))) == 5
+    assert daemon.log.read_text().count(f"pid {os.getpid()} of uid {os.getuid()} met damage") == 3
+    result = daemon.ctl("verify", "d", "--repair")
+    assert (result.returncode, "10 damaged. Version 3 is without" in result.stdout) == (0, True)
+    assert sorted(flat(ids(cache.dataset("d").rows(8)))) == list(range(10 * ROWS))
+    assert "--drop-old-versions" in daemon.ctl("compact", "d").stderr
+    assert daemon.ctl("compact", "d", "--drop-old-versions").returncode == 0
+    assert cache.verify("d")["damaged_in_old_versions"] == 0
+
+
+@pytest.mark.parametrize("key", ["short", "long" * 500])
+@pytest.mark.parametrize("committed", [True, False])
+def test_a_damaged_record_of_the_index_is_repaired_too(daemon, cache, key, committed):
+    with cache.writer("twin") as twin:
+        twin.add({"x": [1]}, "a")
+    writer = cache.writer("d")
+    writer.add({"x": [1]}, "a")
+    writer.add({"x": [2]}, key, meta="a marker")
+    if committed:
+        writer.commit()
+    writer.close()
+    daemon.kill()
+    index = daemon.store / "datasets/d/index.mdb"
+    index.write_bytes(index.read_bytes().replace(b"a marker", b"a barker"))
+    daemon.start()
+    assert cache.verify("d", repair=True)["damaged_count"] == 1
+    assert (cache.verify("d")["ok"], cache.dataset("d").keys()) == (True, ["a"])
+    assert cache.dataset("d").digest == cache.dataset("twin").digest
+    with cache.writer("d") as writer:
+        writer.add({"x": [2]}, key)
+    assert daemon.ctl("compact", "d", "--drop-old-versions").returncode == 0
+    assert (cache.verify("d")["ok"], cache.dataset("d").keys()) == (True, ["a", key])
+
+
+def test_a_repair_waits_for_writers_and_keeps_what_they_have_mended(daemon, cache):
+    write_numbered(cache, "d", range(10), ROWS, WIDTH)
+    harm(daemon, 3)
+    harm(daemon, 5)
+    writer = cache.writer("d")
+    writer.replace(numbered_sample(3, ROWS, WIDTH), 3)
+    with pytest.raises(latentd.BusyError, match=r"writers: 1"):
+        cache.verify("d", repair=True)
+    writer.close()
+    assert cache.verify("d", repair=True)["repaired"]
+    assert cache.dataset("d").keys() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+    assert cache.verify("d")["ok"]
+
+
+def test_nothing_to_repair_changes_nothing(cache):
+    cache.mock("mock")
+    cache.writer("empty").close()
+    for name, version in (("mock", 1), ("empty", 0)):
+        report = cache.verify(name, repair=True)
+        assert [report[key] for key in ("ok", "repaired", "version")] == [True, False, version]
