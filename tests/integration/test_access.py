@@ -194,6 +194,18 @@ def test_a_dataset_that_cannot_be_opened_is_left_to_the_administrators(node):
     assert node.ctl_of(SERVICE, "rm", "d").returncode == 0
 
 
+def test_a_damaged_policy_leaves_the_dataset_to_its_owner(node):
+    node.ctl("share", "d", "--read", BOB)
+    node.kill()
+    index = node.store / "datasets/d/index.mdb"
+    grant = bytes([0, BOB & 127 | 128, BOB >> 7 & 127 | 128, BOB >> 14])
+    index.write_bytes(index.read_bytes().replace(grant + b"\1", grant + b"\2"))
+    node.start()
+    assert (right_of(node, BOB), right_of(node, ALICE)) == ("none", "write")
+    assert node.ctl_of(ALICE, "share", "d", "--read", BOB).returncode == 0
+    assert right_of(node, BOB) == "read"
+
+
 def test_names_are_looked_up_and_mistakes_change_nothing(daemon, cache, numbers):
     assert cache.share("numbers", read=["root", "@root"], write="everyone")["shared"] == [
         {"kind": "user", "id": 0, "right": "read"},

@@ -92,7 +92,7 @@ def test_a_missing_daemon_or_store_is_not_made_up(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("command", ["status", "ls", "show", "verify", "rm", "compact", "shuffle"])
+@pytest.mark.parametrize("command", ["status", "ls", "show", "verify", "rm", "compact", "shuffle", "share", "quota", "metrics"])
 def test_each_command_has_help(command):
     result = latentctl(command, "--help")
     assert (result.returncode, f"\n  {command} " in result.stdout) == (0, True)

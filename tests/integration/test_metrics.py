@@ -1,11 +1,12 @@
-"""`latentctl metrics`, and the log."""
+"""`latentctl metrics`, the log, and `status` while the disk is stuck."""
 
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import numbered_sample, run, write_numbered
+from support import numbered_sample, run, wait_until, write_numbered
 
 import latentd
 
@@ -88,3 +89,48 @@ def test_the_log_says_who_did_what_to_which_dataset(daemon, cache):
         "was refused room for D",
         "removed D",
     ]
+
+
+STUCK_SYNC = """
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <fcntl.h>
+static int stall(long call, int fd) {
+    if (access(getenv("STALL"), F_OK) == 0)
+        close(creat(getenv("STALLED"), 0600));
+    while (access(getenv("STALL"), F_OK) == 0)
+        usleep(1000);
+    return syscall(call, fd);
+}
+int fsync(int fd) { return stall(SYS_fsync, fd); }
+int fdatasync(int fd) { return stall(SYS_fdatasync, fd); }
+"""
+
+
+def test_status_and_reads_wait_for_no_sync(start_daemon, tmp_path):
+    library, stall, stalled = (tmp_path / name for name in ("stuck.so", "stall", "stalled"))
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", library, input=STUCK_SYNC)
+    daemon = start_daemon(
+        prefix=("env", f"LD_PRELOAD={library}", f"STALL={stall}", f"STALLED={stalled}")
+    )
+    with daemon.connect() as cache, ThreadPoolExecutor(2) as pool:
+        numbers = write_numbered(cache)
+        for change in [
+            lambda: cache.mock("new"),
+            lambda: cache.share("numbers", read="everyone"),
+            lambda: write_numbered(cache, keys=[100]),
+            lambda: cache.remove("new"),
+        ]:
+            stall.touch()
+            try:
+                changing = pool.submit(change)
+                wait_until(stalled.exists)
+                looking = pool.submit(lambda: (cache.status(), numbers.read(7, "numpy")))
+                status, sample = looking.result(30)
+                assert ([entry["name"] for entry in status["datasets"]][-1], sample["id"][0]) == ("numbers", 70)
+                assert not changing.done()
+            finally:
+                stall.unlink()
+            changing.result()
+            stalled.unlink()

@@ -1,6 +1,6 @@
 """Datasets and versions that go away while they are wanted, and formats that are too new."""
 
-import os
+import re
 import struct
 import subprocess
 import threading
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import PROGRAMS, ids, numbered_sample, wait_until, write_numbered
+from xxhash import xxh3_64_intdigest
 
 import latentd
 
@@ -117,3 +118,25 @@ def test_a_state_of_a_newer_format_is_refused(numbers):
     loader = numbers.rows(10)
     with pytest.raises(latentd.ProtocolError, match="has format 99, .* upgrade"):
         loader.load_state_dict(loader.state_dict() | {"latentd_state": 99})
+
+
+def test_a_dataset_of_a_newer_format_is_named_and_left_alone(daemon, cache, numbers):
+    cache.mock("new")
+    daemon.kill()
+    index = daemon.store / "datasets/new/index.mdb"
+    content = bytearray(index.read_bytes())
+    # An LMDB node has its value's size, flags, its key's size and the key. Then come our checksum
+    # and the record, which starts with the format.
+    for node in re.finditer(rb"\x07\x00dataset.{8}\x08\x01", bytes(content), re.DOTALL):
+        (size,), body = struct.unpack_from("=I", content, node.start() - 6), node.end() - 2
+        content[body + 1] = 2
+        seed = (xxh3_64_intdigest(b"dataset") ^ (size - 8)) * 3 % 2**64
+        checksum = xxh3_64_intdigest(content[body : body + size - 8]) ^ seed
+        struct.pack_into("=Q", content, body - 8, checksum)
+    index.write_bytes(content)
+    daemon.start()
+    for attempt in (cache.dataset, cache.writer, lambda name: cache.verify(name, repair=True)):
+        with pytest.raises(latentd.ProtocolError, match=r"'new': it has format 2, .* upgrade"):
+            attempt("new")
+    assert ["error" in entry for entry in daemon.report("ls")] == [True, False]
+    assert index.read_bytes() == content
