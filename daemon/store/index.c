@@ -19,8 +19,9 @@
 #include <unistd.h>
 
 #define FIRST_MAP_BYTES (16 * MIB)
-#define MAX_READERS 512            /* More than the daemon has threads. */
-#define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
+#define MAX_READERS 512                              /* More than the daemon has threads. */
+#define LOCK_FILE_BYTES (4 * KIB + 64 * MAX_READERS) /* A header, and a cache line for each. */
+#define FAULTED (MDB_KEYEXIST - 1)                   /* Beside LMDB's own causes. */
 
 static const char *const table_names[TABLE_COUNT] = {"info", "versions", "samples", "writers",
                                                      "ledger"};
@@ -274,7 +275,10 @@ static int open_env(struct index *index, struct error *err) {
     bool fresh = fstatat(index->folder, INDEX_FILE, &file, 0) != 0;
     if (!fresh)
         TRY(check_file(index, large_tables, err));
-    int cause = mdb_env_create(&index->env);
+    int cause = files_reserve(index->folder, INDEX_FILE "-lock", LOCK_FILE_BYTES);
+    if (cause)
+        return FAIL_WRITE(err, index->folder, cause, "the index's lock file");
+    cause = mdb_env_create(&index->env);
     if (!cause)
         cause = mdb_env_set_assert(index->env, on_assertion);
     if (!cause)
