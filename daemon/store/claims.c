@@ -42,28 +42,14 @@ static int check_meta(ProtobufCBinaryData meta, struct error *err) {
     return CODE_OK;
 }
 
-static int check_kept(const struct schema *schema, const Wire__Put__Entry *entry,
-                      struct error *err) {
-    uint64_t end = 0, rows = 0;
-    bool good = entry->n_kept % 2 == 0;
-    for (size_t i = 0; good && i < entry->n_kept; i += 2) {
-        uint64_t first = entry->kept[i], count = entry->kept[i + 1];
-        good = first >= end && count > 0 && span_fits(first, count, MAX_SAMPLE_BYTES);
-        end = first + count;
-        rows += count;
-    }
-    for (size_t i = 0; good && entry->n_kept && i < schema->field_count; i++)
-        good = schema->fields[i].rank == 0 || field_rows(&schema->fields[i], entry->dims) == rows;
-    return good ? CODE_OK : FAIL(err, CODE_INVALID, "its mask does not match its rows");
-}
-
 static int check_entry(const struct schema *schema, const Wire__Put__Entry *entry,
                        struct error *err) {
     uint64_t bytes;
     if (entry->hash.len != HASH_BYTES || (entry->stamp.len && entry->stamp.len != HASH_BYTES))
         return FAIL(err, CODE_INVALID, "it has no hash");
     TRY(schema_sample_bytes(schema, entry->dims, entry->n_dims, &bytes, err));
-    TRY(check_kept(schema, entry, err));
+    if (!schema_fits_mask(schema, entry->dims, entry->kept, entry->n_kept))
+        return FAIL(err, CODE_INVALID, "its mask does not match its rows");
     return check_meta(entry->meta, err);
 }
 

@@ -4,6 +4,7 @@
  * adjacent but unsorted, and a scan sorts them. */
 #include "daemon/store/samples.h"
 
+#include "proto/dtype.h"
 #include "proto/frame.h"
 
 #include <endian.h>
@@ -53,18 +54,39 @@ static struct key name_key(const struct schema *schema, struct key name,
     return key;
 }
 
-/* Extents must cover each field exactly: readers trust that from here on. */
+static bool is_named(const struct schema *schema, struct key name, const Record__Sample *record) {
+    struct key key = {record->long_key.data, record->long_key.len};
+    uint8_t space[LONG_NAME];
+    if (key.size == 0)
+        return schema->key_kind == KEY_INTEGER
+                   ? name.size == INTEGER_KEY_BYTES + VERSION_BYTES
+                   : name.size > VERSION_BYTES && name.size < LONG_NAME &&
+                         name.bytes[name.size - VERSION_BYTES - 1] == 0;
+    return key.size > KEY_START && key_check(schema->key_kind, key, NULL) == CODE_OK &&
+           key_compare(name, make_name(schema, key, name_version(name), space)) == 0;
+}
+
+/* Extents must cover each field exactly, in whole elements: readers trust that from here on. */
 static bool is_whole(const struct schema *schema, const Record__Sample *record) {
     uint64_t total;
-    if (record->hash.len != HASH_BYTES || record->n_kept % 2 ||
-        schema_sample_bytes(schema, record->dims, record->n_dims, &total, NULL) != CODE_OK)
+    if (record->removed)
+        return record->n_extents == 0;
+    if (schema->field_count == 0 || record->hash.len != HASH_BYTES ||
+        schema_sample_bytes(schema, record->dims, record->n_dims, &total, NULL) != CODE_OK ||
+        !schema_fits_mask(schema, record->dims, record->kept, record->n_kept))
         return false;
     size_t next = 0;
     for (size_t i = 0; i < schema->field_count; i++) {
+        size_t odd_bits = dtype_size(schema->fields[i].dtype) - 1;
         for (uint64_t left = field_bytes(&schema->fields[i], record->dims); left; next++) {
-            if (next == sample_extent_count(record) || sample_extents(record)[next].length > left)
+            if (next == sample_extent_count(record))
                 return false;
-            left -= sample_extents(record)[next].length;
+            const struct extent *extent = &sample_extents(record)[next];
+            if (extent->length == 0 || extent->length > left ||
+                ((extent->offset | extent->length) & odd_bits) ||
+                extent_check(extent, NULL) != CODE_OK)
+                return false;
+            left -= extent->length;
         }
     }
     return next == sample_extent_count(record);
@@ -74,7 +96,7 @@ static int decode(const struct schema *schema, struct raw_entry entry, Record__S
                   struct error *err) {
     *record = NULL;
     TRY(entry_decode(entry, &record__sample__descriptor, record, err));
-    if ((*record)->removed || is_whole(schema, *record))
+    if (is_named(schema, entry.key, *record) && is_whole(schema, *record))
         return CODE_OK;
     record_free(*record);
     *record = NULL;

@@ -102,6 +102,21 @@ int schema_sample_bytes(const struct schema *schema, const uint64_t *dims, size_
     return CODE_OK;
 }
 
+bool schema_fits_mask(const struct schema *schema, const uint64_t *dims, const uint64_t *kept,
+                      size_t kept_count) {
+    uint64_t end = 0, rows = 0;
+    bool good = kept_count % 2 == 0;
+    for (size_t i = 0; good && i < kept_count; i += 2) {
+        uint64_t first = kept[i], count = kept[i + 1];
+        good = first >= end && count > 0 && span_fits(first, count, MAX_SAMPLE_BYTES);
+        end = first + count;
+        rows += count;
+    }
+    for (size_t i = 0; good && kept_count && i < schema->field_count; i++)
+        good = schema->fields[i].rank == 0 || field_rows(&schema->fields[i], dims) == rows;
+    return good;
+}
+
 uint64_t field_bytes(const struct field *field, const uint64_t *sample_dims) {
     uint64_t bytes = dtype_size(field->dtype);
     for (size_t i = 0; i < field->rank; i++)

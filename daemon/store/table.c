@@ -8,6 +8,8 @@
 
 #define HEADER_BYTES 64 /* A checksum, padded so that the data starts on a cache line. */
 #define TABLES_KEPT 16
+#define LARGEST_IN_MEMORY \
+    GIB /* No budget counts it, and the kernel would rather kill than refuse. */
 
 static struct path table_name(struct hash recipe) {
     struct path name;
@@ -61,9 +63,18 @@ static bool reserve_and_map(struct table *table, int fd, size_t size) {
 }
 
 int table_resize(struct table *table, size_t size, struct error *err) {
-    if (reserve_and_map(table, table->fd, size))
+    /* Asking for more than there is would fill the disk for a moment, and fail others' writes. */
+    if (table->building && !table->in_memory &&
+        files_check_room(table->fd, size - min_u64(size, table->size), "a table", NULL) ==
+            CODE_OK &&
+        reserve_and_map(table, table->fd, size))
         return CODE_OK;
-    struct table moved = {.fd = memfd_create("latentd-table", MFD_CLOEXEC)};
+    if (size > LARGEST_IN_MEMORY)
+        return FAIL(err, CODE_IO,
+                    "the store's disk has no room for a table of %s, and memory holds those up to "
+                    "%s; free some space",
+                    phrase_size(size).text, phrase_size(LARGEST_IN_MEMORY).text);
+    struct table moved = {.fd = memfd_create("latentd-table", MFD_CLOEXEC), .in_memory = true};
     moved.building = moved.fd >= 0;
     if (!reserve_and_map(&moved, moved.fd, size)) {
         table_close(&moved);

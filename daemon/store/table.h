@@ -1,6 +1,6 @@
 /* Derived tables: flat files that are computed from a dataset, mapped, and kept for the next
  * reader. They are a cache. One that is missing or fails its checksum is built again, only the most
- * recently used are kept, and where the disk has no room they live in memory. */
+ * recently used are kept, and where the disk has no room those up to 1 GiB live in memory. */
 #pragma once
 
 #include "daemon/store/dataset.h"
@@ -10,7 +10,7 @@ struct table {
     void *data;
     size_t size;
     int fd; /* Only while building. */
-    bool building;
+    bool building, in_memory;
 };
 
 /* `recipe` must be a hash of everything that the content depends on, its layout included. */
