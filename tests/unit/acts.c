@@ -306,16 +306,42 @@ static int report(struct scene *scene) {
     return LATENTD_OK;
 }
 
+static int administer(struct scene *scene) {
+    const latentd_grant grants[] = {{"1234", LATENTD_RIGHT_WRITE},
+                                    {"everyone", LATENTD_RIGHT_READ}};
+    TRY(latentd_share(scene->client, scene->name, grants, 2, result(scene), &scene->err));
+    TRY(latentd_set_quota(scene->client, scene->name, 16 * MIB, result(scene), &scene->err));
+    TRY(latentd_repair(scene->client, scene->name, result(scene), &scene->err));
+    return amend(scene);
+}
+
+static int remove_by_force(struct scene *scene) {
+    TRY(make_mock(scene, scene->name = "new"));
+    TRY(open_mock(scene));
+    return latentd_force_remove_dataset(scene->client, scene->name, &scene->err);
+}
+
 const struct act acts[] = {
-    {"create", "small", create, false},    {"amend", "small", amend, false},
-    {"fill", "small", fill, false},        {"read", "clips", read_all, false},
-    {"view", "small", read_view, false},   {"rows", "small", rows, true},
-    {"filtered", "small", filtered, true}, {"samples", "small", samples, true},
-    {"packs", "small", packs, true},       {"patches", "clips", patches, true},
-    {"large rows", "large", rows, true},   {"large packs", "large", packs, true},
-    {"mock", "mock", mock, false},         {"read a mock", "mock", read_all, false},
-    {"compact", "small", compact, false},  {"compact clips", "clips", compact, false},
-    {"shuffle", "small", shuffle, false},  {"report", "small", report, false},
+    {"create", "small", create, false},
+    {"amend", "small", amend, false},
+    {"fill", "small", fill, false},
+    {"read", "clips", read_all, false},
+    {"view", "small", read_view, false},
+    {"rows", "small", rows, true},
+    {"filtered", "small", filtered, true},
+    {"samples", "small", samples, true},
+    {"packs", "small", packs, true},
+    {"patches", "clips", patches, true},
+    {"large rows", "large", rows, true},
+    {"large packs", "large", packs, true},
+    {"mock", "mock", mock, false},
+    {"read a mock", "mock", read_all, false},
+    {"compact", "small", compact, false},
+    {"compact clips", "clips", compact, false},
+    {"shuffle", "small", shuffle, false},
+    {"report", "small", report, false},
+    {"administer", "small", administer, false},
+    {"force", "small", remove_by_force, false},
 };
 const size_t act_count = COUNT_OF(acts);
 const char *const act_datasets[4] = {"small", "large", "clips", "mock"};

@@ -10,6 +10,7 @@
 #include <jansson.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -40,6 +41,9 @@ latentd_status stage_connect(latentd_client **client, latentd_error *err) {
 void stage_start(uint64_t page_cache) {
     struct error err;
     folder = scratch_make();
+    /* A fault that writes without end must not fill the machine. */
+    signal(SIGXFSZ, SIG_IGN);
+    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){256 * MIB, 256 * MIB}) == 0);
     config.page_cache = page_cache;
     snprintf(stage_socket, sizeof stage_socket, "%s/" STORE_SOCKET, folder);
     MUST(store_open(folder, &store, &err));
@@ -92,7 +96,8 @@ void stage_restore(const char *name) {
 static int remove_dataset(int parent, const char *name, void *context) {
     (void)parent, (void)context;
     latentd_error err;
-    MUST(latentd_remove_dataset(observer, name, &err));
+    if (*name != '.') /* Those are on their way out. */
+        MUST(latentd_remove_dataset(observer, name, &err));
     return CODE_OK;
 }
 
@@ -102,7 +107,6 @@ void stage_reopen(const char *name) {
     CHECK(renameat(store_folder(store), name, datasets, name) == 0);
 }
 
-/* A hidden folder that was left behind has no valid name, and so fails here. */
 void stage_clear(void) {
     struct error err;
     MUST(files_each(datasets, remove_dataset, NULL, &err));
