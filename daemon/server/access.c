@@ -50,12 +50,10 @@ static int deny(const struct session *session, const struct dataset *dataset, en
 }
 
 static bool may_read(const struct session *session, const char *name) {
-    struct dataset *dataset = NULL;
-    bool may = session->identity.is_admin ||
-               (store_peek(session->service->store, name, &dataset, NULL) == CODE_OK &&
-                policy_right(dataset, &session->identity) >= RIGHT_READ);
-    store_release(dataset);
-    return may;
+    struct card card;
+    return session->identity.is_admin ||
+           (store_peek(session->service->store, name, &card, NULL) == CODE_OK &&
+            rules_right(&card.rules, card.owner, &session->identity) >= RIGHT_READ);
 }
 
 static int not_found(const struct session *session, const char *name, struct error *err) {

@@ -26,13 +26,12 @@ json_t *report_key(uint32_t kind, struct key key) {
     return report_text(key.bytes, key.size);
 }
 
-static json_t *version_json(const Record__Version *version) {
-    struct hash digest = hash_load(version->digest.data, version->digest.len);
-    return json_pack(
-        "{sI sI sI sI ss sI}", "version", report_count(version->number), "samples",
-        report_count(version->samples), "rows", report_count(version_widest(version).rows), "bytes",
-        report_count(version_bytes(version)), "digest", phrase_hex(digest.bytes, HASH_BYTES).text,
-        "committed_at", (json_int_t)version->committed_at);
+static json_t *version_json(struct brief version) {
+    return json_pack("{sI sI sI sI ss sI}", "version", report_count(version.number), "samples",
+                     report_count(version.samples), "rows", report_count(version.rows), "bytes",
+                     report_count(version.bytes), "digest",
+                     phrase_hex(version.digest.bytes, HASH_BYTES).text, "committed_at",
+                     (json_int_t)version.committed_at);
 }
 
 static json_t *fields_json(const struct schema *schema, const Record__Version *version) {
@@ -55,12 +54,11 @@ const char *report_right_name(enum right right) {
     return right == RIGHT_WRITE ? "write" : right == RIGHT_READ ? "read" : "none";
 }
 
-json_t *report_policy(const struct dataset *dataset) {
-    struct rules rules;
-    policy_rules(dataset, &rules);
+json_t *report_policy(const struct card *card) {
+    const struct rules *rules = &card->rules;
     json_t *shared = json_array();
-    for (size_t i = 0; i < rules.grant_count; i++) {
-        const struct grant *grant = &rules.grants[i];
+    for (size_t i = 0; i < rules->grant_count; i++) {
+        const struct grant *grant = &rules->grants[i];
         const char *right = report_right_name(grant->right);
         json_t *entry =
             grant->kind == GRANT_EVERYONE
@@ -72,93 +70,85 @@ json_t *report_policy(const struct dataset *dataset) {
             return NULL;
         }
     }
-    return json_pack("{ss sI so so sI}", "name", dataset->name, "owner",
-                     (json_int_t)dataset->record->creator_uid, "shared", shared, "quota_bytes",
-                     rules.quota_bytes ? json_integer(report_count(rules.quota_bytes))
-                                       : json_null(),
-                     "disk_bytes", report_count(files_disk_bytes(dataset->folder, "")));
+    return json_pack("{ss sI so so sI}", "name", card->name, "owner", (json_int_t)card->owner,
+                     "shared", shared, "quota_bytes",
+                     rules->quota_bytes ? json_integer(report_count(rules->quota_bytes))
+                                        : json_null(),
+                     "disk_bytes", report_count(card->disk_bytes));
 }
 
-struct summary {
+static json_t *card_json(const struct card *card) {
+    json_t *object = report_policy(card);
+    int failed =
+        json_object_update_new(object, json_pack("{sb si si sI}", "mock", card->is_mock, "writers",
+                                                 (int)card->writers, "streams", (int)card->streams,
+                                                 "uncommitted", report_count(card->uncommitted)));
+    failed |= json_object_update_new(object, version_json(card->newest));
+    if (failed)
+        json_decref(object);
+    return failed ? NULL : object;
+}
+
+struct history {
     struct dataset *dataset;
     json_t *object;
-    json_t *versions; /* NULL unless all is wanted. */
     size_t seen;
 };
 
 /* Sees the draft first, and then the newest version, whose totals stand for the dataset. */
 static int add_version(const Record__Version *version, void *context, struct error *err) {
     static const Record__Version none = RECORD__VERSION__INIT;
-    struct summary *summary = context;
-    size_t index = summary->seen++;
+    struct history *history = context;
+    size_t index = history->seen++;
     const Record__Version *shown = index == 0 ? &none : version;
     int failed = 0;
-    if (index == 0)
-        failed |= json_object_set_new(summary->object, "uncommitted",
-                                      json_integer(report_count(version->changes)));
-    if (index <= 1)
-        failed |= json_object_update_new(summary->object, version_json(shown));
-    if (index <= 1 && summary->versions)
-        failed |= json_object_set_new(summary->object, "fields",
-                                      fields_json(dataset_schema(summary->dataset), shown));
-    if (index >= 1 && summary->versions)
-        failed |= json_array_append_new(summary->versions, version_json(version));
+    if (index <= 1) {
+        failed |= json_object_update_new(history->object, version_json(brief_of(shown)));
+        failed |= json_object_set_new(history->object, "fields",
+                                      fields_json(dataset_schema(history->dataset), shown));
+    }
+    if (index >= 1)
+        failed |= json_array_append_new(json_object_get(history->object, "versions"),
+                                        version_json(brief_of(version)));
     if (failed)
         return FAIL_MEMORY(err);
-    return index < (summary->versions ? VERSIONS_SHOWN : 1) ? CODE_OK : CODE_END;
-}
-
-static int summarise(struct dataset *dataset, json_t *versions, json_t **out, struct error *err) {
-    json_t *object = report_policy(dataset);
-    json_t *uses = json_pack("{sb si si}", "mock", dataset->mock != NULL, "writers",
-                             (int)dataset->writers, "streams", (int)dataset->streams);
-    struct summary summary = {dataset, object, versions, 0};
-    int code = json_object_update_new(object, uses) == 0
-                   ? versions_each(dataset, add_version, &summary, err)
-                   : FAIL_MEMORY(err);
-    if (code == CODE_OK)
-        *out = object;
-    else
-        json_decref(object);
-    return code;
+    return index < VERSIONS_SHOWN ? CODE_OK : CODE_END;
 }
 
 int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     ProtobufCBinaryData text = dataset->record->fingerprint;
     uint32_t kind = dataset_schema(dataset)->key_kind;
     struct layout layout;
+    struct card card;
+    TRY(card_make(dataset, &card, err));
     TRY(layout_survey(dataset, &layout, err));
     json_t *details = json_pack(
         "{ss? so s[] sI sb sb}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
         text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(), "versions",
         "unused_bytes", report_count(layout.unused_bytes), "scattered", layout.scattered,
         "compact_would_help", layout.wasteful || layout.scattered);
-    int code = details ? summarise(dataset, json_object_get(details, "versions"), out, err)
-                       : FAIL_MEMORY(err);
-    if (code == CODE_OK && json_object_update(*out, details) != 0)
-        code = FAIL_MEMORY(err);
-    json_decref(details);
-    return code;
+    *out = card_json(&card);
+    if (json_object_update_new(*out, details) != 0)
+        return FAIL_MEMORY(err);
+    return versions_each(dataset, add_version, &(struct history){dataset, *out, 0}, err);
 }
 
 /* A dataset that cannot be opened is listed with the reason, and hides none of the others. Its
  * owner is unknown, so it is listed only for those who may see all. */
 static int list_one(const struct session *asker, const char *name, json_t *list,
                     struct error *err) {
-    struct dataset *dataset = NULL;
+    struct card card;
     struct error problem;
-    json_t *entry = NULL;
-    int code = store_peek(asker->service->store, name, &dataset, &problem);
-    bool shown = code == CODE_OK ? policy_right(dataset, &asker->identity) >= RIGHT_READ
-                                 : code != CODE_NOT_FOUND && asker->identity.is_admin;
-    if (shown && code == CODE_OK)
-        code = summarise(dataset, NULL, &entry, &problem);
-    store_release(dataset);
+    int code = store_peek(asker->service->store, name, &card, &problem);
+    bool shown = code == CODE_OK
+                     ? rules_right(&card.rules, card.owner, &asker->identity) >= RIGHT_READ
+                     : code != CODE_NOT_FOUND && asker->identity.is_admin;
     if (!shown)
         return CODE_OK;
-    if (code != CODE_OK)
-        entry = json_pack("{ss so}", "name", name, "error",
-                          report_text(problem.message, strlen(problem.message)));
+    json_t *entry = code == CODE_OK
+                        ? card_json(&card)
+                        : json_pack("{ss so}", "name", name, "error",
+                                    report_text(problem.message, strlen(problem.message)));
     return json_array_append_new(list, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
 }
 

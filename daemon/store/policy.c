@@ -52,18 +52,22 @@ static bool covers(const struct grant *grant, const struct identity *identity) {
            (grant->kind == GRANT_USER && grant->id == identity->uid);
 }
 
-enum right policy_right(const struct dataset *dataset, const struct identity *identity) {
-    if (identity->is_admin || identity->uid == dataset->record->creator_uid)
+enum right rules_right(const struct rules *rules, uint32_t owner, const struct identity *identity) {
+    if (identity->is_admin || identity->uid == owner)
         return RIGHT_OWN;
-    struct policy *policy = dataset->policy;
     uint32_t right = RIGHT_NONE;
-    pthread_mutex_lock(&policy->lock);
-    for (size_t i = 0; i < policy->rules.grant_count; i++) {
-        const struct grant *grant = &policy->rules.grants[i];
+    for (size_t i = 0; i < rules->grant_count; i++) {
+        const struct grant *grant = &rules->grants[i];
         if (grant->right > right && grant->right <= RIGHT_WRITE && covers(grant, identity))
             right = grant->right;
     }
-    pthread_mutex_unlock(&policy->lock);
+    return right;
+}
+
+enum right policy_right(const struct dataset *dataset, const struct identity *identity) {
+    pthread_mutex_lock(&dataset->policy->lock);
+    enum right right = rules_right(&dataset->policy->rules, dataset->record->creator_uid, identity);
+    pthread_mutex_unlock(&dataset->policy->lock);
     return right;
 }
 

@@ -39,6 +39,7 @@ struct identity {
 int policy_load(struct dataset *dataset, struct error *err);
 void policy_free(struct policy *policy);
 
+enum right rules_right(const struct rules *rules, uint32_t owner, const struct identity *identity);
 enum right policy_right(const struct dataset *dataset, const struct identity *identity);
 void policy_rules(const struct dataset *dataset, struct rules *rules);
 

@@ -6,7 +6,6 @@
 #include "daemon/store/store.h"
 
 #include "daemon/store/home.h"
-#include "daemon/store/policy.h"
 #include "proto/clock.h"
 
 #include <errno.h>
@@ -23,7 +22,7 @@
 /* A name whose folder one thread is working on, without the lock. */
 struct hold {
     const char *name;
-    bool changes; /* It does more than open the dataset. */
+    bool changes; /* It does more than open or close the dataset. */
     struct hold *next;
 };
 
@@ -33,6 +32,7 @@ struct store {
     pthread_cond_t released;
     struct buffer open; /* LMDB forbids opening a file twice, so each dataset is here once. */
     struct hold *holds;
+    void *cards; /* Of datasets that have been open, and are neither open nor held now. */
 };
 
 static void close_dataset(struct dataset *dataset) {
@@ -78,6 +78,7 @@ void store_close(struct store *store) {
     for (size_t i = 0; i < count; i++)
         close_dataset(datasets[i]);
     buffer_free(&store->open);
+    cards_free(&store->cards);
     home_close(&store->home);
     pthread_cond_destroy(&store->released);
     pthread_mutex_destroy(&store->lock);
@@ -207,6 +208,7 @@ static const struct hold *find_hold(const struct store *store, const char *name)
 static void hold_name(struct store *store, struct hold *hold) {
     while (find_hold(store, hold->name))
         pthread_cond_wait(&store->released, &store->lock);
+    cards_drop(&store->cards, hold->name);
     hold->next = store->holds;
     store->holds = hold;
     pthread_mutex_unlock(&store->lock);
@@ -241,7 +243,8 @@ static int open_folder(struct store *store, const char *name, struct dataset **o
 struct opening {
     const char *name;
     const struct birth *birth;
-    bool peeks, made;
+    struct card *card; /* If set, a kept card will do instead of the dataset. */
+    bool made;
     struct dataset *dataset;
 };
 
@@ -249,11 +252,11 @@ static int open_locked(struct store *store, struct opening *opening, struct erro
     const char *name = opening->name;
     const struct hold *other;
     while (!(opening->dataset = find_open(store, name)) && (other = find_hold(store, name))) {
-        if (opening->peeks && other->changes)
+        if (opening->card && other->changes)
             return not_found(name, err);
         pthread_cond_wait(&store->released, &store->lock);
     }
-    if (opening->dataset)
+    if (opening->dataset || (opening->card && cards_find(&store->cards, name, opening->card)))
         return CODE_OK;
     struct hold hold = {name, !exists(store->home.datasets, name), NULL};
     if (hold.changes && !opening->birth)
@@ -274,7 +277,7 @@ static int refer(struct store *store, struct opening *opening, struct dataset **
                  struct error *err) {
     pthread_mutex_lock(&store->lock);
     int code = open_locked(store, opening, err);
-    if (code == CODE_OK) {
+    if (code == CODE_OK && opening->dataset) {
         opening->dataset->references++;
         *out = opening->dataset;
     }
@@ -297,8 +300,40 @@ int store_acquire(struct store *store, const void *name, size_t name_size,
     return refer(store, &(struct opening){.name = checked.text, .birth = birth}, out, err);
 }
 
-int store_peek(struct store *store, const char *name, struct dataset **out, struct error *err) {
-    return refer(store, &(struct opening){.name = name, .peeks = true}, out, err);
+int store_peek(struct store *store, const char *name, struct card *card, struct error *err) {
+    struct dataset *dataset = NULL;
+    TRY(refer(store, &(struct opening){.name = name, .card = card}, &dataset, err));
+    int code = dataset ? card_make(dataset, card, err) : CODE_OK;
+    store_release(dataset);
+    return code;
+}
+
+/* The one that has been idle for longest, if too many are. */
+static struct dataset *find_surplus(struct store *store) {
+    size_t count, idle = 0;
+    struct dataset **datasets = open_datasets(store, &count), *oldest = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (datasets[i]->references || find_hold(store, datasets[i]->name))
+            continue;
+        idle++;
+        if (!oldest || datasets[i]->released_at < oldest->released_at)
+            oldest = datasets[i];
+    }
+    return idle > IDLE_DATASETS_KEPT ? oldest : NULL;
+}
+
+static void retire_locked(struct store *store, struct dataset *dataset) {
+    struct dataset_name name;
+    struct card card;
+    memcpy(name.text, dataset->name, sizeof name.text);
+    struct hold hold = {name.text, false, NULL};
+    take_open(store, dataset);
+    hold_name(store, &hold);
+    bool has_card = card_make(dataset, &card, NULL) == CODE_OK;
+    close_dataset(dataset);
+    let_go(store, &hold);
+    if (has_card)
+        cards_keep(&store->cards, &card);
 }
 
 void store_release(struct dataset *dataset) {
@@ -310,18 +345,10 @@ void store_release(struct dataset *dataset) {
     if (is_over)
         take_open(store, dataset);
     dataset->released_at = clock_now();
-    size_t count, idle = 0;
-    struct dataset **datasets = open_datasets(store, &count), *oldest = NULL;
-    for (size_t i = 0; i < count; i++) {
-        if (datasets[i]->references)
-            continue;
-        idle++;
-        if (!oldest || datasets[i]->released_at < oldest->released_at)
-            oldest = datasets[i];
-    }
-    if (idle > IDLE_DATASETS_KEPT)
-        close_dataset(take_open(store, oldest));
     pthread_cond_broadcast(&store->released);
+    struct dataset *surplus = find_surplus(store);
+    if (surplus)
+        retire_locked(store, surplus);
     pthread_mutex_unlock(&store->lock);
     if (is_over)
         store_abandon(dataset);

@@ -1,7 +1,7 @@
 /* A folder of datasets, held by one daemon. Every call may wait for the disk, from any thread. */
 #pragma once
 
-#include "daemon/store/dataset.h"
+#include "daemon/store/card.h"
 
 struct store;
 
@@ -21,7 +21,7 @@ int store_acquire(struct store *store, const void *name, size_t name_size,
 int store_obtain(struct store *store, const char *name, const struct birth *birth,
                  struct dataset **out, bool *made, struct error *err);
 /* For listings: one that is being made or removed is not found, instead of waited for. */
-int store_peek(struct store *store, const char *name, struct dataset **out, struct error *err);
+int store_peek(struct store *store, const char *name, struct card *card, struct error *err);
 void store_release(struct dataset *dataset);
 /* False once it has been removed or replaced. */
 bool store_lists(const struct dataset *dataset);

@@ -1,9 +1,11 @@
 import json
 import os
+import random
 import subprocess
+from pathlib import Path
 
 import pytest
-from support import PROGRAMS, flip_byte_after, latentctl, numbered_sample
+from support import PROGRAMS, flip_byte_after, latentctl, numbered_sample, write_numbered
 
 
 def test_status_shows_streams_writers_memory_and_disk(daemon, cache, numbers):
@@ -92,7 +94,10 @@ def test_a_missing_daemon_or_store_is_not_made_up(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("command", ["status", "ls", "show", "verify", "rm", "compact", "shuffle", "share", "quota", "metrics"])
+@pytest.mark.parametrize(
+    "command",
+    ["status", "ls", "show", "verify", "rm", "compact", "shuffle", "share", "quota", "metrics"],
+)
 def test_each_command_has_help(command):
     result = latentctl(command, "--help")
     assert (result.returncode, f"\n  {command} " in result.stdout) == (0, True)
@@ -114,3 +119,32 @@ def test_users_text_cannot_drive_the_terminal(daemon, cache):
     for text in [*texts, daemon.log.read_text()]:
         assert "%s%n" in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_ls_agrees_with_show_although_most_datasets_are_closed(daemon, cache):
+    rng, names = random.Random(5), [f"d{i:02}" for i in range(48)]
+    for name in names:
+        write_numbered(cache, name, [0])
+    for step in range(1, 41):
+        name = rng.choice(names)
+        rng.choice(
+            [
+                lambda name, step: write_numbered(cache, name, [step]),
+                lambda name, step: cache.share(name, read=step),
+                lambda name, step: (cache.remove(name), write_numbered(cache, name, [step])),
+                lambda name, _: daemon.ctl("compact", name),
+            ]
+        )(name, step)
+        listed = cache.status()["datasets"]
+        assert [entry["name"] for entry in listed] == names
+        for entry in listed if step % 10 == 0 else []:
+            assert entry.items() <= cache.show(entry["name"]).items()
+
+    def open_indexes():
+        paths = [os.path.realpath(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir()]
+        return {Path(path).parent.name for path in paths if path.endswith("index.mdb")}
+
+    for name in names[:32]:
+        cache.show(name)
+    cache.status()
+    assert open_indexes() == set(names[:32])

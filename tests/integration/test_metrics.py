@@ -128,7 +128,10 @@ def test_status_and_reads_wait_for_no_sync(start_daemon, tmp_path):
                 wait_until(stalled.exists)
                 looking = pool.submit(lambda: (cache.status(), numbers.read(7, "numpy")))
                 status, sample = looking.result(30)
-                assert ([entry["name"] for entry in status["datasets"]][-1], sample["id"][0]) == ("numbers", 70)
+                assert ([entry["name"] for entry in status["datasets"]][-1], sample["id"][0]) == (
+                    "numbers",
+                    70,
+                )
                 assert not changing.done()
             finally:
                 stall.unlink()

@@ -51,7 +51,9 @@ def test_a_window_beyond_the_quota_is_refused_with_one_that_fits(node, ranks):
 
         def open_all(**options):
             return [
-                alice.dataset("d").rows(8 // ranks, mesh=latentd.Mesh((rank, ranks)), **NUMPY, **options)
+                alice.dataset("d").rows(
+                    8 // ranks, mesh=latentd.Mesh((rank, ranks)), **NUMPY, **options
+                )
                 for rank in range(ranks)
             ]
 
