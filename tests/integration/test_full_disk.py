@@ -36,12 +36,11 @@ def take_space(daemon, size=2**30):
 
 
 def test_a_writer_that_fills_the_disk_can_commit_and_later_go_on(daemon, cache, numbers):
-    ballast, key = take_space(daemon, 10 << 20), 0
+    ballast = take_space(daemon, 10 << 20)
     with cache.writer("d") as writer:
         with pytest.raises(latentd.StorageError, match="disk is full"):
-            while True:
-                writer.add(numbered_sample(key, width=WIDTH), key)
-                key += 1
+            _ = [writer.add(numbered_sample(key, width=WIDTH)) for key in range(1000)]
+        key = writer.next_key
         writer.commit()
         assert key > 90
         assert sorted(flat(ids(cache.dataset("d").rows(10)))) == list(range(10 * key))

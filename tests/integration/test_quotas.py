@@ -2,7 +2,7 @@
 
 import random
 import re
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def held(cache, uid):
 def test_one_users_rings_stop_at_the_quota_and_hold_up_nobody_else(node):
     with node.cache_of(ALICE) as alice:
         dataset, loaders = alice.mock("m", samples=64), []
-        with pytest.raises(latentd.BudgetError, match="this user's memory quota of 24.0 MiB"):
+        with pytest.raises(latentd.BudgetError, match=r"this user's memory quota of 24\.0 MiB"):
             loaders.extend(dataset.rows(1024, **NUMPY) for _ in range(100))
         assert 16 * MIB < held(alice, ALICE) <= 24 * MIB
         assert len(next(iter(loaders[-1]))["activations"]) == 1024
@@ -102,12 +102,16 @@ def test_rewrites_keep_within_the_quota(node):
 
 def add_until_refused(writer, keys, width=2560, flush=False):
     accepted = []
-    with pytest.raises(latentd.QuotaError, match=r"dataset 'd' takes .* of its disk quota of"):
+
+    def add_all():
         for key in keys:
             writer.add(numbered_sample(key, width=width), key)
             accepted.append(key)
             if flush:
                 writer.flush()
+
+    with pytest.raises(latentd.QuotaError, match=r"dataset 'd' takes .* of its disk quota of"):
+        add_all()
     return accepted
 
 
@@ -156,11 +160,8 @@ def test_writers_share_the_quota(cache):
         accepted.extend(add_until_refused(writers[index], range(index, 3000, 3)))
         writers[index].commit()
 
-    threads = [threading.Thread(target=write, args=[index]) for index in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, range(3)))
     assert cache.dataset("d").keys() == sorted(accepted)
     # Each other writer may have a chunk of 1 MiB open.
     assert 15 * MIB < cache.show("d")["disk_bytes"] < 19 * MIB

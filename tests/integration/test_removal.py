@@ -116,7 +116,7 @@ def test_a_version_that_is_gone_cannot_be_resumed(daemon, cache, numbers, as_vie
 
 def test_a_state_of_a_newer_format_is_refused(numbers):
     loader = numbers.rows(10)
-    with pytest.raises(latentd.ProtocolError, match="has format 99, .* upgrade"):
+    with pytest.raises(latentd.ProtocolError, match=r"has format 99, .* upgrade"):
         loader.load_state_dict(loader.state_dict() | {"latentd_state": 99})
 
 
