@@ -85,8 +85,9 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
         field->stored_bytes = version_field_bytes(version, field->field);
         row_bytes += field->in_bytes;
     }
-    rows->min_steps_ahead = min_u64(
-        min_u64(USUAL_FLOOR, budget->limit / 16) / row_bytes / settings->batch, AHEAD_MOST_STEPS);
+    rows->min_steps_ahead =
+        min_u64(min_u64(USUAL_FLOOR, budget_most(budget) / 16) / row_bytes / settings->batch,
+                AHEAD_MOST_STEPS);
     struct {
         struct hash keys, ignore;
         uint64_t block_rows;

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from latentd import _arguments, _download, _inputs, _library
 from latentd._arguments import Key
-from latentd._errors import ConflictError, Error, InvalidError, UsageError
+from latentd._errors import (
+    AccessError,
+    ConflictError,
+    Error,
+    InvalidError,
+    NotFoundError,
+    UsageError,
+)
 from latentd._handle import Handle
 from latentd._library import lib
 
@@ -100,9 +107,14 @@ class Writer:
         return version.value
 
     def close(self) -> None:
-        """Flushes and closes, without committing. If the flush fails, the writer stays open."""
-        if self._is_ours():
-            self.flush()
+        """Flushes and closes, without committing. If the flush fails, the writer stays open,
+        unless its dataset was removed or is no longer this user's to write."""
+        try:
+            if self._is_ours():
+                self.flush()
+        except (AccessError, NotFoundError):
+            self._handle.close()
+            raise
         self._handle.close()
 
     def __enter__(self) -> Self:
