@@ -189,7 +189,7 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
     struct ring_slot *label = &header->slots[slot];
     const struct error *failure = &header->errors[slot];
     int failed = failure->code;
-    if (failed > CODE_END && failed <= CODE_FORKED)
+    if (failed > CODE_END && failed < CODES)
         return FAIL(err, failed, "%.*s", ERROR_MESSAGE_BYTES - 1, failure->message);
     /* A stray write of this process may have reached the label. Each row has an id in the slot. */
     uint64_t rows = label->rows, valid = label->valid, global_valid = label->global_valid;

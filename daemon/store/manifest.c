@@ -181,6 +181,12 @@ int manifest_acquire(struct dataset *dataset, const Record__Version *version, st
                      struct error *err) {
     pthread_mutex_lock(&dataset->table_lock);
     int code = make_current(dataset, version, err);
+    /* A table that was kept has not been compared with these totals, which size what comes next. */
+    if (code == CODE_OK && (dataset->manifest->samples != version->samples ||
+                            (version->samples && min_u64(version->n_rows, version->n_bytes) <
+                                                     dataset->manifest->schema->field_count)))
+        code = FAIL(err, CODE_DAMAGED, "the totals of dataset %s do not fit its samples",
+                    quote(dataset->name).text);
     if (code == CODE_OK) {
         *out = dataset->manifest;
         dataset->manifest->references++;
