@@ -3,6 +3,7 @@
 #include "proto/bounds.h"
 #include "proto/text.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -37,6 +38,7 @@ static void bounded_free(void *context, void *pointer) {
 void *frame_unpack(const ProtobufCMessageDescriptor *type, const void *body, size_t size) {
     size_t left = min_u64(64 * KIB + 64 * size, 512 * MIB);
     ProtobufCAllocator allocator = {bounded_alloc, bounded_free, &left};
+    errno = 0;
     return protobuf_c_message_unpack(type, &allocator, size, body);
 }
 

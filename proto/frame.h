@@ -16,7 +16,7 @@
 int frame_pack(const ProtobufCMessage *message, struct buffer *out, struct error *err);
 
 /* Parses a frame's body, refusing one that would take far more memory than any honest message.
- * Free the result with frame_free_message(). */
+ * Free the result with frame_free_message(). After NULL, errno is ENOMEM if memory ran out. */
 void *frame_unpack(const ProtobufCMessageDescriptor *type, const void *body, size_t size);
 /* A copy that owns all its parts, to free likewise; or NULL when out of memory. */
 void *frame_copy_message(const ProtobufCMessage *message);

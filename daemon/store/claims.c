@@ -2,6 +2,7 @@
 
 #include "daemon/store/reader.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <search.h>
@@ -33,9 +34,12 @@ static int check_meta(ProtobufCBinaryData meta, struct error *err) {
                     "its meta takes %s, and the limit is %s; store it as a field",
                     phrase_size(meta.len).text, phrase_size(MAX_META_BYTES).text);
     json_error_t problem;
+    errno = 0;
     json_t *value =
         json_loadb((const char *)meta.data, meta.len,
                    JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
+    if (!value && errno == ENOMEM)
+        return FAIL_MEMORY(err);
     if (!value)
         return FAIL(err, CODE_INVALID, "its meta is not JSON: %s", quote(problem.text).text);
     json_decref(value);
@@ -61,9 +65,11 @@ static int check_all(const Wire__Put *put, struct schema *schema, struct error *
     for (size_t i = 0; i < put->n_entries; i++) {
         struct key key = {put->entries[i]->key.data, put->entries[i]->key.len};
         TRY(key_check(put->key_kind, key, err));
-        if (put->mode != WIRE__PUT__MODE__REMOVE && check_entry(schema, put->entries[i], err)) {
+        int code = put->mode == WIRE__PUT__MODE__REMOVE ? CODE_OK
+                                                        : check_entry(schema, put->entries[i], err);
+        if (code != CODE_OK) {
             error_prefix(err, "cannot store sample %s", key_phrase(put->key_kind, key).text);
-            return CODE_INVALID;
+            return code;
         }
     }
     return CODE_OK;

@@ -48,7 +48,7 @@ struct txn {
     struct index *index;
     MDB_txn *mdb;
     MDB_cursor *cursors[TABLE_COUNT];
-    bool writes, map_full;
+    bool writes, opens_tables, map_full;
 };
 
 /* One call that reads LMDB's pages. */
@@ -191,9 +191,11 @@ static int transact(struct txn *txn, txn_body *body, void *context, struct error
     int code = body(txn, context, err);
     for (size_t i = 0; i < TABLE_COUNT; i++)
         mdb_cursor_close(txn->cursors[i]);
-    if (code == CODE_OK && (cause = guarded_call(&(struct call){.kind = COMMIT, .txn = txn})))
+    /* A read that has given its caller something to free must not fail afterwards. */
+    bool commits = code == CODE_OK && (txn->writes || txn->opens_tables);
+    if (commits && (cause = guarded_call(&(struct call){.kind = COMMIT, .txn = txn})))
         code = write_failed(txn, cause, err);
-    if (code != CODE_OK && (!cause || cause == FAULTED))
+    if (!commits || cause == FAULTED)
         mdb_txn_abort(txn->mdb);
     return code;
 }
@@ -231,6 +233,7 @@ static void grow(struct index *index) {
 
 static int open_tables(struct txn *txn, void *context, struct error *err) {
     (void)context;
+    txn->opens_tables = true;
     for (enum table_id table = 0; table < TABLE_COUNT; table++) {
         MDB_stat names;
         int cause = guarded_call(&(struct call){

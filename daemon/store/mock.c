@@ -4,6 +4,7 @@
 #include "proto/dtype.h"
 #include "proto/frame.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -51,6 +52,8 @@ int mock_load(ProtobufCBinaryData recipe, struct mock **out, struct error *err) 
         return FAIL_MEMORY(err);
     const Wire__Mock *message = mock->message =
         frame_unpack(&wire__mock__descriptor, recipe.data, recipe.len);
+    if (!message && errno == ENOMEM)
+        return FAIL_MEMORY(err);
     if (!message || message->n_parts == 0 || message->n_parts > MAX_MOCK_FIELDS)
         return FAIL(err, CODE_PROTOCOL, "a mock has 1 to %d fields", MAX_MOCK_FIELDS);
     if (message->samples == 0 || message->samples > MAX_MOCK_SAMPLES)

@@ -98,7 +98,39 @@ static void take_record(seed_taker *take, struct head head, const void *more, si
     buffer_free(&seed);
 }
 
+static struct head first_record(const char *title, enum table_id table) {
+    struct head head = {0};
+    while (strcmp(acts[head.act].title, title) != 0)
+        CHECK(++head.act < act_count);
+    while (record_of(head)->table != table)
+        head.record++;
+    return head;
+}
+
+static void take_findings(seed_taker *take) {
+    /* A removed sample with extents; and 2^40 samples, which would size the table of metas. */
+    take_record(take, first_record("compact", TABLE_SAMPLES), "\x08\x01", 2);
+    take_record(take, first_record("samples", TABLE_VERSIONS), "\x18\x80\x80\x80\x80\x80\x20", 7);
+    /* A mask that keeps more rows than there are; and an empty extent. */
+    take_record(take, first_record("rows", TABLE_SAMPLES), "\x32\x02\x00\x7f", 4);
+    take_record(take, first_record("read", TABLE_SAMPLES), "\x3a\x04\0\0\0\0", 6);
+
+    /* A version without the totals of its fields. */
+    struct head head = first_record("samples", TABLE_VERSIONS);
+    const struct buffer *message = &record_of(head)->message;
+    Record__Version *version = record__version__unpack(NULL, message->size, message->data);
+    struct buffer seed = {0};
+    CHECK(version);
+    version->n_rows = version->n_bytes = 0;
+    append(&seed, &head, sizeof head);
+    append_message(&seed, &version->base);
+    take(seed.data, seed.size);
+    buffer_free(&seed);
+    record_free(version);
+}
+
 void fuzz_seeds(seed_taker *take) {
+    take_findings(take);
     for (size_t act = 0; act < act_count; act++) {
         take_record(take, (struct head){(uint8_t)act, (uint8_t)act}, "", 0);
         if (acts[act].streams)
@@ -196,7 +228,9 @@ void fuzz_one(const uint8_t *bytes, size_t size) {
     if (change.message && !is_heavy(change.message)) {
         stage_restore(act->dataset);
         in_index(act->dataset, true, put_record, &change);
-        act_play(act, &scene);
+        /* Only the stage's limit on files would give this, and it stands for a full machine. */
+        if (act_play(act, &scene) != LATENTD_OK)
+            CHECK(!strstr(scene.err.message, "room for a table"));
     }
     frame_free_message(change.message);
     stage_check_idle();

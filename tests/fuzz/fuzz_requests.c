@@ -218,7 +218,7 @@ static bool is_slow(const Wire__Request *request) {
         in_use |= lines[i].fds[0] != 0;
     if (request->body_case == WIRE__REQUEST__BODY_MAKE_MOCK)
         return mock_is_heavy(request->make_mock->mock);
-    return request->body_case == WIRE__REQUEST__BODY_REMOVE && in_use;
+    return request->body_case == WIRE__REQUEST__BODY_REMOVE && in_use && !request->remove->force;
 }
 
 static bool only_reads(const Wire__Request *request) {

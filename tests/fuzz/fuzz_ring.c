@@ -120,7 +120,7 @@ static latentd_batch *next(struct scene *scene, bool untouched) {
     latentd_ready(scene->stream);
     uint64_t epoch = latentd_stream_describe(scene->stream)->epoch;
     latentd_status code = latentd_next(scene->stream, untouched ? -1 : 1, &batch, &scene->err);
-    CHECK(code >= LATENTD_OK && code <= LATENTD_FORKED);
+    CHECK(code >= LATENTD_OK && code < CODES);
     CHECK((code == LATENTD_END) == (latentd_stream_describe(scene->stream)->epoch != epoch));
     CHECK(*latentd_stream_bottleneck(scene->stream));
     if (code != LATENTD_OK)

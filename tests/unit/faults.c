@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <jansson.h>
 #include <lmdb.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -126,6 +127,24 @@ EARLY int pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes) {
     int code = real(thread, attributes);
     spared = false;
     return code;
+}
+
+/* Jansson 2.14 overruns a buffer if it cannot grow it while parsing, so a parse fails as a whole.
+ */
+json_t *json_loadb(const char *text, size_t size, size_t flags, json_error_t *problem) {
+    REAL(json_loadb);
+    if (problem)
+        *problem = (json_error_t){0};
+    if (FAILS(ENOMEM))
+        return NULL;
+    spared = true;
+    json_t *value = real(text, size, flags, problem);
+    spared = false;
+    return value;
+}
+
+json_t *json_loads(const char *text, size_t flags, json_error_t *problem) {
+    return json_loadb(text, strlen(text), flags, problem);
 }
 
 /* Nothing here outlives a power cut, so the syncs that succeed need not wait for the disk. */
