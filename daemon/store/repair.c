@@ -1,15 +1,14 @@
 #include "daemon/store/repair.h"
 
+#include "daemon/store/reader.h"
 #include "daemon/store/versions.h"
-#include "proto/frame.h"
 
-#include <endian.h>
 #include <string.h>
 
-/* In `doomed`, followed by the record's name and by its long key. */
+/* In `doomed`, followed by a key to remove, or by the name of a record to delete. */
 struct doom {
-    uint32_t name_size, key_size;
-    uint64_t version;
+    uint32_t size;
+    bool is_key;
 };
 
 static int get_draft(struct txn *txn, void *draft, struct error *err) {
@@ -30,49 +29,64 @@ int repair_begin(struct repair *repair, struct dataset *dataset, struct error *e
     return CODE_OK;
 }
 
+static int condemn(struct repair *repair, struct key bytes, bool is_key, struct error *err) {
+    struct doom doom = {(uint32_t)bytes.size, is_key};
+    bool kept = buffer_append(&repair->doomed, &doom, sizeof doom) &&
+                buffer_append(&repair->doomed, bytes.bytes, bytes.size);
+    return kept ? CODE_OK : FAIL_MEMORY(err);
+}
+
+/* A record's name is its key and its version, unless the key is long or the name is damaged. */
+static bool name_gives_key(const struct bookmark *bookmark, uint32_t kind, struct key key) {
+    return key_check(kind, key, NULL) == CODE_OK &&
+           bookmark->size == key.size + (kind == KEY_STRING) + sizeof(uint64_t) &&
+           (kind != KEY_STRING || bookmark->name[key.size] == 0);
+}
+
+/* True if the unreadable record before was this key's newer one, under a name that has changed. */
+static bool is_superseded(const struct repair *repair, uint32_t kind, struct key key) {
+    Record__Sample *record;
+    int code = reader_find(repair->dataset, kind, key, repair->draft->number, &record, NULL);
+    record_free(record);
+    return code == CODE_DAMAGED;
+}
+
 int repair_note(struct repair *repair, const struct bookmark *bookmark,
                 const Record__Sample *record, bool intact, struct error *err) {
-    struct doom doom = {(uint32_t)bookmark->size, record ? (uint32_t)record->long_key.len : 0,
-                        bookmark_version(bookmark)};
-    /* Only damage to its name puts a record in a version that is yet to come. */
-    if (doom.version <= repair->draft->number) {
-        if (bookmark_same_key(bookmark, &repair->last))
-            return CODE_OK;
-        repair->last = *bookmark;
-        if (intact && !record->removed)
-            totals_count(&repair->totals, record, 1);
-        if (intact)
-            return CODE_OK;
+    const struct schema *schema = dataset_schema(repair->dataset);
+    struct key key = bookmark_key(bookmark, schema, record);
+    struct bookmark before = repair->unreadable;
+    bool in_draft = bookmark_version(bookmark) <= repair->draft->number;
+    bool continues = before.size && bookmark_same_key(bookmark, &before);
+    if (record)
+        repair->unreadable.size = 0;
+    else
+        repair->unreadable = *bookmark;
+    if (in_draft && bookmark_same_key(bookmark, &repair->last))
+        return CODE_OK;
+    if (!continues)
+        repair->settled = repair->doomed.size;
+
+    /* Without its key, no removal can hide it. It is deleted, unless an older record tells the key.
+     */
+    if (!in_draft || (!record && !name_gives_key(bookmark, schema->key_kind, key))) {
+        TRY(condemn(repair, (struct key){bookmark->name, bookmark->size}, false, err));
+        repair->settled = in_draft ? repair->settled : repair->doomed.size;
+        return CODE_OK;
     }
-    repair->removed++;
-    bool kept =
-        buffer_append(&repair->doomed, &doom, sizeof doom) &&
-        buffer_append(&repair->doomed, bookmark->name, doom.name_size) &&
-        (!doom.key_size || buffer_append(&repair->doomed, record->long_key.data, doom.key_size));
-    return kept ? CODE_OK : FAIL_MEMORY(err);
+    repair->doomed.size = repair->settled;
+    repair->last = *bookmark;
+    if (!intact || continues || (before.size && is_superseded(repair, schema->key_kind, key)))
+        return condemn(repair, key, true, err);
+    if (!record->removed)
+        totals_count(&repair->totals, record, 1);
+    return CODE_OK;
 }
 
 bool repair_is_needed(const struct repair *repair) {
     const Record__Version *draft = repair->draft;
-    return repair->removed || repair->totals.version.samples != draft->samples ||
+    return repair->doomed.size || repair->totals.version.samples != draft->samples ||
            !hash_equal(repair->totals.digest, hash_load(draft->digest.data, draft->digest.len));
-}
-
-/* The removal is filed by the record's name, which ends in its version: a damaged record may not
- * give its whole key. */
-static int bury(struct txn *txn, struct doom doom, const uint8_t *bytes, uint64_t draft,
-                struct error *err) {
-    struct bookmark place = {.size = doom.name_size};
-    uint64_t suffix = htobe64(~draft);
-    memcpy(place.name, bytes, place.size);
-    struct key name = {place.name, place.size};
-    if (doom.version > draft || place.size <= sizeof suffix)
-        return txn_delete(txn, TABLE_SAMPLES, name, err);
-    memcpy(place.name + place.size - sizeof suffix, &suffix, sizeof suffix);
-    Record__Sample removal = RECORD__SAMPLE__INIT;
-    removal.removed = true;
-    removal.long_key = wire_bytes(bytes + doom.name_size, doom.key_size);
-    return txn_put(txn, TABLE_SAMPLES, name, &removal.base, err);
 }
 
 struct commit {
@@ -85,12 +99,18 @@ static int commit_in(struct txn *txn, void *context, struct error *err) {
     struct repair *repair = commit->repair;
     const uint8_t *doomed = repair->doomed.data;
     struct doom doom;
-    for (size_t at = 0; at < repair->doomed.size; at += doom.name_size + doom.key_size) {
+    uint64_t changes = 0;
+    for (size_t at = 0; at < repair->doomed.size; at += doom.size, changes++) {
         memcpy(&doom, doomed + at, sizeof doom);
         at += sizeof doom;
-        TRY(bury(txn, doom, doomed + at, repair->draft->number, err));
+        struct key bytes = {doomed + at, doom.size};
+        Record__Sample removal = RECORD__SAMPLE__INIT;
+        removal.removed = true;
+        TRY(doom.is_key ? samples_put(txn, repair->totals.schema, bytes, repair->draft->number,
+                                      &removal, err)
+                        : txn_delete(txn, TABLE_SAMPLES, bytes, err));
     }
-    repair->totals.version.changes = repair->draft->changes + max_u64(repair->removed, 1);
+    repair->totals.version.changes = repair->draft->changes + max_u64(changes, 1);
     TRY(versions_put_draft(txn, &repair->totals.version, err));
     return versions_commit(txn, &commit->version, err);
 }

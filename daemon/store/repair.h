@@ -10,9 +10,10 @@ struct repair {
     struct dataset *dataset;
     Record__Version *draft;
     struct totals totals;
-    struct bookmark last; /* Of the draft's records. */
+    struct bookmark last;       /* Of the draft's records. */
+    struct bookmark unreadable; /* The record before, if that could not be read. */
     struct buffer doomed;
-    uint64_t removed;
+    size_t settled; /* Past this, `doomed` has only records of `unreadable`'s key. */
 };
 
 /* Refused while the dataset has writers. Unless it fails, call repair_end(). */

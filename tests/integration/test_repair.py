@@ -78,24 +78,37 @@ def test_a_truncated_segment_names_its_samples_and_spares_the_rest(daemon, cache
     assert cache.verify("d")["damaged_in_old_versions"] == 0
 
 
-@pytest.mark.parametrize("key", ["short", "long" * 500])
-@pytest.mark.parametrize("committed", [True, False])
-def test_a_damaged_record_of_the_index_is_repaired_too(daemon, cache, key, committed):
+@pytest.mark.parametrize("history", ["committed", "uncommitted", "replaced"])
+@pytest.mark.parametrize(
+    ("key", "marker"),
+    [("short", b"a marker"), ("long" * 500, b"a marker"), ("short", b"short\0")],
+    ids=["body", "body of a long key", "name"],
+)
+def test_a_damaged_record_of_the_index_is_repaired_too(daemon, cache, key, marker, history):
     with cache.writer("twin") as twin:
         twin.add({"x": [1]}, "a")
     writer = cache.writer("d")
     writer.add({"x": [1]}, "a")
-    writer.add({"x": [2]}, key, meta="a marker")
-    if committed:
+    if history == "replaced":  # This older sample must not come back.
+        writer.add({"x": [3]}, key)
+        writer.commit()
+    writer.replace({"x": [2]}, key, meta="a marker")
+    if history != "uncommitted":
         writer.commit()
     writer.close()
     daemon.kill()
     index = daemon.store / "datasets/d/index.mdb"
-    index.write_bytes(index.read_bytes().replace(b"a marker", b"a barker"))
+    if marker.endswith(b"\0"):  # A name ends in its version, complemented.
+        marker += (~(1 + (history == "replaced"))).to_bytes(8, "big", signed=True)
+    content = index.read_bytes()
+    assert marker in content
+    index.write_bytes(content.replace(marker, marker[:2] + b"b" + marker[3:]))
     daemon.start()
     assert cache.verify("d", repair=True)["damaged_count"] == 1
     assert (cache.verify("d")["ok"], cache.dataset("d").keys()) == (True, ["a"])
     assert cache.dataset("d").digest == cache.dataset("twin").digest
+    if history == "replaced":
+        assert cache.dataset("d", 1).read(key, "numpy")["x"] == [3]
     with cache.writer("d") as writer:
         writer.add({"x": [2]}, key)
     assert daemon.ctl("compact", "d", "--drop-old-versions").returncode == 0
