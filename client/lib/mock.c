@@ -2,6 +2,7 @@
 #include "client/lib/client.h"
 #include "client/lib/wan.h"
 #include "proto/dtype.h"
+#include "proto/json.h"
 
 #include <jansson.h>
 #include <stdlib.h>
@@ -91,7 +92,7 @@ latentd_status latentd_mock(latentd_client *client, const char *name,
         recipe.fingerprint,
         json_pack("{sI sI ss}", "samples", (json_int_t)recipe.mock.samples, "seed",
                   (json_int_t)options.seed, "dtype", dtype_name(recipe.fields[0].dtype)));
-    char *fingerprint = failed ? NULL : json_dumps(recipe.fingerprint, JSON_COMPACT);
+    char *fingerprint = failed ? NULL : json_to_text(recipe.fingerprint, JSON_COMPACT);
     json_decref(recipe.fingerprint);
     if (!fingerprint)
         return FAIL_MEMORY(err);

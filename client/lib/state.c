@@ -1,7 +1,9 @@
 /* Saved states. A state names the data by its digest, not by dataset name or version number, which
  * may differ between nodes that hold the same samples. Released states must keep loading. */
 #include "client/lib/stream.h"
+#include "proto/json.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
@@ -69,7 +71,7 @@ static json_t *plan_json(const latentd_stream *stream, const struct feed *feed) 
 
 /* Frees `value`. */
 static int give_text(json_t *value, char **json, struct error *err) {
-    char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
+    char *text = value ? json_to_text(value, JSON_COMPACT) : NULL;
     json_decref(value);
     if (!text)
         return FAIL_MEMORY(err);
@@ -118,7 +120,7 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
 
 static struct phrase shown(const json_t *value) {
     struct phrase out;
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    char *text = json_to_text(value, JSON_ENCODE_ANY);
     const char *plain = !text ? "missing" : strcmp(text, "\"\"") == 0 ? "not set" : text;
     text_escape(out.text, 48, plain, strlen(plain));
     free(text);
@@ -249,8 +251,11 @@ static int load(latentd_stream *stream, json_t *state, struct error *err) {
 }
 
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error) {
+    errno = 0;
     json_t *state = json ? json_loads(json, 0, NULL) : NULL;
     int code = load(stream, state, internal(error));
+    if (code == CODE_INVALID && errno == ENOMEM) /* Jansson fails alike for both. */
+        code = FAIL_MEMORY(internal(error));
     json_decref(state);
     return code;
 }

@@ -1,5 +1,7 @@
 #include "daemon/store/fingerprint.h"
+#include "proto/json.h"
 
+#include <errno.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +13,10 @@ int fingerprint_check(const char *text, struct error *err) {
         return FAIL(err, CODE_INVALID, "the fingerprint takes %s; the limit is %s",
                     phrase_size(strlen(text)).text, phrase_size(MAX_META_BYTES).text);
     json_error_t problem;
+    errno = 0;
     json_t *value = json_loads(text, 0, &problem);
+    if (!value && errno == ENOMEM)
+        return FAIL_MEMORY(err);
     int code = json_is_object(value)
                    ? CODE_OK
                    : FAIL(err, CODE_INVALID, "the fingerprint must be a JSON object: %s",
@@ -21,7 +26,7 @@ int fingerprint_check(const char *text, struct error *err) {
 }
 
 static void describe(char *out, size_t capacity, const json_t *value) {
-    char *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_SORT_KEYS) : NULL;
+    char *text = value ? json_to_text(value, JSON_ENCODE_ANY | JSON_SORT_KEYS) : NULL;
     const char *shown = text ? text : "absent";
     text_escape(out, capacity, shown, strlen(shown));
     free(text);
