@@ -22,7 +22,6 @@ enum kind { FLAG, TEXT, PEOPLE, COUNT, SEED, SIZE, SECONDS, TRIPLE, DTYPE, BALAN
 
 static const struct {
     const char *name, *arguments, *summary;
-    const char *pair; /* What its arguments are, if it takes two. */
 } commands[COMMANDS] = {
     [STATUS] = {"status", "[--watch]", "Datasets, clients, streams, memory and disk"},
     [LS] = {"ls", "", "List the datasets"},
@@ -30,20 +29,24 @@ static const struct {
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
     [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
-    [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit",
-               "the name of a dataset, and a size such as 500G or none"},
+    [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit"},
     [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
-    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one",
-                 "the name of a dataset, and a new name"},
-    [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package",
-                "a file or folder, and a name for the dataset"},
-    [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package",
-                "the name of a dataset, and a folder"},
+    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
+    [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package"},
+    [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package"},
     [MOCK] = {"mock", "NAME", "Make a seeded dataset of activations or Wan 2.1 latents"},
     [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
     [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
     [FLOPS] = {"flops", "", "Sequence length and training FLOPs of Wan 2.1; needs no daemon"},
+};
+
+/* What the arguments are, of the commands that take two. */
+static const char *const pairs[COMMANDS] = {
+    [QUOTA] = "the name of a dataset, and a size such as 500G or none",
+    [SHUFFLE] = "the name of a dataset, and a new name",
+    [IMPORT] = "a file or folder, and a name for the dataset",
+    [EXPORT] = "the name of a dataset, and a folder",
 };
 
 static const struct {
@@ -261,7 +264,7 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "a command is needed");
     bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
     bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
-    const char *pair = commands[call->command].pair;
+    const char *pair = pairs[call->command];
     if (pair && argc - optind != 3)
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name, pair);
     if (!pair && argc - optind != 1 + named)

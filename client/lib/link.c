@@ -131,7 +131,9 @@ static int exchange(struct link *link, const void *frame, size_t size, Wire__Rep
     void *body = malloc(length + 1);
     int code = body ? receive_all(link, body, length, err) : FAIL_MEMORY(err);
     if (code == CODE_OK && !(*reply = frame_unpack(&wire__reply__descriptor, body, length)))
-        code = FAIL(err, CODE_PROTOCOL, "the daemon's reply is not a valid message");
+        code = errno == ENOMEM
+                   ? FAIL_MEMORY(err)
+                   : FAIL(err, CODE_PROTOCOL, "the daemon's reply is not a valid message");
     free(body);
     return code;
 }

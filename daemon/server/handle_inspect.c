@@ -1,6 +1,7 @@
 #include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
+#include "proto/json.h"
 
 #include <stdlib.h>
 
@@ -39,7 +40,7 @@ static int make_report(struct session *session, const Wire__Inspect *request, js
 }
 
 int report_reply(struct session *session, json_t *report, struct error *err) {
-    char *text = json_dumps(report, JSON_COMPACT);
+    char *text = json_to_text(report, JSON_COMPACT);
     json_decref(report);
     int code = text ? session_reply(session, &WIRE_REPLY(JSON, json, wire_text(text)), err)
                     : FAIL_MEMORY(err);

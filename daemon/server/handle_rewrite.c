@@ -8,6 +8,7 @@
 #include "daemon/store/versions.h"
 #include "daemon/stream/shuffle.h"
 #include "proto/clock.h"
+#include "proto/json.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -113,7 +114,7 @@ static void *run(void *context) {
                     stopped_with == CODE_DENIED ? "is no longer shared with this user"
                                                 : "was removed");
     store_release(dataset);
-    if (code == CODE_OK && !(rewrite->report = json_dumps(report, JSON_COMPACT)))
+    if (code == CODE_OK && !(rewrite->report = json_to_text(report, JSON_COMPACT)))
         code = FAIL_MEMORY(err);
     json_decref(report);
     err->code = code;

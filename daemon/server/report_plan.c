@@ -1,6 +1,7 @@
 /* What a stream of samples or packs will do, as of its first epoch. */
 #include "daemon/server/report.h"
 #include "daemon/stream/samples.h"
+#include "proto/json.h"
 
 #define BUCKETS_LISTED 1000
 #define MOST_DIMS_LISTED 100000
@@ -96,7 +97,7 @@ char *report_plan(const struct samples *samples) {
     int failed = json_object_set_new(
         report, "patch",
         patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null());
-    char *text = failed ? NULL : json_dumps(report, JSON_COMPACT);
+    char *text = failed ? NULL : json_to_text(report, JSON_COMPACT);
     json_decref(report);
     return text;
 }

@@ -89,8 +89,12 @@ static int run_audit(struct audit *audit, const Record__Version *newest,
                           : check_next(audit, &bookmark, err);
     if (code != CODE_END)
         return code;
-    bool adds_up = !newest || audit->dataset->mock ||
-                   (samples_each(audit->dataset, newest, add_hash, audit, NULL) == CODE_OK &&
+    bool has_digest = newest && !audit->dataset->mock;
+    code = has_digest ? samples_each(audit->dataset, newest, add_hash, audit, err) : CODE_OK;
+    if (code != CODE_OK && code != CODE_DAMAGED)
+        return code;
+    bool adds_up = !has_digest ||
+                   (code == CODE_OK &&
                     hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
     bool ok = adds_up && audit->damaged_count == 0;
     bool repaired = audit->repair && (!ok || repair_is_needed(audit->repair));

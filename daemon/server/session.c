@@ -202,8 +202,9 @@ void session_handle(struct session *session, const void *frame, size_t size) {
     bool had_work = has_work(session);
     session->replied = false;
     Wire__Request *request = frame_unpack(&wire__request__descriptor, frame, size);
-    int code = request ? serve(session, request, &err)
-                       : FAIL(&err, CODE_PROTOCOL, "the request is not a valid message");
+    int code = request           ? serve(session, request, &err)
+               : errno == ENOMEM ? FAIL_MEMORY(&err)
+                                 : FAIL(&err, CODE_PROTOCOL, "the request is not a valid message");
     frame_free_message(request);
     if (code != CODE_OK)
         note_failure(session, code, access_last_name(session), err.message);

@@ -76,7 +76,8 @@ int repair_note(struct repair *repair, const struct bookmark *bookmark,
     }
     repair->doomed.size = repair->settled;
     repair->last = *bookmark;
-    if (!intact || continues || (before.size && is_superseded(repair, schema->key_kind, key)))
+    if (!intact || !record || continues ||
+        (before.size && is_superseded(repair, schema->key_kind, key)))
         return condemn(repair, key, true, err);
     if (!record->removed)
         totals_count(&repair->totals, record, 1);

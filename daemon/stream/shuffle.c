@@ -9,6 +9,7 @@
 #include "daemon/stream/sorter.h"
 #include "proto/dtype.h"
 #include "proto/frame.h"
+#include "proto/json.h"
 
 #include <jansson.h>
 #include <stdlib.h>
@@ -113,7 +114,7 @@ static char *make_fingerprint(const struct shuffle *shuffle) {
         "{ss ss ss so}", "shuffle_of", dataset->name, "digest",
         phrase_hex(shuffle->rows->manifest->digest.bytes, HASH_BYTES).text, "seed", seed, "source",
         old.len ? json_loadb((const char *)old.data, old.len, 0, NULL) : json_null());
-    char *text = fingerprint ? json_dumps(fingerprint, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
+    char *text = fingerprint ? json_to_text(fingerprint, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(fingerprint);
     return text;
 }
