@@ -1,5 +1,6 @@
 /* Runs work that may wait for the disk, away from the loop. Threads are added as they are needed,
- * so a long job delays no other. */
+ * so a long job delays no other, and end when they are not. A connection has one job at a time,
+ * which bounds them. */
 #pragma once
 
 #include "proto/error.h"
