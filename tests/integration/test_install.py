@@ -28,7 +28,8 @@ def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source
     assert run(programs / "latentd", "--version").stdout == f"latentd {latentd.__version__}\n"
     if source == "wheel":
         (daemon,) = (tmp_path / "env").glob("lib/*/site-packages/latentd/bin/latentd")
-        assert re.search(r"latentd\.libs/liblmdb", run("ldd", daemon).stdout)
+        bundled = re.findall(r"latentd\.libs/lib([a-z]+)", run("ldd", daemon).stdout)
+        assert {"lmdb", "uv", "inih", "systemd"} <= set(bundled)
 
     run(sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python", "torch")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
@@ -50,6 +51,14 @@ def test_meson_installs_what_the_c_example_needs(tmp_path):
     run("meson", "compile", "-C", build)
     run("meson", "test", "-C", build, "client")
     run("meson", "install", "-C", build)
+
+    for name in [
+        "lib/systemd/system/latentd.socket",
+        "lib/systemd/user/latentd.service",
+        "share/man/man5/latentd.conf.5",
+        "share/bash-completion/completions/latentctl",
+    ]:
+        assert "latentd" in (prefix / name).read_text()
 
     library = prefix / "lib/liblatentd.so"
     dynamic = run("readelf", "--dynamic", library).stdout
