@@ -34,11 +34,17 @@ static inline const char *replica_role_name(uint32_t role) {
 }
 
 /* What keeps a stream from going faster. Only append. */
-enum bottleneck { BOTTLENECK_TRAINER, BOTTLENECK_THREADS, BOTTLENECK_DISK, BOTTLENECK_MEMORY };
+enum bottleneck {
+    BOTTLENECK_TRAINER,
+    BOTTLENECK_THREADS,
+    BOTTLENECK_DISK,
+    BOTTLENECK_MEMORY,
+    BOTTLENECK_PRODUCER
+};
 
 static inline const char *bottleneck_name(uint64_t bottleneck) {
-    static const char *const names[] = {"trainer", "threads", "disk", "memory"};
-    return bottleneck <= BOTTLENECK_MEMORY ? names[bottleneck] : "unknown";
+    static const char *const names[] = {"trainer", "threads", "disk", "memory", "producer"};
+    return bottleneck <= BOTTLENECK_PRODUCER ? names[bottleneck] : "unknown";
 }
 
 struct ring_slot {
@@ -66,7 +72,8 @@ struct ring_header {
     uint64_t reserved_c[3];
 
     _Atomic uint64_t bottleneck; /* As the daemon saw it at its last batch. */
-    uint64_t reserved_d[7];
+    _Atomic uint64_t awaited;    /* 1 more than the step that waits for a producer, or 0. */
+    uint64_t reserved_d[6];
 
     struct ring_slot slots[RING_MAX_SLOTS];
     /* A slot whose error has a code holds no batch. */

@@ -142,6 +142,22 @@ void render_status(const json_t *status) {
          {"QUOTA", "memory_quota_bytes", grid_size});
 }
 
+static void print_following(const json_t *dataset) {
+    if (number(dataset, "size_limit_bytes"))
+        printf("size limit   %s; %lld samples have been dropped\n",
+               size(dataset, "size_limit_bytes").text, number(dataset, "dropped_samples"));
+    if (json_is_true(json_object_get(dataset, "finished")))
+        puts("finished     yes");
+    size_t i;
+    const json_t *cursor;
+    json_array_foreach(json_object_get(dataset, "cursors"), i, cursor) {
+        printf("cursor       ");
+        grid_print_text(json_string_value(json_object_get(cursor, "name")));
+        printf(", which expires in %.0f s unless it moves\n",
+               json_number_value(json_object_get(cursor, "expires_in_seconds")));
+    }
+}
+
 void render_show(const json_t *dataset) {
     char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
     printf("dataset      %s%s\n", plain(dataset, "name").text,
@@ -159,6 +175,7 @@ void render_show(const json_t *dataset) {
            size(dataset, "disk_bytes").text);
     printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
     print_policy(dataset);
+    print_following(dataset);
     if (json_is_true(json_object_get(dataset, "compact_would_help")))
         printf(
             "advice       `latentctl compact` would %sfree up to %s%s\n",

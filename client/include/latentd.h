@@ -205,6 +205,20 @@ latentd_status latentd_writer_open(latentd_client *client, const char *name,
                                    const char *fingerprint, latentd_writer **writer,
                                    latentd_error *error);
 
+typedef struct latentd_writer_options {
+    uint32_t struct_size;
+    const char *fingerprint;
+    /* Bytes of disk, at least 32 MiB; 0 leaves the dataset's limit as it is. Only an empty dataset
+     * can be given one. It then only gains samples, and commits at each flush. Its oldest samples
+     * are dropped once every follower has passed them, and until then writes wait for room. Writing
+     * a dropped key again does nothing. */
+    uint64_t size_limit;
+} latentd_writer_options;
+
+latentd_status latentd_writer_open_with(latentd_client *client, const char *name,
+                                        const latentd_writer_options *options,
+                                        latentd_writer **writer, latentd_error *error);
+
 /* Samples with a NaN or an infinity are LATENTD_INVALID, unless this allows them. */
 void latentd_writer_allow_nonfinite(latentd_writer *writer, bool allow);
 
@@ -255,6 +269,8 @@ latentd_status latentd_flush(latentd_writer *writer, latentd_error *error);
 /* Flushes, then publishes what all writers have flushed. `version` may be NULL. If nothing has
  * changed, it is the version before. */
 latentd_status latentd_commit(latentd_writer *writer, uint64_t *version, latentd_error *error);
+/* Commits, and tells followers that no more will come. New keys are refused from then on. */
+latentd_status latentd_finish(latentd_writer *writer, uint64_t *version, latentd_error *error);
 /* Tries once to flush, and does not commit. Flush first to learn of a failure. */
 void latentd_writer_close(latentd_writer *writer);
 
@@ -273,6 +289,7 @@ typedef struct latentd_dataset_info {
     size_t field_count;
     const latentd_tensor *fields; /* Names, dtypes and ranks only, in the order of the names. */
     bool is_view;                 /* It has only some of the version's samples. */
+    uint64_t size_limit;          /* If not 0, samples are read from whatever is kept by then. */
 } latentd_dataset_info;
 
 /* A version, which never changes. 0 is the newest. */
@@ -284,6 +301,12 @@ latentd_status latentd_dataset_find(latentd_client *client, const char *name, co
 /* A view of some samples. It has the keys, digest and batches of a dataset without the others. */
 latentd_status latentd_dataset_select(latentd_dataset *dataset, const latentd_keys *keys,
                                       latentd_dataset **view, latentd_error *error);
+/* Several datasets of one daemon, in proportion to their weights, for streams and statistics. It
+ * has the fields that all have alike, and its samples are the first dataset's, then the second's,
+ * and so on. Weights count eligible rows in streams of rows, and else samples. An epoch is the
+ * shortest that serves every dataset whole. The datasets may be closed afterwards. */
+latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weights, size_t count,
+                           latentd_dataset **mixture, latentd_error *error);
 /* Lives as long as the dataset. */
 const latentd_dataset_info *latentd_dataset_describe(const latentd_dataset *dataset);
 void latentd_dataset_close(latentd_dataset *dataset);
@@ -407,6 +430,42 @@ typedef struct latentd_ignore {
     size_t count;
 } latentd_ignore;
 
+typedef struct latentd_stats_options {
+    uint32_t struct_size;
+    const char *field;
+    const latentd_ignore *ignore;
+    size_t ignore_count;
+} latentd_stats_options;
+
+/* Of the rows of a field. `mean` and `variance` are float64, in the shape of a row. */
+typedef struct latentd_stats {
+    uint64_t count;
+    latentd_tensor mean, variance; /* The variance divides by `count`. */
+    double mean_norm;              /* Euclidean. */
+} latentd_stats;
+
+/* The first call reads the field once, and the store keeps the result. Free it with latentd_free().
+ */
+latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_stats_options *options,
+                                     latentd_stats **stats, latentd_error *error);
+
+/* Serves a dataset's samples as they are committed, whichever version it was opened at. Until a
+ * window is whole, latentd_next() waits, or gives LATENTD_TIMEOUT; LATENTD_END comes only after
+ * latentd_finish(). `sample_ids` count the samples in the order of their commits. Zero is the
+ * default for each member, and they matter only under a size limit. */
+typedef struct latentd_following {
+    uint32_t struct_size;
+    uint32_t expiry_ms; /* A cursor that could move and does not lets go after this: 10 minutes. */
+    /* The name under which a job's ranks keep samples from being dropped, also after they have
+     * closed or died. NULL makes one up, which is released on closing. */
+    const char *cursor;
+    uint64_t
+        keep_steps; /* It also holds this many that were taken, for a saved state to go back to. */
+} latentd_following;
+
+/* What a follower has for its `steps`. */
+#define LATENTD_ENDLESS ((uint64_t)1 << 62)
+
 /* Of the ranks that need the same batches, one may read them and send them to the others. */
 typedef uint32_t latentd_replica_role;
 enum {
@@ -439,6 +498,7 @@ typedef struct latentd_rows_options {
     /* Fields that are narrower than `dtype` stay as they are, for you to cast on the device. */
     bool keep_narrow;
     latentd_replica_role replica_role;
+    const latentd_following *follow; /* NULL serves the dataset's version. */
 } latentd_rows_options;
 
 latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_options *options,
@@ -531,6 +591,8 @@ typedef struct latentd_packs_options {
 latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_options *options,
                                   latentd_stream **stream, latentd_error *error);
 
+/* A follower's cursor holds nothing for this rank any more. */
+latentd_status latentd_stream_release_cursor(latentd_stream *stream, latentd_error *error);
 void latentd_stream_close(latentd_stream *stream);
 
 /* Positions and steps count this rank's batches, here and below. */
@@ -623,7 +685,8 @@ typedef struct latentd_stream_info {
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream);
 
 /* What kept the stream from going faster in the few seconds before its newest batch: "disk",
- * "threads", "memory", or "trainer" if the caller hardly waited. The text is static. */
+ * "threads", "memory", "producer", or "trainer" if the caller hardly waited. It is "producer" also
+ * while a follower waits for a commit. The text is static. */
 const char *latentd_stream_bottleneck(const latentd_stream *stream);
 
 /* What `latentctl plan --json` prints. A stream reads no payload before its first seek or batch, so

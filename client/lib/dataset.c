@@ -27,6 +27,7 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
         .string_keys = message->key_kind == KEY_STRING,
         .fields = dataset->fields,
         .is_view = message->view,
+        .size_limit = message->size_limit,
     };
     if (!info->name || (message->fingerprint.len && !info->fingerprint))
         return FAIL_MEMORY(err);
@@ -99,8 +100,22 @@ void latentd_dataset_close(latentd_dataset *dataset) {
     free((void *)dataset->info.name);
     free((void *)dataset->info.fingerprint);
     frame_free_message(dataset->reply);
+    frame_free_message(dataset->mixture);
     client_release(dataset->client);
     free(dataset);
+}
+
+int dataset_check_single(const latentd_dataset *dataset, struct error *err) {
+    return dataset->mixture ? FAIL(err, CODE_INVALID,
+                                   "a mixture has only streams and statistics; ask its datasets")
+                            : CODE_OK;
+}
+
+Wire__DatasetRef dataset_current(const latentd_dataset *dataset) {
+    Wire__DatasetRef reference = dataset->reference;
+    if (dataset->info.size_limit && !reference.view)
+        reference.version = 0;
+    return reference;
 }
 
 uint32_t dataset_key_kind(const latentd_dataset *dataset) {
@@ -111,6 +126,7 @@ int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct err
     uint32_t kind = dataset_key_kind(dataset);
     Wire__ListKeys request = WIRE__LIST_KEYS__INIT;
     request.dataset = &dataset->reference;
+    TRY(dataset_check_single(dataset, err));
     while (request.first < dataset->info.samples) {
         Wire__Reply *reply;
         TRY(client_call(dataset->client, &WIRE_REQUEST(LIST_KEYS, list_keys, &request),

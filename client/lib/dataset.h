@@ -9,6 +9,7 @@ struct latentd_dataset {
     latentd_client *client;
     Wire__Reply *reply;
     Wire__DatasetRef reference;
+    Wire__Mixture *mixture; /* If set, it stands in for `reference`. */
     latentd_dataset_info info;
     struct phrase digest;
     size_t dim_count;
@@ -21,6 +22,11 @@ int tensor_from_wire(latentd_tensor *tensor, const Wire__Field *field, struct er
 /* Makes a dataset of the reply to a request. */
 int dataset_request(latentd_client *client, const char *name, const Wire__Request *request,
                     latentd_dataset **out, struct error *err);
+
+/* Fails for a mixture, whose samples are its datasets' to give. */
+int dataset_check_single(const latentd_dataset *dataset, struct error *err);
+/* For reading what is there now, where a size limit keeps no older version. It borrows. */
+Wire__DatasetRef dataset_current(const latentd_dataset *dataset);
 
 uint32_t dataset_key_kind(const latentd_dataset *dataset);
 /* Appends all keys, as a key list. */

@@ -279,8 +279,14 @@ static int commit(latentd_fill *fill, latentd_dataset **dataset, struct error *e
             "%zu keys, such as %s, are missing or have another stamp after the fill; another "
             "writer changed them, so run it again",
             fill->end, key_phrase(fill->set.kind, fill->set.entries[fill->open[0]].key).text);
-    return latentd_dataset_open(writer_client(fill->writer), writer_name(fill->writer), version,
-                                dataset, (latentd_error *)err);
+    latentd_client *client = writer_client(fill->writer);
+    const char *name = writer_name(fill->writer);
+    TRY(latentd_dataset_open(client, name, 0, dataset, (latentd_error *)err));
+    if ((*dataset)->info.version == version || (*dataset)->info.size_limit)
+        return CODE_OK;
+    latentd_dataset_close(*dataset);
+    *dataset = NULL;
+    return latentd_dataset_open(client, name, version, dataset, (latentd_error *)err);
 }
 
 static int remove_others(latentd_fill *fill, latentd_dataset *dataset, struct error *err) {
@@ -306,7 +312,7 @@ latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_datas
         if (code == CODE_OK)
             code = commit(fill, &dataset, err);
     }
-    if (code == CODE_OK && dataset->info.samples == fill->set.count) {
+    if (code == CODE_OK && (dataset->info.samples == fill->set.count || dataset->info.size_limit)) {
         *out = dataset;
         return CODE_OK;
     }

@@ -3,9 +3,13 @@
 #include "client/lib/stream.h"
 #include "proto/bounds.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #define DEFAULT_WINDOW (4 * GIB)
+#define DEFAULT_EXPIRY_MS 600000
 
 /* A request that borrows from the options, with the arrays that were made for it. */
 struct draft {
@@ -15,6 +19,9 @@ struct draft {
     struct buffer keys, arrays;
     bool out_of_memory;
     bool sized_per_rank;
+    Wire__DatasetRef reference;
+    Wire__OpenStream__Following following;
+    char cursor[48]; /* If its name is made up. */
 };
 
 static void *new_array(struct draft *draft, size_t count, size_t size) {
@@ -90,6 +97,39 @@ static int take_shaping(struct draft *draft, const latentd_shaping *given, struc
     return CODE_OK;
 }
 
+static void take_ignores(struct draft *draft, const latentd_ignore *given, size_t count) {
+    Wire__OpenStream__Rows *rows = draft->request.rows;
+    Wire__OpenStream__Ignore *ignores = new_array(draft, count, sizeof *ignores);
+    rows->n_ignore = count;
+    rows->ignore = new_array(draft, count, sizeof(Wire__OpenStream__Ignore *));
+    for (size_t i = 0; ignores && rows->ignore && i < count; i++) {
+        wire__open_stream__ignore__init(rows->ignore[i] = &ignores[i]);
+        ignores[i].field = wire_text(given[i].field);
+        ignores[i].n_values = given[i].count;
+        ignores[i].values = (int64_t *)given[i].values;
+    }
+}
+
+/* No other rank knows a name that is made up, so that cursor has one rank. */
+static int take_following(struct draft *draft, const latentd_following *given, struct error *err) {
+    latentd_following following;
+    uint8_t random[8];
+    TRY(public_copy_struct(&following, sizeof following, given, err));
+    if (!following.cursor && getentropy(random, sizeof random) != 0)
+        return FAIL_ERRNO(err, "cannot get random bytes");
+    if (!following.cursor)
+        snprintf(draft->cursor, sizeof draft->cursor, "pid-%d-%.16s", (int)getpid(),
+                 phrase_hex(random, sizeof random).text);
+    Wire__OpenStream__Following *message = draft->request.rows->following = &draft->following;
+    wire__open_stream__following__init(message);
+    message->cursor = wire_text(following.cursor ? following.cursor : draft->cursor);
+    message->cursor_rank = following.cursor ? draft->request.data_rank : 0;
+    message->cursor_ranks = following.cursor ? draft->request.data_size : 1;
+    message->expiry_ms = following.expiry_ms ? following.expiry_ms : DEFAULT_EXPIRY_MS;
+    message->keep_steps = following.keep_steps;
+    return CODE_OK;
+}
+
 static int start(latentd_stream *stream, struct draft *draft, latentd_dataset *dataset,
                  const latentd_keys *keys, struct error *err) {
     Wire__OpenStream *request = &draft->request;
@@ -99,12 +139,28 @@ static int start(latentd_stream *stream, struct draft *draft, latentd_dataset *d
         request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS && !request->packs->packs_per_step;
     if (keys)
         TRY(public_encode_keys(&draft->keys, keys, err));
-    request->dataset = &dataset->reference;
+    draft->reference = dataset->reference;
+    request->dataset = dataset->mixture ? NULL : &draft->reference;
+    request->mixture = dataset->mixture;
+    stream->owns_cursor = *draft->cursor;
+    if (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following) {
+        if (draft->reference.view)
+            return FAIL(err, CODE_INVALID,
+                        "a view never changes, so it cannot be followed; open the dataset itself");
+        draft->reference.version = 0;
+    }
     request->key_kind = keys ? public_key_kind(keys) : KEY_NONE;
     request->keys = wire_bytes(draft->keys.data, draft->keys.size);
     if (draft->out_of_memory || !(stream->request = frame_copy_message(&request->base)))
         return FAIL_MEMORY(err);
     return client_persist(stream->client, stream_attach, stream, err);
+}
+
+static void draft_destroy(struct draft *draft) {
+    for (size_t i = 0; i < BUFFER_COUNT(draft->arrays, void *); i++)
+        free(((void **)draft->arrays.data)[i]);
+    buffer_free(&draft->arrays);
+    buffer_free(&draft->keys);
 }
 
 /* `code` is what making the draft gave. */
@@ -113,10 +169,7 @@ static int finish(struct draft *draft, int code, latentd_dataset *dataset, const
     latentd_stream *stream = code == CODE_OK ? calloc(1, sizeof *stream) : NULL;
     if (code == CODE_OK)
         code = stream ? start(stream, draft, dataset, keys, err) : FAIL_MEMORY(err);
-    for (size_t i = 0; i < BUFFER_COUNT(draft->arrays, void *); i++)
-        free(((void **)draft->arrays.data)[i]);
-    buffer_free(&draft->arrays);
-    buffer_free(&draft->keys);
+    draft_destroy(draft);
     if (code == CODE_OK)
         *out = stream;
     else
@@ -135,17 +188,11 @@ latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_op
     draft.request.kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
     draft.request.rows = &rows;
     rows.window_bytes = window_bytes(options.window);
-    rows.n_ignore = options.ignore_count;
-    Wire__OpenStream__Ignore *ignores = new_array(&draft, rows.n_ignore, sizeof *ignores);
-    rows.ignore = new_array(&draft, rows.n_ignore, sizeof(Wire__OpenStream__Ignore *));
-    for (size_t i = 0; ignores && rows.ignore && i < rows.n_ignore; i++) {
-        wire__open_stream__ignore__init(rows.ignore[i] = &ignores[i]);
-        ignores[i].field = wire_text(options.ignore[i].field);
-        ignores[i].n_values = options.ignore[i].count;
-        ignores[i].values = (int64_t *)options.ignore[i].values;
-    }
+    take_ignores(&draft, options.ignore, options.ignore_count);
     int code = take_batch_size(&draft, options.batch_size, options.global_batch_size,
                                &rows.global_batch, err);
+    if (code == CODE_OK && options.follow)
+        code = take_following(&draft, options.follow, err);
     return finish(&draft, code, dataset, options.keys, out, err);
 }
 
@@ -193,4 +240,56 @@ latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_
     packs.skip_oversize = options.skip_oversize;
     return finish(&draft, take_shaping(&draft, options.shaping, err), dataset, options.keys, out,
                   err);
+}
+
+/* One block holds the struct, the shape and the values. */
+static int copy_stats(const Wire__Statistics *message, latentd_stats **out, struct error *err) {
+    size_t shape_bytes = message->n_row_dims * sizeof(uint64_t),
+           size = message->n_mean * sizeof(double);
+    latentd_tensor row = {"mean", LATENTD_F64, (uint32_t)message->n_row_dims, message->row_dims,
+                          NULL};
+    if (size == 0 || message->n_variance != message->n_mean || tensor_size(&row) != size)
+        return FAIL(err, CODE_PROTOCOL, "the daemon's statistics have an impossible shape");
+    latentd_stats *stats = malloc(sizeof *stats + shape_bytes + 2 * size);
+    if (!stats)
+        return FAIL_MEMORY(err);
+    uint8_t *values = (uint8_t *)(stats + 1) + shape_bytes;
+    row.shape = shape_bytes ? memcpy(stats + 1, message->row_dims, shape_bytes) : NULL;
+    *stats = (latentd_stats){message->count, row, row, message->mean_norm};
+    stats->mean.data = memcpy(values, message->mean, size);
+    stats->variance.name = "variance";
+    stats->variance.data = memcpy(values + size, message->variance, size);
+    *out = stats;
+    return CODE_OK;
+}
+
+latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_stats_options *given,
+                                     latentd_stats **out, latentd_error *error) {
+    struct error *err = internal(error);
+    latentd_stats_options options;
+    TRY(public_copy_struct(&options, sizeof options, given, err));
+    struct draft draft = {.request = WIRE__OPEN_STREAM__INIT};
+    Wire__OpenStream__Rows rows = WIRE__OPEN_STREAM__ROWS__INIT;
+    Wire__DatasetRef reference = dataset_current(dataset);
+    ProtobufCBinaryData field = wire_text(options.field);
+    Wire__OpenStream *request = &draft.request;
+    request->dataset = dataset->mixture ? NULL : &reference;
+    request->mixture = dataset->mixture;
+    request->n_fields = 1;
+    request->fields = &field;
+    request->shuffle = true;
+    request->data_size = 1;
+    request->kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
+    request->rows = &rows;
+    take_ignores(&draft, options.ignore, options.ignore_count);
+    Wire__Reply *reply = NULL;
+    int code = draft.out_of_memory
+                   ? FAIL_MEMORY(err)
+                   : client_call(dataset->client, &WIRE_REQUEST(STATISTICS, statistics, request),
+                                 WIRE__REPLY__BODY_STATISTICS, &reply, err);
+    if (code == CODE_OK)
+        code = copy_stats(reply->statistics, out, err);
+    frame_free_message(reply);
+    draft_destroy(&draft);
+    return code;
 }

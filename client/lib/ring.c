@@ -21,6 +21,7 @@ struct ring {
     Wire__Reply *reply;
     unsigned slot_count;
     struct slot_format format;
+    uint64_t dropped_at_end;
 };
 
 /* What slot_read() needs follows it. */
@@ -191,6 +192,10 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
     int failed = failure->code;
     if (failed > CODE_END && failed < CODES)
         return FAIL(err, failed, "%.*s", ERROR_MESSAGE_BYTES - 1, failure->message);
+    if (failed == CODE_END && ring_plan(ring)->log_identity.len && label->step == position.step) {
+        ring->dropped_at_end = label->global_valid;
+        return CODE_END;
+    }
     /* A stray write of this process may have reached the label. Each row has an id in the slot. */
     uint64_t rows = label->rows, valid = label->valid, global_valid = label->global_valid;
     if (failed != CODE_OK || label->epoch != position.epoch || label->step != position.step ||
@@ -222,6 +227,10 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
     ring_retain(ring);
     *out = &batch->view.batch;
     return CODE_OK;
+}
+
+uint64_t ring_dropped_at_end(const struct ring *ring) {
+    return ring->dropped_at_end;
 }
 
 int ring_take(struct ring *ring, unsigned slot, struct position position, latentd_batch **batch,

@@ -41,7 +41,10 @@ struct position {
 /* Makes a batch of a slot, or reports the slot's error. The slot stays as it is. */
 int ring_read(struct ring *ring, unsigned slot, struct position position, enum slot_copying copying,
               latentd_batch **batch, struct error *err);
-/* The same, and lends the slot to the batch, or copies it and gives it back. Counts the copies. */
+/* The rows that a follower left out, once that has given CODE_END. */
+uint64_t ring_dropped_at_end(const struct ring *ring);
+/* The same as ring_read(), and lends the slot to the batch, or copies it and gives it back. Counts
+ * the copies. */
 int ring_take(struct ring *ring, unsigned slot, struct position position, latentd_batch **batch,
               uint64_t *copies, struct error *err);
 void ring_lease(struct ring *ring, unsigned slot);

@@ -119,8 +119,10 @@ latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key 
     latentd_keys keys = public_single_key(key);
     struct buffer encoded = {0};
     struct reading reading = {.dataset = dataset, .request = WIRE__READ_SAMPLE__INIT};
+    Wire__DatasetRef reference = dataset_current(dataset);
+    TRY(dataset_check_single(dataset, internal(error)));
     int code = public_encode_key(&encoded, &keys, 0, internal(error));
-    reading.request.dataset = &dataset->reference;
+    reading.request.dataset = &reference;
     reading.request.key_kind = public_key_kind(&keys);
     reading.request.key = wire_bytes(encoded.data, encoded.size);
     reading.request.payload = payload;

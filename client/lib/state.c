@@ -1,5 +1,6 @@
 /* Saved states. A state names the data by its digest, not by dataset name or version number, which
  * may differ between nodes that hold the same samples. Released states must keep loading. */
+#include "client/lib/mixture.h"
 #include "client/lib/stream.h"
 #include "proto/json.h"
 
@@ -26,7 +27,10 @@ static const char *size_name(const latentd_stream *stream) {
 
 static const char *kind_name(const latentd_stream *stream) {
     bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
-    return rows ? "rows" : is_packs(stream) ? "packs" : "samples";
+    return stream_follows(stream) ? "followed rows"
+           : rows                 ? "rows"
+           : is_packs(stream)     ? "packs"
+                                  : "samples";
 }
 
 /* Frees both unless it succeeds. */
@@ -49,6 +53,9 @@ static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch
         json_pack("{ss sI sI sb sb sI}", "kind", kind_name(stream), size_name(stream),
                   (json_int_t)global_batch, "seed", (json_int_t)request->seed, "shuffle",
                   request->shuffle, "drop_last", request->drop_last, "window", (json_int_t)window);
+    if (request->mixture)
+        settings =
+            merged(settings, json_pack("{so}", "weights", mixture_weights_json(request->mixture)));
     if (!is_packs(stream))
         return settings;
     return merged(settings,
@@ -62,11 +69,16 @@ static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch
 static json_t *plan_json(const latentd_stream *stream, const struct feed *feed) {
     const Wire__Stream *plan = ring_plan(feed->ring);
     bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
-    return json_pack("{ss ss ss si sI sI}", "digest", hex(plan->dataset->digest).text, "keys",
-                     hex(plan->keys_hash).text, rows ? "ignore" : "shapes",
-                     hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
-                     (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
-                     (json_int_t)(plan->steps / feed_batches_per_step(stream, feed)));
+    json_t *json = json_pack(
+        "{ss ss ss si sI sI}", "digest", feed_digest(feed).text, "keys", hex(plan->keys_hash).text,
+        rows ? "ignore" : "shapes", hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
+        (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
+        (json_int_t)(plan->steps / feed_batches_per_step(stream, feed)));
+    if (feed->mixture)
+        return merged(json, json_pack("{so}", "sources", mixture_digests_json(feed->mixture)));
+    return stream_follows(stream)
+               ? merged(json, json_pack("{sI}", "start", (json_int_t)plan->log_start))
+               : json;
 }
 
 /* Frees `value`. */
@@ -84,7 +96,7 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
     const Wire__Stream *plan = ring_plan(stream->feed->ring);
     const latentd_stream_info *info = &stream->info;
     Wire__Reply *preview = NULL;
-    if (stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS)
+    if (stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && !stream_follows(stream))
         TRY(stream_preview(stream, &preview, internal(error)));
     ProtobufCBinaryData details = preview ? preview->json : plan->report;
     json_t *report = json_pack(
@@ -95,6 +107,11 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
         (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES, "window_bytes",
         (json_int_t)plan->window_need);
+    if (stream->feed->mixture)
+        report = merged(
+            report, json_pack("{so}", "mixture", mixture_plan_json(stream->feed->mixture, plan)));
+    if (stream_follows(stream))
+        report = merged(report, json_pack("{sn sn sn}", "steps", "batches", "eligible"));
     if (details.len)
         report = merged(report, json_loadb((const char *)details.data, details.len, 0, NULL));
     frame_free_message(preview);
@@ -229,8 +246,17 @@ static int load(latentd_stream *stream, json_t *state, struct error *err) {
     older.pin.global_batch = (uint64_t)integer(state, size_name(stream));
     TRY(compare_settings(stream, state, older.pin.global_batch, err));
     TRY(check_part(stream, state, older.pin.global_batch, err));
+    older.pin.sources = json_string_value(json_object_get(state, "sources"));
+    older.pin.start = (uint64_t)integer(state, "start");
+    if (stream_follows(stream) && strcmp(digest, info->digest) != 0)
+        return FAIL(
+            err, CODE_CONFLICT,
+            "the state follows another commit log: that of another dataset or node, or this "
+            "one's before its old versions were dropped; make a new loader");
 
-    if (strcmp(digest, info->digest) != 0 || older.pin.global_batch != info->global_batch_size ||
+    if (strcmp(digest, info->digest) != 0 ||
+        older.pin.start != ring_plan(stream->feed->ring)->log_start ||
+        older.pin.global_batch != info->global_batch_size ||
         (stream->request->max_steps && older.pin.steps != stream->request->max_steps))
         TRY(client_persist(stream->client, open_older, &older, err));
     int code =

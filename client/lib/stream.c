@@ -1,26 +1,35 @@
 #include "client/lib/stream.h"
 
 #include "client/lib/gpu/gpu.h"
+#include "client/lib/mixture.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define RELEASE_PATIENCE (2 * SECOND)
 
 void feed_close(struct feed *feed) {
     if (!feed)
         return;
     link_hang_up(&feed->link);
     ring_close(feed->ring);
+    frame_free_message(feed->mixture);
     free(feed);
 }
 
 /* The stream's request, for the version that it has been reading. It borrows `dataset`. */
 static Wire__OpenStream pinned_request(const latentd_stream *stream, Wire__DatasetRef *dataset) {
     Wire__OpenStream request = *stream->request;
+    if (request.mixture) {
+        request.mixture = stream->feed ? stream->feed->mixture : request.mixture;
+        return request;
+    }
     *dataset = *request.dataset;
     request.dataset = dataset;
-    if (stream->feed) {
+    if (stream->feed && !stream_follows(stream)) {
         const Wire__Dataset *current = ring_plan(stream->feed->ring)->dataset;
         dataset->version = current->version;
         dataset->view = current->view;
@@ -36,11 +45,36 @@ int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct err
                        WIRE__REPLY__BODY_JSON, reply, err);
 }
 
+static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct pin *pin,
+                struct feed *feed, struct error *err) {
+    Wire__Reply *reply;
+    if (request->mixture) {
+        if (!(request->mixture = feed->mixture = frame_copy_message(&request->mixture->base)))
+            return FAIL_MEMORY(err);
+        if (pin && !mixture_set_digests(feed->mixture, pin->sources))
+            return FAIL(err, CODE_INVALID, "it does not name %zu datasets", feed->mixture->n_parts);
+    }
+    TRY(client_dial(stream->client, &feed->link, err));
+    TRY(link_call(&feed->link, &WIRE_REQUEST(OPEN_STREAM, open_stream, request),
+                  WIRE__REPLY__BODY_STREAM, &reply, err));
+    return ring_open(&feed->link, reply, &feed->ring, err);
+}
+
 int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err) {
-    Wire__DatasetRef dataset;
+    Wire__DatasetRef dataset = WIRE__DATASET_REF__INIT;
     Wire__OpenStream request = pinned_request(stream, &dataset);
     Wire__OpenStream__Packs packs;
-    if (pin) {
+    Wire__OpenStream__Rows rows;
+    Wire__OpenStream__Following following;
+    if (stream_follows(stream)) {
+        rows = *request.rows;
+        following = *rows.following;
+        following.resumes = stream->feed != NULL;
+        if (stream->feed)
+            following.start = pin ? pin->start : ring_plan(stream->feed->ring)->log_start;
+        rows.following = &following;
+        request.rows = &rows;
+    } else if (pin) {
         dataset.view = dataset.view && !stream->feed;
         dataset.digest = wire_bytes(&pin->digest, sizeof pin->digest);
         request.max_steps = request.max_steps ? pin->steps : 0;
@@ -51,20 +85,19 @@ int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, 
         request.packs = &packs;
     }
     struct feed *feed = calloc(1, sizeof *feed);
-    if (!feed)
-        return FAIL_MEMORY(err);
-    Wire__Reply *reply;
-    int code = client_dial(stream->client, &feed->link, err);
-    if (code == CODE_OK)
-        code = link_call(&feed->link, &WIRE_REQUEST(OPEN_STREAM, open_stream, &request),
-                         WIRE__REPLY__BODY_STREAM, &reply, err);
-    if (code == CODE_OK)
-        code = ring_open(&feed->link, reply, &feed->ring, err);
+    int code = feed ? dial(stream, &request, pin, feed, err) : FAIL_MEMORY(err);
     if (code == CODE_OK)
         *out = feed;
     else
         feed_close(feed);
     return code;
+}
+
+struct phrase feed_digest(const struct feed *feed) {
+    const Wire__Stream *plan = ring_plan(feed->ring);
+    ProtobufCBinaryData digest =
+        plan->log_identity.len ? plan->log_identity : plan->dataset->digest;
+    return phrase_hex(digest.data, digest.len);
 }
 
 uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed) {
@@ -78,7 +111,7 @@ void stream_adopt(latentd_stream *stream, struct feed *feed) {
     feed_close(stream->feed);
     stream->feed = feed;
     stream->flowing = false;
-    stream->digest = phrase_hex(plan->dataset->digest.data, plan->dataset->digest.len);
+    stream->digest = feed_digest(feed);
     latentd_stream_info *info = &stream->info;
     info->version = plan->dataset->version;
     info->digest = stream->digest.text;
@@ -108,6 +141,12 @@ int stream_attach(void *context, struct error *err) {
         feed_close(feed);
         return FAIL(err, CODE_PROTOCOL, "the daemon came back with another version of the order");
     }
+    if (stream->feed && strcmp(feed_digest(feed).text, stream->digest.text) != 0) {
+        feed_close(feed);
+        return FAIL(err, CODE_NOT_FOUND,
+                    "the dataset's old versions were dropped while this loader was away, so its "
+                    "order is gone; make a new loader");
+    }
     stream->info.reconnections += stream->feed != NULL;
     stream_adopt(stream, feed);
     return CODE_OK;
@@ -135,6 +174,7 @@ static int start_flow(latentd_stream *stream, struct error *err) {
         return CODE_OK;
     Wire__Seek place = place_of(stream, stream->info.epoch, stream->info.step);
     Wire__Reply *reply;
+    show_progress(stream);
     TRY(link_call(&stream->feed->link, &WIRE_REQUEST(SEEK, seek, &place),
                   WIRE__REPLY__BODY_FIRST_TICKET, &reply, err));
     stream->ticket = reply->first_ticket;
@@ -207,22 +247,30 @@ bool latentd_ready(const latentd_stream *stream) {
            link_is_open(&stream->feed->link) && ring_can_lend(stream->feed->ring, stream->ticket);
 }
 
+static int end_epoch(latentd_stream *stream, struct error *err) {
+    TRY(latentd_stream_synchronize(stream, (latentd_error *)err));
+    stream->info.epoch++;
+    stream->info.step = 0;
+    show_progress(stream);
+    return FAIL(err, CODE_END, "the epoch is over");
+}
+
 latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeout_ms,
                                latentd_batch **batch, latentd_error *error) {
     struct error *err = internal(error);
     latentd_stream_info *info = &stream->info;
-    if (info->step == info->steps) {
-        TRY(latentd_stream_synchronize(stream, error));
-        info->epoch++;
-        info->step = 0;
-        show_progress(stream);
-        return FAIL(err, CODE_END, "the epoch is over");
-    }
+    if (info->step == info->steps)
+        return end_epoch(stream, err);
     uint64_t deadline =
         timeout_ms < 0 ? NO_DEADLINE : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
     for (;;) {
         int code = stream->gpu ? gpu_next(stream, consumer, deadline, batch, err)
                                : next_on_host(stream, deadline, batch, err);
+        if (code == CODE_END) {
+            stream->outage = (struct outage){0};
+            info->dropped = ring_dropped_at_end(stream->feed->ring);
+            return end_epoch(stream, err);
+        }
         if (code != CODE_UNAVAILABLE &&
             (code != CODE_TIMEOUT || timeout_ms < 0 || gpu_is_broken(stream->gpu))) {
             stream->outage = (struct outage){0};
@@ -264,6 +312,8 @@ void latentd_stream_set_path(latentd_stream *stream, latentd_path path) {
 
 const char *latentd_stream_bottleneck(const latentd_stream *stream) {
     const struct ring_header *header = ring_header(stream->feed->ring);
+    if (header && header->awaited == stream->info.step + 1)
+        return bottleneck_name(BOTTLENECK_PRODUCER);
     return bottleneck_name(header ? header->bottleneck : BOTTLENECK_TRAINER);
 }
 
@@ -271,9 +321,27 @@ const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream)
     return &stream->info;
 }
 
+static int release_cursor(void *context, struct error *err) {
+    latentd_stream *stream = context;
+    Wire__Release release = WIRE__RELEASE__INIT;
+    TRY(stream_attach(stream, err));
+    return link_call(&stream->feed->link, &WIRE_REQUEST(RELEASE, release, &release),
+                     WIRE__REPLY__BODY__NOT_SET, NULL, err);
+}
+
+latentd_status latentd_stream_release_cursor(latentd_stream *stream, latentd_error *error) {
+    return client_persist(stream->client, release_cursor, stream, internal(error));
+}
+
 void latentd_stream_close(latentd_stream *stream) {
     if (!stream)
         return;
+    /* Failing that, the cursor expires. A forked child has no connection, and leaves it alone. */
+    if (stream->owns_cursor && stream->feed && link_is_open(&stream->feed->link)) {
+        stream->feed->link.deadline = clock_now() + RELEASE_PATIENCE;
+        stream->feed->link.interrupt = NULL;
+        release_cursor(stream, NULL);
+    }
     gpu_close(stream->gpu);
     feed_close(stream->feed);
     frame_free_message(stream->request);

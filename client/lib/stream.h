@@ -10,12 +10,14 @@
 struct feed {
     struct link link;
     struct ring *ring;
+    Wire__Mixture *mixture; /* With the digests that it was opened on; NULL for one dataset. */
 };
 
 struct latentd_stream {
     latentd_client *client;
     Wire__OpenStream *request;
     bool sized_per_rank;
+    bool owns_cursor;
     bool adopts_packs; /* A state may change its packs per step. */
     struct feed *feed; /* Its link is closed while the daemon is away. */
     bool flowing;      /* `ticket` is the batch at our position. */
@@ -30,11 +32,20 @@ struct latentd_stream {
 struct pin {
     struct hash digest;
     uint64_t steps, global_batch;
+    const char *sources; /* A mixture's digests. */
+    uint64_t start;      /* A follower's. */
 };
+
+static inline bool stream_follows(const latentd_stream *stream) {
+    const Wire__OpenStream *request = stream->request;
+    return request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
+}
 
 /* Opens the stream's request, on other data if `pin` is not NULL. */
 int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
 void feed_close(struct feed *feed);
+/* Of its version or mixture; for a follower, of its commit log. */
+struct phrase feed_digest(const struct feed *feed);
 uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed);
 
 int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err);

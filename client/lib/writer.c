@@ -22,6 +22,7 @@
  */
 #define SHARED_JOURNAL_AGE (100 * MILLISECOND)
 #define PIECE_BYTES (4 * MIB)
+#define LONGEST_PAUSE (32 * MILLISECOND)
 
 struct journal_entry {
     uint64_t sequence;
@@ -46,6 +47,7 @@ struct latentd_writer {
     unsigned half; /* That is filling. */
     uint64_t sequence, durable_sequence;
     int64_t next_key;
+    uint64_t size_limit;
     bool allows_nonfinite;
 };
 
@@ -65,8 +67,8 @@ static int after_call(latentd_writer *writer, int code) {
     return code;
 }
 
-static int call_packed(latentd_writer *writer, const void *frame, size_t size,
-                       Wire__WriterState *state, struct error *err) {
+static int call_once(latentd_writer *writer, const void *frame, size_t size,
+                     Wire__WriterState *state, struct error *err) {
     Wire__Reply *reply;
     TRY(after_call(writer, link_call_packed(&writer->link, frame, size, WIRE__REPLY__BODY_WRITER,
                                             &reply, err)));
@@ -75,6 +77,19 @@ static int call_packed(latentd_writer *writer, const void *frame, size_t size,
         memcpy(writer->dataset_id, state->dataset_id.data, DATASET_ID_BYTES);
     frame_free_message(reply);
     return CODE_OK;
+}
+
+/* Waiting for room here, and not in the daemon, takes none of its threads. */
+static int call_packed(latentd_writer *writer, const void *frame, size_t size,
+                       Wire__WriterState *state, struct error *err) {
+    for (uint64_t pause = MILLISECOND;; pause = min_u64(2 * pause, LONGEST_PAUSE)) {
+        TRY(call_once(writer, frame, size, state, err));
+        if (!state->no_room)
+            return CODE_OK;
+        int code = wait_for(-1, 0, clock_now() + pause, &writer->client->interrupt, err);
+        if (code != CODE_TIMEOUT)
+            return after_call(writer, code);
+    }
 }
 
 static int call(latentd_writer *writer, const Wire__Request *request, Wire__WriterState *state,
@@ -114,6 +129,7 @@ static int open_and_replay(latentd_writer *writer, struct error *err) {
     request.writer_id = wire_bytes(writer->id, sizeof writer->id);
     request.dataset_id = wire_bytes(writer->dataset_id, again ? sizeof writer->dataset_id : 0);
     request.min_ring_bytes = holds_puts(writer) ? 2 * writer->half_bytes : 0;
+    request.size_limit = again ? 0 : writer->size_limit;
     Wire__WriterState state;
     struct mapping ring;
     TRY(client_dial(writer->client, &writer->link, err));
@@ -383,26 +399,45 @@ latentd_status latentd_flush(latentd_writer *writer, latentd_error *error) {
     return client_persist(writer->client, flush_once, &flush, internal(error));
 }
 
-latentd_status latentd_commit(latentd_writer *writer, uint64_t *version, latentd_error *error) {
+static int commit(latentd_writer *writer, bool finish, uint64_t *version, struct error *err) {
     struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
     flush.request.commit = true;
-    TRY(client_persist(writer->client, flush_once, &flush, internal(error)));
+    flush.request.finish = finish;
+    TRY(client_persist(writer->client, flush_once, &flush, err));
     if (version)
         *version = flush.version;
     return CODE_OK;
 }
 
+latentd_status latentd_commit(latentd_writer *writer, uint64_t *version, latentd_error *error) {
+    return commit(writer, false, version, internal(error));
+}
+
+latentd_status latentd_finish(latentd_writer *writer, uint64_t *version, latentd_error *error) {
+    return commit(writer, true, version, internal(error));
+}
+
 latentd_status latentd_writer_open(latentd_client *client, const char *name,
                                    const char *fingerprint, latentd_writer **out,
                                    latentd_error *error) {
+    latentd_writer_options options = {.struct_size = sizeof options, .fingerprint = fingerprint};
+    return latentd_writer_open_with(client, name, &options, out, error);
+}
+
+latentd_status latentd_writer_open_with(latentd_client *client, const char *name,
+                                        const latentd_writer_options *given, latentd_writer **out,
+                                        latentd_error *error) {
     struct error *err = internal(error);
+    latentd_writer_options options;
+    TRY(public_copy_struct(&options, sizeof options, given, err));
     latentd_writer *writer = calloc(1, sizeof *writer);
     if (!writer)
         return FAIL_MEMORY(err);
     writer->client = client_retain(client);
     writer->generation = process_generation();
     writer->name = strdup(name ? name : "");
-    writer->fingerprint = strdup(fingerprint ? fingerprint : "");
+    writer->fingerprint = strdup(options.fingerprint ? options.fingerprint : "");
+    writer->size_limit = options.size_limit;
     int code = writer->name && writer->fingerprint ? CODE_OK : FAIL_MEMORY(err);
     if (code == CODE_OK && getentropy(writer->id, sizeof writer->id) != 0)
         code = FAIL_ERRNO(err, "cannot get random bytes");

@@ -31,8 +31,10 @@ static int make_report(struct session *session, const Wire__Inspect *request, js
     struct dataset *dataset;
     TRY(access_open(session, request->name, repairs ? RIGHT_WRITE : RIGHT_READ, NULL, &dataset,
                     err));
+    retention_pin(dataset);
     int code = shows ? report_show(dataset, out, err)
                      : report_verify(dataset, repairs, &session->cancelled, out, err);
+    retention_unpin(dataset);
     if (code == CODE_OK && !shows)
         log_audit(session, dataset->name, *out);
     store_release(dataset);

@@ -24,6 +24,8 @@ int handle_select(struct session *session, const Wire__Select *request, struct e
     struct hash digest;
     int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
+        code = retention_check_still(view.dataset, "views", err);
+    if (code == CODE_OK)
         code = views_make(view.dataset, view.version, request->picked, &digest, err);
     view_close(&view);
     TRY(code);

@@ -1,8 +1,11 @@
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
-#include "daemon/server/view.h"
-#include "daemon/stream/mixing.h"
+#include "daemon/server/subject.h"
+#include "daemon/store/ledger.h"
+#include "daemon/stream/follow.h"
+#include "daemon/stream/rows.h"
 #include "daemon/stream/samples.h"
+#include "proto/json.h"
 
 #include <stdlib.h>
 
@@ -37,6 +40,8 @@ static int reply_stream(struct session *session, const struct view *view,
     message.slot_bytes = report.slot_bytes;
     message.steps = report.steps;
     message.report = wire_text(details);
+    message.n_portions = BUFFER_COUNT(source->portions, uint64_t);
+    message.portions = source->portions.data;
     message.window_need = supply_need(source->supply);
     message.n_columns = BUFFER_COUNT(source->columns, struct slot_column);
     message.columns = calloc(message.n_columns, sizeof(Wire__Stream__Column *));
@@ -64,48 +69,76 @@ static int make_bell(struct session *session, struct error *err) {
     return CODE_OK;
 }
 
+static int open_follower(struct session *session, struct dataset *dataset,
+                         const Wire__OpenStream *request, struct source **source, json_t **details,
+                         struct error *err) {
+    bool finished;
+    TRY(ledger_is_finished(dataset, &finished, err));
+    TRY(follow_open(dataset, request, session->budget, session->service->threads, source, err));
+    *details = json_pack("{sb si sI sI sI}", "finished", finished, "writers", (int)dataset->writers,
+                         "size_limit", report_count(dataset->retention.size_limit), "first_sample",
+                         report_count((*source)->plan.log_start), "window_rows",
+                         report_count((*source)->plan.window_rows));
+    return CODE_OK;
+}
+
 /* `*details` is JSON to free(), or stays NULL. */
 static int open_source(struct session *session, const struct view *view, Wire__OpenStream *request,
                        struct source **source, char **details, struct error *err) {
+    unsigned threads = session->service->threads;
     struct rows *rows;
     struct samples *samples;
+    json_t *report;
     switch (request->kind_case) {
     case WIRE__OPEN_STREAM__KIND_ROWS:
-        TRY(rows_open(view->dataset, view->version, request, session->budget,
-                      session->service->threads, &rows, err));
+        if (request->rows->following) {
+            TRY(open_follower(session, view->dataset, request, source, &report, err));
+            *details = report ? json_to_text(report, JSON_COMPACT) : NULL;
+            json_decref(report);
+            break;
+        }
+        TRY(rows_open(view->dataset, view->version, request, session->budget, threads, &rows, err));
         *source = &rows->source;
         return CODE_OK;
     case WIRE__OPEN_STREAM__KIND_SAMPLES:
     case WIRE__OPEN_STREAM__KIND_PACKS:
-        TRY(samples_open(view->dataset, view->version, request, session->budget,
-                         session->service->threads, &samples, err));
+        TRY(samples_open(view->dataset, view->version, request, session->budget, threads, &samples,
+                         err));
         *source = &samples->source;
-        if ((*details = report_plan(samples)))
-            return CODE_OK;
-        samples->source.free(&samples->source);
-        return FAIL_MEMORY(err);
+        *details = report_plan(samples);
+        break;
     default:
         return FAIL(err, CODE_PROTOCOL,
                     "this latentd does not know the kind of stream; upgrade it");
     }
+    if (*details)
+        return CODE_OK;
+    source_free(*source);
+    return FAIL_MEMORY(err);
 }
 
-static int start_stream(struct session *session, struct view *view, Wire__OpenStream *request,
+static int start_stream(struct session *session, struct subject *subject, Wire__OpenStream *request,
                         char **details, struct error *err) {
-    struct service *service = session->service;
-    struct role role = {.dataset = view->dataset,
-                        .version = view->version->number,
+    struct view view = subject_view(subject);
+    struct role role = {.dataset = subject->view.dataset,
+                        .version = subject->view.version->number,
                         .data_rank = request->data_rank,
                         .data_size = request->data_size,
                         .replica_role = request->replica_role};
+    bool follows = request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
     struct source *source;
+    if (!follows)
+        TRY(retention_check_still(role.dataset, "other loaders", err));
     TRY(make_bell(session, err));
-    TRY(open_source(session, view, request, &source, details, err));
-    TRY(stream_open(service->pump, source, session->budget, session->bell, &role.stream, err));
+    TRY(open_source(session, &view, request, &source, details, err));
+    source->blend = subject->blend;
+    subject->blend = NULL;
+    TRY(stream_open(session->service->pump, source, session->budget, session->bell, &role.stream,
+                    err));
     role.dataset->streams++;
     TRY(session_set_role(session, &role, err));
-    int code = reply_stream(session, view, source, *details, err);
-    view->dataset = NULL;
+    int code = reply_stream(session, &view, source, *details, err);
+    view_hand_over(&subject->view);
     return code;
 }
 
@@ -113,39 +146,20 @@ int handle_open_stream(struct session *session, Wire__OpenStream *request, struc
     TRY(session_check_no_role(session, err));
     if (session->bell >= 0)
         return FAIL(err, CODE_PROTOCOL, "a connection may ask for one stream");
-    struct view view;
+    struct subject subject;
     char *details = NULL;
-    int code = view_open(&view, session, request->dataset, err);
+    int code = subject_open(&subject, session, request, err);
     if (code == CODE_OK)
-        code = start_stream(session, &view, request, &details, err);
-    view_close(&view);
+        code = start_stream(session, &subject, request, &details, err);
+    subject_close(&subject);
     free(details);
     return code;
 }
 
-static int measure_mixing(struct session *session, const struct view *view,
-                          Wire__OpenStream *request, struct mixing *mixing, struct error *err) {
-    struct rows *rows;
-    if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS)
-        return FAIL(err, CODE_PROTOCOL, "only rows have a preview");
-    TRY(rows_open(view->dataset, view->version, request, session->budget, 1, &rows, err));
-    int code = mixing_measure(rows, mixing, err);
-    rows->source.free(&rows->source);
-    return code;
-}
-
-int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err) {
-    struct view view;
-    struct mixing mixing;
-    int code = view_open(&view, session, request->dataset, err);
-    if (code == CODE_OK)
-        code = measure_mixing(session, &view, request, &mixing, err);
-    view_close(&view);
-    TRY(code);
-    return report_reply(session,
-                        json_pack("{sf sf sf}", "documents", mixing.ours, "documents_if_uniform",
-                                  mixing.uniform, "mixing", mixing.ours / mixing.uniform),
-                        err);
+int handle_release(struct session *session, struct error *err) {
+    if (!session->role.stream)
+        return FAIL(err, CODE_PROTOCOL, "this connection has no stream");
+    return follow_release(stream_source(session->role.stream), err);
 }
 
 int handle_seek(struct session *session, const Wire__Seek *request, struct error *err) {

@@ -19,15 +19,30 @@ static int reply_state(struct session *session, const struct writer_state *state
     message.version = state->version;
     message.stale_keys = state->stale_keys;
     message.unchanged = state->unchanged;
+    message.no_room = state->no_room;
     return session_reply(session, &WIRE_REPLY(WRITER, writer, &message), err);
 }
 
-static int make_ring(struct session *session, uint64_t at_least, struct error *err) {
+/* A writer flushes when half of its ring is full, and under a size limit that is one commit. */
+static int make_ring(struct session *session, uint64_t at_least, uint64_t size_limit,
+                     struct error *err) {
     struct budget *budget = session->budget;
     uint64_t size = LARGEST_RING;
-    while (size > SMALLEST_RING && size / 2 >= at_least && size > budget_free(budget) / 8)
+    uint64_t most =
+        min_u64(budget_free(budget) / 8, size_limit ? size_limit / LIMIT_PER_WRITE : size);
+    while (size > SMALLEST_RING && size / 2 >= at_least && size > most)
         size /= 2;
     return shared_create(&session->ring, budget, size, "a writer", err);
+}
+
+static int take_size_limit(struct session *session, const Wire__OpenWriter *request,
+                           struct dataset *dataset, struct error *err) {
+    if (request->size_limit)
+        return retention_set_limit(dataset, request->size_limit, err);
+    if (!dataset->retention.size_limit)
+        return CODE_OK;
+    shared_destroy(&session->ring);
+    return make_ring(session, request->min_ring_bytes, dataset->retention.size_limit, err);
 }
 
 static int become_writer(struct session *session, const Wire__OpenWriter *request,
@@ -36,7 +51,10 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
     struct role role = {.writes = true};
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
-    TRY(make_ring(session, request->min_ring_bytes, err));
+    if (request->size_limit && request->size_limit < LEAST_SIZE_LIMIT)
+        return FAIL(err, CODE_INVALID, "a size limit is in bytes and at least %s, not %" PRIu64,
+                    phrase_size(LEAST_SIZE_LIMIT).text, request->size_limit);
+    TRY(make_ring(session, request->min_ring_bytes, request->size_limit, err));
     int code = access_open(session, request->name, RIGHT_WRITE,
                            request->dataset_id.len ? NULL : &birth, &role.dataset, err);
     if (code == CODE_OK)
@@ -46,6 +64,8 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
                     quote(role.dataset->name).text);
     if (code == CODE_OK)
         code = fingerprint_match(role.dataset, fingerprint, err);
+    if (code == CODE_OK)
+        code = take_size_limit(session, request, role.dataset, err);
     if (code == CODE_OK)
         code = session_set_role(session, &role, err);
     if (code != CODE_OK) {
@@ -96,7 +116,7 @@ int handle_put(struct session *session, Wire__Put **request, struct error *err) 
     TRY(check_payload(session, &payload, err));
     struct writer_state state;
     TRY(writer_accept(session->writer, request, &state, err));
-    if (state.stale_keys || state.unchanged)
+    if (state.stale_keys || state.unchanged || state.no_room)
         return reply_state(session, &state, err);
     return reply_then_store(session, &state, &payload, err);
 }
@@ -110,9 +130,10 @@ int handle_flush(struct session *session, const Wire__Flush *request, struct err
     struct writer_state state;
     TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
     TRY(writer_flush(session->writer, request, &state, err));
-    if (request->commit)
-        SESSION_LOG(log_line, session, "committed version %" PRIu64 " of %s", state.version,
-                    quote(session->role.dataset->name).text);
+    if (request->commit && (request->finish || !session->role.dataset->retention.size_limit))
+        SESSION_LOG(log_line, session, "committed version %" PRIu64 " of %s%s", state.version,
+                    quote(session->role.dataset->name).text,
+                    request->finish ? ", and finished it" : "");
     return reply_state(session, &state, err);
 }
 

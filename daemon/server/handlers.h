@@ -19,8 +19,15 @@ int handle_flush(struct session *session, const Wire__Flush *request, struct err
 
 /* handle_stream.c */
 int handle_open_stream(struct session *session, Wire__OpenStream *request, struct error *err);
-int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err);
 int handle_seek(struct session *session, const Wire__Seek *request, struct error *err);
+
+int handle_release(struct session *session, struct error *err);
+
+/* handle_survey.c */
+int handle_describe_mixture(struct session *session, const Wire__Mixture *request,
+                            struct error *err);
+int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err);
+int handle_statistics(struct session *session, Wire__OpenStream *request, struct error *err);
 
 /* handle_inspect.c */
 int handle_inspect(struct session *session, const Wire__Inspect *request, struct error *err);

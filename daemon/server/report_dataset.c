@@ -1,5 +1,7 @@
 #include "daemon/server/report.h"
+#include "daemon/store/cursors.h"
 #include "daemon/store/layout.h"
+#include "daemon/store/ledger.h"
 #include "daemon/store/versions.h"
 #include "proto/dtype.h"
 
@@ -115,6 +117,29 @@ static int add_version(const Record__Version *version, void *context, struct err
     return index < VERSIONS_SHOWN ? CODE_OK : CODE_END;
 }
 
+static int add_following(struct dataset *dataset, json_t *details, struct error *err) {
+    struct buffer found = {0};
+    bool finished;
+    TRY(ledger_is_finished(dataset, &finished, err));
+    json_t *cursors = json_array();
+    int failed = !cursors_report(dataset, &found);
+    for (size_t i = 0; i < BUFFER_COUNT(found, struct cursor_report); i++) {
+        const struct cursor_report *cursor = (struct cursor_report *)found.data + i;
+        failed |= json_array_append_new(
+            cursors, json_pack("{ss sI sf}", "name", cursor->name, "holds_from_version",
+                               report_count(cursor->version), "expires_in_seconds",
+                               cursor->expires_in_seconds));
+    }
+    buffer_free(&found);
+    uint64_t limit = dataset->retention.size_limit;
+    failed |= json_object_update_new(
+        details,
+        json_pack("{sb so sI so}", "finished", finished, "size_limit_bytes",
+                  limit ? json_integer(report_count(limit)) : json_null(), "dropped_samples",
+                  report_count(dataset->retention.dropped_samples), "cursors", cursors));
+    return failed ? FAIL_MEMORY(err) : CODE_OK;
+}
+
 int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     ProtobufCBinaryData text = dataset->record->fingerprint;
     uint32_t kind = dataset_schema(dataset)->key_kind;
@@ -126,10 +151,12 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err) {
         "{ss? so s[] sI sb sb}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
         text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(), "versions",
         "unused_bytes", report_count(layout.unused_bytes), "scattered", layout.scattered,
-        "compact_would_help", layout.wasteful || layout.scattered);
+        "compact_would_help",
+        (layout.wasteful || layout.scattered) && !dataset->retention.size_limit);
     *out = card_json(&card);
     if (json_object_update_new(*out, details) != 0)
         return FAIL_MEMORY(err);
+    TRY(add_following(dataset, *out, err));
     return versions_each(dataset, add_version, &(struct history){dataset, *out, 0}, err);
 }
 

@@ -173,6 +173,12 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_rewrite(session, &request->rewrite, err);
     case WIRE__REQUEST__BODY_FOLLOW:
         return handle_follow(session, err);
+    case WIRE__REQUEST__BODY_STATISTICS:
+        return handle_statistics(session, request->statistics, err);
+    case WIRE__REQUEST__BODY_RELEASE:
+        return handle_release(session, err);
+    case WIRE__REQUEST__BODY_DESCRIBE_MIXTURE:
+        return handle_describe_mixture(session, request->describe_mixture, err);
     case WIRE__REQUEST__BODY_PREVIEW:
         return handle_preview(session, request->preview, err);
     default:

@@ -20,6 +20,7 @@ int view_open(struct view *view, struct session *session, const Wire__DatasetRef
     if (!reference)
         return FAIL(err, CODE_PROTOCOL, "the request names no dataset");
     TRY(access_open(session, reference->name, RIGHT_READ, NULL, &view->dataset, err));
+    retention_pin(view->dataset);
     TRY(view_check_id(view->dataset, reference->id, err));
     struct hash digest = hash_load(reference->digest.data, reference->digest.len);
     int code =
@@ -44,9 +45,17 @@ int view_open(struct view *view, struct session *session, const Wire__DatasetRef
     return code;
 }
 
+struct dataset *view_hand_over(struct view *view) {
+    struct dataset *dataset = view->dataset;
+    if (dataset)
+        retention_unpin(dataset);
+    view->dataset = NULL;
+    return dataset;
+}
+
 void view_close(struct view *view) {
     record_free(view->version);
-    store_release(view->dataset);
+    store_release(view_hand_over(view));
     *view = (struct view){0};
 }
 
@@ -62,7 +71,9 @@ void view_describe(const struct view *view, struct description *description) {
     message->samples = view->version->samples;
     message->rows = version_widest(view->version).rows;
     message->key_kind = schema->key_kind;
-    message->fingerprint = view->dataset->record->fingerprint;
+    if (view->dataset->record)
+        message->fingerprint = view->dataset->record->fingerprint;
+    message->size_limit = view->dataset->retention.size_limit;
     message->n_fields = schema->field_count;
     message->fields = description->pointers;
     for (size_t i = 0; i < schema->field_count; i++) {

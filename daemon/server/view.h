@@ -9,9 +9,11 @@ struct view {
     Record__Version *version;
 };
 
-/* Fails unless the client may read the dataset. */
+/* Fails unless the client may read the dataset. While it is open, a size limit drops nothing. */
 int view_open(struct view *view, struct session *session, const Wire__DatasetRef *reference,
               struct error *err);
+/* The dataset is then the caller's to release. */
+struct dataset *view_hand_over(struct view *view);
 void view_close(struct view *view);
 
 /* Fails if `id` is set and is that of an earlier dataset with this name. */

@@ -77,6 +77,10 @@ void appender_close(struct appender *appender) {
     free(appender);
 }
 
+uint32_t appender_segment(const struct appender *appender) {
+    return appender->segment;
+}
+
 bool appender_has_room(const struct appender *appender) {
     return appender->end + CHUNK_BYTES + TREE_ALLOWANCE <= appender->capacity;
 }

@@ -1,6 +1,8 @@
 #include "daemon/store/backlog.h"
 
+#include "daemon/store/cursors.h"
 #include "daemon/store/draft.h"
+#include "daemon/store/ledger.h"
 #include "daemon/store/versions.h"
 #include "proto/frame.h"
 
@@ -15,7 +17,8 @@ void backlog_clear(struct backlog *backlog) {
     buffer_free(&backlog->puts);
     buffer_free(&backlog->changes);
     written_free(&backlog->written);
-    backlog->put_bytes = backlog->whole = 0;
+    retention_settle(dataset, backlog->promised);
+    backlog->put_bytes = backlog->promised = backlog->whole = 0;
 }
 
 struct flush {
@@ -29,22 +32,32 @@ static int flush_in(struct txn *txn, void *context, struct error *err) {
     if (backlog->whole) {
         Record__Writer record = RECORD__WRITER__INIT;
         record.durable_sequence = backlog->sequence;
-        TRY(draft_apply(txn, dataset_schema(backlog->dataset), backlog->changes.data,
-                        backlog->whole, backlog->written.extents.data, err));
+        TRY(draft_apply(txn, backlog->dataset, backlog->changes.data, backlog->whole,
+                        backlog->written.extents.data, err));
         TRY(txn_put(txn, TABLE_WRITERS, backlog->writer_id, &record.base, err));
     }
     if (flush->extras->forget_writer)
         TRY(txn_delete(txn, TABLE_WRITERS, backlog->writer_id, err));
-    return flush->extras->commit ? versions_commit(txn, &flush->extras->version, err) : CODE_OK;
+    if (flush->extras->commit)
+        TRY((backlog->dataset->retention.size_limit ? versions_commit_alone : versions_commit)(
+            txn, &flush->extras->version, err));
+    return flush->extras->finish ? ledger_finish(txn, err) : CODE_OK;
 }
 
 int backlog_flush(struct backlog *backlog, struct flush_extras *extras, struct error *err) {
     /* Bytes reach the disk before the index names them. A crash in between wastes space, but
      * cannot show a torn sample. */
     int code = written_sync(&backlog->written, backlog->dataset, err);
+    /* Only followers make room under a size limit, and they get only what is committed. */
+    extras->commit |= backlog->whole && backlog->dataset->retention.size_limit;
     if (code == CODE_OK && (backlog->whole || extras->commit || extras->forget_writer))
         code =
             index_write(backlog->dataset->index, flush_in, &(struct flush){backlog, extras}, err);
+    if (code == CODE_OK && backlog->written.packer)
+        retention_end_segments(backlog->dataset, backlog->written.packer,
+                               &backlog->written.segment);
+    if (code == CODE_OK && extras->commit)
+        cursors_notify(backlog->dataset);
     backlog_clear(backlog);
     return code;
 }

@@ -11,6 +11,7 @@ struct backlog {
     struct key writer_id;
     struct buffer puts, changes;
     uint64_t put_bytes;
+    uint64_t promised; /* Of a size limit. */
     size_t whole;      /* Changes that have all their payload. Only these are flushed. */
     uint64_t sequence; /* Of the last put that is whole. */
     struct written written;
@@ -23,6 +24,7 @@ static inline size_t backlog_count(const struct backlog *backlog) {
 /* What else the flush's transaction does. */
 struct flush_extras {
     bool commit;
+    bool finish; /* After a commit: followers end here. */
     bool forget_writer;
     uint64_t version; /* Set to the newest after a commit. */
 };

@@ -131,7 +131,7 @@ int builder_flush(struct builder *builder, struct error *err) {
         return CODE_OK;
     advance(builder);
     assert(builder->whole == builder_count(builder));
-    struct flush flush = {builder, {{0}, false, 0}};
+    struct flush flush = {.builder = builder};
     int code = packer_finish(builder->packer, &flush.written, err);
     if (code == CODE_OK)
         code = written_sync(&flush.written, builder->dataset, err);

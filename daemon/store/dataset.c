@@ -1,5 +1,7 @@
 #include "daemon/store/dataset.h"
 
+#include "daemon/store/cursors.h"
+#include "daemon/store/ledger.h"
 #include "daemon/store/manifest.h"
 #include "daemon/store/mock.h"
 #include "daemon/store/versions.h"
@@ -83,6 +85,16 @@ static int note_segment(int folder, const char *name, void *next_segment) {
     return CODE_OK;
 }
 
+static int load_retention(struct dataset *dataset, struct txn *txn, struct error *err) {
+    struct ledger_head head;
+    TRY(ledger_get_head(txn, &head, err));
+    dataset->retention.size_limit = head.size_limit;
+    dataset->retention.dropped_samples = head.dropped_samples;
+    dataset->retention.was_followed = head.dropped_version > 0;
+    dataset->segment_bytes = retention_segment_bytes(head.size_limit);
+    return cursors_load(dataset, txn, err);
+}
+
 static int load_records(struct txn *txn, void *context, struct error *err) {
     struct dataset *dataset = context;
     TRY(txn_get(txn, TABLE_INFO, DATASET_RECORD_KEY, &record__dataset__descriptor, &dataset->record,
@@ -102,6 +114,7 @@ static int load_records(struct txn *txn, void *context, struct error *err) {
     dataset->next_segment = draft->next_segment;
     record_free(draft);
     TRY(files_each(dataset->folder, note_segment, &dataset->next_segment, err));
+    TRY(load_retention(dataset, txn, err));
     return load_schema(dataset, err);
 }
 
@@ -113,9 +126,11 @@ int dataset_open(int folder, const char *name, struct dataset **out, struct erro
     }
     snprintf(dataset->name, sizeof dataset->name, "%s", name);
     dataset->folder = folder;
-    dataset->segment_bytes = SEGMENT_BYTES;
+
     pthread_mutex_init(&dataset->write_lock, NULL);
     pthread_mutex_init(&dataset->table_lock, NULL);
+    pthread_mutex_init(&dataset->survey_lock, NULL);
+    pthread_mutex_init(&dataset->retention.lock, NULL);
 
     int code = index_open(folder, &dataset->index, err);
     if (code == CODE_OK)
@@ -143,6 +158,10 @@ void dataset_close(struct dataset *dataset) {
     free(dataset->schema);
     pthread_mutex_destroy(&dataset->write_lock);
     pthread_mutex_destroy(&dataset->table_lock);
+    pthread_mutex_destroy(&dataset->survey_lock);
+    cursors_free(dataset);
+    buffer_free(&dataset->retention.writing);
+    pthread_mutex_destroy(&dataset->retention.lock);
     close(dataset->folder);
     free(dataset);
 }
@@ -188,24 +207,41 @@ int dataset_freeze(struct dataset *dataset, struct error *err) {
                     "with `latentctl status`",
                     quote(dataset->name).text, dataset->writers);
     if (code == CODE_OK)
+        code = retention_check_rewrite(dataset, err);
+    if (code == CODE_OK)
         dataset->frozen = true;
     pthread_mutex_unlock(&dataset->write_lock);
     return code;
 }
 
-int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err) {
+/* Under a size limit the numbers wrap around, past those that are still in use. */
+static int start_segment(struct dataset *dataset, const void *owner, struct appender **out,
+                         struct error *err) {
+    bool limited = dataset->retention.size_limit;
+    for (uint32_t tries = 0; limited && tries < MAX_SEGMENTS; tries++, dataset->next_segment++) {
+        dataset->next_segment %= MAX_SEGMENTS;
+        if (faccessat(dataset->folder, segment_name(dataset->next_segment).text, F_OK, 0) != 0)
+            break;
+    }
+    if (dataset->next_segment >= MAX_SEGMENTS)
+        return FAIL(err, CODE_INVALID, "the dataset has %u segments, the limit; start another",
+                    MAX_SEGMENTS);
+    if (limited && !retention_begin_segment(dataset, owner, dataset->next_segment))
+        return FAIL_MEMORY(err);
+    return appender_create(dataset->folder, dataset->next_segment++, dataset->seed,
+                           dataset->segment_bytes, out, err);
+}
+
+int dataset_take_appender(struct dataset *dataset, const void *owner, struct appender **out,
+                          struct error *err) {
     struct buffer *spares = &dataset->spare_appenders;
     int code = CODE_OK;
     pthread_mutex_lock(&dataset->write_lock);
     if (spares->size) {
         spares->size -= sizeof(struct appender *);
         *out = ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
-    } else if (dataset->next_segment >= MAX_SEGMENTS) {
-        code = FAIL(err, CODE_INVALID, "the dataset has %u segments, the limit; start another",
-                    MAX_SEGMENTS);
     } else {
-        code = appender_create(dataset->folder, dataset->next_segment++, dataset->seed,
-                               dataset->segment_bytes, out, err);
+        code = start_segment(dataset, owner, out, err);
     }
     pthread_mutex_unlock(&dataset->write_lock);
     return code;
@@ -214,7 +250,7 @@ int dataset_take_appender(struct dataset *dataset, struct appender **out, struct
 void dataset_return_appender(struct dataset *dataset, struct appender *appender) {
     enum { MAX_SPARES = 8 };
     pthread_mutex_lock(&dataset->write_lock);
-    bool kept = appender_has_room(appender) &&
+    bool kept = appender_has_room(appender) && !dataset->retention.size_limit &&
                 BUFFER_COUNT(dataset->spare_appenders, struct appender *) < MAX_SPARES &&
                 buffer_append(&dataset->spare_appenders, &appender, sizeof(struct appender *));
     pthread_mutex_unlock(&dataset->write_lock);

@@ -3,6 +3,7 @@
 
 #include "daemon/store/appender.h"
 #include "daemon/store/index.h"
+#include "daemon/store/retention.h"
 #include "daemon/store/schema.h"
 #include "daemon/store/segments.h"
 #include "proto/buffer.h"
@@ -10,6 +11,7 @@
 #define STORE_FORMAT 1
 #define DATASET_RECORD_KEY ((struct key){(const uint8_t *)"dataset", 7}) /* In TABLE_INFO. */
 
+struct blend;
 struct mock;
 struct policy;
 
@@ -24,7 +26,9 @@ struct dataset {
     struct segments segments;
     _Atomic unsigned writers, streams;
 
-    struct mock *mock; /* NULL if its samples are stored. */
+    struct mock *mock;         /* NULL if its samples are stored. */
+    const struct blend *blend; /* Set if it stands in for a mixture. */
+    struct retention retention;
 
     pthread_mutex_t write_lock; /* Guards the next six. */
     void *leases;               /* Keys that a writer has been given to make. */
@@ -38,6 +42,7 @@ struct dataset {
 
     pthread_mutex_t table_lock; /* Held while building a derived table, so that it is built once. */
     struct manifest *manifest;  /* The last one used. */
+    pthread_mutex_t survey_lock; /* Likewise for long passes that loaders need not wait for. */
 
     struct store *store;   /* The store guards the rest. */
     struct policy *policy; /* Set while it is open under a name. */
@@ -66,11 +71,13 @@ const struct schema *dataset_schema(struct dataset *dataset);
 /* Stores the first sample's schema and takes it over on success. Needs the write lock. */
 int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct error *err);
 
-/* Fails with CODE_BUSY if it has writers, or is frozen already. */
+/* Fails with CODE_BUSY if it has writers or followers, or is frozen already. */
 int dataset_freeze(struct dataset *dataset, struct error *err);
 /* Needs the write lock, until the change is made. */
 int dataset_check_not_frozen(const struct dataset *dataset, struct error *err);
 
-/* Takes a spare appender or starts a segment. Give back only appenders that are synced. */
-int dataset_take_appender(struct dataset *dataset, struct appender **out, struct error *err);
+/* Takes a spare appender or starts a segment, for an owner as in retention.h. Give back only
+ * appenders that are synced. */
+int dataset_take_appender(struct dataset *dataset, const void *owner, struct appender **out,
+                          struct error *err);
 void dataset_return_appender(struct dataset *dataset, struct appender *appender);

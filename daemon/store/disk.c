@@ -52,7 +52,8 @@ static int open_file(struct disk *disk, const struct extent *extent, struct erro
     if (disk->fd >= 0 && disk->last.segment == extent->segment)
         return CODE_OK;
     disk_close_file(disk);
-    TRY(segments_open_file(disk->segments, extent->segment, &disk->fd, err));
+    disk->file = segments_route(disk->segments, extent->segment);
+    TRY(segments_open_file(disk->file.segments, disk->file.id, &disk->fd, err));
     posix_fadvise(disk->fd, 0, 0, POSIX_FADV_RANDOM);
     disk->is_direct = false;
     disk->last.segment = extent->segment;
@@ -71,9 +72,9 @@ static int read_file(struct disk *disk, void *out, uint64_t size, uint64_t offse
         else if (got < 0 && errno == EINVAL && direct)
             disk->bypass = false; /* The file system wants another alignment. */
         else if (got == 0 || errno == EIO)
-            return segments_fail_unreadable(disk->last.segment, offset + done, err);
+            return segments_fail_unreadable(disk->file.id, offset + done, err);
         else if (errno != EINTR)
-            return FAIL_ERRNO(err, "cannot read %s", segment_name(disk->last.segment).text);
+            return FAIL_ERRNO(err, "cannot read %s", segment_name(disk->file.id).text);
     }
     return CODE_OK;
 }
@@ -91,24 +92,28 @@ static int read_pages(struct disk *disk, const struct extent *extent, uint8_t *p
     disk->last = *extent;
     uint64_t start = pages_start(extent), size = pages_size(extent);
     disk->bytes_read += size;
-    segments_forget(disk->segments, extent->segment, start, size);
+    segments_forget(disk->file.segments, disk->file.id, start, size);
     TRY(read_file(disk, pages, size, start, err));
     for (uint64_t at = 0, page = extent->offset / CHUNK_PAGE; at < size; at += CHUNK_PAGE, page++)
         if (disk->sums[page] !=
-            chunk_page_sum(pages + at, disk->segments->seed, extent->segment, page))
-            return segments_fail_checksum(extent->segment, start + at, err);
+            chunk_page_sum(pages + at, disk->file.segments->seed, disk->file.id, page))
+            return segments_fail_checksum(disk->file.id, start + at, err);
     return CODE_OK;
 }
 
 /* Has the kernel start on pages that will be read through its cache. */
 static void foresee(struct disk *disk, uint64_t start, uint64_t size) {
-    segments_forget(disk->segments, disk->last.segment, start, size);
+    segments_forget(disk->file.segments, disk->file.id, start, size);
     posix_fadvise(disk->fd, (off_t)start, (off_t)size, POSIX_FADV_WILLNEED);
+}
+
+static bool is_in_memory(const struct disk *disk, const struct extent *extent) {
+    return segments_route(disk->segments, extent->segment).segments->borrowed;
 }
 
 static int view_pages(struct disk *disk, const struct extent *extent, const uint8_t **bytes,
                       struct error *err) {
-    if (disk->segments->borrowed) {
+    if (is_in_memory(disk, extent)) {
         *bytes = segments_bytes(disk->segments, extent);
         return CODE_OK;
     }
@@ -168,7 +173,8 @@ static size_t foresee_groups(struct disk *disk, const struct errand *errands, si
     for (unsigned i = 0; i < GROUPS_FORESEEN && done < count; i++) {
         struct group group = find_group(errands + done, count - done);
         uint64_t size = pages_size(&group.extent);
-        if (!goes_direct(disk, size) && open_file(disk, &group.extent, NULL) == CODE_OK) {
+        if (!goes_direct(disk, size) && !is_in_memory(disk, &group.extent) &&
+            open_file(disk, &group.extent, NULL) == CODE_OK) {
             if (!done || !same_chunk(&errands[done - 1].extent, &group.extent))
                 foresee(disk, group.extent.page * CHUNK_PAGE, CHUNK_PAGE);
             foresee(disk, pages_start(&group.extent), size);
@@ -181,10 +187,11 @@ static size_t foresee_groups(struct disk *disk, const struct errand *errands, si
 int disk_run(struct disk *disk, const struct errand *errands, size_t count, uint8_t *frame,
              uint64_t room, const struct errand **failed, struct error *err) {
     for (size_t done = 0, groups = 0, foreseen = 0; done < count; groups++) {
-        if (groups >= 2 && done >= foreseen && !disk->segments->borrowed)
+        if (groups >= 2 && done >= foreseen)
             foreseen = done + foresee_groups(disk, errands + done, count - done);
         struct group group = find_group(errands + done, count - done);
         bool in_place = done == 0 && frame && group.seamless &&
+                        !is_in_memory(disk, &group.extent) &&
                         errands->to == frame + group.extent.offset % CHUNK_PAGE &&
                         pages_size(&group.extent) <= room;
         int code = in_place ? read_pages(disk, &group.extent, frame, err)

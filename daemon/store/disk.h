@@ -17,6 +17,7 @@ struct disk {
     uint64_t bytes_read; /* Of payload pages. */
 
     int fd;
+    struct route file; /* That `fd` is of. */
     bool is_direct;
     uint8_t *spare;
     struct extent last; /* With a length once `sums` are its chunk's. */

@@ -1,6 +1,7 @@
 #include "daemon/store/draft.h"
 
-#include "daemon/store/samples.h"
+#include "daemon/store/ledger.h"
+#include "daemon/store/spent.h"
 #include "daemon/store/totals.h"
 #include "daemon/store/versions.h"
 
@@ -13,13 +14,24 @@ static void advance_counters(struct totals *totals, struct key key, const Record
             (uint32_t)max_u64(version->next_segment, sample_extents(record)[i].segment + 1);
 }
 
-static int apply_one(struct txn *txn, struct totals *totals, const struct change *change,
+struct drafting {
+    struct dataset *dataset;
+    struct totals totals;
+    struct ledger_head head;
+};
+
+static int apply_one(struct txn *txn, struct drafting *drafting, const struct change *change,
                      struct extent *extents, struct error *err) {
+    struct totals *totals = &drafting->totals;
     struct key key = change_key(change);
+    bool spent; /* Another writer's copy may have come and gone. */
+    TRY(spent_has(txn, drafting->dataset, key, &spent, err));
+    if (spent)
+        return CODE_OK;
     Record__Sample *old, record = RECORD__SAMPLE__INIT;
     TRY(samples_get(txn, totals->schema, key, VERSION_DRAFT, &old, err));
     /* Claims let an add through only if the key is free, or another writer has the same bytes. */
-    bool already_there = old && change->mode == WIRE__PUT__MODE__ADD;
+    bool already_there = old && (change->mode == WIRE__PUT__MODE__ADD || drafting->head.size_limit);
     if (change->shared)
         already_there |= change->mode == WIRE__PUT__MODE__REMOVE
                              ? !old
@@ -46,21 +58,23 @@ static int apply_one(struct txn *txn, struct totals *totals, const struct change
         advance_counters(totals, key, &record);
     }
     totals->version.changes++;
+    TRY(ledger_list(txn, &drafting->head, key, totals->version.number, &record, err));
     return samples_put(txn, totals->schema, key, totals->version.number, &record, err);
 }
 
-int draft_apply(struct txn *txn, const struct schema *schema, const struct change *changes,
+int draft_apply(struct txn *txn, struct dataset *dataset, const struct change *changes,
                 size_t count, struct extent *extents, struct error *err) {
+    struct drafting drafting = {.dataset = dataset};
     Record__Version *draft;
+    TRY(ledger_get_head(txn, &drafting.head, err));
     TRY(versions_get_draft(txn, &draft, err));
-    struct totals totals;
-    totals_init(&totals, schema, draft);
+    totals_init(&drafting.totals, dataset_schema(dataset), draft);
     int code = CODE_OK;
     for (size_t i = 0; code == CODE_OK && i < count; i++)
         if (changes[i].needed)
-            code = apply_one(txn, &totals, &changes[i], extents, err);
+            code = apply_one(txn, &drafting, &changes[i], extents, err);
     if (code == CODE_OK)
-        code = versions_put_draft(txn, &totals.version, err);
+        code = versions_put_draft(txn, &drafting.totals.version, err);
     record_free(draft);
     return code;
 }

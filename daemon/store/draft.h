@@ -3,5 +3,5 @@
 
 #include "daemon/store/claims.h"
 
-int draft_apply(struct txn *txn, const struct schema *schema, const struct change *changes,
+int draft_apply(struct txn *txn, struct dataset *dataset, const struct change *changes,
                 size_t count, struct extent *extents, struct error *err);

@@ -2,6 +2,7 @@
 
 #include "daemon/store/claims.h"
 #include "daemon/store/samples.h"
+#include "daemon/store/spent.h"
 #include "proto/clock.h"
 #include "proto/frame.h"
 
@@ -79,6 +80,8 @@ static int judge(struct txn *txn, struct renewal *renewal, struct key key,
                     request->version ? request->version : VERSION_DRAFT, &record, err));
     bool stored = sample_is_fresh(record, stamp);
     record_free(record);
+    if (!stored)
+        TRY(spent_has(txn, dataset, key, &stored, err));
     *state = stored ? WIRE__LEASED__STATE__STORED : WIRE__LEASED__STATE__MISSING;
     if (stored || !request->wanted)
         return CODE_OK;

@@ -1,7 +1,6 @@
 #include "daemon/store/manifest.h"
 
 #include "daemon/store/mock.h"
-#include "daemon/store/samples.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -92,11 +91,19 @@ static int add_sample(struct key key, const Record__Sample *record, void *contex
     return CODE_OK;
 }
 
-static int build_table(struct manifest *manifest, struct dataset *dataset,
-                       const Record__Version *version, struct counts *counts, struct error *err) {
+struct listing {
+    sample_scan *scan;
+    void *source;
+    const Record__Version *version; /* If not NULL, what the samples must add up to. */
+};
+
+static int count_and_fill(struct manifest *manifest, struct dataset *dataset,
+                          const struct listing *listing, struct counts *counts, struct error *err) {
     struct build build = {.manifest = manifest, .counts = counts};
-    TRY(samples_each(dataset, version, add_sample, &build, err));
-    if (counts->samples != version->samples || !hash_equal(build.digest, manifest->digest))
+    const Record__Version *version = listing->version;
+    TRY(listing->scan(listing->source, add_sample, &build, err));
+    if (version &&
+        (counts->samples != version->samples || !hash_equal(build.digest, manifest->digest)))
         return FAIL(err, CODE_DAMAGED,
                     "the index lists %" PRIu64 " samples, which do not add up to the digest of the "
                     "%" PRIu64 " that were committed",
@@ -104,7 +111,25 @@ static int build_table(struct manifest *manifest, struct dataset *dataset,
     TRY(table_create(&manifest->table, dataset, lay_out(manifest, counts), err));
     lay_out(manifest, counts);
     build = (struct build){.manifest = manifest, .counts = manifest->table.data, .writing = true};
-    return samples_each(dataset, version, add_sample, &build, err);
+    return listing->scan(listing->source, add_sample, &build, err);
+}
+
+static int build_table(struct manifest *manifest, struct dataset *dataset,
+                       const struct listing *listing, struct error *err) {
+    struct counts *counts = calloc(1, counts_size(manifest->schema));
+    int code = counts ? count_and_fill(manifest, dataset, listing, counts, err) : FAIL_MEMORY(err);
+    free(counts);
+    return code;
+}
+
+struct stored {
+    struct dataset *dataset;
+    const Record__Version *version;
+};
+
+static int scan_stored(void *source, sample_visitor *visit, void *context, struct error *err) {
+    const struct stored *stored = source;
+    return samples_each(stored->dataset, stored->version, visit, context, err);
 }
 
 static int load_mock(struct manifest *manifest, struct dataset *dataset, struct error *err) {
@@ -137,16 +162,33 @@ static int load(struct manifest *manifest, struct dataset *dataset, const Record
         lay_out(manifest, manifest->table.data);
         return CODE_OK;
     }
-    struct counts *counts = calloc(1, counts_size(manifest->schema));
-    if (!counts)
-        return FAIL_MEMORY(err);
-    int code = build_table(manifest, dataset, version, counts, err);
-    free(counts);
+    struct listing listing = {scan_stored, &(struct stored){dataset, version}, version};
+    int code = build_table(manifest, dataset, &listing, err);
     if (code == CODE_OK)
         table_keep(&manifest->table, dataset, recipe);
     else
         error_prefix(err, "cannot read dataset %s", quote(dataset->name).text);
     return code;
+}
+
+static struct manifest *manifest_new(const struct schema *schema, uint64_t version,
+                                     struct hash digest) {
+    struct manifest *manifest =
+        calloc(1, sizeof *manifest + schema->field_count * sizeof(struct column));
+    if (manifest) {
+        manifest->references = 1;
+        manifest->version = version;
+        manifest->digest = digest;
+        manifest->schema = schema;
+    }
+    return manifest;
+}
+
+int manifest_make(struct dataset *dataset, struct hash digest, sample_scan *scan, void *source,
+                  struct error *err) {
+    if (!(dataset->manifest = manifest_new(dataset_schema(dataset), 1, digest)))
+        return FAIL_MEMORY(err);
+    return build_table(dataset->manifest, dataset, &(struct listing){scan, source, NULL}, err);
 }
 
 static int make_current(struct dataset *dataset, const Record__Version *version,
@@ -157,15 +199,10 @@ static int make_current(struct dataset *dataset, const Record__Version *version,
     if (last && last->version == version->number && hash_equal(last->digest, digest) &&
         last->schema == schema)
         return CODE_OK;
-    struct manifest *manifest =
-        calloc(1, sizeof *manifest + schema->field_count * sizeof(struct column));
+    struct manifest *manifest = manifest_new(schema, version->number, digest);
     if (!manifest)
         return FAIL_MEMORY(err);
-    manifest->references = 1;
-    manifest->version = version->number;
-    manifest->digest = digest;
     manifest->is_view = version->picked.len > 0;
-    manifest->schema = schema;
     int code = load(manifest, dataset, version, err);
     if (code != CODE_OK) {
         table_close(&manifest->table);

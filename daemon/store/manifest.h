@@ -5,6 +5,7 @@
 #pragma once
 
 #include "daemon/store/cycle.h"
+#include "daemon/store/samples.h"
 #include "daemon/store/table.h"
 
 struct piece {
@@ -40,6 +41,12 @@ struct manifest {
 int manifest_acquire(struct dataset *dataset, const Record__Version *version, struct manifest **out,
                      struct error *err);
 void manifest_release(struct manifest *manifest);
+
+/* Visits the same samples each time. */
+typedef int sample_scan(void *source, sample_visitor *visit, void *context, struct error *err);
+/* Gives a stand-in the manifest of its version 1. Its samples need not be in key order. */
+int manifest_make(struct dataset *dataset, struct hash digest, sample_scan *scan, void *source,
+                  struct error *err);
 
 /* For table_open(): names a table that is derived from these samples. */
 struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,

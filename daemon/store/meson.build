@@ -3,7 +3,7 @@ records = custom_target(
   output: ['records.pb-c.c', 'records.pb-c.h'],
   command: generate_protobuf,
 )
-store_needs = [proto, libraries['lmdb'], libraries['jansson']]
+store_needs = [proto, libraries['lmdb'], libraries['jansson'], cc.find_library('m')]
 store = declare_dependency(
   link_with: static_library(
     'store',

@@ -1,6 +1,6 @@
 #include "daemon/store/metas.h"
 
-#include "daemon/store/samples.h"
+#include "daemon/store/blend.h"
 
 #include <string.h>
 
@@ -32,7 +32,8 @@ static int build_table(void *context, struct error *err) {
     build->used = (build->version->samples + 1) * sizeof(uint64_t);
     TRY(table_create(build->table, build->dataset, build->used, err));
     *(uint64_t *)build->table->data = build->used;
-    TRY(samples_each(build->dataset, build->version, add_meta, build, err));
+    TRY(build->dataset->blend ? blend_each_meta(build->dataset->blend, add_meta, build, err)
+                              : samples_each(build->dataset, build->version, add_meta, build, err));
     if (build->sample != build->version->samples)
         return FAIL(err, CODE_DAMAGED, "the index lists fewer samples than were committed");
     return table_resize(build->table, build->used, err);

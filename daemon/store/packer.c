@@ -48,6 +48,7 @@ void packer_free(struct packer *packer, bool synced) {
         dataset_return_appender(packer->dataset, packer->appender);
     else
         appender_close(packer->appender);
+    retention_end_segments(packer->dataset, packer, NULL);
     for (size_t i = 0; i < packer->field_count; i++)
         buffer_free(&packer->chunks[i].bytes);
     buffer_free(&packer->extents);
@@ -65,7 +66,7 @@ static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct e
         packer->appender = NULL;
     }
     if (!packer->appender)
-        TRY(dataset_take_appender(packer->dataset, &packer->appender, err));
+        TRY(dataset_take_appender(packer->dataset, packer, &packer->appender, err));
     struct extent *place = (struct extent *)packer->places.data + chunk->number;
     TRY(appender_append(packer->appender, chunk->bytes.data, chunk->bytes.size, place, err));
     chunk->bytes.size = 0;
@@ -129,7 +130,8 @@ int packer_finish(struct packer *packer, struct written *written, struct error *
         extents[i].segment = place->segment;
         extents[i].page = place->page;
     }
-    *written = (struct written){packer->extents, true, fd};
+    *written =
+        (struct written){packer->extents, true, fd, packer, appender_segment(packer->appender)};
     packer->extents = (struct buffer){0};
     packer->places.size = 0;
     return CODE_OK;

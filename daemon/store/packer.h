@@ -22,6 +22,8 @@ struct written {
     struct buffer extents;
     bool unsynced;
     int fd;
+    const struct packer *packer; /* Only to know it by, with the segment that it goes on in. */
+    uint32_t segment;
 };
 
 /* Writes out the open chunks and hands over the extents, after which their count starts at 0. */

@@ -58,18 +58,37 @@ static void forget_if_changed(struct segments *segments, uint32_t id, struct seg
         segment->checked[i] = 0;
 }
 
-void segments_begin_use(struct segments *segments) {
+static void begin_use(struct segments *segments) {
     pthread_mutex_lock(&segments->lock);
     segments->users++;
     each_mapped(segments, forget_if_changed);
     pthread_mutex_unlock(&segments->lock);
 }
 
-void segments_end_use(struct segments *segments, uint64_t worth_keeping) {
+static void end_use(struct segments *segments, uint64_t worth_keeping) {
     pthread_mutex_lock(&segments->lock);
     if (--segments->users == 0 && segments->mapped > divide_up(worth_keeping, SEGMENT_BYTES) + 1)
         each_mapped(segments, unmap);
     pthread_mutex_unlock(&segments->lock);
+}
+
+void segments_set_routes(struct segments *segments, const struct route *routes, uint32_t count) {
+    segments->routes = routes;
+    segments->route_count = count;
+}
+
+void segments_begin_use(struct segments *segments) {
+    begin_use(segments);
+    for (uint32_t i = 0; i < segments->route_count; i++)
+        if (segments->routes[i].id == 0)
+            begin_use(segments->routes[i].segments);
+}
+
+void segments_end_use(struct segments *segments, uint64_t worth_keeping) {
+    end_use(segments, worth_keeping);
+    for (uint32_t i = 0; i < segments->route_count; i++)
+        if (segments->routes[i].id == 0)
+            end_use(segments->routes[i].segments, worth_keeping);
 }
 
 int segments_open_file(const struct segments *segments, uint32_t id, int *fd, struct error *err) {
@@ -208,8 +227,8 @@ static int check_pages(struct segments *segments, struct segment *segment,
     return CODE_OK;
 }
 
-int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
-                   struct error *err) {
+static int admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
+                 struct error *err) {
     uint64_t offset = extent_file_offset(extent);
     if (segments->borrowed)
         return CODE_OK;
@@ -241,4 +260,12 @@ int segments_admit(struct segments *segments, const struct extent *extent, _Atom
     if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)
         return segments_fail_unreadable(extent->segment, offset, err);
     return check_pages(segments, segment, extent, first, end, err);
+}
+
+int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
+                   struct error *err) {
+    struct route route = segments_route(segments, extent->segment);
+    struct extent real = *extent;
+    real.segment = route.id;
+    return admit(route.segments, &real, patience, err);
 }

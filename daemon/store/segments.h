@@ -20,7 +20,15 @@ struct shelf {
     struct segment *_Atomic segments[SEGMENTS_PER_SHELF];
 };
 
+/* Where a segment of a mixture really is. */
+struct route {
+    struct segments *segments;
+    uint32_t id;
+};
+
 struct segments {
+    const struct route *routes; /* If set, it has no files of its own. */
+    uint32_t route_count;
     int folder;
     uint64_t seed;
     bool borrowed; /* Segment 0 is memory that is not ours, and needs no checks. */
@@ -36,6 +44,13 @@ void segments_destroy(struct segments *segments);
 /* Makes `memory` the only segment, before any is used. */
 int segments_borrow(struct segments *segments, const void *memory, struct error *err);
 
+/* Before any is used. Each dataset's routes start with its segment 0. */
+void segments_set_routes(struct segments *segments, const struct route *routes, uint32_t count);
+
+static inline struct route segments_route(struct segments *segments, uint32_t id) {
+    return segments->routes ? segments->routes[id] : (struct route){segments, id};
+}
+
 /* Brackets the use of maps. Each user forgets the checks of files that were written since, and
  * the last one unmaps them all if they span more than `worth_keeping` bytes. */
 void segments_begin_use(struct segments *segments);
@@ -49,6 +64,7 @@ int segments_admit(struct segments *segments, const struct extent *extent, _Atom
 /* Call before anything else reads these bytes of a file, which may bring them in unchecked. */
 void segments_forget(struct segments *segments, uint32_t id, uint64_t start, uint64_t size);
 
+/* This and segments_forget() follow no routes. */
 int segments_open_file(const struct segments *segments, uint32_t id, int *fd, struct error *err);
 int extent_check(const struct extent *extent, struct error *err);
 /* These give CODE_DAMAGED. */
@@ -58,7 +74,8 @@ int segments_fail_unreadable(uint32_t id, uint64_t offset, struct error *err);
 /* The bytes of an extent that has been admitted. */
 static inline const uint8_t *segments_bytes(struct segments *segments,
                                             const struct extent *extent) {
-    struct shelf *shelf = segments->shelves[extent->segment / SEGMENTS_PER_SHELF];
-    struct segment *segment = shelf->segments[extent->segment % SEGMENTS_PER_SHELF];
+    struct route route = segments_route(segments, extent->segment);
+    struct shelf *shelf = route.segments->shelves[route.id / SEGMENTS_PER_SHELF];
+    struct segment *segment = shelf->segments[route.id % SEGMENTS_PER_SHELF];
     return segment->base + extent_file_offset(extent);
 }

@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <inttypes.h>
+#include <string.h>
 #include <time.h>
 
 static const struct key draft_key = {(const uint8_t *)"draft", 5};
@@ -40,6 +41,22 @@ int versions_commit(struct txn *txn, uint64_t *number, struct error *err) {
     return code;
 }
 
+int versions_commit_alone(struct txn *txn, uint64_t *number, struct error *err) {
+    TRY(versions_commit(txn, number, err));
+    uint64_t name = version_name(*number - 1);
+    return txn_delete(txn, TABLE_VERSIONS, (struct key){(uint8_t *)&name, sizeof name}, err);
+}
+
+int versions_oldest(struct txn *txn, uint64_t *number, struct error *err) {
+    struct raw_entry entry;
+    uint64_t name = version_name(1);
+    TRY(txn_last(txn, TABLE_VERSIONS, &entry, err));
+    if (entry.key.size == sizeof name)
+        memcpy(&name, entry.key.bytes, sizeof name);
+    *number = ~be64toh(name);
+    return CODE_OK;
+}
+
 struct search {
     struct dataset *dataset;
     uint64_t number;
@@ -74,6 +91,11 @@ static int search_in(struct txn *txn, void *context, struct error *err) {
     if (newest == 0)
         return FAIL(err, CODE_NOT_FOUND, "dataset %s has no version yet; its writer must commit",
                     dataset.text);
+    if (search->dataset->retention.size_limit)
+        return FAIL(err, CODE_NOT_FOUND,
+                    "dataset %s has a size limit, so it keeps only its newest version, which is "
+                    "%" PRIu64 "; open it again",
+                    dataset.text, newest);
     if (search->digest)
         return FAIL(err, CODE_NOT_FOUND, "no version of dataset %s has the digest %s", dataset.text,
                     phrase_hex(search->digest->bytes, HASH_BYTES).text);

@@ -10,6 +10,11 @@ int versions_put_draft(struct txn *txn, const Record__Version *draft, struct err
 /* Publishes the draft, unless it equals the newest version. Gives the newest version's number. */
 int versions_commit(struct txn *txn, uint64_t *number, struct error *err);
 
+/* The same, and forgets the version before. */
+int versions_commit_alone(struct txn *txn, uint64_t *number, struct error *err);
+/* 1 before the first commit. */
+int versions_oldest(struct txn *txn, uint64_t *number, struct error *err);
+
 /* The newest version with `digest` if that is not NULL, else version `number`, else the newest. */
 int versions_find(struct dataset *dataset, uint64_t number, const struct hash *digest,
                   Record__Version **version, struct error *err);

@@ -2,6 +2,7 @@
 
 #include "daemon/store/backlog.h"
 #include "daemon/store/leases.h"
+#include "daemon/store/ledger.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -121,7 +122,8 @@ static int check_between_puts(const struct writer *writer, struct error *err) {
 int writer_flush(struct writer *writer, const Wire__Flush *request, struct writer_state *state,
                  struct error *err) {
     TRY(check_between_puts(writer, err));
-    struct flush_extras extras = {request->commit, request->last, 0};
+    struct flush_extras extras = {request->commit, request->commit && request->finish,
+                                  request->last, 0};
     bool background = request->background && !request->commit && !request->last;
     int code = flush(writer, background, &extras, &writer->failure);
     *state = (struct writer_state){.durable_sequence = writer->durable_sequence,
@@ -198,6 +200,14 @@ static int advance(struct writer *writer, struct error *err) {
     return CODE_OK;
 }
 
+static uint64_t payload_bytes(const struct schema *schema, const Wire__Put *put) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; put->mode != WIRE__PUT__MODE__REMOVE && i < put->n_entries; i++)
+        for (size_t field = 0; field < schema->field_count; field++)
+            bytes += field_bytes(&schema->fields[field], put->entries[i]->dims);
+    return bytes;
+}
+
 static int begin_payload(struct writer *writer, const Wire__Put *put, struct error *err) {
     const struct schema *schema = dataset_schema(writer->dataset);
     writer->accepted_sequence = put->sequence;
@@ -208,9 +218,7 @@ static int begin_payload(struct writer *writer, const Wire__Put *put, struct err
         writer->open.sequence = put->sequence;
         return CODE_OK;
     }
-    for (size_t i = 0; i < put->n_entries; i++)
-        for (size_t field = 0; field < schema->field_count; field++)
-            writer->payload_left += field_bytes(&schema->fields[field], put->entries[i]->dims);
+    writer->payload_left = payload_bytes(schema, put);
     writer->field = 0;
     begin_field(writer, schema);
     return advance(writer, err);
@@ -238,13 +246,22 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
     if (state->stale_keys)
         return CODE_OK;
     TRY(claims_decide(dataset, writer, put, changes, err));
+    TRY(ledger_check_put(dataset, put, changes, err));
+    state->unchanged = true;
+    for (size_t i = 0; i < put->n_entries; i++)
+        state->unchanged &= !changes[i].needed;
+    /* Without a packer, a writer has flushed all that it has, and left its segment. */
+    int code = state->unchanged
+                   ? CODE_OK
+                   : retention_admit(dataset, *offered, payload_bytes(*offered, put),
+                                     put->n_entries, !writer->packer, &writer->open.promised, err);
+    if ((state->no_room = code == CODE_BUSY))
+        return CODE_OK;
+    TRY(code);
     if (schema->field_count == 0) {
         TRY(dataset_set_schema(dataset, *offered, err));
         *offered = NULL;
     }
-    state->unchanged = true;
-    for (size_t i = 0; i < put->n_entries; i++)
-        state->unchanged &= !changes[i].needed;
     return CODE_OK;
 }
 
@@ -272,7 +289,7 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
 
     pthread_mutex_lock(&writer->dataset->write_lock);
     int code = decide(writer, put, offered, changes, state, err);
-    bool taken = code == CODE_OK && !state->stale_keys && !state->unchanged;
+    bool taken = code == CODE_OK && !state->stale_keys && !state->unchanged && !state->no_room;
     if (taken)
         code = take_claims(writer, put, changes, &writer->failure);
     state->next_key = writer->dataset->next_key;
@@ -287,6 +304,16 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
                   err);
 }
 
+/* Followers need this writer's samples to move on, and its segment cannot go while it is open. */
+static int stand_aside(struct writer *writer, struct error *err) {
+    if (!writer->packer)
+        return CODE_OK;
+    TRY(settle(writer, flush(writer, false, &(struct flush_extras){0}, &writer->failure), err));
+    packer_free(writer->packer, true);
+    writer->packer = NULL;
+    return CODE_OK;
+}
+
 int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *state,
                   struct error *err) {
     TRY(check_between_puts(writer, err));
@@ -299,7 +326,7 @@ int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *s
     if (code == CODE_OK)
         code = accept_checked(writer, put, &offered, state, err);
     free(offered);
-    return code;
+    return code == CODE_OK && state->no_room ? stand_aside(writer, err) : code;
 }
 
 int writer_expects(const struct writer *writer, uint64_t size, struct error *err) {

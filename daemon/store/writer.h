@@ -17,6 +17,7 @@ struct writer_state {
     int64_t next_key;
     bool stale_keys;
     bool unchanged;
+    bool no_room;
 };
 
 /* The dataset must outlive the writer. `id` names it across reconnections. */

@@ -17,6 +17,8 @@ void activity_note(struct activity *activity, const struct ring_header *header,
         total->disk_ns += now - total->time;
     if (activity->doing == BOTTLENECK_THREADS)
         total->threads_ns += now - total->time;
+    if (activity->doing == BOTTLENECK_PRODUCER)
+        total->producer_ns += now - total->time;
     activity->doing = doing;
     total->time = now;
     total->batches = max_u64(total->batches, header->batches);
@@ -40,6 +42,8 @@ enum bottleneck activity_bottleneck(const struct activity *activity, bool client
     uint64_t waited = max_u64(total->waited_ns - since->waited_ns, waiting);
     if (waited <= (total->time - since->time) / 10)
         return BOTTLENECK_TRAINER;
+    if (total->producer_ns - since->producer_ns > total->threads_ns - since->threads_ns)
+        return BOTTLENECK_PRODUCER;
     if (total->disk_ns - since->disk_ns <= total->threads_ns - since->threads_ns)
         return BOTTLENECK_THREADS;
     return short_of_memory ? BOTTLENECK_MEMORY : BOTTLENECK_DISK;

@@ -7,7 +7,7 @@
 
 struct activity_totals {
     uint64_t time, batches, waited_ns;
-    uint64_t disk_ns, threads_ns;
+    uint64_t disk_ns, threads_ns, producer_ns;
 };
 
 struct activity {

@@ -54,7 +54,8 @@ struct stream {
     struct activity activity;
 
     /* For a source that has to enter each epoch. */
-    enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_ENTERED } epoch_state;
+    enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_AWAITED, EPOCH_ENTERED } epoch_state;
+    bool roused; /* Since it began to enter. */
     struct error entry_failure;
 };
 
@@ -85,6 +86,27 @@ static void stop_working(struct stream *stream) {
         pthread_cond_broadcast(&stream->pump->quiet);
 }
 
+static void note_activity(struct stream *stream) {
+    bool fills =
+        stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
+    activity_note(&stream->activity, stream->header,
+                  stream->epoch_state == EPOCH_AWAITED           ? BOTTLENECK_PRODUCER
+                  : !fills                                       ? BOTTLENECK_TRAINER
+                  : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
+                                                                 : BOTTLENECK_THREADS,
+                  clock_now());
+}
+
+static void rouse(void *context) {
+    struct stream *stream = context;
+    pthread_mutex_lock(&stream->pump->lock);
+    stream->roused = true;
+    if (stream->epoch_state == EPOCH_AWAITED)
+        stream->epoch_state = EPOCH_UNKNOWN;
+    pthread_cond_signal(&stream->pump->work);
+    pthread_mutex_unlock(&stream->pump->lock);
+}
+
 /* It counts as one of the stream's workers, so nothing else touches the source or moves the stream.
  */
 static void *enter_epoch(void *context) {
@@ -96,7 +118,11 @@ static void *enter_epoch(void *context) {
         stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
     pulse_end();
     pthread_mutex_lock(&pump->lock);
-    stream->epoch_state = EPOCH_ENTERED;
+    stream->epoch_state = failure->code != CODE_BUSY ? EPOCH_ENTERED
+                          : stream->roused           ? EPOCH_UNKNOWN
+                                                     : EPOCH_AWAITED;
+    stream->header->awaited = stream->epoch_state == EPOCH_AWAITED ? stream->next_step + 1 : 0;
+    note_activity(stream);
     stop_working(stream);
     pthread_cond_signal(&pump->work);
     pthread_mutex_unlock(&pump->lock);
@@ -107,6 +133,7 @@ static void *enter_epoch(void *context) {
 static bool is_in_epoch(struct stream *stream) {
     if (stream->source->enter && stream->epoch_state == EPOCH_UNKNOWN && !stream->slots_filling) {
         pthread_t thread;
+        stream->roused = false;
         bool started = pthread_create(&thread, NULL, enter_epoch, stream) == 0;
         if (started)
             pthread_detach(thread);
@@ -138,6 +165,8 @@ static bool begin_batch(struct stream *stream) {
         stream->next_step = 0;
         stream->next_epoch++;
         stream->epoch_state = EPOCH_UNKNOWN;
+    } else if (!failed && stream->next_step == stream->source->entered_until) {
+        stream->epoch_state = EPOCH_UNKNOWN;
     }
     return true;
 }
@@ -161,16 +190,6 @@ static struct stream **link_to(struct pump *pump, const struct stream *stream) {
     while (*link != stream)
         link = &(*link)->next;
     return link;
-}
-
-static void note_activity(struct stream *stream) {
-    bool fills =
-        stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
-    activity_note(&stream->activity, stream->header,
-                  !fills                                         ? BOTTLENECK_TRAINER
-                  : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
-                                                                 : BOTTLENECK_THREADS,
-                  clock_now());
 }
 
 static enum bottleneck bottleneck_of(const struct stream *stream) {
@@ -207,8 +226,9 @@ static struct stream *take_part(struct pump *pump, unsigned *part) {
 /* Returns true if the client needs to be woken. */
 static bool publish(struct stream *stream, const struct filling *filling, uint64_t ticket) {
     struct ring_slot *slot = &stream->header->slots[filling->slot];
-    struct slice slice =
-        filling->failed ? (struct slice){0} : stream->source->slice(stream->source, filling->step);
+    const struct source *source = stream->source;
+    struct slice slice = filling->failed ? (struct slice){.global_valid = source->dropped_at_end}
+                                         : source->slice(source, filling->step);
     slot->epoch = filling->epoch;
     slot->step = filling->step;
     slot->rows = slice.slots;
@@ -377,7 +397,7 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
         allowance_leave(budget, &source->terms);
         if (stream)
             shared_destroy(&stream->ring);
-        source->free(source);
+        source_free(source);
         free(stream);
         return code;
     }
@@ -388,12 +408,19 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     stream->bell = bell;
     stream->next_ticket = 1;
     activity_init(&stream->activity, clock_now());
+    source->progress = stream->header;
+    source->rouse = rouse;
+    source->stream = stream;
     pthread_mutex_lock(&pump->lock);
     stream->next = pump->streams;
     pump->streams = stream;
     pthread_mutex_unlock(&pump->lock);
     *out = stream;
     return CODE_OK;
+}
+
+struct source *stream_source(const struct stream *stream) {
+    return stream->source;
 }
 
 void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
@@ -417,7 +444,7 @@ void stream_close(struct stream *stream) {
     pthread_mutex_unlock(&stream->pump->lock);
     supply_close(stream->source->supply);
     allowance_leave(stream->ring.receipt.budget, &stream->source->terms);
-    stream->source->free(stream->source);
+    source_free(stream->source);
     shared_destroy(&stream->ring);
     free(stream);
 }

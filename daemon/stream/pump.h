@@ -21,6 +21,7 @@ struct depot_report pump_report(struct pump *pump);
 int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
                 struct stream **out, struct error *err);
 void stream_close(struct stream *stream);
+struct source *stream_source(const struct stream *stream);
 /* Call before the first seek. `tell` hears of each part of a batch that fails, on its thread. */
 void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
                   void *context);

@@ -4,8 +4,8 @@
 
 #include <inttypes.h>
 
-int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
-                  const Record__Version *version, uint64_t window_bytes, struct error *err) {
+int request_check_settings(const Wire__OpenStream *request, uint64_t window_bytes,
+                           struct error *err) {
     if (request->data_rank >= request->data_size)
         return FAIL(err, CODE_INVALID, "data rank %u is not among %u ranks", request->data_rank,
                     request->data_size);
@@ -20,6 +20,12 @@ int request_check(const Wire__OpenStream *request, const struct dataset *dataset
                     "floating-point fields can be cast to float16, bfloat16, float32 or float64, "
                     "not to %s",
                     dtype_name(request->dtype));
+    return CODE_OK;
+}
+
+int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
+                  const Record__Version *version, uint64_t window_bytes, struct error *err) {
+    TRY(request_check_settings(request, window_bytes, err));
     if (version->samples == 0)
         return FAIL(err, CODE_INVALID, "%sversion %" PRIu64 " of dataset %s has no samples",
                     version->picked.len ? "this view of " : "", version->number,

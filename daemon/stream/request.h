@@ -6,6 +6,9 @@
 #include "proto/ring.h"
 #include "proto/wire.pb-c.h"
 
+int request_check_settings(const Wire__OpenStream *request, uint64_t window_bytes,
+                           struct error *err);
+/* The same, and that the version has samples. */
 int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
                   const Record__Version *version, uint64_t window_bytes, struct error *err);
 

@@ -57,6 +57,7 @@ struct rows {
     struct manifest *manifest;
     struct eligible eligible;
     struct order order;
+    uint64_t first_row, first_id; /* As in its span. */
     uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
@@ -74,6 +75,22 @@ struct rows {
 /* The dataset must outlive the stream. Free it through its source. */
 int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err);
+
+/* The first half of that: it finds the fields and the eligible rows. */
+int rows_select(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+                struct rows **out, struct error *err);
+
+/* Some consecutive eligible rows, to be shuffled as one window. */
+struct rows_span {
+    uint64_t first, count;
+    uint64_t row_bytes; /* In place of the version's widest. */
+    uint64_t first_id;  /* What the first sample is called in batches. */
+    uint64_t seed;
+};
+
+/* The second half, for a span. It is served from the maps, in slots for a full batch. */
+int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
+                   struct budget *budget, unsigned threads, struct error *err);
 
 /* Reads the eligible rows [first, end) of the `index`-th served field. */
 int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,

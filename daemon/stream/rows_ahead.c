@@ -90,8 +90,8 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
                 AHEAD_MOST_STEPS);
     struct {
         struct hash keys, ignore;
-        uint64_t block_rows;
-    } cut = {rows->keys_hash, rows->ignore_hash, settings->block_rows};
+        uint64_t block_rows, rows;
+    } cut = {rows->keys_hash, rows->ignore_hash, settings->block_rows, settings->rows};
     const uint64_t order[] = {settings->batch,   rows->order.window_steps, settings->seed,
                               rows->order.steps, settings->shuffle,        rows->order.full_steps};
     rows->source.terms = (struct terms){

@@ -67,6 +67,7 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
 static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _Atomic int *patience,
                        struct error *err) {
     struct block_span span = window_block(&lane->epoch, &lane->window, index);
+    span.row += rows->first_row;
     uint64_t first = span.row + span.begin, end = span.row + span.end;
     const struct run *runs = rows->eligible.runs;
     const struct run *run = run_holding(runs, rows->eligible.run_count, first), *last = run;
@@ -221,7 +222,9 @@ static int fill_lane(const struct task *task, struct lane *lane, struct error *e
         window_places(&lane->epoch, &lane->window, job->step, slot, group.count, places);
         TRY(find_rows(rows, lane, places, job->patience, &group, err));
         size_t at = group.at * sizeof(int64_t), size = group.count * sizeof(int64_t);
-        memcpy(job->slot + rows->ids_offset + at, group.samples, size);
+        uint64_t *ids = (uint64_t *)(job->slot + rows->ids_offset + at);
+        for (size_t i = 0; i < group.count; i++)
+            ids[i] = rows->first_id + group.samples[i];
         memcpy(job->slot + rows->positions_offset + at, group.positions, size);
         for (size_t i = 0; i < rows->field_count && !rows->source.receives; i++) {
             if (rows->fields[i].in_bytes && job->from_crates)

@@ -1,4 +1,5 @@
 #include "daemon/store/versions.h"
+#include "daemon/stream/repeats.h"
 #include "daemon/stream/request.h"
 #include "daemon/stream/rows.h"
 #include "daemon/stream/shared.h"
@@ -106,7 +107,29 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
     rows->ignore_hash = filter.hash;
     subset_destroy(&subset);
     filter_destroy(&filter);
-    return code;
+    if (code != CODE_OK || !rows->dataset->blend)
+        return code;
+    const struct hash picking[] = {rows->ignore_hash,
+                                   hash_bytes(&rows->fields[0].field, sizeof(size_t))};
+    return repeat_rows(&rows->source, rows->dataset->blend, hash_bytes(picking, sizeof picking),
+                       &rows->eligible, err);
+}
+
+static void set_order(struct rows *rows, const Wire__OpenStream *request,
+                      const struct rows_span *span, uint64_t window_rows) {
+    rows->widest_bytes = span->row_bytes;
+    rows->first_row = span->first;
+    rows->first_id = span->first_id;
+    order_init(&rows->order, &(struct order_settings){
+                                 .rows = span->count,
+                                 .batch = request->rows->global_batch,
+                                 .block_rows = max_u64(ORDER_BLOCK_BYTES / span->row_bytes, 1),
+                                 .window_rows = min_u64(window_rows, INT64_MAX),
+                                 .seed = span->seed,
+                                 .max_steps = request->max_steps,
+                                 .shuffle = request->shuffle,
+                                 .drop_last = request->drop_last,
+                             });
 }
 
 static int plan_order(struct rows *rows, const Record__Version *version,
@@ -119,18 +142,9 @@ static int plan_order(struct rows *rows, const Record__Version *version,
                     rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
                         ? " left after `keys` and `ignore`"
                         : "");
-    rows->widest_bytes = row_bytes;
-    order_init(&rows->order,
-               &(struct order_settings){
-                   .rows = eligible,
-                   .batch = batch,
-                   .block_rows = max_u64(ORDER_BLOCK_BYTES / row_bytes, 1),
-                   .window_rows = min_u64(request->rows->window_bytes / row_bytes, INT64_MAX),
-                   .seed = request->seed,
-                   .max_steps = request->max_steps,
-                   .shuffle = request->shuffle,
-                   .drop_last = request->drop_last,
-               });
+    set_order(rows, request,
+              &(struct rows_span){.count = eligible, .row_bytes = row_bytes, .seed = request->seed},
+              request->rows->window_bytes / row_bytes);
     if (rows->order.steps)
         return CODE_OK;
     if (eligible < size)
@@ -155,8 +169,7 @@ static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, u
         err);
 }
 
-static int lay_out_slot(struct rows *rows, struct error *err) {
-    uint64_t count = order_slice(&rows->order, 0, rows->data_rank, rows->data_size).slots;
+static int lay_out_slot(struct rows *rows, uint64_t count, struct error *err) {
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *served = &rows->fields[i];
         const struct field *stored = &rows->manifest->schema->fields[served->field];
@@ -234,25 +247,15 @@ static void rows_free(struct source *source) {
     free(rows);
 }
 
-static int plan(struct rows *rows, const Record__Version *version, Wire__OpenStream *request,
-                struct budget *budget, unsigned threads, struct error *err) {
+static int select_all(struct rows *rows, const Record__Version *version, Wire__OpenStream *request,
+                      struct error *err) {
     TRY(manifest_acquire(rows->dataset, version, &rows->manifest, err));
     TRY(pick_fields(rows, request, err));
-    TRY(select_rows(rows, request, err));
-    TRY(plan_order(rows, version, request, err));
-    describe_order(rows);
-    TRY(lay_out_slot(rows, err));
-    TRY(make_lanes(rows, budget, threads, err));
-    if (!rows->dataset->mock && !rows->source.receives)
-        rows_set_terms(rows, version, request->rows->window_bytes, budget);
-    return CODE_OK;
+    return select_rows(rows, request, err);
 }
 
-int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
-              struct budget *budget, unsigned threads, struct rows **out, struct error *err) {
-    TRY(request_check(request, dataset, version, request->rows->window_bytes, err));
-    TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
-                            err));
+int rows_select(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+                struct rows **out, struct error *err) {
     struct rows *rows = calloc(1, sizeof *rows);
     if (!rows)
         return FAIL_MEMORY(err);
@@ -265,11 +268,44 @@ int rows_open(struct dataset *dataset, const Record__Version *version, Wire__Ope
     rows->dataset = dataset;
     rows->data_rank = request->data_rank;
     rows->data_size = request->data_size;
-    int code = plan(rows, version, request, budget, threads, err);
-    if (code != CODE_OK) {
-        rows_free(&rows->source);
-        return code;
-    }
-    *out = rows;
+    int code = select_all(rows, version, request, err);
+    if (code == CODE_OK)
+        *out = rows;
+    else
+        source_free(&rows->source);
+    return code;
+}
+
+int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
+                   struct budget *budget, unsigned threads, struct error *err) {
+    set_order(rows, request, span, span->count);
+    describe_order(rows);
+    TRY(lay_out_slot(rows, request->rows->global_batch / rows->data_size, err));
+    return make_lanes(rows, budget, threads, err);
+}
+
+static int plan(struct rows *rows, const Record__Version *version, const Wire__OpenStream *request,
+                struct budget *budget, unsigned threads, struct error *err) {
+    TRY(plan_order(rows, version, request, err));
+    describe_order(rows);
+    TRY(lay_out_slot(rows, rows_slice(&rows->source, 0).slots, err));
+    TRY(make_lanes(rows, budget, threads, err));
+    if (!rows->dataset->mock && !rows->source.receives)
+        rows_set_terms(rows, version, request->rows->window_bytes, budget);
     return CODE_OK;
+}
+
+int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+              struct budget *budget, unsigned threads, struct rows **out, struct error *err) {
+    struct rows *rows;
+    TRY(request_check(request, dataset, version, request->rows->window_bytes, err));
+    TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
+                            err));
+    TRY(rows_select(dataset, version, request, &rows, err));
+    int code = plan(rows, version, request, budget, threads, err);
+    if (code == CODE_OK)
+        *out = rows;
+    else
+        source_free(&rows->source);
+    return code;
 }

@@ -1,9 +1,23 @@
 #include "daemon/stream/source.h"
 
+#include "daemon/store/blend.h"
 #include "proto/bounds.h"
 
 #define SMALLEST_PART (256 * KIB)
 #define PARTS_PER_THREAD 4
+
+void source_free(struct source *source) {
+    struct blend *blend = source->blend;
+    buffer_free(&source->portions);
+    source->free(source);
+    blend_release(blend);
+}
+
+void source_rouse(struct source *source) {
+    void *stream = source->stream;
+    if (stream)
+        source->rouse(stream);
+}
 
 static uint64_t reserve(uint64_t *used, uint64_t count, uint64_t size) {
     const uint64_t most = (uint64_t)1 << 56;

@@ -6,6 +6,7 @@
 #include "daemon/stream/supply.h"
 #include "proto/buffer.h"
 #include "proto/error.h"
+#include "proto/ring.h"
 #include "proto/wire.pb-c.h"
 
 #define SOURCE_MAX_PARTS SUPPLY_MAX_PARTS
@@ -40,17 +41,33 @@ struct source {
     struct buffer columns;
     Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
 
+    /* For a mixture. source_free() lets go of both. */
+    struct blend *blend;
+    struct buffer portions; /* As in the plan. */
+
+    /* For a source that waits for data. The pump sets the first three when it takes it over. */
+    const struct ring_header *_Atomic progress;
+    void (*rouse)(void *stream);
+    void *_Atomic stream;
+    uint64_t entered_until;  /* If not 0, the step before which it must enter again. */
+    uint64_t dropped_at_end; /* Once entering has given CODE_END. */
+
     struct terms terms;
     struct supply *supply; /* The pump opens it, if the terms ask for one. */
 
     /* May be NULL. Called before an epoch's batches from `step` on, while no other call runs, and
-     * on a thread of its own, so it may take long. */
+     * on a thread of its own, so it may take long. After CODE_BUSY it is called again once the
+     * source has been roused. */
     int (*enter)(struct source *source, uint64_t epoch, uint64_t step, struct error *err);
     struct slice (*slice)(const struct source *source, uint64_t step);
     /* After CODE_BUSY it is called again, once its part no longer waits for the supply. */
     int (*fill)(struct source *source, const struct assignment *assignment, struct error *err);
     void (*free)(struct source *source);
 };
+
+void source_free(struct source *source);
+/* From any thread, until the source is freed. */
+void source_rouse(struct source *source);
 
 /* Takes room in the slot and gives its offset. Sizes saturate far above any budget, which then
  * refuses them. */

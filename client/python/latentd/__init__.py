@@ -11,6 +11,7 @@ from latentd._errors import (
     DamagedError,
     DataWarning,
     EncodeError,
+    EndlessError,
     Error,
     InvalidError,
     NotFoundError,
@@ -25,7 +26,9 @@ from latentd._fill import stamp_files
 from latentd._library import lib as _lib
 from latentd._loader import Loader
 from latentd._mesh import Mesh
+from latentd._mixture import Mixture, mix
 from latentd._posterior import sample_posterior
+from latentd._statistics import Statistics
 from latentd._wan import wan_flops
 from latentd._writer import Writer
 
@@ -42,21 +45,25 @@ __all__ = [
     "DataWarning",
     "Dataset",
     "EncodeError",
+    "EndlessError",
     "Error",
     "InvalidError",
     "Loader",
     "Mesh",
+    "Mixture",
     "NotFoundError",
     "Pack",
     "ProtocolError",
     "QuotaError",
     "SampleBatch",
+    "Statistics",
     "StorageError",
     "TimedOutError",
     "UnavailableError",
     "UsageError",
     "Writer",
     "connect",
+    "mix",
     "sample_posterior",
     "stamp_files",
     "wan_flops",

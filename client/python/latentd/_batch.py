@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
 from latentd import _native
 from latentd._errors import InvalidError
 from latentd._outputs import Makers
@@ -24,6 +26,8 @@ class Origin:
     by: str | None
     global_valid: int | None
     """If it is not the daemon's count."""
+    source_ends: tuple[int, ...]
+    """For a mixture, the id after each dataset's last sample."""
     absent: Mapping[str, str]
     """Attributes that these batches lack, with the reason."""
 
@@ -43,6 +47,7 @@ class Batch(dict[str, Any]):
     _INFO: ClassVar[tuple[str, ...]] = (
         "sample_ids",
         "positions",
+        "sources",
         "valid",
         "global_valid",
         "epoch",
@@ -77,6 +82,13 @@ class Batch(dict[str, Any]):
         """For each row, its index in its sample as that was written, before any mask."""
         makers = self._origin.makers
         return self._unless_absent("positions", self._lease.tensor(1, makers.form, makers.info))
+
+    @cached_property
+    def sources(self) -> Any:
+        """For each row or sample of a mixture, the index of its dataset."""
+        ends, ids = self._unless_absent("sources", self._origin.source_ends), self.sample_ids
+        found = np.searchsorted(ends, np.asarray(ids), side="right")
+        return found if isinstance(ids, np.ndarray) else ids.new_tensor(found)
 
     @cached_property
     def epoch(self) -> int:

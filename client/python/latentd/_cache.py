@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes as c
 import json
 import os
+import time
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self
 
 from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _sharing, _structs
 from latentd._arguments import Key
 from latentd._dataset import Dataset
-from latentd._errors import InvalidError
+from latentd._errors import InvalidError, NotFoundError, TimedOutError
 from latentd._handle import Handle
 from latentd._library import lib
 from latentd._request import optional_count
@@ -61,15 +62,24 @@ class Cache:
         fingerprint: Mapping[str, Any] | None = None,
         *,
         allow_nonfinite: bool = False,
+        size_limit: int | None = None,
     ) -> Writer:
         """Opens a dataset for writing, and makes it if need be.
 
         `fingerprint` says what makes the data (model, revision, layer). It must equal the one that
         the dataset was made with. Samples with NaN or infinity need `allow_nonfinite`.
+
+        `size_limit` keeps a new dataset within so many bytes of disk: its oldest samples are
+        dropped once every follower has passed them, and until then writes wait for room.
         """
         text = None if fingerprint is None else _arguments.json_text("the fingerprint", fingerprint)
+        options = _structs.WriterOptions(
+            c.sizeof(_structs.WriterOptions), text, optional_count(locals(), "size_limit")
+        )
         with self._handle.shared() as client:
-            address = _library.call_for_address(lib.latentd_writer_open, client, _name(name), text)
+            address = _library.call_for_address(
+                lib.latentd_writer_open_with, client, _name(name), c.byref(options)
+            )
         writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self)
         writer._allow_nonfinite(bool(allow_nonfinite))
         self._adopt(writer)
@@ -86,6 +96,7 @@ class Cache:
         batch_size: int = 1,
         prune: bool = False,
         allow_nonfinite: bool = False,
+        size_limit: int | None = None,
         mesh: Any = None,
         partitioned: bool = False,
         timeout: float = 600.0,
@@ -103,6 +114,7 @@ class Cache:
             batch_size: The most keys in a call of `encode`.
             prune: Removes the samples that are not listed.
             allow_nonfinite: Stores NaN and infinity, instead of refusing them.
+            size_limit: As for `writer`. The result is then the samples that are kept.
             mesh: The ranks that share the work: a `DeviceMesh`, or `Mesh()` for this one alone. By
                 default, the whole world.
             partitioned: Each node keeps its own samples, and gets a view of those.
@@ -178,14 +190,27 @@ class Cache:
 
         return export(self, name, folder, version=version, progress=progress)
 
-    def dataset(self, name: str, version: int | None = None) -> Dataset:
-        """A committed version, by default the newest. Later commits do not change it."""
+    def dataset(
+        self, name: str, version: int | None = None, *, wait: float | None = None
+    ) -> Dataset:
+        """A committed version, by default the newest. Later commits do not change it.
+
+        `wait` is how many seconds to wait for one that has rows, from a producer that is starting.
+        """
         number = 0 if version is None else _arguments.integer("version", version, 1)
-        with self._handle.shared() as client:
-            address = _library.call_for_address(
-                lib.latentd_dataset_open, client, _name(name), number
-            )
-        return self._dataset_at(address)
+        if wait is None:
+            return self._open(name, number)
+        deadline = time.monotonic() + _arguments.seconds("wait", wait)
+        while True:
+            with suppress(NotFoundError):
+                if (dataset := self._open(name, number)).num_rows:
+                    return dataset
+            if time.monotonic() > deadline:
+                raise TimedOutError(
+                    f"dataset {name!r} has no committed rows after {wait:g} s; start its producer, "
+                    "and have it commit"
+                )
+            time.sleep(0.05)
 
     def datasets(self) -> list[str]:
         """The names of the committed datasets that this user may read."""
@@ -254,6 +279,13 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._socket, self._store, self._timeout)
+
+    def _open(self, name: str, version: int) -> Dataset:
+        with self._handle.shared() as client:
+            address = _library.call_for_address(
+                lib.latentd_dataset_open, client, _name(name), version
+            )
+        return self._dataset_at(address)
 
     def _dataset_at(self, address: int) -> Dataset:
         dataset = Dataset(Handle(address, lib.latentd_dataset_close, "cache of this dataset"), self)

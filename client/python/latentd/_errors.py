@@ -57,6 +57,10 @@ class ProtocolError(Error, OSError):
     """Daemon, client, store or state are too far apart in version."""
 
 
+class EndlessError(Error, TypeError):
+    """A loader that follows a dataset was asked for its length."""
+
+
 class UsageError(Error, RuntimeError, ValueError):
     """An object was used after it was closed, or where it cannot work."""
 
@@ -69,7 +73,7 @@ class EncodeError(Error, RuntimeError):
 
 
 class DataWarning(UserWarning):
-    """A loader never serves some of the samples."""
+    """A loader or an import leaves some samples out, or a follower has nobody to wait for."""
 
 
 END = 1

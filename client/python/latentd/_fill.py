@@ -111,7 +111,10 @@ def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
     _arguments.keys(list(stamps))
     batch_size = _arguments.integer("batch_size", given["batch_size"], 1)
     writer = cache.writer(
-        given["name"], given["fingerprint"], allow_nonfinite=given["allow_nonfinite"]
+        given["name"],
+        given["fingerprint"],
+        allow_nonfinite=given["allow_nonfinite"],
+        size_limit=given["size_limit"],
     )
     # Closing flushes what is finished, and lets the others have the keys that are not.
     closing.callback(writer._handle.close)
@@ -178,6 +181,11 @@ def fill(cache: Cache, given: Given) -> Dataset:
         try:
             if len(nodes) == 1:
                 return _fill_one_node(jobs[0])
+            if given["size_limit"] is not None:
+                raise InvalidError(
+                    f"a size limit is for one node, and this fill has {len(nodes)}; give each node "
+                    "a fill of its own with `mesh`"
+                )
             from latentd._nodes import fill_nodes
 
             return fill_nodes(jobs[0], nodes)

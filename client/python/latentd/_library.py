@@ -9,6 +9,7 @@ from latentd._structs import DatasetInfo, Failure, FillInfo, StreamInfo
 lib = c.CDLL(_native.__file__)
 
 CURRENT_STEP = 2**64 - 1
+ENDLESS = 2**62
 
 _P, _TEXT, _U64 = c.c_void_p, c.c_char_p, c.c_uint64
 # Calls that return a status and take a last `latentd_error *`.
@@ -23,16 +24,19 @@ _FALLIBLE: dict[str, list[Any]] = {
     "force_remove_dataset": [_P, _TEXT],
     "share": [_P, _TEXT, _P, c.c_size_t, _P],
     "set_quota": [_P, _TEXT, _U64, _P],
-    "writer_open": [_P, _TEXT, _TEXT, _P],
+    "writer_open_with": [_P, _TEXT, _P, _P],
     "write": [_P, _P],
     "remove": [_P, _P],
     "flush": [_P],
     "commit": [_P, _P],
+    "finish": [_P, _P],
     "dataset_open": [_P, _TEXT, _U64, _P],
     "dataset_find": [_P, _TEXT, _TEXT, _P],
     "dataset_select": [_P, _P, _P],
     "dataset_keys": [_P, _P],
     "dataset_read": [_P, _P, c.c_bool, _P],
+    "dataset_stats": [_P, _P, _P],
+    "mix": [_P, _P, c.c_size_t, _P],
     "fill_open": [_P, _P, _P],
     "fill_next": [_P, c.c_size_t, c.c_int, _P, _P],
     "fill_more": [_P, c.c_size_t, _P, _P],
@@ -47,6 +51,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "seek": [_P, _U64, _U64],
     "stream_save": [_P, _U64, _P],
     "stream_load": [_P, _TEXT],
+    "stream_release_cursor": [_P],
     "stream_use_cuda": [_P, _P],
 }
 _PLAIN: dict[str, tuple[Any, list[Any]]] = {

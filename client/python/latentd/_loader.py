@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from latentd import _arguments, _delivery, _errors, _library, _mesh, _native, _outputs
 from latentd._batch import BY_KIND, Batch, Origin
-from latentd._errors import ConflictError, InvalidError, UsageError
+from latentd._errors import ConflictError, EndlessError, InvalidError, UsageError
 from latentd._placement import Partitions
 from latentd._stream import State, Stream
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +53,19 @@ def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | No
         global_valid = partitions.total(request.SIZE)
     patch = tuple(plan["patch"]) if plan.get("patch") else None
     names = tuple(request.served(stream.dataset))
-    return Origin(makers, names, request.seed, patch, plan.get("by"), global_valid, absent)
+    ends = tuple(itertools.accumulate(map(len, getattr(stream.dataset, "datasets", ()))))
+    if not ends:
+        absent["sources"] = "that is for mixtures"
+    return Origin(makers, names, request.seed, patch, plan.get("by"), global_valid, ends, absent)
 
 
 class Loader:
     """Batches of one version of a dataset. Make one with `Dataset.rows`, `samples` or `packs`.
 
     A new iterator starts the current epoch afresh, except right after `load_state_dict` or `seek`.
-    A finished pass moves to the next epoch. Lengths and steps count this rank's batches, of which a
-    loader of packs may have several for each optimiser step.
+    A follower's goes on where the last one stopped. A finished pass moves to the next epoch.
+    Lengths and steps count this rank's batches, of which a loader of packs may have several for
+    each optimiser step.
     """
 
     def __init__(
@@ -87,8 +92,8 @@ class Loader:
         stream.dataset._cache._adopt(stream)
 
     @property
-    def dataset(self) -> Dataset:
-        """The version being served, whose keys `sample_ids` index. A loaded state may change it."""
+    def dataset(self) -> Any:
+        """The version or mixture whose keys `sample_ids` index. A loaded state may change it."""
         return self._stream.dataset
 
     @property
@@ -126,7 +131,12 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches of an epoch, which are as many on every rank and in every epoch."""
+        if self._stream.request.follows:
+            raise EndlessError("a loader with follow=True has no length; it ends with its dataset")
         return int(self._stream.info().steps)
+
+    def __bool__(self) -> bool:
+        return True
 
     def plan(self) -> dict[str, Any]:
         """What `latentctl plan --json` prints: steps, buckets, fill, and what is left out."""
@@ -134,12 +144,12 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """This loader's position, what it leaves out, and what it has taken and waited for."""
-        info = self._stream.info()
+        info, follows = self._stream.info(), self._stream.request.follows
         return {
             "epoch": self.epoch,
             "step": self.step,
-            "steps": info.steps,
-            "eligible": self._total("eligible"),
+            "steps": None if follows else info.steps,
+            "eligible": None if follows else self._total("eligible"),
             "dropped": self.dropped,
             "dropped_here": info.dropped,
             "skipped": info.skipped,
@@ -157,7 +167,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. Naming that of a state just loaded keeps its step."""
         epoch = _arguments.integer("epoch", epoch)
-        if epoch != self.epoch or not self._sought:
+        if epoch != self.epoch or not (self._sought or self._stream.request.follows):
             self._move(epoch, 0, sought=False)
 
     def seek(self, step: int) -> None:
@@ -186,9 +196,17 @@ class Loader:
                 "the state was saved with partitioned=True, and this loader lacks it"
             )
         else:
+            before = self.dataset
             self._stream.load(state)
+            if self._origin.source_ends and self.dataset is not before:
+                self._origin = _origin(self._stream, self._origin.makers, None)
+                self._pass = object()
         info = self._stream.info()
         self._move(info.epoch, info.step, sought=True)
+
+    def release_cursor(self) -> None:
+        """Lets samples be dropped without waiting for this follower, which is not coming back."""
+        self._stream.release_cursor()
 
     def close(self) -> None:
         """Frees the loader's memory in the daemon. Batches stay valid."""
@@ -207,7 +225,8 @@ class Loader:
                 "get the same rows; make it afterwards, or pass mesh=latentd.Mesh() on purpose"
             )
         epoch, step = self._position()
-        if not self._sought:
+        follows = self._stream.request.follows
+        if not self._sought and not follows:
             if step == len(self):
                 self._finished_epoch, epoch = epoch, epoch + 1
             step = 0
@@ -215,13 +234,15 @@ class Loader:
         self._pass = object()
         batches: Iterator[Batch] = _Pass(self)
         if self._output.progress:
-            batches = _with_progress(batches, epoch, step, len(self))
+            batches = _with_progress(batches, epoch, step, None if follows else len(self))
         return batches
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._output.dtensor or self._stream.request.replica_role:
+        request = self._stream.request
+        if self._output.dtensor or request.replica_role or request.follows:
             raise UsageError(
-                "a loader of DTensors, or one that broadcasts, cannot go to another process"
+                "a loader of DTensors, or one that broadcasts or follows, cannot go to another "
+                "process"
             )
         state = {"_sought": self._sought, "_assumes_no_world": self._assumes_no_world}
         return type(self), (self._stream, self._output, self.mesh, self._partitions), state
@@ -280,6 +301,9 @@ class _Pass(_native.Pass):
             delivery.end_epoch()
         try:
             batch = self._take(delivery.consumer())
+        except StopIteration:
+            delivery.end_epoch()  # A follower learns of its end only now.
+            raise
         except _errors.Error as error:
             delivery.fail(position.epoch, position.step, error)
             raise
@@ -314,7 +338,9 @@ class _Pass(_native.Pass):
 _FINISHED = object()
 
 
-def _with_progress(batches: Iterator[Batch], epoch: int, step: int, steps: int) -> Iterator[Batch]:
+def _with_progress(
+    batches: Iterator[Batch], epoch: int, step: int, steps: int | None
+) -> Iterator[Batch]:
     from tqdm.auto import tqdm
 
     with tqdm(total=steps, initial=step, desc=f"epoch {epoch}", unit="batch") as bar:

@@ -14,7 +14,7 @@ from latentd._request import Given, Request
 from latentd._stream import Stream
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    from latentd._source import Source
 
 
 def _check_dtensor(request: Request, place: _mesh.Place) -> None:
@@ -64,7 +64,7 @@ def _omissions(name: str, plan: dict[str, Any]) -> str | None:
     return None
 
 
-def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
+def make(dataset: Source, kind: type[Request], given: Given) -> Loader:
     """Makes a loader on every rank of the mesh, or raises on every rank."""
     mesh = given["mesh"]
     output = Output(
@@ -79,6 +79,11 @@ def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
         found["place"] = place = _mesh.locate(mesh, given["mesh_axes"], output.dtensor, broadcast)
         request = kind.checked(given)
         _check_dtensor(request, place)
+        if given["partitioned"] and (request.follows or hasattr(dataset, "datasets")):
+            raise InvalidError(
+                "partitioned=True is for one version of one dataset, so it takes no mixture and no "
+                "follow=True"
+            )
         return _for_output(request, output, place), place
 
     def finish(stream: Stream) -> None:
@@ -95,6 +100,12 @@ def make(dataset: Dataset, kind: type[Request], given: Given) -> Loader:
     loader = loader_type(stream, output, found["place"].mesh, opening.partitions, found["makers"])
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if kind.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
+        warnings.warn(message, DataWarning, stacklevel=3)
+    if stream.request.follows and not any(map(loader.plan().get, ("finished", "writers"))):
+        message = (
+            f"dataset {dataset.name!r} has no writer and is not finished, so this loader will wait "
+            "for one; a writer's finish() tells followers that no more will come"
+        )
         warnings.warn(message, DataWarning, stacklevel=3)
     if (reason := stream.path_reason()) and "cuda" in str(output.device):
         warnings.warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning, stacklevel=3)

@@ -15,7 +15,7 @@ from latentd._request import Request
 from latentd._stream import State, Stream
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    from latentd._source import Source
 
 
 def _local_names(request: Request) -> list[str]:
@@ -24,7 +24,7 @@ def _local_names(request: Request) -> list[str]:
     return [*names, "dropped"] if request.KIND == "packs" else names
 
 
-def _holds(dataset: Dataset, digest: str) -> bool:
+def _holds(dataset: Source, digest: str) -> bool:
     try:
         dataset._cache._dataset_with(dataset.name, digest)
     except (NotFoundError, InvalidError):
@@ -80,7 +80,7 @@ class Opening:
     """The steps of making a loader. Any of them may fail on one rank, and then fails on all."""
 
     def __init__(
-        self, dataset: Dataset, ranks: list[int], timeout: float, partitioned: bool
+        self, dataset: Source, ranks: list[int], timeout: float, partitioned: bool
     ) -> None:
         self.dataset = dataset
         self.ranks = ranks
@@ -166,6 +166,8 @@ class Opening:
     def _decide(self, notes: Notes) -> Any:
         _agreement.require_equal(notes, ["kind", "partitioned", "broadcast"])
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
+        if self.request.follows:
+            _agreement.require_equal(notes, ["digest", "start"], "Follow one dataset, on one node")
         if not self.partitioned:
             _agreement.require_equal(
                 notes, ["digest", "keys", self.request.SHAPES, "order", *settings]

@@ -14,8 +14,8 @@ from latentd._handle import Handle
 from latentd._library import lib
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
     from latentd._mesh import Mesh
+    from latentd._source import Source
 
 Given = Mapping[str, Any]
 """A loader's arguments by name, as the user passed them."""
@@ -95,6 +95,10 @@ class Request:
             "dtype": 0 if given["dtype"] is None else _dtypes.code_of(given["dtype"], "dtype"),
         }
 
+    @property
+    def follows(self) -> bool:
+        return False
+
     def placed(self, mesh: Mesh) -> Self:
         rank, size = mesh.data
         return dataclasses.replace(self, data_rank=rank, data_size=size, context=mesh.context)
@@ -105,11 +109,11 @@ class Request:
             raise InvalidError("give exactly one of batch_size and global_batch_size")
         return self.global_batch_size or self.batch_size * self.data_size
 
-    def _options(self, dataset: Dataset) -> c.Structure:
+    def _options(self, dataset: Source) -> c.Structure:
         """The library's struct, with the members of this kind alone."""
         raise NotImplementedError
 
-    def open(self, dataset: Dataset) -> Handle:
+    def open(self, dataset: Source) -> Handle:
         options = self._options(dataset)
         options.struct_size = c.sizeof(options)
         for name in _AS_THEY_ARE:
@@ -122,7 +126,7 @@ class Request:
             stream = _library.call_for_address(function, address, c.byref(options))
         return Handle(stream, lib.latentd_stream_close, "loader")
 
-    def served(self, dataset: Dataset) -> dict[str, int]:
+    def served(self, dataset: Source) -> dict[str, int]:
         """The dtype of each field in a batch."""
         stored = {name: dataset.fields[name] for name in self.fields or dataset.fields}
         return {
@@ -130,7 +134,7 @@ class Request:
             for name, dtype in stored.items()
         }
 
-    def sent(self, dataset: Dataset) -> dict[str, int]:
+    def sent(self, dataset: Source) -> dict[str, int]:
         """The dtype in which each field leaves the daemon."""
         size, sent = lib.latentd_dtype_size, self.served(dataset)
         for name, code in sent.items():

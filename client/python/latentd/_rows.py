@@ -12,7 +12,7 @@ from latentd._errors import InvalidError
 from latentd._request import Given, Request
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    from latentd._source import Source
 
 
 def _ignored(field: str, values: Any) -> list[int]:
@@ -34,31 +34,55 @@ def _ignore_struct(field: str, values: list[int], dtype: str | None) -> _structs
     )
 
 
+def checked_ignore(ignore: Any) -> dict[str, list[int]]:
+    if ignore is not None and not isinstance(ignore, Mapping):
+        raise InvalidError(
+            f'`ignore` must be a dict such as {{"tokens": [0]}}, not a {type(ignore).__name__}'
+        )
+    return {field: _ignored(field, values) for field, values in (ignore or {}).items()}
+
+
+def ignore_array(ignore: dict[str, list[int]], dataset: Source) -> Any:
+    structs = [_ignore_struct(name, ignore[name], dataset.fields.get(name)) for name in ignore]
+    return _arguments.array(_structs.Ignore, structs)
+
+
+def _following(given: Given) -> _structs.Following | None:
+    cursor, keep = given["cursor"], _arguments.integer("keep, in steps,", given["keep"])
+    if not given["follow"]:
+        if cursor is not None or keep:
+            raise InvalidError("`cursor` and `keep` are for a loader with follow=True")
+        return None
+    return _structs.Following(
+        c.sizeof(_structs.Following),
+        _arguments.milliseconds(_arguments.seconds("expiry", given["expiry"])),
+        None if cursor is None else _arguments.text("a cursor's name", cursor),
+        keep,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class RowsRequest(Request):
     KIND = "rows"
     SHAPES = "ignore"
 
     ignore: dict[str, list[int]]
+    following: _structs.Following | None
 
     @classmethod
     def _checked(cls, given: Given) -> dict[str, Any]:
-        ignore = given["ignore"]
-        if ignore is not None and not isinstance(ignore, Mapping):
-            raise InvalidError(
-                f'`ignore` must be a dict such as {{"tokens": [0]}}, not a {type(ignore).__name__}'
-            )
-        checked = {field: _ignored(field, values) for field, values in (ignore or {}).items()}
-        return super()._checked(given) | {"ignore": checked}
+        own = {"ignore": checked_ignore(given["ignore"]), "following": _following(given)}
+        return super()._checked(given) | own
 
-    def _options(self, dataset: Dataset) -> c.Structure:
-        ignores = [
-            _ignore_struct(field, values, dataset.fields.get(field))
-            for field, values in self.ignore.items()
-        ]
+    @property
+    def follows(self) -> bool:
+        return self.following is not None
+
+    def _options(self, dataset: Source) -> c.Structure:
         return _structs.RowsOptions(
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
-            ignore=_arguments.array(_structs.Ignore, ignores),
-            ignore_count=len(ignores),
+            ignore=ignore_array(self.ignore, dataset),
+            ignore_count=len(self.ignore),
+            follow=None if self.following is None else c.pointer(self.following),
         )

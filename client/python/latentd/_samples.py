@@ -13,7 +13,7 @@ from latentd._errors import InvalidError
 from latentd._request import Given, Request, name_array, names, optional_count
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    from latentd._source import Source
 
 
 def _pad_values(values: Any) -> dict[str, float]:
@@ -71,7 +71,7 @@ class SamplesRequest(_Shaped):
     def _checked(cls, given: Given) -> dict[str, Any]:
         return super()._checked(given) | {"pad": names("pad", given["pad"])}
 
-    def _options(self, dataset: Dataset) -> c.Structure:
+    def _options(self, dataset: Source) -> c.Structure:
         return _structs.SamplesOptions(
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
@@ -139,7 +139,7 @@ class PacksRequest(_Shaped):
             )
         return self.global_batch_size or self.data_size
 
-    def _options(self, dataset: Dataset) -> c.Structure:
+    def _options(self, dataset: Source) -> c.Structure:
         return _structs.PacksOptions(
             max_tokens=self.max_tokens,
             packs_per_step=self.global_batch_size or self.batch_size * self.data_size,

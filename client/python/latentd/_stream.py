@@ -13,7 +13,7 @@ from latentd._library import lib
 from latentd._request import Request
 
 if TYPE_CHECKING:
-    from latentd._dataset import Dataset
+    from latentd._source import Source
 
 State = dict[str, Any]
 
@@ -21,7 +21,7 @@ State = dict[str, Any]
 class Stream:
     """The library's stream, with what is needed to open it again."""
 
-    def __init__(self, dataset: Dataset, request: Request) -> None:
+    def __init__(self, dataset: Source, request: Request) -> None:
         self.dataset = dataset
         self.request = request
         self.handle = request.open(dataset)
@@ -69,8 +69,8 @@ class Stream:
             _library.call(lib.latentd_stream_load, stream, text)
             digest = self._info.digest.decode()
         info = self.info()
-        if digest != self.dataset.digest:
-            self.dataset = self.dataset._cache._dataset_with(self.dataset.name, digest)
+        if digest != self.dataset.digest and not self.request.follows:
+            self.dataset = self.dataset._as_of(state)
         # A state may also have set these, and another process must open the same stream.
         if self.request.max_steps:
             self.request = dataclasses.replace(
@@ -90,6 +90,10 @@ class Stream:
             name: _dtypes.NAMES[code]
             for name, code in sorted(self.request.served(self.dataset).items())
         }
+
+    def release_cursor(self) -> None:
+        with self.handle.exclusive() as stream:
+            _library.call(lib.latentd_stream_release_cursor, stream)
 
     def close(self) -> None:
         self.info()

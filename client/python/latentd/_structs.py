@@ -81,6 +81,7 @@ class DatasetInfo(c.Structure):
         field_count=c.c_size_t,
         fields=c.POINTER(Tensor),
         is_view=c.c_bool,
+        size_limit=c.c_uint64,
     )
 
 
@@ -116,6 +117,12 @@ _ORDER = _members(in_order=c.c_bool, keep_last=c.c_bool)
 _SENDING = _members(keep_narrow=c.c_bool, replica_role=c.c_uint32)
 
 
+class Following(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32, expiry_ms=c.c_uint32, cursor=c.c_char_p, keep_steps=c.c_uint64
+    )
+
+
 class RowsOptions(c.Structure):
     _fields_ = (
         _START
@@ -124,6 +131,7 @@ class RowsOptions(c.Structure):
         + _members(ignore=c.POINTER(Ignore), ignore_count=c.c_size_t)
         + _ORDER
         + _SENDING
+        + _members(follow=c.POINTER(Following))
     )
 
 
@@ -255,3 +263,17 @@ class CudaOptions(c.Structure):
         communicator=c.c_void_p,
         root=c.c_int,
     )
+
+
+class WriterOptions(c.Structure):
+    _fields_ = _members(struct_size=c.c_uint32, fingerprint=c.c_char_p, size_limit=c.c_uint64)
+
+
+class StatsOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32, field=c.c_char_p, ignore=c.POINTER(Ignore), ignore_count=c.c_size_t
+    )
+
+
+class Stats(c.Structure):
+    _fields_ = _members(count=c.c_uint64, mean=Tensor, variance=Tensor, mean_norm=c.c_double)

@@ -62,10 +62,10 @@ class TorchLoader(Loader, IterableDataset[Batch]):
         worker = get_worker_info()
         if worker is None:
             return super().__iter__()
-        if self._origin.makers.delivery is not None:
+        if self._origin.makers.delivery is not None or self._stream.request.follows:
             raise UsageError(
-                "a DataLoader's worker can neither use CUDA nor broadcast for its rank; the loader "
-                "reads ahead by itself, so pass num_workers=0"
+                "a DataLoader's worker can neither use CUDA nor broadcast or follow for its rank; "
+                "the loader reads ahead by itself, so pass num_workers=0"
             )
         return self._serve_in_worker() if worker.id == 0 else iter(())
 

@@ -106,6 +106,13 @@ class Writer:
             _library.call(lib.latentd_commit, writer, c.byref(version))
         return version.value
 
+    def finish(self) -> int:
+        """Commits, and tells followers that no more will come. New keys are refused afterwards."""
+        version = c.c_uint64()
+        with self._settled() as writer:
+            _library.call(lib.latentd_finish, writer, c.byref(version))
+        return version.value
+
     def close(self) -> None:
         """Flushes and closes, without committing. If the flush fails, the writer stays open,
         unless its dataset was removed or is no longer this user's to write."""

@@ -1,0 +1,212 @@
+"""What a dataset and a mixture both have: fields, loaders and statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from latentd import _dtypes, _making, _statistics
+from latentd._arguments import Key
+from latentd._handle import Handle
+from latentd._library import lib
+from latentd._loader import Loader
+from latentd._rows import RowsRequest
+from latentd._samples import PacksRequest, SamplesRequest
+
+if TYPE_CHECKING:
+    from latentd._cache import Cache
+
+Framework = Literal["torch", "numpy"]
+
+
+class Source:
+    def __init__(self, handle: Handle, cache: Cache) -> None:
+        self._handle = handle
+        self._cache = cache
+        info = lib.latentd_dataset_describe(handle.address).contents
+        self._length = int(info.samples)
+        self.name: str = info.name.decode()
+        self.digest: str = info.digest.decode()
+        """Equal for equal samples, however and wherever they were written."""
+        self.num_rows: int = info.rows
+        """The rows of the widest field."""
+        self.fields: dict[str, str] = {
+            field.name.decode(): _dtypes.NAMES[field.dtype]
+            for field in info.fields[: info.field_count]
+        }
+        """Each field's dtype."""
+
+    def __len__(self) -> int:
+        return self._length
+
+    def keys(self) -> list[Key]:
+        raise NotImplementedError
+
+    def stats(
+        self,
+        field: str,
+        *,
+        ignore: Mapping[str, Iterable[int] | int] | None = None,
+        framework: Framework | None = None,
+    ) -> _statistics.Statistics:
+        """The count, mean, variance and mean norm of the rows that `rows` would serve of a field.
+
+        The first call reads the field once, and the store keeps the result. It has tensors if
+        PyTorch is installed, and else NumPy arrays.
+        """
+        return _statistics.gather(self, field, ignore, framework)
+
+    def rows(
+        self,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[Key] | None = None,
+        ignore: Mapping[str, Iterable[int] | int] | None = None,
+        follow: bool = False,
+        cursor: str | None = None,
+        keep: int = 0,
+        expiry: float = 600.0,
+        seed: int = 0,
+        shuffle: bool = True,
+        window: int = 4 << 30,
+        drop_last: bool = True,
+        mesh: Any = None,
+        mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        dtype: Any = None,
+        device: Any = None,
+        framework: Framework = "torch",
+        dtensor: bool = False,
+        with_info: bool = False,
+        progress: bool = False,
+    ) -> Loader:
+        """A loader of shuffled rows. Under torch.distributed, all ranks of the mesh must call it.
+
+        Args:
+            batch_size: Rows for each data rank. Give this or `global_batch_size`.
+            global_batch_size: Rows over all data ranks.
+            fields: The fields to serve, by default all. Their rows must line up.
+            keys: The samples to serve, by default all.
+            ignore: Values, by field, whose rows are left out, such as `{"tokens": [50256]}`.
+            follow: Serve samples as they are committed, until a writer calls `finish`.
+            cursor: For a follower under a size limit: the name under which this job keeps samples
+                from being dropped, also while it restarts.
+            keep: Steps already taken that the cursor holds too, for a saved state to go back to.
+            expiry: Seconds after which a cursor that could move, and does not, holds nothing.
+            seed: With the epoch, decides the order.
+            shuffle: False is key order.
+            window: Bytes of the widest field that are shuffled together, over all ranks.
+            drop_last: False also serves the rows after the last full batch.
+            mesh: A `DeviceMesh` or a `Mesh`. By default, data parallel over the whole world.
+            mesh_axes: What a `DeviceMesh`'s unusual axes mean: "data", "replica" or "context".
+            replicas: "broadcast" has one rank read for those that need the same batches.
+            partitioned: Each node holds different samples.
+            timeout: Seconds to wait for the other ranks to make their loaders, or to broadcast.
+            dtype: What floating-point fields are cast to.
+            device: Where tensors arrive. "cuda" is this rank's own GPU.
+            framework: "numpy" never imports PyTorch.
+            dtensor: Yield DTensors, sharded over the mesh's data axes.
+            with_info: Also put the batch's attributes into the dict, as "_sample_ids" and so on.
+            progress: Show a progress bar.
+        """
+        return _making.make(self, RowsRequest, locals())
+
+    def samples(
+        self,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        pad: Iterable[str] | None = None,
+        patch: Iterable[int] | None = None,
+        pad_multiple: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[Key] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        window: int = 4 << 30,
+        drop_last: bool = True,
+        mesh: Any = None,
+        mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        dtype: Any = None,
+        device: Any = None,
+        framework: Framework = "torch",
+        dtensor: bool = False,
+        with_info: bool = False,
+        progress: bool = False,
+    ) -> Loader:
+        """A loader of whole samples, stacked. Each global batch comes from one bucket: the samples
+        whose served fields have the same shapes. The options that `rows` has mean the same here.
+
+        Args:
+            pad: Fields whose first axis is padded to the longest of the global batch, instead of
+                being bucketed on. `batch.lengths` has their lengths.
+            patch: (t, h, w). Fields of [C, F, H, W] become tokens, in Wan's order.
+            pad_multiple: Padded and patched fields get a length that is a multiple of this.
+            pad_values: What to pad with, by field, if not with 0.
+        """
+        return _making.make(self, SamplesRequest, locals())
+
+    def packs(
+        self,
+        max_tokens: int | None = None,
+        *,
+        by: str | None = None,
+        packs_per_step: int | None = None,
+        effective_batch_size: int | None = None,
+        padded: bool = False,
+        balance: Literal["tokens", "attention"] | int = "tokens",
+        mask: str | None = None,
+        oversize: Literal["error", "skip"] = "error",
+        max_samples: int | None = None,
+        stack: Iterable[str] | None = None,
+        patch: Iterable[int] | None = None,
+        pad_multiple: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[Key] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        window: int = 4 << 30,
+        drop_last: bool = True,
+        mesh: Any = None,
+        mesh_axes: Mapping[str | int, str] | None = None,
+        replicas: Literal["read", "broadcast"] = "read",
+        partitioned: bool = False,
+        timeout: float = 600.0,
+        dtype: Any = None,
+        device: Any = None,
+        framework: Framework = "torch",
+        dtensor: bool = False,
+        with_info: bool = False,
+        progress: bool = False,
+    ) -> Loader:
+        """A loader of samples that are concatenated up to a budget. The options that `rows` and
+        `samples` have mean the same here.
+
+        Args:
+            max_tokens: The budget of each pack. A mock of Wan has its own.
+            by: The field whose rows, or patches, are the tokens. It is needed if lengths differ.
+            packs_per_step: Over all data ranks. By default a loaded state's, else one for each.
+            effective_batch_size: The samples that a step should have. `max_tokens` is then only a
+                cap, and `loader.max_tokens` and `loader.accumulation_steps` are derived.
+            padded: Stack and pad instead, so that a pack takes its longest length for each sample.
+            balance: The cost that is evened out in a step: tokens; their squares; or both, given
+                the length at which attention costs as much as the rest of the model.
+            mask: The field that `batch.global_mask_sum` adds up.
+            oversize: "skip" leaves out samples beyond the budget, and warns.
+            max_samples: In each pack.
+            stack: Fields of one shape that are stacked, as scalars are, and not concatenated.
+        """
+        return _making.make(self, PacksRequest, locals())
+
+    def _as_of(self, state: Mapping[str, Any]) -> Source:
+        """The same, with the versions that a loaded state names."""
+        raise NotImplementedError

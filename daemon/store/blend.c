@@ -1,0 +1,323 @@
+#include "daemon/store/blend.h"
+
+#include "daemon/store/store.h"
+#include "daemon/store/versions.h"
+#include "proto/dtype.h"
+#include "proto/frame.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A mock takes no memory alone, but here each of its samples and MiB is listed. */
+#define MAX_MOCK_PIECES ((uint64_t)1 << 24)
+
+static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct blend *registry;
+
+static const struct field *field_named(const struct schema *schema, const char *name) {
+    size_t index;
+    return schema_find(schema, name, strlen(name), &index, NULL) == CODE_OK ? &schema->fields[index]
+                                                                            : NULL;
+}
+
+static bool is_shared(const struct blend *blend, const struct field *field) {
+    for (size_t i = 0; i < blend->count; i++) {
+        const struct field *other =
+            field_named(dataset_schema(blend->ingredients[i].dataset), field->name);
+        if (!other || other->dtype != field->dtype || other->rank != field->rank)
+            return false;
+    }
+    return true;
+}
+
+static void list_unshared(struct blend *blend) {
+    for (size_t i = 0; i < blend->count; i++) {
+        const struct schema *schema = dataset_schema(blend->ingredients[i].dataset);
+        for (const struct field *field = schema->fields;
+             field < schema->fields + schema->field_count; field++) {
+            char item[200];
+            snprintf(item, sizeof item, "%.60s of %.60s (%s, %u axes)", quote(field->name).text,
+                     quote(blend->ingredients[i].dataset->name).text, dtype_name(field->dtype),
+                     field->rank);
+            if (!is_shared(blend, field))
+                phrase_list_add(&blend->unshared, item);
+        }
+    }
+}
+
+/* Beside string keys, integers become their decimal text. */
+static int make_schema(struct blend *blend, struct error *err) {
+    const struct schema *first = dataset_schema(blend->ingredients[0].dataset);
+    uint32_t key_kind = KEY_INTEGER;
+    size_t count = 0;
+    for (size_t i = 0; i < blend->count; i++)
+        if (dataset_schema(blend->ingredients[i].dataset)->key_kind == KEY_STRING)
+            key_kind = KEY_STRING;
+    for (size_t i = 0; i < first->field_count; i++)
+        count += is_shared(blend, &first->fields[i]);
+    list_unshared(blend);
+    if (count == 0)
+        return FAIL(
+            err, CODE_INVALID,
+            "the datasets of a mixture need a field with the same name, dtype and rank, and "
+            "these have %s",
+            blend->unshared.text);
+    if (!(blend->schema = schema_new(key_kind, count)))
+        return FAIL_MEMORY(err);
+    for (const struct field *field = first->fields; field < first->fields + first->field_count;
+         field++)
+        if (is_shared(blend, field))
+            TRY(schema_add(blend->schema, field->name, strlen(field->name), field->dtype,
+                           field->rank, err));
+    return CODE_OK;
+}
+
+static uint32_t segments_of(const struct ingredient *ingredient) {
+    return ingredient->version->next_segment ? ingredient->version->next_segment : 1;
+}
+
+static int number_segments(struct blend *blend, uint32_t *count, struct error *err) {
+    uint64_t samples = 0;
+    for (struct ingredient *each = blend->ingredients; each < blend->ingredients + blend->count;
+         each++) {
+        const Record__Version *version = each->version;
+        if (segments_of(each) > MAX_SEGMENTS - *count)
+            return FAIL(err, CODE_INVALID, "a mixture has at most %u segments", MAX_SEGMENTS);
+        if (each->dataset->mock &&
+            version->samples + version_bytes(version) / CHUNK_BYTES > MAX_MOCK_PIECES)
+            return FAIL(err, CODE_INVALID,
+                        "in a mixture, a mock's samples and MiB add up to at most %" PRIu64
+                        "; make %s smaller",
+                        MAX_MOCK_PIECES, quote(each->dataset->name).text);
+        each->first_sample = samples;
+        each->first_segment = *count;
+        samples += version->samples;
+        *count += segments_of(each);
+    }
+    if (!(blend->routes = calloc(*count + 1, sizeof *blend->routes)))
+        return FAIL_MEMORY(err);
+    for (const struct ingredient *each = blend->ingredients;
+         each < blend->ingredients + blend->count; each++)
+        for (uint32_t id = 0; id < segments_of(each); id++)
+            blend->routes[each->first_segment + id] = (struct route){&each->dataset->segments, id};
+    return CODE_OK;
+}
+
+/* One ingredient's samples, made into records with the blend's fields and segments. */
+struct copy {
+    const struct blend *blend;
+    const struct ingredient *ingredient;
+    struct manifest *manifest;
+    size_t fields[MAX_FIELDS];
+    struct buffer dims, extents;
+};
+
+static int copy_field(struct copy *copy, size_t field, uint64_t sample, struct error *err) {
+    const struct field *stored = &copy->manifest->schema->fields[field];
+    const uint64_t *shape = manifest_shape(copy->manifest, field, sample);
+    uint64_t bytes = 0;
+    tensor_bytes(stored->dtype, shape, stored->rank, &bytes);
+    bool kept = !stored->rank || buffer_append(&copy->dims, shape, stored->rank * sizeof *shape);
+    for (uint64_t done = 0; kept && done < bytes;) {
+        struct extent extent = column_extent(&copy->manifest->columns[field], sample, done,
+                                             min_u64(bytes - done, CHUNK_BYTES));
+        if (extent.segment >= segments_of(copy->ingredient))
+            return FAIL(err, CODE_DAMAGED, "the index of dataset %s points outside its segments",
+                        quote(copy->ingredient->dataset->name).text);
+        extent.segment += copy->ingredient->first_segment;
+        done += extent.length;
+        kept = buffer_append(&copy->extents, &extent, sizeof extent);
+    }
+    return kept ? CODE_OK : FAIL_MEMORY(err);
+}
+
+static int copy_samples(struct copy *copy, sample_visitor *visit, void *context,
+                        struct error *err) {
+    const struct manifest *manifest = copy->manifest;
+    const struct schema *schema = copy->blend->schema;
+    for (size_t i = 0; i < schema->field_count; i++)
+        TRY(schema_find(manifest->schema, schema->fields[i].name, strlen(schema->fields[i].name),
+                        &copy->fields[i], err));
+    for (uint64_t sample = 0; sample < manifest->samples; sample++) {
+        copy->dims.size = copy->extents.size = 0;
+        for (size_t i = 0; i < schema->field_count; i++)
+            TRY(copy_field(copy, copy->fields[i], sample, err));
+        Record__Sample record = RECORD__SAMPLE__INIT;
+        record.n_dims = BUFFER_COUNT(copy->dims, uint64_t);
+        record.dims = copy->dims.data;
+        record.n_extents = BUFFER_COUNT(copy->extents, uint32_t);
+        record.extents = copy->extents.data;
+        if (!manifest->uniform) {
+            record.kept = manifest->kept + manifest->kept_starts[sample];
+            record.n_kept = manifest->kept_starts[sample + 1] - manifest->kept_starts[sample];
+        }
+        struct key key = MANIFEST_KEY(manifest, sample);
+        char digits[24];
+        if (manifest->schema->key_kind != schema->key_kind)
+            key =
+                (struct key){(uint8_t *)digits, (size_t)snprintf(digits, sizeof digits, "%" PRId64,
+                                                                 key_decode_integer(key.bytes))};
+        TRY(visit(key, &record, context, err));
+    }
+    return CODE_OK;
+}
+
+static int scan(void *source, sample_visitor *visit, void *context, struct error *err) {
+    struct copy copy = {.blend = source};
+    int code = CODE_OK;
+    for (size_t i = 0; code == CODE_OK && i < copy.blend->count; i++) {
+        copy.ingredient = &copy.blend->ingredients[i];
+        code = manifest_acquire(copy.ingredient->dataset, copy.ingredient->version, &copy.manifest,
+                                err);
+        if (code == CODE_OK)
+            code = copy_samples(&copy, visit, context, err);
+        manifest_release(copy.manifest);
+        copy.manifest = NULL;
+    }
+    buffer_free(&copy.dims);
+    buffer_free(&copy.extents);
+    return code;
+}
+
+int blend_each_meta(const struct blend *blend, sample_visitor *visit, void *context,
+                    struct error *err) {
+    static const Record__Sample none = RECORD__SAMPLE__INIT;
+    for (const struct ingredient *each = blend->ingredients;
+         each < blend->ingredients + blend->count; each++) {
+        if (!each->dataset->mock)
+            TRY(samples_each(each->dataset, each->version, visit, context, err));
+        for (uint64_t sample = 0; each->dataset->mock && sample < each->version->samples; sample++)
+            TRY(visit((struct key){0}, &none, context, err));
+    }
+    return CODE_OK;
+}
+
+/* The store clears such folders away after a crash. Without one, tables live in memory. */
+static void make_table_folder(struct blend *blend) {
+    blend->parent = files_open_folder(blend->ingredients[0].dataset->folder, "..");
+    snprintf(blend->tables_name.text, sizeof blend->tables_name.text, ".transit-mixture-%.32s",
+             phrase_hex(hash_bytes(&blend, sizeof(struct blend *)).bytes, HASH_BYTES).text);
+    if (mkdirat(blend->parent, blend->tables_name.text, 0700) == 0)
+        blend->tables = files_open_folder(blend->parent, blend->tables_name.text);
+}
+
+static struct hash digest_of(const struct ingredient *ingredients, size_t count) {
+    struct hash digest = {{0}};
+    for (size_t i = 0; i < count; i++) {
+        const struct ingredient *each = &ingredients[i];
+        struct {
+            struct hash before, digest;
+            uint64_t weight;
+        } link = {digest, hash_load(each->version->digest.data, each->version->digest.len),
+                  each->weight};
+        digest = hash_bytes(&link, sizeof link);
+    }
+    return digest;
+}
+
+static int make(struct blend *blend, struct error *err) {
+    struct phrase name = {""};
+    uint32_t segments = 0;
+    for (size_t i = 0; i < blend->count; i++)
+        phrase_list_add(&name, blend->ingredients[i].dataset->name);
+    free(blend->schema); /* Another stream may have tried and failed. */
+    free(blend->routes);
+    blend->schema = NULL;
+    blend->routes = NULL;
+    blend->unshared = (struct phrase){""};
+    TRY(make_schema(blend, err));
+    TRY(number_segments(blend, &segments, err));
+    if (blend->parent < 0)
+        make_table_folder(blend);
+    TRY(standin_open(&(struct standin_recipe){name.text, blend->schema,
+                                              digest_of(blend->ingredients, blend->count),
+                                              blend->tables, -1, 0, scan, blend},
+                     &blend->standin, err));
+    blend->standin->dataset.blend = blend;
+    blend->standin->totals.version.next_segment = segments;
+    segments_set_routes(&blend->standin->dataset.segments, blend->routes, segments);
+    return CODE_OK;
+}
+
+static void release_ingredients(struct ingredient *ingredients, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        record_free(ingredients[i].version);
+        store_release(ingredients[i].dataset);
+    }
+}
+
+/* Takes over the ingredients if it makes a new one. */
+static struct blend *find_or_add(const struct ingredient *ingredients, size_t count, bool in_turns,
+                                 bool *added) {
+    struct blend *fresh = calloc(1, sizeof *fresh + count * sizeof *ingredients), *blend;
+    if (!fresh)
+        return NULL;
+    *fresh = (struct blend){.in_turns = in_turns, .parent = -1, .tables = -1, .count = count};
+    memcpy(fresh->ingredients, ingredients, count * sizeof *ingredients);
+    fresh->recipe = digest_of(ingredients, count);
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t place[] = {i, (uintptr_t)ingredients[i].dataset,
+                                  ingredients[i].version->number, in_turns};
+        fresh->recipe = hash_add(fresh->recipe, hash_bytes(place, sizeof place));
+    }
+    pthread_mutex_lock(&registry_lock);
+    for (blend = registry; blend && !hash_equal(blend->recipe, fresh->recipe);)
+        blend = blend->next;
+    if ((*added = !blend)) {
+        pthread_mutex_init(&fresh->making, NULL);
+        fresh->next = registry;
+        registry = blend = fresh;
+    }
+    blend->references++;
+    pthread_mutex_unlock(&registry_lock);
+    if (!*added)
+        free(fresh);
+    return blend;
+}
+
+int blend_acquire(struct ingredient *ingredients, size_t count, bool in_turns, struct blend **out,
+                  struct error *err) {
+    bool added = false;
+    struct blend *blend = find_or_add(ingredients, count, in_turns, &added);
+    if (!added)
+        release_ingredients(ingredients, count);
+    if (!blend)
+        return FAIL_MEMORY(err);
+    pthread_mutex_lock(&blend->making);
+    int code = blend->standin ? CODE_OK : make(blend, err);
+    pthread_mutex_unlock(&blend->making);
+    if (code == CODE_OK)
+        *out = blend;
+    else
+        blend_release(blend);
+    return code;
+}
+
+void blend_release(struct blend *blend) {
+    if (!blend)
+        return;
+    pthread_mutex_lock(&registry_lock);
+    bool last = --blend->references == 0;
+    struct blend **link = &registry;
+    while (*link != blend)
+        link = &(*link)->next;
+    *link = last ? blend->next : blend;
+    pthread_mutex_unlock(&registry_lock);
+    if (!last)
+        return;
+    standin_close(blend->standin);
+    if (blend->tables >= 0)
+        close(blend->tables);
+    if (blend->parent >= 0) {
+        files_remove_folder(blend->parent, blend->tables_name.text, NULL);
+        close(blend->parent);
+    }
+    release_ingredients(blend->ingredients, blend->count);
+    pthread_mutex_destroy(&blend->making);
+    free(blend->routes);
+    free(blend->schema);
+    free(blend);
+}
