@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bench_cold
 import bench_fill
+import bench_follow
 import bench_gpu
 import bench_import
 import bench_mixing
@@ -83,9 +84,7 @@ def main():
             if "import" in options.only:
                 bench_import.run(cache, Path(folder), int(options.size * 1e9))
             if "follow" in options.only:
-                import bench_follow
-
-                bench_follow.run(cache, Path(folder))
+                bench_follow.run(cache, Path(folder), int(options.size * 1e9))
             if "mixing" in options.only:
                 bench_mixing.run(cache, Path(folder), not options.no_peers)
         limit = int(options.limit * 2**30)

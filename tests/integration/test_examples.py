@@ -29,3 +29,16 @@ def test_the_packed_loss_of_distilgpt2_is_the_unpacked_one(daemon):
     losses = np.array(re.findall(r"packed (\S+) unpacked (\S+)", output), float)
     assert losses.shape == (2, 2)
     np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-5)
+
+
+def test_two_trainers_get_every_token_once_from_a_producer_that_is_killed():
+    flags = ["--sequences=280", "--limit=32", "--layer=1", "--features=64"]
+    output = run(sys.executable, ROOT / "examples/train_while_caching.py", *flags).stdout
+    first, second = map(int, re.findall(r"starts at sequence (\d+)", output))
+    assert first == 0 < second < 280
+    totals = re.findall(r"(\d+) tokens, with the checksum (\w+)", output)
+    assert totals == [(str(280 * 128), totals[0][1])] * 3
+    losses = np.array(re.findall(r"fell from (\S+) to (\S+)\.", output), float)
+    assert (losses[:, 1] < 0.8 * losses[:, 0]).tolist() == [True, True]
+    total, most = map(float, re.search(r"(\d+) MiB went through at most (\S+)", output).groups())
+    assert total > 3 * 32 >= 3 * most
