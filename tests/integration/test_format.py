@@ -6,7 +6,10 @@ import shutil
 import pytest
 from support import ROOT
 
+import latentd
+
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*"))
+LABELS = ("sample_ids", "positions", "sources")
 
 
 def plain(fields):
@@ -18,9 +21,25 @@ def plain(fields):
 
 def plain_batches(loader):
     return [
-        plain(batch | {"_sample_ids": batch.sample_ids, "_positions": batch.positions})
+        plain(batch | {f"_{name}": getattr(batch, name) for name in LABELS if hasattr(batch, name)})
         for batch in loader
     ]
+
+
+def open_loader(cache, case, *, newest=False):
+    """A case is of one dataset, or of a mixture of (name, version, weight)."""
+    parts = case.get("parts") or [("acts", case["version"], None)]
+    parts = [(cache.dataset(name, None if newest else v), weight) for name, v, weight in parts]
+    source = parts[0][0] if parts[0][1] is None else latentd.mix(parts)
+    return getattr(source, case.get("kind", "rows"))(**case["options"], framework="numpy")
+
+
+def settings_of(cache, name):
+    report = cache.show(name)
+    names = ("shared", "quota_bytes", "size_limit_bytes", "finished")
+    return {name: report[name] for name in names} | {
+        "cursors": [cursor["name"] for cursor in report["cursors"]]
+    }
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
@@ -55,11 +74,18 @@ def test_samples_and_digests_are_as_they_were_written(fixture):
 def test_batches_and_saved_states_are_as_they_were(fixture):
     cache, expected = fixture
     for case in expected["loaders"]:
-        loader = cache.dataset("acts", case["version"]).rows(**case["options"], framework="numpy")
+        loader = open_loader(cache, case)
         assert [plain_batches(loader), plain_batches(loader)] == case["epochs"]
-        resumed = cache.dataset("acts").rows(**case["options"], framework="numpy")
+        resumed = open_loader(cache, case, newest=True)
         resumed.load_state_dict(case["state"])
-        assert plain_batches(resumed) == case["epochs"][1][1:]
+        assert plain_batches(resumed) == case["epochs"][1][case.get("taken", 1) :] != []
+
+
+def test_limits_cursors_and_grants_are_as_they_were_set(fixture):
+    cache, expected = fixture
+    assert cache.show("acts")["uncommitted"] == 1
+    for name, settings in expected.get("settings", {}).items():
+        assert settings_of(cache, name) == settings
 
 
 def test_it_can_still_be_written_to(fixture):
