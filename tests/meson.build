@@ -12,6 +12,7 @@ if cmocka.found()
     'gather': {'sources': [], 'needs': [stream]},
     'text': {'sources': [], 'needs': [proto]},
     'store': {'sources': ['unit/scratch.c'], 'needs': [store]},
+    'index': {'sources': ['unit/scratch.c'], 'needs': [store]},
     'client': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
     'samples': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
     'windows': {

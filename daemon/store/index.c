@@ -1,6 +1,7 @@
 /* LMDB trusts its pages, so they are checked before it reads them: the small tables when the index
- * is opened, and the large ones when they are first used, which holds up no other dataset. Damage
- * that comes later is met by guarding each call. */
+ * is opened, and the large ones when they are first used, which holds up no other dataset. They are
+ * checked again after another program has changed the file, and for damage that gives no such sign,
+ * each call is guarded. */
 #include "daemon/store/index.h"
 
 #include "daemon/store/files.h"
@@ -21,11 +22,11 @@
 #define FIRST_MAP_BYTES (16 * MIB)
 #define MAX_READERS 512                              /* More than the daemon has threads. */
 #define LOCK_FILE_BYTES (4 * KIB + 64 * MAX_READERS) /* A header, and a cache line for each. */
-#define FAULTED (MDB_KEYEXIST - 1)                   /* Beside LMDB's own causes. */
+#define LARGE_TABLES (1 << TABLE_SAMPLES | 1 << TABLE_LEDGER)
+#define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
 
-static const char *const table_names[TABLE_COUNT] = {"info", "versions", "samples", "writers",
-                                                     "ledger"};
-static const char *const large_tables[] = {"samples", "ledger", NULL};
+static const char *const table_names[TABLE_COUNT + 1] = {"info", "versions", "samples", "writers",
+                                                         "ledger"};
 
 struct index {
     int folder;
@@ -39,7 +40,7 @@ struct index {
 
     pthread_mutex_t
         write_lock; /* Held by a write or a check, inside `map_lock`. Guards the rest. */
-    _Atomic bool checked;
+    _Atomic bool checked, damaged;
     struct stat left_as; /* The file after the last write or check. */
     struct error damage; /* Once found, it stands until the index is opened again. */
 };
@@ -47,7 +48,9 @@ struct index {
 struct txn {
     struct index *index;
     MDB_txn *mdb;
-    MDB_cursor *cursors[TABLE_COUNT];
+    /* For reading, and for changing. mdb_put() and mdb_del() would list a cursor on the stack in
+     * the transaction, for the abort after a fault to free. */
+    MDB_cursor *cursors[TABLE_COUNT][2];
     bool writes, opens_tables, map_full;
 };
 
@@ -81,28 +84,31 @@ static int make_call(void *context, struct error *err) {
     struct call *call = context;
     struct txn *txn = call->txn;
     MDB_dbi *table = &txn->index->tables[call->table];
-    MDB_cursor **cursor = &txn->cursors[call->table];
+    MDB_cursor **cursor = &txn->cursors[call->table][call->kind != MOVE];
     MDB_envinfo info;
     int cause = 0;
     if (call->table == TABLE_LEDGER && call->kind != OPEN_TABLE && txn->index->lacks_ledger)
         return MDB_NOTFOUND;
+    if ((call->kind == PUT || call->kind == DELETE || call->kind == MOVE) && !*cursor &&
+        (cause = mdb_cursor_open(txn->mdb, *table, cursor)))
+        return cause;
     switch (call->kind) {
     case PEEK: /* At the pages that beginning a transaction reads with LMDB's lock held. */
         return mdb_env_info(txn->index->env, &info);
     case OPEN_TABLE:
         return mdb_dbi_open(txn->mdb, table_names[call->table], call->how, table);
     case PUT:
-        return mdb_put(txn->mdb, *table, &call->key, &call->value, MDB_RESERVE);
+        return mdb_cursor_put(*cursor, &call->key, &call->value, MDB_RESERVE);
     case DELETE:
-        return mdb_del(txn->mdb, *table, &call->key, NULL);
+        cause = mdb_cursor_get(*cursor, &call->key, NULL, MDB_SET);
+        return cause ? cause : mdb_cursor_del(*cursor, 0);
     case COMMIT:
         return mdb_txn_commit(txn->mdb);
     case GET:
         cause = mdb_get(txn->mdb, *table, &call->key, &call->value);
         break;
     case MOVE:
-        if (*cursor || !(cause = mdb_cursor_open(txn->mdb, *table, cursor)))
-            cause = mdb_cursor_get(*cursor, &call->key, &call->value, call->how);
+        cause = mdb_cursor_get(*cursor, &call->key, &call->value, call->how);
     }
     if (!cause) { /* The caller reads them unguarded. */
         touch(call->key);
@@ -141,11 +147,11 @@ static int write_failed(struct txn *txn, int cause, struct error *err) {
     return FAIL_WRITE(err, txn->index->folder, cause, "the index");
 }
 
-static int check_file(const struct index *index, const char *const *spared, struct error *err) {
+static int check_file(const struct index *index, unsigned spared, struct error *err) {
     int fd = openat(index->folder, INDEX_FILE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot open the index");
-    int code = tree_check(fd, spared, err);
+    int code = tree_check(fd, table_names, spared, err);
     close(fd);
     return code;
 }
@@ -156,15 +162,15 @@ static struct stat look_at_file(const struct index *index) {
     return file;
 }
 
-/* Checks again if another program has written to the file: no guard makes a write safe. */
+/* Checks again if another program has written to the file: a guard sees only faults. */
 static int check_locked(struct index *index, struct error *err) {
     struct stat file = look_at_file(index), *left = &index->left_as;
     if (index->checked && file.st_size == left->st_size &&
         memcmp(&file.st_mtim, &left->st_mtim, sizeof file.st_mtim) == 0)
         return CODE_OK;
-    int code =
-        index->damage.code == CODE_DAMAGED ? CODE_DAMAGED : check_file(index, NULL, &index->damage);
+    int code = index->damaged ? CODE_DAMAGED : check_file(index, 0, &index->damage);
     index->checked = code == CODE_OK;
+    index->damaged = code == CODE_DAMAGED;
     *left = file;
     if (code != CODE_OK && err)
         *err = index->damage;
@@ -172,7 +178,7 @@ static int check_locked(struct index *index, struct error *err) {
 }
 
 static int admit(struct txn *txn, enum table_id table, struct error *err) {
-    if ((table != TABLE_SAMPLES && table != TABLE_LEDGER) || txn->writes || txn->index->checked)
+    if (!(LARGE_TABLES >> table & 1) || txn->writes || txn->index->checked)
         return CODE_OK;
     pthread_mutex_lock(&txn->index->write_lock);
     int code = check_locked(txn->index, err);
@@ -189,8 +195,10 @@ static int transact(struct txn *txn, txn_body *body, void *context, struct error
     if (cause)
         return read_failed(cause, err);
     int code = body(txn, context, err);
-    for (size_t i = 0; i < TABLE_COUNT; i++)
-        mdb_cursor_close(txn->cursors[i]);
+    for (size_t i = 0; i < TABLE_COUNT; i++) {
+        mdb_cursor_close(txn->cursors[i][0]);
+        mdb_cursor_close(txn->cursors[i][1]);
+    }
     /* A read that has given its caller something to free must not fail afterwards. */
     bool commits = code == CODE_OK && (txn->writes || txn->opens_tables);
     if (commits && (cause = guarded_call(&(struct call){.kind = COMMIT, .txn = txn})))
@@ -200,19 +208,26 @@ static int transact(struct txn *txn, txn_body *body, void *context, struct error
     return code;
 }
 
+/* A read does not wait behind a write, which has looked at the file itself. */
+static bool locks_to_check(const struct txn *txn) {
+    struct index *index = txn->index;
+    if (txn->writes || index->damaged)
+        return pthread_mutex_lock(&index->write_lock) == 0;
+    return index->checked && pthread_mutex_trylock(&index->write_lock) == 0;
+}
+
 static int run(struct txn *txn, txn_body *body, void *context, struct error *err) {
     struct index *index = txn->index;
-    int code;
     pthread_rwlock_rdlock(&index->map_lock);
-    if (txn->writes) {
-        pthread_mutex_lock(&index->write_lock);
-        if ((code = check_locked(index, err)) == CODE_OK) {
-            code = transact(txn, body, context, err);
-            index->left_as = look_at_file(index);
-        }
+    bool locked = locks_to_check(txn);
+    int code = locked ? check_locked(index, err) : CODE_OK;
+    if (locked && !txn->writes)
         pthread_mutex_unlock(&index->write_lock);
-    } else {
+    if (code == CODE_OK)
         code = transact(txn, body, context, err);
+    if (txn->writes) {
+        index->left_as = look_at_file(index);
+        pthread_mutex_unlock(&index->write_lock);
     }
     pthread_rwlock_unlock(&index->map_lock);
     return code;
@@ -235,12 +250,9 @@ static int open_tables(struct txn *txn, void *context, struct error *err) {
     (void)context;
     txn->opens_tables = true;
     for (enum table_id table = 0; table < TABLE_COUNT; table++) {
-        MDB_stat names;
         int cause = guarded_call(&(struct call){
             .kind = OPEN_TABLE, .txn = txn, .table = table, .how = txn->writes ? MDB_CREATE : 0});
-        /* The count tells a ledger that was never made from one whose name is damaged. */
-        if (cause == MDB_NOTFOUND && table == TABLE_LEDGER &&
-            mdb_env_stat(txn->index->env, &names) == 0 && names.ms_entries == TABLE_LEDGER)
+        if (cause == MDB_NOTFOUND && table == TABLE_LEDGER)
             txn->index->lacks_ledger = true;
         else if (cause)
             return txn->writes ? write_failed(txn, cause, err) : read_failed(cause, err);
@@ -277,7 +289,7 @@ static int open_env(struct index *index, struct error *err) {
     struct stat file = {0};
     bool fresh = fstatat(index->folder, INDEX_FILE, &file, 0) != 0;
     if (!fresh)
-        TRY(check_file(index, large_tables, err));
+        TRY(check_file(index, LARGE_TABLES, err));
     int cause = files_reserve(index->folder, INDEX_FILE "-lock", LOCK_FILE_BYTES);
     if (cause)
         return FAIL_WRITE(err, index->folder, cause, "the index's lock file");

@@ -57,7 +57,8 @@ struct meta {
 
 struct walk {
     int fd;
-    const char *const *spared;
+    const char *const *names;
+    unsigned spared;
     uint64_t page_size, pages;
     uint8_t *claimed; /* A bit for each page: it is in one tree, or free, and never both. */
     uint64_t free_pages, last_freeing_commit;
@@ -175,10 +176,10 @@ static int check_value(struct walk *walk, enum kind kind, struct node node, stru
     if (node.flags != NODE_TABLE || node.size != sizeof root)
         return broken(walk, page);
     memcpy(&root, value, sizeof root);
-    for (const char *const *name = walk->spared; name && *name; name++)
-        if (strlen(*name) == key.size && memcmp(*name, key.bytes, key.size) == 0)
-            return CODE_OK;
-    return check_tree(walk, RECORDS, root, page);
+    for (size_t i = 0; walk->names[i]; i++)
+        if (strlen(walk->names[i]) == key.size && memcmp(walk->names[i], key.bytes, key.size) == 0)
+            return walk->spared >> i & 1 ? CODE_OK : check_tree(walk, RECORDS, root, page);
+    return broken(walk, page);
 }
 
 static int check_nodes(struct walk *walk, struct tree *tree, const struct page *page,
@@ -256,8 +257,8 @@ static int check_commit(struct walk *walk, const struct meta *meta, uint64_t fil
     return code;
 }
 
-int tree_check(int fd, const char *const *spared, struct error *err) {
-    struct walk walk = {.fd = fd, .spared = spared, .err = err};
+int tree_check(int fd, const char *const *names, unsigned spared, struct error *err) {
+    struct walk walk = {.fd = fd, .names = names, .spared = spared, .err = err};
     struct meta metas[META_PAGES];
     struct stat file;
     if (fstat(fd, &file) != 0)

@@ -5,6 +5,6 @@
 
 #include "proto/error.h"
 
-/* Nothing may write to the file meanwhile. `spared`, if not NULL, names tables not to read, and
- * ends in NULL. */
-int tree_check(int fd, const char *const *spared, struct error *err);
+/* Nothing may write to the file meanwhile. `names` ends in NULL, and has every table that the file
+ * may hold. `spared` has a bit for each of them that is not to be read. */
+int tree_check(int fd, const char *const *names, unsigned spared, struct error *err);

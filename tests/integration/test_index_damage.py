@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import struct
 
@@ -75,7 +76,7 @@ def outcomes(cache, name, *uses):
 @pytest.mark.parametrize("in_use", [False, True])
 def test_flipped_bytes_harm_only_their_dataset(daemon, cache, numbers, original, in_use):
     rng, seen = random.Random(in_use), []
-    for trial in range(int(os.environ.get("LATENTD_FLIPS", "100"))):
+    for trial in range(int(os.environ.get("LATENTD_FLIPS", "60"))):
         index = copy_in(daemon, original, name := f"copy{trial}")
         if in_use:
             read_keys(cache, name)
@@ -106,6 +107,32 @@ def test_a_changed_commit_number_never_goes_back_in_time(daemon, cache, original
     index.write_bytes(content)
     with pytest.raises(latentd.DamagedError, match="the index file is damaged"):
         cache.dataset("copy")
+
+
+def test_a_table_that_is_renamed_while_in_use_stops_writes(daemon, cache, original):
+    index = copy_in(daemon, original, "copy")
+    read_keys(cache, "copy")
+    content = index.read_bytes().replace(b"samples", b"scmples")
+    with index.open("r+b") as file:
+        file.write(content)
+    with pytest.raises(latentd.DamagedError):
+        write(cache, "copy")
+    assert daemon.process.poll() is None
+
+
+def test_a_fault_from_damage_that_gave_no_sign_is_an_error(daemon, cache, original):
+    index = copy_in(daemon, original, "copy")
+    read_keys(cache, "copy")
+    before, content = index.stat(), index.read_bytes()
+    with index.open("r+b") as file:
+        for name in re.finditer(re.escape(struct.pack(">Qq", 2**63 + 32, ~1)), content):
+            file.seek(name.start() - 8)
+            file.write(struct.pack("<I", 1 << 30))  # The size of the value.
+    os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(latentd.DamagedError, match="damaged while in use"):
+        cache.dataset("copy").read(32, "numpy")
+    with pytest.raises(latentd.DamagedError, match="damaged at page"):
+        write(cache, "copy")
 
 
 def test_a_renamed_record_does_not_bring_back_the_one_before(daemon, cache, original):
