@@ -1,6 +1,6 @@
 /* Plays each act with one call failing, in the daemon or in the client. The act must give the right
- * data or an error that is no claim of damage; then the right data when it is played again; and it
- * must leave no budget, descriptor, mapping or memory behind.
+ * data or an error that blames neither the data nor the caller; then the right data when it is
+ * played again; and it must leave no budget, descriptor, mapping or memory behind.
  *
  *   test_faults            fails each place in the code once
  *   test_faults all [ACT]  fails the first call, then the second, and so on to the last */
@@ -53,6 +53,10 @@ static void expect(bool good, const struct act *act, uint64_t nth, const char *c
     abort();
 }
 
+static bool blames_the_machine(latentd_status code) {
+    return code == LATENTD_NO_MEMORY || code == LATENTD_IO || code == LATENTD_UNAVAILABLE;
+}
+
 static uint64_t sweep(const struct act *act, bool all, uint64_t *errors) {
     struct scene scene;
     unsigned held = count_held();
@@ -72,7 +76,7 @@ static uint64_t sweep(const struct act *act, bool all, uint64_t *errors) {
         if (code == LATENTD_OK) {
             expect(scene.sum == due, act, nth, call, "wrong data", &scene);
         } else {
-            expect(call && code != LATENTD_DAMAGED && code == scene.err.status &&
+            expect(call && blames_the_machine(code) && code == scene.err.status &&
                        *scene.err.message,
                    act, nth, call, "the wrong error", &scene);
             stage_check_idle();
