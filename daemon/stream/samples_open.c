@@ -1,4 +1,5 @@
 #include "daemon/store/mock.h"
+#include "daemon/stream/repeats.h"
 #include "daemon/stream/request.h"
 #include "daemon/stream/samples.h"
 #include "daemon/stream/shared.h"
@@ -61,11 +62,15 @@ static int list_eligible(struct opening *opening, struct error *err) {
     if (samples->count == 0)
         return FAIL(err, CODE_INVALID, "`keys` is empty, so there are no samples to serve");
 
+    if (samples->dataset->blend)
+        TRY(repeat_samples(&samples->source, samples->dataset->blend, opening->budget,
+                           &samples->ids, &samples->count, &samples->ids_receipt, err));
+
     size_t size = samples->count * sizeof(uint32_t);
     TRY(lineup_charge(opening->budget, samples->count, &opening->receipt, err));
     if (!(opening->numbers = malloc(size)))
         return FAIL_MEMORY(err);
-    if (!subset->bits && !(opening->packs && request->packs->skip_oversize))
+    if (samples->ids || (!subset->bits && !(opening->packs && request->packs->skip_oversize)))
         return CODE_OK;
     TRY(shared_charge(opening->budget, size, "the list of samples", &samples->ids_receipt, err));
     if (!(samples->ids = malloc(size)))
@@ -224,7 +229,7 @@ int samples_open(struct dataset *dataset, const Record__Version *version,
     subset_destroy(&opening.subset);
     budget_refund(&opening.receipt);
     if (code != CODE_OK) {
-        samples_free(&samples->source);
+        source_free(&samples->source);
         return code;
     }
     source_divide(&samples->source, samples->source.batch_bytes, threads, SOURCE_MAX_PARTS);
