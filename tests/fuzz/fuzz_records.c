@@ -4,6 +4,7 @@
  * anything but a crash or a hang. Or it changes a derived table as it lies on disk, and then the
  * act must give the right data. */
 #include "daemon/store/dataset.h"
+#include "daemon/store/ledger.h"
 #include "proto/frame.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/weight.h"
@@ -50,19 +51,29 @@ static void in_index(const char *name, bool writes, txn_body *body, void *contex
     close(folder);
 }
 
+static const ProtobufCMessageDescriptor *type_of(enum table_id table, struct key key) {
+    if (table == TABLE_LEDGER)
+        return *key.bytes == LEDGER_HEAD      ? &record__ledger__descriptor
+               : *key.bytes == LEDGER_SEGMENT ? &record__segment_use__descriptor
+               : *key.bytes == LEDGER_MARK    ? &record__mark__descriptor
+               : *key.bytes == LEDGER_CURSOR  ? &record__cursor__descriptor
+                                              : &record__listed__descriptor;
+    if (table == TABLE_SAMPLES || table == TABLE_WRITERS)
+        return table == TABLE_SAMPLES ? &record__sample__descriptor : &record__writer__descriptor;
+    return key_compare(key, DATASET_RECORD_KEY) == 0 ? &record__dataset__descriptor
+                                                     : &record__version__descriptor;
+}
+
 static int list_records(struct txn *txn, void *context, struct error *err) {
     struct catalogue *catalogue = context;
-    for (enum table_id table = 0; table < TABLE_WRITERS; table++) {
+    for (enum table_id table = 0; table < TABLE_COUNT; table++) {
         struct raw_entry entry;
         TRY(txn_seek(txn, table, (struct key){0}, &entry, err));
         while (entry.key.bytes) {
             CHECK(catalogue->count < MOST_RECORDS);
             struct record *record = &catalogue->records[catalogue->count++];
             record->table = table;
-            record->type = table == TABLE_SAMPLES ? &record__sample__descriptor
-                           : key_compare(entry.key, DATASET_RECORD_KEY) == 0
-                               ? &record__dataset__descriptor
-                               : &record__version__descriptor;
+            record->type = type_of(table, entry.key);
             append(&record->key, entry.key.bytes, entry.key.size);
             append(&record->message, entry.value.bytes + 8, entry.value.size - 8);
             TRY(txn_next(txn, table, &entry, err));

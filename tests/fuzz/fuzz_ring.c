@@ -28,11 +28,9 @@ struct __attribute__((packed)) step {
 static const struct {
     const char *dataset;
     latentd_status (*open)(struct scene *scene);
-} kinds[] = {{"small", scene_open_rows},
-             {"small", scene_open_samples},
-             {"small", scene_open_packs},
-             {"clips", scene_open_patches},
-             {"large", scene_open_rows}};
+} kinds[] = {{"small", scene_open_rows},  {"small", scene_open_samples},
+             {"small", scene_open_packs}, {"clips", scene_open_patches},
+             {"large", scene_open_rows},  {"live", scene_open_follower}};
 
 static struct scene witness;
 static uint64_t due[WITNESS_STEPS];

@@ -67,8 +67,8 @@ static void change_numbers(struct span list, uint64_t *seed, struct buffer *out)
 }
 
 static void change_bytes(struct span old, uint64_t *seed, struct buffer *out) {
-    static const char *const words[] = {"",   "small", "large", "clips", "mock", "new",
-                                        "id", "x",     "label", "video", "text", "{}"};
+    static const char *const words[] = {"",    "small", "large", "clips", "mock",  "new",  "live",
+                                        "job", "id",    "x",     "label", "video", "text", "{}"};
     if (old.start == old.end || random_below(seed, 2)) {
         const char *word = words[random_below(seed, COUNT_OF(words))];
         append(out, word, strlen(word));

@@ -2,11 +2,13 @@
 
     python tests/integration/kill_sweep.py [--seed 0] [--kills 1000]
 
-Each round has new datasets and 20 kills, the last of which take everything. What a writer's life
+Each round has new datasets and 40 kills, the last of which take everything. What a writer's life
 leaves must be exactly the result of some first part of its calls, which includes all that it had
 flushed. Trainers resume from their last saved state, and each batch must be the one that an
-undisturbed loader gives at that count. The seed fixes the data, the victims and how much work comes
-before each kill; the scheduler picks the instruction.
+undisturbed loader gives at that count. One of them follows a producer with a size limit.
+
+The seed fixes the data, the victims and how much work comes before each kill; the scheduler picks
+the instruction.
 """
 
 import argparse
@@ -31,7 +33,7 @@ from support import PROGRAMS, same_bits, wait_until
 
 import latentd
 
-ROUND = 20
+ROUND = 40
 PATIENCE = 120
 KEYS_PER_LIFE = 1_000_000
 LOADERS = {
@@ -85,6 +87,39 @@ def write(cache, tell, name, life):
         if flushes := rng.random() < 0.2:
             rng.choice([writer.flush, writer.flush, writer.commit])()
         tell(life, call + 1, flushes)
+
+
+def wide_sample(key):
+    ids = key * 100 + np.arange(20 + key * 7 % 50)
+    return {"id": ids, "x": np.repeat(ids[:, None], 1024, axis=1)}
+
+
+def produce(cache, tell, name):
+    writer = cache.writer(name, size_limit=32 << 20)
+    for key in itertools.count(writer.next_key):
+        writer.add(wide_sample(key), key)
+        if key % 4 == 0:
+            writer.flush()
+        tell()
+
+
+def follow(dataset, seed, **options):
+    options |= {"window": 2 << 20, "seed": seed, "framework": "numpy"}
+    return dataset.rows(128, follow=True, **options)
+
+
+def train_behind(cache, tell, name, seed, count, state):
+    loader = follow(cache.dataset(name, wait=PATIENCE), seed, cursor="job", keep=4)
+    if state:
+        loader.load_state_dict(state)
+    for batch in loader:
+        assert (batch["x"] == batch["id"][:, None]).all()
+        count += 1
+        tell(
+            count,
+            zlib.crc32(batch["id"].tobytes()),
+            loader.state_dict() if count % 3 == 0 else None,
+        )
 
 
 def checksum(batch):
@@ -172,11 +207,45 @@ class Trainer(Worker):
         if state:
             self.saved = (count, state)
 
-    def check(self, cache):
+    def undisturbed(self, cache, count):
         with contextlib.closing(batches(cache, self.name, self.seed)) as stream:
-            due = [checksum(batch) for _, batch in itertools.islice(stream, max(self.seen)[0])]
+            return [checksum(batch) for _, batch in itertools.islice(stream, count)]
+
+    def check(self, cache):
+        due = self.undisturbed(cache, max(self.seen)[0])
         for count, value in self.seen:
             assert value == due[count - 1], f"batch {count} of {self.name} is not the one due"
+
+
+class Producer(Worker):
+    role = "writer"
+
+    def job(self):
+        return (produce,)
+
+    def note(self):
+        pass
+
+
+class Follower(Trainer):
+    def job(self):
+        return train_behind, self.seed, *self.saved
+
+    def undisturbed(self, cache, count):
+        """The same log, with all of it kept."""
+        with cache.writer(self.name) as writer:
+            keys = writer.next_key
+        assert cache.verify(self.name)["ok"], cache.verify(self.name)
+        self.sweep.totals["samples dropped for room"] += keys - len(cache.dataset(self.name))
+        with cache.writer("whole") as writer:
+            for key in range(keys):
+                writer.add(wide_sample(key), key)
+            writer.finish()
+        with follow(cache.dataset("whole"), self.seed) as loader:
+            due = [zlib.crc32(batch["id"].tobytes()) for batch in itertools.islice(loader, count)]
+        cache.remove("whole")
+        cache.remove(self.name)
+        return due
 
 
 class Service:
@@ -240,8 +309,8 @@ class Sweep:
     def play_round(self):
         rng, self.progress = self.rng, {}
         writers = [Writer(self, name) for name in ["keyed", "keyed", "automatic"]]
-        trainers = [Trainer(self, kind) for kind in LOADERS]
-        self.workers = writers + trainers
+        trainers = [Trainer(self, kind) for kind in LOADERS] + [Follower(self, "limited")]
+        self.workers = [*writers, Producer(self, "limited"), *trainers]
         for worker in self.workers:
             worker.start()
         for _ in range(ROUND - len(self.workers) - 1):

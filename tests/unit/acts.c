@@ -11,6 +11,7 @@
 #define INTEGERS(...)                                               \
     (&(latentd_keys){.count = COUNT_OF(((int64_t[]){__VA_ARGS__})), \
                      .integers = (int64_t[]){__VA_ARGS__}})
+#define FINGERPRINT "{\"layer\": 6}"
 #define SAMPLES 12
 #define LARGE_WIDTH 6000
 #define MOST_BATCHES 12
@@ -63,7 +64,7 @@ static latentd_samples *row_sample(struct row_sample *s, const latentd_keys *key
         .meta = number % 3 ? "{\"from\": [\"a page\", 1]}" : NULL,
         .mask = mask,
         .samples = {.struct_size = sizeof(latentd_samples),
-                    .replace = true,
+                    .replace = number != (uint64_t)keys->integers[0] && keys->integers[0] < SAMPLES,
                     .count = 1,
                     .keys = keys,
                     .columns = s->columns,
@@ -78,7 +79,7 @@ static latentd_samples *row_sample(struct row_sample *s, const latentd_keys *key
 }
 
 static int open_writer(struct scene *scene, const char *name) {
-    return latentd_writer_open(scene->client, name, "{\"layer\": 6}", &scene->writer, &scene->err);
+    return latentd_writer_open(scene->client, name, FINGERPRINT, &scene->writer, &scene->err);
 }
 
 static int put(struct scene *scene, int64_t key, uint64_t number, uint64_t width,
@@ -264,6 +265,73 @@ static int patches(struct scene *scene) {
     return stream(scene, scene_open_patches);
 }
 
+static int mix(struct scene *scene) {
+    TRY(open_dataset(scene));
+    TRY(latentd_dataset_open(scene->client, scene->name, 1, &scene->view, &scene->err));
+    return latentd_mix((latentd_dataset *[]){scene->dataset, scene->view}, (double[]){3, 1}, 2,
+                       &scene->mixture, &scene->err);
+}
+
+static int open_mixed_rows(struct scene *scene) {
+    TRY(mix(scene));
+    return latentd_rows_open(scene->mixture,
+                             SIZED(latentd_rows_options, .batch_size = 32, .fields = NAMES("x"),
+                                   .field_count = 1, .ignore_count = 1,
+                                   .ignore = &(latentd_ignore){"id", (int64_t[]){3}, 1}),
+                             &scene->stream, &scene->err);
+}
+
+static int open_mixed_packs(struct scene *scene) {
+    TRY(mix(scene));
+    return latentd_packs_open(
+        scene->mixture, SIZED(latentd_packs_options, .max_tokens = 48, .by = "id", .mask = "id"),
+        &scene->stream, &scene->err);
+}
+
+static int mixed_rows(struct scene *scene) {
+    return stream(scene, open_mixed_rows);
+}
+
+static int mixed_packs(struct scene *scene) {
+    return stream(scene, open_mixed_packs);
+}
+
+static int statistics(struct scene *scene) {
+    TRY(mix(scene));
+    for (int mixed = 0; mixed < 2; mixed++) {
+        TRY(latentd_dataset_stats(mixed ? scene->mixture : scene->dataset,
+                                  SIZED(latentd_stats_options, .field = "x", .ignore_count = 1,
+                                        .ignore = &(latentd_ignore){"id", (int64_t[]){3}, 1}),
+                                  result(scene), &scene->err));
+        add_tensor(scene, &((latentd_stats *)scene->result)->mean);
+        add_tensor(scene, &((latentd_stats *)scene->result)->variance);
+    }
+    return LATENTD_OK;
+}
+
+latentd_status scene_open_follower(struct scene *scene) {
+    TRY(open_dataset(scene));
+    return latentd_rows_open(
+        scene->dataset,
+        SIZED(latentd_rows_options, .batch_size = 8, .window = 256, .fields = NAMES("id", "x"),
+              .field_count = 2,
+              .follow = SIZED(latentd_following, .cursor = "job", .keep_steps = 4)),
+        &scene->stream, &scene->err);
+}
+
+static int finish(struct scene *scene) {
+    TRY(open_writer(scene, scene->name));
+    TRY(put(scene, 50, 2, 8, zeros));
+    return latentd_finish(scene->writer, NULL, &scene->err);
+}
+
+/* Without a size limit, the log is made by the first follower. */
+static int follow(struct scene *scene) {
+    TRY(finish(scene));
+    TRY(stream(scene, scene_open_follower));
+    return latentd_stream_release_cursor(scene->stream, &scene->err);
+}
+
 static int make_mock(struct scene *scene, const char *name) {
     return latentd_mock(scene->client, name,
                         SIZED(latentd_mock_options, .samples = 4, .width = 8, .tokens = 4),
@@ -341,16 +409,22 @@ const struct act acts[] = {
     {"shuffle", "small", shuffle, false},
     {"report", "small", report, false},
     {"administer", "small", administer, false},
+    {"mixed rows", "small", mixed_rows, true},
+    {"mixed packs", "small", mixed_packs, true},
+    {"statistics", "small", statistics, false},
+    {"follow", "small", follow, false},
+    {"follow under a limit", "live", follow, false},
     {"force", "small", remove_by_force, false},
 };
 const size_t act_count = COUNT_OF(acts);
-const char *const act_datasets[4] = {"small", "large", "clips", "mock"};
+const char *const act_datasets[5] = {"small", "large", "clips", "mock", "live"};
 
 void scene_close(struct scene *scene) {
     result(scene);
     latentd_stream_close(scene->stream);
     latentd_fill_close(scene->fill);
     latentd_writer_close(scene->writer);
+    latentd_dataset_close(scene->mixture);
     latentd_dataset_close(scene->view);
     latentd_dataset_close(scene->dataset);
     latentd_disconnect(scene->client);
@@ -392,13 +466,30 @@ static int write_clips(struct scene *scene) {
     return latentd_commit(scene->writer, NULL, &scene->err);
 }
 
+/* It has a log and a cursor, and is not finished. */
+static int write_live(struct scene *scene) {
+    TRY(latentd_writer_open_with(
+        scene->client, scene->name,
+        SIZED(latentd_writer_options, .fingerprint = FINGERPRINT, .size_limit = 32 * MIB),
+        &scene->writer, &scene->err));
+    for (int64_t key = 0; key < 6; key++) {
+        TRY(put(scene, key, (uint64_t)key, 8, noise));
+        TRY(key % 2 ? latentd_flush(scene->writer, &scene->err) : LATENTD_OK);
+    }
+    TRY(scene_open_follower(scene));
+    latentd_batch *batch = NULL;
+    int code = latentd_next(scene->stream, -1, &batch, &scene->err);
+    latentd_batch_release(batch);
+    return code;
+}
+
 static int write_mock(struct scene *scene) {
     return make_mock(scene, scene->name);
 }
 
 void acts_prepare(void) {
     latentd_status (*const writes[])(struct scene *) = {write_rows, write_rows, write_clips,
-                                                        write_mock};
+                                                        write_mock, write_live};
     for (size_t i = 0; i < sizeof noise; i++)
         noise[i] = (uint8_t)(i * i / 7 % 61); /* Finite in every dtype. */
     for (size_t i = 0; i < COUNT_OF(act_datasets); i++) {

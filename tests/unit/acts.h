@@ -8,7 +8,7 @@
 struct scene {
     const char *name; /* Of its dataset. */
     latentd_client *client;
-    latentd_dataset *dataset, *view;
+    latentd_dataset *dataset, *view, *mixture;
     latentd_writer *writer;
     latentd_fill *fill;
     latentd_stream *stream;
@@ -29,7 +29,7 @@ extern const size_t act_count;
 
 /* Writes the acts' datasets, saves them with stage_save(), and removes them. */
 void acts_prepare(void);
-extern const char *const act_datasets[4];
+extern const char *const act_datasets[5];
 
 /* The act's dataset must be in the store. Only `sum` and `err` are left of the scene. */
 latentd_status act_play(const struct act *act, struct scene *scene);
@@ -39,5 +39,6 @@ latentd_status scene_open_rows(struct scene *scene);
 latentd_status scene_open_samples(struct scene *scene);
 latentd_status scene_open_packs(struct scene *scene);
 latentd_status scene_open_patches(struct scene *scene);
+latentd_status scene_open_follower(struct scene *scene);
 void scene_add_batch(struct scene *scene, const latentd_batch *batch);
 void scene_close(struct scene *scene);
