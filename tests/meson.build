@@ -31,31 +31,45 @@ if cmocka.found()
   endforeach
 
   # Client and server in one process. Their internal names meet, so the client is the shared one.
+  # They say little without a sanitizer, and so are built only on request there.
+  with_address = get_option('b_sanitize').contains('address')
+  with_thread = get_option('b_sanitize').contains('thread')
+  with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+  stage_objects = static_library(
+    'stage',
+    ['unit/acts.c', 'unit/scratch.c', 'unit/stage.c'],
+    include_directories: public,
+    dependencies: [cmocka, server],
+    build_by_default: false,
+  )
   stage = declare_dependency(
-    link_with: [
-      static_library('stage', 'unit/acts.c', 'unit/scratch.c', 'unit/stage.c', include_directories: public, dependencies: [cmocka, server]),
-      liblatentd,
-    ],
+    link_with: [stage_objects, liblatentd],
     include_directories: public,
     dependencies: [cmocka, server, cc.find_library('dl', required: false)],
   )
-  with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
   driver = static_library(
-    'driver', 'fuzz/driver.c', 'fuzz/mutate.c',
+    'driver',
+    ['fuzz/driver.c', 'fuzz/mutate.c'],
     c_args: with_libfuzzer ? ['-DWITH_LIBFUZZER'] : [],
     dependencies: stage,
+    build_by_default: false,
   )
   foreach name : ['config', 'ring', 'records', 'requests']
+    replayed = with_address or (with_thread and name in ['ring', 'requests'])
     program = executable(
-      'fuzz_' + name, 'fuzz/fuzz_' + name + '.c',
+      'fuzz_' + name,
+      'fuzz/fuzz_' + name + '.c',
       link_whole: driver,
       link_args: with_libfuzzer ? ['-fsanitize=fuzzer'] : [],
       dependencies: stage,
+      build_by_default: replayed,
     )
-    test('seeds of ' + name, program, timeout: 300)
+    if replayed and not with_libfuzzer
+      test('seeds of ' + name, program, timeout: 300)
+    endif
   endforeach
-  program = executable('test_faults', 'unit/test_faults.c', 'unit/faults.c', dependencies: stage)
-  if get_option('b_sanitize').contains('address')
+  program = executable('test_faults', 'unit/test_faults.c', 'unit/faults.c', dependencies: stage, build_by_default: with_address)
+  if with_address
     test('faults', program, timeout: 600)
   endif
 

@@ -20,8 +20,9 @@
 #include <unistd.h>
 
 #define FIRST_MAP_BYTES (16 * MIB)
-#define MAX_READERS 512                              /* More than the daemon has threads. */
-#define LOCK_FILE_BYTES (4 * KIB + 64 * MAX_READERS) /* A header, and a cache line for each. */
+#define MAX_READERS 512 /* More than the daemon has threads. */
+#define LOCK_FILE_BYTES \
+    (4 * KIB + (uint64_t)64 * MAX_READERS) /* A header, and a cache line for each. */
 #define LARGE_TABLES (1 << TABLE_SAMPLES | 1 << TABLE_LEDGER)
 #define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
 
