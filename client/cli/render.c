@@ -20,7 +20,7 @@ static struct phrase out_of(const json_t *value, long long total) {
 }
 
 static struct phrase format_step(const json_t *value, const json_t *row) {
-    return out_of(value, number(row, "steps"));
+    return number(row, "steps") ? out_of(value, number(row, "steps")) : grid_plain(value, row);
 }
 
 static struct phrase format_rank(const json_t *value, const json_t *row) {
@@ -153,7 +153,7 @@ static void print_following(const json_t *dataset) {
     json_array_foreach(json_object_get(dataset, "cursors"), i, cursor) {
         printf("cursor       ");
         grid_print_text(json_string_value(json_object_get(cursor, "name")));
-        printf(", which expires in %.0f s unless it moves\n",
+        printf(" of uid %lld, which expires in %.0f s unless it moves\n", number(cursor, "uid"),
                json_number_value(json_object_get(cursor, "expires_in_seconds")));
     }
 }

@@ -74,7 +74,8 @@ static int open_follower(struct session *session, struct dataset *dataset,
                          struct error *err) {
     bool finished;
     TRY(ledger_is_finished(dataset, &finished, err));
-    TRY(follow_open(dataset, request, session->budget, session->service->threads, source, err));
+    TRY(follow_open(dataset, session->peer.uid, request, session->budget, session->service->threads,
+                    source, err));
     *details = json_pack("{sb si sI sI sI}", "finished", finished, "writers", (int)dataset->writers,
                          "size_limit", report_count(dataset->retention.size_limit), "first_sample",
                          report_count((*source)->plan.log_start), "window_rows",

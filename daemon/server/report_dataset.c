@@ -126,9 +126,10 @@ static int add_following(struct dataset *dataset, json_t *details, struct error 
     for (size_t i = 0; i < BUFFER_COUNT(found, struct cursor_report); i++) {
         const struct cursor_report *cursor = (struct cursor_report *)found.data + i;
         failed |= json_array_append_new(
-            cursors, json_pack("{ss sI sf}", "name", cursor->name, "holds_from_version",
-                               report_count(cursor->version), "expires_in_seconds",
-                               cursor->expires_in_seconds));
+            cursors,
+            json_pack("{ss sI sI sf}", "name", cursor->name, "uid", report_count(cursor->uid),
+                      "holds_from_version", report_count(cursor->version), "expires_in_seconds",
+                      cursor->expires_in_seconds));
     }
     buffer_free(&found);
     uint64_t limit = dataset->retention.size_limit;

@@ -1,5 +1,6 @@
 #include "daemon/server/accounts.h"
 #include "daemon/server/report.h"
+#include "daemon/stream/follow.h"
 #include "proto/clock.h"
 #include "proto/ring.h"
 
@@ -11,17 +12,18 @@ static json_t *stream_json(const struct session *session) {
     const struct role *role = &session->role;
     struct stream_report report = stream_report(role->stream);
     return json_pack(
-        "{sI si sI ss ss ss sI sI sI sI sI sI sI sf sf sI ss sI sb}", "id",
+        "{sI si sI ss ss ss sI sI sI sI sI so sI sf sf sI ss sI sb}", "id",
         report_count(session->number), "pid", (int)session->peer.pid, "uid",
         report_count(session->peer.uid), "path", path_name(report.path), "replica_role",
         replica_role_name(role->replica_role), "dataset", role->dataset->name, "version",
         report_count(role->version), "data_rank", report_count(role->data_rank), "data_size",
         report_count(role->data_size), "epoch", report_count(report.epoch), "step",
-        report_count(report.step), "steps", report_count(report.steps), "batches",
-        report_count(report.batches), "bytes_per_second", report.bytes_per_second, "waited_seconds",
-        (double)report.waited_ns / (double)SECOND, "ring_bytes", report_count(report.ring_bytes),
-        "bottleneck", bottleneck_name(report.bottleneck), "read_bytes",
-        report_count(report.read_bytes), "fits_page_cache", report.fits_page_cache);
+        report_count(report.step), "steps",
+        report.steps == FOLLOW_STEPS ? json_null() : json_integer(report_count(report.steps)),
+        "batches", report_count(report.batches), "bytes_per_second", report.bytes_per_second,
+        "waited_seconds", (double)report.waited_ns / (double)SECOND, "ring_bytes",
+        report_count(report.ring_bytes), "bottleneck", bottleneck_name(report.bottleneck),
+        "read_bytes", report_count(report.read_bytes), "fits_page_cache", report.fits_page_cache);
 }
 
 static json_t *writer_json(const struct session *session) {

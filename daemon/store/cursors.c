@@ -14,7 +14,7 @@ struct hold {
 struct cursor {
     struct cursor *next;
     char name[MAX_CURSOR_NAME + 1];
-    uint32_t ranks, expiry_ms;
+    uint32_t uid, ranks, expiry_ms;
     unsigned followers;
     bool stored, was_used;
     struct hold holds[];
@@ -25,6 +25,7 @@ static struct cursor *add_cursor(struct retention *retention, struct cursor_requ
     if (!cursor)
         return NULL;
     memcpy(cursor->name, request.name.bytes, request.name.size);
+    cursor->uid = request.uid;
     cursor->ranks = request.ranks;
     cursor->expiry_ms = request.expiry_ms;
     for (uint32_t rank = 0; rank < request.ranks; rank++)
@@ -37,7 +38,8 @@ static struct cursor *add_cursor(struct retention *retention, struct cursor_requ
 static bool is_possible(const struct cursor_request *request) {
     return request->name.size && request->name.size <= MAX_CURSOR_NAME &&
            text_is_utf8(request->name.bytes, request->name.size) && request->ranks &&
-           request->ranks <= MAX_CURSOR_RANKS && request->rank < request->ranks;
+           request->ranks <= MAX_CURSOR_RANKS && request->rank < request->ranks &&
+           request->expiry_ms <= MAX_EXPIRY_MS;
 }
 
 int cursors_load(struct dataset *dataset, struct txn *txn, struct error *err) {
@@ -47,8 +49,12 @@ int cursors_load(struct dataset *dataset, struct txn *txn, struct error *err) {
     while (ledger_is(entry, LEDGER_CURSOR)) {
         Record__Cursor *record;
         TRY(entry_decode(entry, &record__cursor__descriptor, &record, err));
-        struct cursor_request request = {
-            {entry.key.bytes + 1, entry.key.size - 1}, 0, record->ranks, record->expiry_ms};
+        size_t stem = min_u64(entry.key.size, start.size + sizeof(uint64_t));
+        struct cursor_request request = {(uint32_t)ledger_name_number(entry.key),
+                                         {entry.key.bytes + stem, entry.key.size - stem},
+                                         0,
+                                         record->ranks,
+                                         record->expiry_ms};
         record_free(record);
         if (!is_possible(&request))
             return FAIL(err, CODE_DAMAGED, "the index has an impossible cursor");
@@ -67,9 +73,14 @@ void cursors_free(struct dataset *dataset) {
         dataset->retention.cursors = cursor->next;
 }
 
+static struct key text_of(const struct cursor *cursor) {
+    return (struct key){(const uint8_t *)cursor->name, strlen(cursor->name)};
+}
+
 static struct ledger_name name_of(const struct cursor *cursor) {
     struct ledger_name name = ledger_name(LEDGER_CURSOR);
-    ledger_name_add_key(&name, (struct key){(const uint8_t *)cursor->name, strlen(cursor->name)});
+    ledger_name_add_number(&name, cursor->uid);
+    ledger_name_add_key(&name, text_of(cursor));
     return name;
 }
 
@@ -158,8 +169,8 @@ static int take_cursor(struct dataset *dataset, const struct cursor_request *req
     struct cursor **link = &retention->cursors;
     unsigned count = 0;
     cursors_oldest_needed(dataset);
-    for (; *link && key_compare((struct key){(uint8_t *)(*link)->name, strlen((*link)->name)},
-                                request->name) != 0;
+    for (;
+         *link && ((*link)->uid != request->uid || key_compare(text_of(*link), request->name) != 0);
          link = &(*link)->next)
         count++;
     if (count >= MAX_CURSORS)
@@ -192,10 +203,12 @@ int cursors_attach(struct dataset *dataset, const struct cursor_request *request
                    struct follower *follower, struct error *err) {
     struct retention *retention = &dataset->retention;
     if (!is_possible(request))
-        return FAIL(err, CODE_INVALID,
-                    "a cursor has a name of 1 to %d bytes of UTF-8 and at most %d data ranks, not "
-                    "%zu bytes and %u",
-                    MAX_CURSOR_NAME, MAX_CURSOR_RANKS, request->name.size, request->ranks);
+        return FAIL(
+            err, CODE_INVALID,
+            "a cursor has a name of 1 to %d bytes of UTF-8, at most %d data ranks and an expiry "
+            "of at most %d s, not %zu bytes, %u and %u s",
+            MAX_CURSOR_NAME, MAX_CURSOR_RANKS, MAX_EXPIRY_MS / 1000, request->name.size,
+            request->ranks, request->expiry_ms / 1000);
     pthread_mutex_lock(&dataset->write_lock);
     pthread_mutex_lock(&retention->lock);
     int code = dataset_check_not_frozen(dataset, err);
@@ -281,7 +294,8 @@ bool cursors_report(struct dataset *dataset, struct buffer *reports) {
         struct hold hold = oldest_hold(cursor, now);
         if (hold.version == NEEDS_NOTHING)
             continue;
-        struct cursor_report report = {.version = hold.version,
+        struct cursor_report report = {.uid = cursor->uid,
+                                       .version = hold.version,
                                        .expires_in_seconds =
                                            (double)(expires_at(cursor, hold.seen_at) - now) /
                                            (double)SECOND};

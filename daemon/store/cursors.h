@@ -9,6 +9,7 @@
 #define MAX_CURSOR_NAME 200
 #define MAX_CURSORS 1024
 #define MAX_CURSOR_RANKS 4096
+#define MAX_EXPIRY_MS 86400000 /* Any reader may have a cursor, and it holds up the producers. */
 #define NEEDS_NOTHING UINT64_MAX
 
 struct standing {
@@ -30,7 +31,9 @@ struct follower {
     uint64_t step, moved_at;
 };
 
+/* Each user's names are their own. */
 struct cursor_request {
+    uint32_t uid;
     struct key name;
     uint32_t rank, ranks, expiry_ms;
 };
@@ -51,6 +54,7 @@ int cursors_release(struct dataset *dataset, struct follower *follower, struct e
 void cursors_notify(struct dataset *dataset);
 
 struct cursor_report {
+    uint32_t uid;
     char name[MAX_CURSOR_NAME + 1];
     uint64_t version; /* The oldest commit that it holds. */
     double expires_in_seconds;

@@ -9,7 +9,7 @@
 #define FOLLOW_STEPS ((uint64_t)1 << 62) /* An epoch ends earlier, with CODE_END. */
 
 /* The dataset must outlive the stream. Free it through its source. */
-int follow_open(struct dataset *dataset, const Wire__OpenStream *request, struct budget *budget,
-                unsigned threads, struct source **out, struct error *err);
+int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *request,
+                struct budget *budget, unsigned threads, struct source **out, struct error *err);
 /* Lets go of its cursor. */
 int follow_release(struct source *source, struct error *err);

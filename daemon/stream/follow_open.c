@@ -180,10 +180,11 @@ static void describe(struct follow *follow) {
     follow->order = hash_bytes(&order, sizeof order);
 }
 
-static int plan(struct follow *follow, struct error *err) {
+static int plan(struct follow *follow, uint32_t uid, struct error *err) {
     const Wire__OpenStream__Rows *rows = follow->request->rows;
     const Wire__OpenStream__Following *wish = rows->following;
-    struct cursor_request cursor = {{wish->cursor.data, wish->cursor.len},
+    struct cursor_request cursor = {uid,
+                                    {wish->cursor.data, wish->cursor.len},
                                     wish->cursor_rank,
                                     wish->cursor_ranks,
                                     wish->expiry_ms};
@@ -203,8 +204,8 @@ static int plan(struct follow *follow, struct error *err) {
     return CODE_OK;
 }
 
-int follow_open(struct dataset *dataset, const Wire__OpenStream *request, struct budget *budget,
-                unsigned threads, struct source **out, struct error *err) {
+int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *request,
+                struct budget *budget, unsigned threads, struct source **out, struct error *err) {
     TRY(request_check_settings(request, request->rows->window_bytes, err));
     TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
                             err));
@@ -231,7 +232,7 @@ int follow_open(struct dataset *dataset, const Wire__OpenStream *request, struct
     follow->threads = threads;
     follow->awaited_step = UINT64_MAX;
     follow->request = frame_copy_message(&request->base);
-    int code = follow->request ? plan(follow, err) : FAIL_MEMORY(err);
+    int code = follow->request ? plan(follow, uid, err) : FAIL_MEMORY(err);
     if (code == CODE_OK) {
         cursors_confirm(dataset, &follow->follower);
         *out = &follow->source;

@@ -7,6 +7,9 @@
 
 /* With a filter, fewer at a time would mostly be overhead. */
 #define FEWEST_FILTERED 64
+/* A mark costs a sync, so small windows share one. A seek goes on from the last before it. */
+#define BYTES_PER_MARK (64 * MIB)
+#define LIMIT_PER_MARK 64
 
 struct gathering {
     const struct field *field;
@@ -109,8 +112,11 @@ static int mark_next(struct follow *follow, struct error *err) {
     mark.skip = end - run->start;
     TRY(stretch_skip(follow->dataset, &mark.place, run->sample, err));
     /* Without a size limit, a mark only saves time. */
-    int code = marks_keep(follow->dataset, follow->order, &mark, err);
-    if (code != CODE_OK && follow->dataset->retention.size_limit)
+    uint64_t limit = follow->dataset->retention.size_limit;
+    uint64_t apart = limit ? min_u64(limit / LIMIT_PER_MARK, BYTES_PER_MARK) : BYTES_PER_MARK;
+    bool due = mark.window % max_u64(apart / follow->row_bytes / follow->window_rows, 1) == 0;
+    int code = due ? marks_keep(follow->dataset, follow->order, &mark, err) : CODE_OK;
+    if (code != CODE_OK && limit)
         return code;
     follow->tally = (struct tally){.begun = true, .mark = mark, .end = mark.place};
     return CODE_OK;

@@ -256,3 +256,33 @@ def test_an_embedded_store_is_private(exists):
                 assert f"is run by uid {ALICE}" in ctl(BOB, "ls").stderr
         finally:
             stop_embedded(store)
+
+
+def test_mixtures_statistics_and_cursors_need_the_right_and_cursors_are_each_users_own(node):
+    with node.cache_of(ALICE) as alice:
+        with alice.writer("live", size_limit=1 << 30) as writer:
+            writer.add({SECRET: np.ones((4, 4), "f4")})
+            writer.finish()
+        alice.share("live", read=[BOB])
+        alice.dataset("live").rows(2, follow=True, window=64, cursor="job", **NUMPY).close()
+    with node.cache_of(BOB) as bob:
+        with bob.writer("own") as writer:
+            writer.add({SECRET: np.ones((4, 4), "f4")})
+        live = bob.dataset("live")
+        mixture = latentd.mix([(bob.dataset("own"), 1), (live, 1)])
+        with live.rows(2, follow=True, window=64, cursor="job", **NUMPY) as loader:
+            loader.release_cursor()
+        cursors = bob.show("live")["cursors"]
+        assert [(cursor["name"], cursor["uid"]) for cursor in cursors] == [("job", ALICE)]
+        loader = mixture.rows(2, **NUMPY)
+        with node.cache_of(ALICE) as alice:
+            alice.share("live", revoke=[BOB])
+        for attempt in (
+            lambda: [list(loader) for _ in range(20)],
+            lambda: mixture.rows(2, **NUMPY),
+            lambda: mixture.stats(SECRET),
+            lambda: live.stats(SECRET),
+            lambda: live.rows(2, follow=True, window=64, **NUMPY),
+        ):
+            with pytest.raises(PermissionError):
+                attempt()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -115,6 +116,8 @@ def test_it_waits_until_the_window_is_committed_and_ends_only_when_told(daemon, 
         ]
 
     wait_until(lambda: waits_at(4))
+    assert cache.status()["streams"][0]["steps"] is None
+    assert re.search(r" 4 .*producer", daemon.ctl("status").stdout)
     for key in range(7, 14):
         writer.add(numbered_sample(key), key)
     writer.close()  # Flushed is not committed, and a producer that leaves has not finished.
@@ -178,17 +181,19 @@ def test_a_new_iterator_goes_on(cache):
 
 
 def test_rows_of_another_width_are_refused_when_they_come(cache):
-    write_numbered(cache, "log", keys=range(8), rows=8)
-    dataset = write_finished(cache, keys=range(8, 32), rows=8, width=9)
-    loader = follow(dataset)
+    with cache.writer("log", size_limit=32 << 20) as writer:
+        for key in range(32):
+            writer.add(numbered_sample(key, 8, 4096 + (key >= 8)), key)
+        writer.finish()
+    options = {"follow": True, "window": 1 << 20}
+    loader = cache.dataset("log").rows(16, **options)
     assert len(list(islice(loader, 4))) == 4
-    with pytest.raises(
-        latentd.InvalidError, match=r"\[8, 8\] in sample 7 but \[8, 9\] in sample 8"
-    ):
+    with pytest.raises(latentd.InvalidError, match=r"4096\] in sample 7 but .*4097\] in sample 8"):
         next(iter(loader))
-    assert len(ids(follow(dataset, fields=["id"]))) == 16  # This marks the windows beyond.
+    # This one marks the windows beyond, so that a seek passes over the change.
+    assert len(ids(cache.dataset("log").rows(16, fields=["id"], **options))) == 16
     loader.seek(9)
-    with pytest.raises(latentd.InvalidError, match=r"were \[8\].*are \[9\] from about sample 15"):
+    with pytest.raises(latentd.InvalidError, match=r"\[4096\].*\[4097\] from about sample 15"):
         next(iter(loader))
 
 
@@ -210,6 +215,7 @@ def test_what_cannot_be_followed_is_refused(cache, numbers):
         "no samples yet": lambda: follow(cache.dataset("empty")),
         "with follow=True": lambda: numbers.rows(8, cursor="job"),
         "only a loader with follow=True": lambda: numbers.rows(8).release_cursor(),
+        "at most 86400 s": lambda: follow(numbers, expiry=86401),
         "1 to 200 bytes": lambda: follow(numbers, cursor="c" * 201),
     }
     for message, attempt in cases.items():

@@ -166,6 +166,10 @@ class Opening:
     def _decide(self, notes: Notes) -> Any:
         _agreement.require_equal(notes, ["kind", "partitioned", "broadcast"])
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
+        if any("weights" in note for note in notes.values()):
+            _agreement.require_equal(
+                {rank: {"weights": None} | note for rank, note in notes.items()}, ["weights"]
+            )
         if self.request.follows:
             _agreement.require_equal(notes, ["digest", "start"], "Follow one dataset, on one node")
         if not self.partitioned:
