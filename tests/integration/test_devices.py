@@ -144,6 +144,10 @@ def test_pipeline_stages_read_for_themselves_and_replicas_need_the_same_fields(r
     assert all("share a reader" in rank["fields"] for rank in ranks)
 
 
+def test_followers_on_several_nodes_are_refused(ranks):
+    assert all("Follow one dataset, on one node" in rank["followers"] for rank in ranks)
+
+
 def test_the_readers_failure_reaches_its_replica_and_neither_moves_on(ranks):
     assert ranks[0]["damaged"] == ranks[2]["damaged"] == [0, 1]
     assert "DamagedError: sample" in ranks[1]["damaged"][0]

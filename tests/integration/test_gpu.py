@@ -62,6 +62,19 @@ def test_batches_equal_those_on_the_host_however_long_they_are_kept(cache, kind,
             require_equal(getattr(ours, name), getattr(host, name))
 
 
+def test_a_follower_ends_with_its_dataset_and_a_mixture_is_served(cache):
+    numbers = write_numbered(cache)
+    with cache.writer("numbers") as writer:
+        writer.finish()
+    mixture = latentd.mix([(numbers, 1), (numbers.select([3]), 1)])
+    for source, options in [(numbers, {"follow": True, "window": 2000}), (mixture, {})]:
+        loader, plain = source.rows(24, device="cuda", **options), source.rows(24, **options)
+        for _ in range(2):
+            for ours, host in zip(list(loader), list(plain), strict=True):
+                require_equal(ours, host)
+        assert (loader.epoch, loader.dropped) == (2, plain.dropped)
+
+
 def test_a_widening_cast_follows_the_copy_and_a_narrowing_one_comes_before(cache):
     values = torch.randn(64, 32)
     fields = {

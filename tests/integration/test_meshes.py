@@ -36,6 +36,8 @@ def node(tmp_path_factory):
     with daemon.connect() as cache:
         write_numbered(cache, "other", range(99))
         write_numbered(cache)
+        with cache.writer("other") as writer:
+            writer.finish()
     yield daemon
     assert daemon.stop() == 0
 
@@ -97,6 +99,17 @@ def test_parts_of_the_world_can_have_their_own_loaders(job, alone):
     assert results[1]["alone"] == 10
 
 
+def test_a_mixture_and_a_follower_give_the_ranks_one_processs_batches(job, node):
+    results = job(4)
+    with node.connect() as cache:
+        numbers, other = cache.dataset("numbers"), cache.dataset("other")
+        mixed = ids(latentd.mix([(numbers, 1), (other, 2)]).rows(**OPTIONS))
+        followed = ids(other.rows(follow=True, **OPTIONS))
+    assert joined(rank["mixed"] for rank in results) == mixed
+    for replica in (results[::2], results[1::2]):
+        assert joined(rank["followed"] for rank in replica) == followed
+
+
 def test_an_unknown_axis_is_never_guessed(job):
     for rank in job(4):
         assert re.search("mesh axis 'expert' means.*mesh_axes=", rank["unknown"])
@@ -104,6 +117,8 @@ def test_an_unknown_axis_is_never_guessed(job):
 
 
 REFUSALS = {
+    "weights": "weights is '0.5,0.5' on ranks 0, 1, 2 but '0.333333333,0.666666667' on rank 3",
+    "follow": "kind is 'rows' on ranks 0, 2, 3 but 'followed rows' on rank 1",
     "seed": "ConflictError.*seed is 0 on ranks 0, 1, 3 but 7 on rank 2",
     "size": "global_batch_size is 32 on ranks 0, 1, 2 but 36 on rank 3",
     "data": r"digest is '\w{32}' on ranks 0, 2, 3 but '\w{32}' on rank 1.*partitioned=True",

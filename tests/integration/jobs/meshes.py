@@ -63,7 +63,20 @@ if size == 4:
     if rank == 1:
         results["alone"] = len(dataset.rows(100, mesh=latentd.Mesh()))
 
+    replicas = {
+        "mesh": init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")),
+        "replicas": "broadcast",
+    }
+    results["mixed"] = epoch_of(
+        latentd.mix([(dataset, 1), (cache.dataset("other"), 2)]).rows(**OPTIONS)
+    )
+    results["followed"] = epoch_of(
+        cache.dataset("other").rows(follow=True, cursor="job", **replicas, **OPTIONS)
+    )
+
     results["refusals"] = {
+        "weights": attempt(lambda: latentd.mix([(dataset, 1), (dataset, 1 + rank // 3)]).rows(8)),
+        "follow": attempt(lambda: cache.dataset("other").rows(8, follow=rank == 1)),
         "seed": attempt(lambda: dataset.rows(8, seed=7 if rank == 2 else 0)),
         "size": attempt(lambda: dataset.rows(8 + (rank == 3))),
         "data": attempt(lambda: cache.dataset("other" if rank == 1 else "numbers").rows(8)),

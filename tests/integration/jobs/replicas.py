@@ -92,6 +92,7 @@ results["fields"] = attempt(
         5, mesh=mesh, replicas="broadcast", fields=["x", "id"][:: 1 - 2 * (rank % 2)]
     )
 )
+results["followers"] = attempt(lambda: numbers.rows(5, follow=True))
 damaged = numbers.rows(5, mesh=mesh_of("tp", "dp"), replicas="broadcast")
 results["damaged"] = [attempt(lambda: next(iter(damaged)).step), damaged.step]
 
