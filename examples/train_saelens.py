@@ -39,7 +39,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     with latentd.connect(store=options.store) as cache:
-        loader = cache.dataset(options.dataset).rows(
+        dataset = cache.dataset(options.dataset)
+        loader = dataset.rows(
             options.batch_size, fields=[options.field], dtype=torch.float32, device=options.device
         )
         provider = activations(loader, options.field)
@@ -54,6 +55,8 @@ def main(arguments: list[str] | None = None) -> None:
                 device=options.device,
             )
         )
+        # The whole dataset's mean, in place of an estimate from the first batches.
+        sae.b_dec.data.copy_(dataset.stats(options.field).mean)
         settings = SAETrainerConfig(
             total_training_samples=options.steps * options.batch_size,
             train_batch_size_samples=options.batch_size,
