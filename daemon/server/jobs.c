@@ -26,7 +26,8 @@ struct jobs {
     pthread_mutex_t lock;
     pthread_cond_t all_gone;
     struct queue waiting, finished;
-    /* The last to sleep is the first to wake, so threads that a burst left over stay idle, and go. */
+    /* The last to sleep is the first to wake, so threads that a burst left over stay idle, and go.
+     */
     struct sleeper *sleepers;
     bool stopping, any_gone;
     unsigned thread_count;

@@ -13,7 +13,7 @@
 static void on_check(uv_timer_t *timer) {
     struct supervisor *supervisor = (struct supervisor *)timer;
     const char *stuck = pulse_find_stuck(CHECKS_IN_PERIOD);
-    if (stuck && !supervisor->stuck) {
+    if (stuck && stuck != supervisor->stuck) {
         log_error("a thread that %s has stood still for %.1f s; unless it moves, the watchdog "
                   "will restart latentd. Check the store's disk",
                   stuck, (double)uv_timer_get_repeat(timer) * CHECKS_IN_PERIOD / 1000);
@@ -22,7 +22,7 @@ static void on_check(uv_timer_t *timer) {
         log_line("no thread is stuck any more");
         sd_notify(0, "STATUS=Serving");
     }
-    supervisor->stuck = stuck != NULL;
+    supervisor->stuck = stuck;
     if (!stuck)
         sd_notify(0, "WATCHDOG=1");
 }

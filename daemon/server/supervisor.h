@@ -2,12 +2,11 @@
  */
 #pragma once
 
-#include <stdbool.h>
 #include <uv.h>
 
 struct supervisor {
-    uv_timer_t timer; /* First, so that it is its supervisor. The owner closes it. */
-    bool stuck;
+    uv_timer_t timer;  /* First, so that it is its supervisor. The owner closes it. */
+    const char *stuck; /* As last reported. */
 };
 
 /* Reports readiness, and feeds the watchdog from the loop while no thread is stuck. */

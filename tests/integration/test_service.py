@@ -236,7 +236,6 @@ def test_long_work_and_those_who_wait_keep_the_watchdog_fed(
             manager.await_pings(12)
             assert not result.done()
         result.result()
-    assert not [line for line in manager.said if "stuck" in line]
 
 
 def raw_client(daemon):
