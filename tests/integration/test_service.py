@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import PROGRAMS, ROOT, ids, python, run, stop_embedded, wait_until, write_numbered
+from test_daemon import HELLO, NUMBERS, exchange, frame, message, raw_client
 
 import latentd
 
@@ -238,14 +239,6 @@ def test_long_work_and_those_who_wait_keep_the_watchdog_fed(
         result.result()
 
 
-def raw_client(daemon):
-    client = socket.socket(socket.AF_UNIX)
-    client.settimeout(20)
-    with contextlib.chdir(daemon.socket.parent):
-        client.connect(daemon.socket.name)
-    return client
-
-
 def test_half_sent_frames_take_bounded_memory_and_others_are_served(daemon, cache):
     half = struct.pack("<I", 64 * MIB) + bytes(60 * MIB)
     with contextlib.ExitStack() as stack:
@@ -258,6 +251,20 @@ def test_half_sent_frames_take_bounded_memory_and_others_are_served(daemon, cach
         with cache.writer("metas") as writer:
             writer.add_batch({"x": np.zeros((24, 1))}, meta=[{"text": "x" * 1_000_000}] * 24)
     assert len(cache.dataset("metas")) == 24
+
+
+def test_unread_replies_take_bounded_memory(daemon, cache):
+    with cache.writer("numbers") as writer:
+        writer.add({"x": np.zeros(1)}, 0, meta={"text": "x" * 1_000_000})
+    read = message(6, NUMBERS + b"\x10\x01" + message(3, b"\x80" + bytes(7)))
+    with contextlib.ExitStack() as stack:
+        for _ in range(400):
+            client = stack.enter_context(raw_client(daemon))
+            exchange(client, HELLO)
+            client.sendall(frame(read))
+            assert struct.unpack("<I", client.recv(4))[0] > 1_000_000
+        # So many of these replies fit in 256 MiB, beside the connection that asks.
+        wait_until(lambda: cache.status()["clients"][0]["connections"] == 268 + 1)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can become other users")

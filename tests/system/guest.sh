@@ -81,7 +81,7 @@ as member latentctl ls
 systemctl is-active latentd.service
 ps -o user=,cmd= -p "$(pid_of)" | has '^latentd '
 ps -L -o comm=,cls= -p "$(pid_of)" | has 'latentd-fill +B'
-fails as outsider latentctl ls | has 'Permission denied'
+fails as outsider latentctl ls | has 'group latentd'
 
 say "A trainer outlives a kill, the watchdog and an upgrade"
 outlives member kill -KILL
