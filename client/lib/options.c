@@ -1,61 +1,33 @@
 /* Turns each kind of stream's options into its request. */
 #include "client/lib/dataset.h"
+#include "client/lib/draft.h"
 #include "client/lib/stream.h"
 #include "proto/bounds.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+
 #include <unistd.h>
 
 #define DEFAULT_WINDOW (4 * GIB)
 #define DEFAULT_EXPIRY_MS 600000
 
-/* A request that borrows from the options, with the arrays that were made for it. */
-struct draft {
-    Wire__OpenStream request;
-    Wire__OpenStream__Shaping shaping;
-    uint32_t patch[3];
-    struct buffer keys, arrays;
-    bool out_of_memory;
-    bool sized_per_rank;
-    Wire__DatasetRef reference;
-    Wire__OpenStream__Following following;
-    char cursor[48]; /* If its name is made up. */
-};
-
-static void *new_array(struct draft *draft, size_t count, size_t size) {
-    void *array = calloc(count + 1, size);
-    if (array && buffer_append(&draft->arrays, &array, sizeof array))
-        return array;
-    free(array);
-    draft->out_of_memory = true;
-    return NULL;
-}
-
-static ProtobufCBinaryData *name_list(struct draft *draft, const char *const *names, size_t count) {
-    ProtobufCBinaryData *list = new_array(draft, count, sizeof *list);
-    for (size_t i = 0; list && i < count; i++)
-        list[i] = wire_text(names[i]);
-    return list;
-}
-
 /* The three structs of options give these members the same names. */
-#define TAKE_COMMON(draft, options)                                                    \
-    do {                                                                               \
-        Wire__OpenStream *common = &(draft).request;                                   \
-        wire__open_stream__init(common);                                               \
-        common->n_fields = (options).field_count;                                      \
-        common->fields = name_list(&(draft), (options).fields, (options).field_count); \
-        common->dtype = (options).dtype;                                               \
-        common->seed = (options).seed;                                                 \
-        common->shuffle = !(options).in_order;                                         \
-        common->drop_last = !(options).keep_last;                                      \
-        common->data_rank = (options).data_rank;                                       \
-        common->data_size = (options).data_size ? (options).data_size : 1;             \
-        common->keep_narrow = (options).keep_narrow;                                   \
-        common->replica_role = (options).replica_role;                                 \
-        common->max_steps = (options).max_steps;                                       \
+#define TAKE_COMMON(draft, options)                                                      \
+    do {                                                                                 \
+        Wire__OpenStream *common = &(draft).request;                                     \
+        wire__open_stream__init(common);                                                 \
+        common->n_fields = (options).field_count;                                        \
+        common->fields = draft_names(&(draft), (options).fields, (options).field_count); \
+        common->dtype = (options).dtype;                                                 \
+        common->seed = (options).seed;                                                   \
+        common->shuffle = !(options).in_order;                                           \
+        common->drop_last = !(options).keep_last;                                        \
+        common->data_rank = (options).data_rank;                                         \
+        common->data_size = (options).data_size ? (options).data_size : 1;               \
+        common->keep_narrow = (options).keep_narrow;                                     \
+        common->replica_role = (options).replica_role;                                   \
+        common->max_steps = (options).max_steps;                                         \
     } while (0)
 
 static uint64_t window_bytes(uint64_t window) {
@@ -87,27 +59,14 @@ static int take_shaping(struct draft *draft, const latentd_shaping *given, struc
     message->context_size = shaping.context_size;
     message->pad_multiple = shaping.pad_multiple;
     size_t count = message->n_pad_values = shaping.pad_value_count;
-    Wire__OpenStream__PadValue *values = new_array(draft, count, sizeof *values);
-    message->pad_values = new_array(draft, count, sizeof(Wire__OpenStream__PadValue *));
+    Wire__OpenStream__PadValue *values = draft_array(draft, count, sizeof *values);
+    message->pad_values = draft_array(draft, count, sizeof(Wire__OpenStream__PadValue *));
     for (size_t i = 0; values && message->pad_values && i < count; i++) {
         wire__open_stream__pad_value__init(message->pad_values[i] = &values[i]);
         values[i].field = wire_text(shaping.pad_values[i].field);
         values[i].value = shaping.pad_values[i].value;
     }
     return CODE_OK;
-}
-
-static void take_ignores(struct draft *draft, const latentd_ignore *given, size_t count) {
-    Wire__OpenStream__Rows *rows = draft->request.rows;
-    Wire__OpenStream__Ignore *ignores = new_array(draft, count, sizeof *ignores);
-    rows->n_ignore = count;
-    rows->ignore = new_array(draft, count, sizeof(Wire__OpenStream__Ignore *));
-    for (size_t i = 0; ignores && rows->ignore && i < count; i++) {
-        wire__open_stream__ignore__init(rows->ignore[i] = &ignores[i]);
-        ignores[i].field = wire_text(given[i].field);
-        ignores[i].n_values = given[i].count;
-        ignores[i].values = (int64_t *)given[i].values;
-    }
 }
 
 /* No other rank knows a name that is made up, so that cursor has one rank. */
@@ -156,13 +115,6 @@ static int start(latentd_stream *stream, struct draft *draft, latentd_dataset *d
     return client_persist(stream->client, stream_attach, stream, err);
 }
 
-static void draft_destroy(struct draft *draft) {
-    for (size_t i = 0; i < BUFFER_COUNT(draft->arrays, void *); i++)
-        free(((void **)draft->arrays.data)[i]);
-    buffer_free(&draft->arrays);
-    buffer_free(&draft->keys);
-}
-
 /* `code` is what making the draft gave. */
 static int finish(struct draft *draft, int code, latentd_dataset *dataset, const latentd_keys *keys,
                   latentd_stream **out, struct error *err) {
@@ -188,7 +140,7 @@ latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_op
     draft.request.kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
     draft.request.rows = &rows;
     rows.window_bytes = window_bytes(options.window);
-    take_ignores(&draft, options.ignore, options.ignore_count);
+    draft_take_ignores(&draft, options.ignore, options.ignore_count);
     int code = take_batch_size(&draft, options.batch_size, options.global_batch_size,
                                &rows.global_batch, err);
     if (code == CODE_OK && options.follow)
@@ -208,7 +160,7 @@ latentd_status latentd_samples_open(latentd_dataset *dataset, const latentd_samp
     draft.request.samples = &samples;
     samples.window_bytes = window_bytes(options.window);
     samples.n_pad = options.pad_count;
-    samples.pad = name_list(&draft, options.pad, options.pad_count);
+    samples.pad = draft_names(&draft, options.pad, options.pad_count);
     int code = take_batch_size(&draft, options.batch_size, options.global_batch_size,
                                &samples.global_batch, err);
     if (code == CODE_OK)
@@ -235,61 +187,9 @@ latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_
     packs.by = wire_text(options.by);
     packs.mask = wire_text(options.mask);
     packs.n_stack = options.stack_count;
-    packs.stack = name_list(&draft, options.stack, options.stack_count);
+    packs.stack = draft_names(&draft, options.stack, options.stack_count);
     packs.padded = options.padded;
     packs.skip_oversize = options.skip_oversize;
     return finish(&draft, take_shaping(&draft, options.shaping, err), dataset, options.keys, out,
                   err);
-}
-
-/* One block holds the struct, the shape and the values. */
-static int copy_stats(const Wire__Statistics *message, latentd_stats **out, struct error *err) {
-    size_t shape_bytes = message->n_row_dims * sizeof(uint64_t),
-           size = message->n_mean * sizeof(double);
-    latentd_tensor row = {"mean", LATENTD_F64, (uint32_t)message->n_row_dims, message->row_dims,
-                          NULL};
-    if (size == 0 || message->n_variance != message->n_mean || tensor_size(&row) != size)
-        return FAIL(err, CODE_PROTOCOL, "the daemon's statistics have an impossible shape");
-    latentd_stats *stats = malloc(sizeof *stats + shape_bytes + 2 * size);
-    if (!stats)
-        return FAIL_MEMORY(err);
-    uint8_t *values = (uint8_t *)(stats + 1) + shape_bytes;
-    row.shape = shape_bytes ? memcpy(stats + 1, message->row_dims, shape_bytes) : NULL;
-    *stats = (latentd_stats){message->count, row, row, message->mean_norm};
-    stats->mean.data = memcpy(values, message->mean, size);
-    stats->variance.name = "variance";
-    stats->variance.data = memcpy(values + size, message->variance, size);
-    *out = stats;
-    return CODE_OK;
-}
-
-latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_stats_options *given,
-                                     latentd_stats **out, latentd_error *error) {
-    struct error *err = internal(error);
-    latentd_stats_options options;
-    TRY(public_copy_struct(&options, sizeof options, given, err));
-    struct draft draft = {.request = WIRE__OPEN_STREAM__INIT};
-    Wire__OpenStream__Rows rows = WIRE__OPEN_STREAM__ROWS__INIT;
-    Wire__DatasetRef reference = dataset_current(dataset);
-    ProtobufCBinaryData field = wire_text(options.field);
-    Wire__OpenStream *request = &draft.request;
-    request->dataset = dataset->mixture ? NULL : &reference;
-    request->mixture = dataset->mixture;
-    request->n_fields = 1;
-    request->fields = &field;
-    request->shuffle = true;
-    request->data_size = 1;
-    request->kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
-    request->rows = &rows;
-    take_ignores(&draft, options.ignore, options.ignore_count);
-    Wire__Reply *reply = NULL;
-    int code = draft.out_of_memory
-                   ? FAIL_MEMORY(err)
-                   : client_call(dataset->client, &WIRE_REQUEST(STATISTICS, statistics, request),
-                                 WIRE__REPLY__BODY_STATISTICS, &reply, err);
-    if (code == CODE_OK)
-        code = copy_stats(reply->statistics, out, err);
-    frame_free_message(reply);
-    draft_destroy(&draft);
-    return code;
 }
