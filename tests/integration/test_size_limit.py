@@ -199,6 +199,39 @@ def test_a_cursor_that_is_released_holds_nothing(cache, pool, cursor):
     producer.result()
 
 
+WAITING = """
+import sys, numpy, latentd
+with latentd.connect(sys.argv[1]).writer("live", size_limit=32 << 20) as writer:
+    while True:
+        writer.add({"x": numpy.ones(1 << 16)})
+"""
+
+
+def test_a_producer_that_waits_for_room_answers_ctrl_c(daemon, cache):
+    command = [sys.executable, "-c", WAITING, daemon.socket]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as producer:
+        try:
+            cache.dataset("live", wait=20)
+            wait_until(lambda: is_held_up(cache))
+        finally:
+            producer.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in producer.stderr.read()
+    assert cache.verify("live")["ok"]
+
+
+@pytest.mark.filterwarnings("ignore::latentd.DataWarning")
+def test_segment_numbers_wrap_around_and_a_crashs_leftover_is_deleted(daemon, cache, pool):
+    produce(cache, range(10), finish=False)
+    daemon.kill()
+    leftover = daemon.store / "datasets/live/segment-1048570.mdb"
+    leftover.write_bytes(bytes(MIB))
+    daemon.start()
+    rows = pool.submit(ids, follow(cache))
+    produce(cache, range(150))
+    assert sorted(flat(rows.result())) == list(range(150 * ROWS))
+    assert daemon.segments("live")[-1].name < "segment-0001000"
+
+
 def test_a_window_that_can_never_fill_is_an_error_and_no_deadlock(cache, pool):
     producer = pool.submit(produce, cache, range(100))
     with follow(cache, ignore={"id": range(10, 100 * ROWS)}) as loader:
