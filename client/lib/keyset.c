@@ -51,11 +51,14 @@ int keyset_find(const struct keyset *set, const latentd_keys *keys, size_t index
 
 /* Walks both lists of keys. Sets a bit for each of the dataset's that is in the set, and appends
  * the others to a key list; either may be NULL. */
-static int compare(const struct keyset *set, latentd_dataset *dataset, uint8_t *picked,
+static int compare(const struct keyset *set, latentd_dataset *dataset, uint8_t **picked,
                    struct buffer *others, struct error *err) {
     uint32_t kind = dataset_key_kind(dataset);
     struct buffer list = {0};
     int code = dataset_fetch_keys(dataset, &list, err);
+    /* Only now has the daemon checked the count against the samples. */
+    if (code == CODE_OK && picked && !(*picked = calloc(dataset->info.samples / 8 + 1, 1)))
+        code = FAIL_MEMORY(err);
     struct key rest = {list.data, list.size}, key;
     size_t found = 0;
     for (uint64_t i = 0;
@@ -64,7 +67,7 @@ static int compare(const struct keyset *set, latentd_dataset *dataset, uint8_t *
                     key_compare(key, set->entries[found].key) == 0;
         found += ours;
         if (ours && picked)
-            picked[i / 8] |= (uint8_t)(1 << i % 8);
+            (*picked)[i / 8] |= (uint8_t)(1 << i % 8);
         if (!ours && others && !buffer_append(others, key.bytes, key.size + (kind == KEY_STRING)))
             code = FAIL_MEMORY(err);
     }
@@ -82,9 +85,7 @@ int keyset_select(const struct keyset *set, latentd_dataset *dataset, latentd_da
     Wire__Select request = WIRE__SELECT__INIT;
     request.dataset = &dataset->reference;
     request.picked.len = dataset->info.samples / 8 + 1;
-    if (!(request.picked.data = calloc(request.picked.len, 1)))
-        return FAIL_MEMORY(err);
-    int code = compare(set, dataset, request.picked.data, NULL, err);
+    int code = compare(set, dataset, &request.picked.data, NULL, err);
     Wire__Request call = set->count == dataset->info.samples
                              ? WIRE_REQUEST(DESCRIBE, describe, request.dataset)
                              : WIRE_REQUEST(SELECT, select, &request);

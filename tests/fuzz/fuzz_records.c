@@ -122,6 +122,9 @@ static void take_findings(seed_taker *take) {
     /* A removed sample with extents; and 2^40 samples, which would size the table of metas. */
     take_record(take, first_record("compact", TABLE_SAMPLES), "\x08\x01", 2);
     take_record(take, first_record("samples", TABLE_VERSIONS), "\x18\x80\x80\x80\x80\x80\x20", 7);
+    /* 2^56 samples, which would size the client's selection. */
+    take_record(take, first_record("view", TABLE_VERSIONS),
+                "\x18\x80\x80\x80\x80\x80\x80\x80\x80\x01", 10);
     /* A mask that keeps more rows than there are; and an empty extent. */
     take_record(take, first_record("rows", TABLE_SAMPLES), "\x32\x02\x00\x7f", 4);
     take_record(take, first_record("read", TABLE_SAMPLES), "\x3a\x04\0\0\0\0", 6);

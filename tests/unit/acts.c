@@ -386,7 +386,9 @@ static int administer(struct scene *scene) {
 static int remove_by_force(struct scene *scene) {
     TRY(make_mock(scene, scene->name = "new"));
     TRY(open_mock(scene));
-    return latentd_force_remove_dataset(scene->client, scene->name, &scene->err);
+    /* A request whose reply is lost is sent again, and then finds the dataset gone. */
+    int code = latentd_force_remove_dataset(scene->client, scene->name, &scene->err);
+    return code == LATENTD_NOT_FOUND ? LATENTD_OK : code;
 }
 
 const struct act acts[] = {
