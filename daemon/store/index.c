@@ -1,7 +1,7 @@
-/* LMDB trusts its pages, so they are checked before it reads them: the small tables when the index
- * is opened, and the large ones when they are first used, which holds up no other dataset. They are
- * checked again after another program has changed the file, and for damage that gives no such sign,
- * each call is guarded. */
+/* LMDB trusts its pages, so they are checked before it reads them: most tables when the index is
+ * opened, and the samples when they are first used, which holds up no listing and no other dataset.
+ * They are checked again after another program has changed the file, and for damage that gives no
+ * such sign, each call is guarded. */
 #include "daemon/store/index.h"
 
 #include "daemon/store/files.h"
@@ -23,8 +23,7 @@
 #define MAX_READERS 512 /* More than the daemon has threads. */
 #define LOCK_FILE_BYTES \
     (4 * KIB + (uint64_t)64 * MAX_READERS) /* A header, and a cache line for each. */
-#define LARGE_TABLES (1 << TABLE_SAMPLES | 1 << TABLE_LEDGER)
-#define FAULTED (MDB_KEYEXIST - 1) /* Beside LMDB's own causes. */
+#define FAULTED (MDB_KEYEXIST - 1)         /* Beside LMDB's own causes. */
 
 static const char *const table_names[TABLE_COUNT + 1] = {"info", "versions", "samples", "writers",
                                                          "ledger"};
@@ -179,7 +178,7 @@ static int check_locked(struct index *index, struct error *err) {
 }
 
 static int admit(struct txn *txn, enum table_id table, struct error *err) {
-    if (!(LARGE_TABLES >> table & 1) || txn->writes || txn->index->checked)
+    if (table != TABLE_SAMPLES || txn->writes || txn->index->checked)
         return CODE_OK;
     pthread_mutex_lock(&txn->index->write_lock);
     int code = check_locked(txn->index, err);
@@ -290,7 +289,7 @@ static int open_env(struct index *index, struct error *err) {
     struct stat file = {0};
     bool fresh = fstatat(index->folder, INDEX_FILE, &file, 0) != 0;
     if (!fresh)
-        TRY(check_file(index, LARGE_TABLES, err));
+        TRY(check_file(index, 1 << TABLE_SAMPLES, err));
     int cause = files_reserve(index->folder, INDEX_FILE "-lock", LOCK_FILE_BYTES);
     if (cause)
         return FAIL_WRITE(err, index->folder, cause, "the index's lock file");

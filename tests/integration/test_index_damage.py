@@ -142,3 +142,14 @@ def test_a_renamed_record_does_not_bring_back_the_one_before(daemon, cache, orig
     with pytest.raises(latentd.DamagedError, match=r"sample 7 .*fails its checksum"):
         cache.dataset("copy").read(7, "numpy")
     assert cache.dataset("copy").read(8, "numpy")["id"].tolist() == [16, 17]
+
+
+def test_a_listing_reads_no_page_of_the_samples(daemon, cache, original):
+    index = copy_in(daemon, original, "copy")
+    content = bytearray(index.read_bytes())
+    for name in re.finditer(re.escape(struct.pack(">Qq", 2**63 + 150, ~1)), bytes(content)):
+        content[name.start() // PAGE * PAGE] ^= 1
+    index.write_bytes(content)
+    assert [entry["samples"] for entry in daemon.report("ls")] == [300, 300, 100]
+    with pytest.raises(latentd.DamagedError, match="damaged at page"):
+        read_keys(cache, "copy")
