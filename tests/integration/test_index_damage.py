@@ -148,7 +148,8 @@ def test_a_listing_reads_no_page_of_the_samples(daemon, cache, original):
     index = copy_in(daemon, original, "copy")
     content = bytearray(index.read_bytes())
     for name in re.finditer(re.escape(struct.pack(">Qq", 2**63 + 150, ~1)), bytes(content)):
-        content[name.start() // PAGE * PAGE] ^= 1
+        # Its node's flags. Other tables' pages may have the same bytes in their unused parts.
+        content[name.start() - 4] ^= 4
     index.write_bytes(content)
     assert [entry["samples"] for entry in daemon.report("ls")] == [300, 300, 100]
     with pytest.raises(latentd.DamagedError, match="damaged at page"):
