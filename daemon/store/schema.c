@@ -102,6 +102,14 @@ int schema_sample_bytes(const struct schema *schema, const uint64_t *dims, size_
     return CODE_OK;
 }
 
+uint64_t schema_checksum(const struct schema *schema) {
+    uint64_t sum = schema->key_kind;
+    for (size_t i = 0; i < schema->field_count; i++)
+        sum = hash_checksum((uint32_t[]){schema->fields[i].dtype, schema->fields[i].rank},
+                            2 * sizeof(uint32_t), sum);
+    return sum;
+}
+
 bool schema_fits_mask(const struct schema *schema, const uint64_t *dims, const uint64_t *kept,
                       size_t kept_count) {
     uint64_t end = 0, rows = 0;

@@ -34,6 +34,8 @@ int schema_find(const struct schema *schema, const void *name, size_t size, size
 /* Checks a sample's dims against the limits, and adds up its payload. */
 int schema_sample_bytes(const struct schema *schema, const uint64_t *dims, size_t dim_count,
                         uint64_t *bytes, struct error *err);
+/* Of all that decides how samples are laid out. */
+uint64_t schema_checksum(const struct schema *schema);
 /* `kept` is as in Record__Sample, and `dims` have passed the call above. */
 bool schema_fits_mask(const struct schema *schema, const uint64_t *dims, const uint64_t *kept,
                       size_t kept_count);
