@@ -145,10 +145,14 @@ static int load_mock(struct manifest *manifest, struct dataset *dataset, struct 
 struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,
                             size_t size) {
     struct {
-        uint64_t layout, version;
+        uint64_t layout, version, schema;
         struct hash digest, kind, details;
-    } inputs = {MANIFEST_LAYOUT, manifest->version, manifest->digest,
-                hash_bytes(kind, strlen(kind)), hash_bytes(details, size)};
+    } inputs = {MANIFEST_LAYOUT,
+                manifest->version,
+                schema_checksum(manifest->schema),
+                manifest->digest,
+                hash_bytes(kind, strlen(kind)),
+                hash_bytes(details, size)};
     return hash_bytes(&inputs, sizeof inputs);
 }
 
