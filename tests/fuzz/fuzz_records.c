@@ -118,6 +118,22 @@ static struct head first_record(const char *title, enum table_id table) {
     return head;
 }
 
+static void *unpack_record(struct head head) {
+    const struct record *record = record_of(head);
+    void *message = frame_unpack(record->type, record->message.data, record->message.size);
+    CHECK(message);
+    return message;
+}
+
+static void take_message(seed_taker *take, struct head head, ProtobufCMessage *message) {
+    struct buffer seed = {0};
+    append(&seed, &head, sizeof head);
+    append_message(&seed, message);
+    take(seed.data, seed.size);
+    buffer_free(&seed);
+    frame_free_message(message);
+}
+
 static void take_findings(seed_taker *take) {
     /* A removed sample with extents; and 2^40 samples, which would size the table of metas. */
     take_record(take, first_record("compact", TABLE_SAMPLES), "\x08\x01", 2);
@@ -131,16 +147,15 @@ static void take_findings(seed_taker *take) {
 
     /* A version without the totals of its fields. */
     struct head head = first_record("samples", TABLE_VERSIONS);
-    const struct buffer *message = &record_of(head)->message;
-    Record__Version *version = record__version__unpack(NULL, message->size, message->data);
-    struct buffer seed = {0};
-    CHECK(version);
+    Record__Version *version = unpack_record(head);
     version->n_rows = version->n_bytes = 0;
-    append(&seed, &head, sizeof head);
-    append_message(&seed, &version->base);
-    take(seed.data, seed.size);
-    buffer_free(&seed);
-    record_free(version);
+    take_message(take, head, &version->base);
+
+    /* Other axes than a kept table was laid out for. */
+    head = first_record("mixed rows", TABLE_INFO);
+    Record__Dataset *dataset = unpack_record(head);
+    dataset->fields[2]->rank = MAX_AXES;
+    take_message(take, head, &dataset->base);
 }
 
 void fuzz_seeds(seed_taker *take) {

@@ -5,6 +5,7 @@
  * its whole budget back. */
 #include "daemon/store/schema.h"
 #include "proto/address.h"
+#include "proto/clock.h"
 #include "proto/frame.h"
 #include "proto/ring.h"
 #include "tests/fuzz/fuzz.h"
@@ -13,6 +14,7 @@
 #include "tests/unit/check.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -24,7 +26,11 @@
 #define MOST_FRAMES 128
 #define BATCHES_TAKEN 3
 
-static struct line { int socket, fds[FRAME_MAX_FDS]; /* 0 for none. */ } lines[LINES];
+static struct line {
+    int socket, fds[FRAME_MAX_FDS]; /* 0 for none. */
+    bool may_be_ended;              /* A dataset was removed by force. */
+    bool follows;                   /* So it may rightly wait for a commit. */
+} lines[LINES];
 
 static _Thread_local struct buffer *recording;
 
@@ -63,7 +69,28 @@ void fuzz_set_up(void) {
     restore_all();
 }
 
+/* What no act sends: Follow, since their rewrites end at once, and frames that are not whole. */
+static void take_oddities(seed_taker *take) {
+    Wire__Hello hello = WIRE__HELLO__INIT;
+    Wire__Rewrite rewrite = WIRE__REWRITE__INIT;
+    struct buffer seed = {0};
+    hello.oldest = hello.newest = PROTOCOL_VERSION;
+    rewrite.name = wire_text("large");
+    rewrite.kind_case = WIRE__REWRITE__KIND_COMPACT;
+    rewrite.compact = &(Wire__Rewrite__Compact)WIRE__REWRITE__COMPACT__INIT;
+    const Wire__Request requests[] = {
+        WIRE_REQUEST(HELLO, hello, &hello), WIRE_REQUEST(REWRITE, rewrite, &rewrite),
+        WIRE_REQUEST(FOLLOW, follow, &(Wire__Follow)WIRE__FOLLOW__INIT)};
+    for (size_t i = 0; i < COUNT_OF(requests); i++)
+        CHECK(frame_pack(&requests[i].base, &seed, NULL) == CODE_OK);
+    take(seed.data, seed.size - 1);
+    append_word(&seed, MAX_FRAME_BYTES + 1);
+    take(seed.data, seed.size);
+    buffer_free(&seed);
+}
+
 void fuzz_seeds(seed_taker *take) {
+    take_oddities(take);
     for (const struct act *act = acts; act < acts + act_count; act++) {
         struct buffer seed = {0};
         struct scene scene;
@@ -177,7 +204,10 @@ static Wire__Reply *receive(struct line *line) {
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    CHECK(recvmsg(line->socket, &message, MSG_WAITALL) == sizeof size && size <= MAX_FRAME_BYTES);
+    ssize_t got = recvmsg(line->socket, &message, MSG_WAITALL);
+    if (got <= 0 && line->may_be_ended)
+        return NULL;
+    CHECK(got == sizeof size && size <= MAX_FRAME_BYTES);
     if (message.msg_controllen) {
         CHECK(!line->fds[0]);
         memcpy(line->fds, control.space + CMSG_LEN(0), control.header.cmsg_len - CMSG_LEN(0));
@@ -195,7 +225,9 @@ static void take_batches(const struct line *line, uint64_t first) {
     struct ring_header *header =
         mmap(NULL, RING_HEADER_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, line->fds[0], 0);
     CHECK(header != MAP_FAILED);
-    for (uint64_t ticket = first; ticket < first + BATCHES_TAKEN;) {
+    uint64_t deadline =
+        line->follows || line->may_be_ended ? clock_now() + 5 * MILLISECOND : UINT64_MAX;
+    for (uint64_t ticket = first; ticket < first + BATCHES_TAKEN && clock_now() < deadline;) {
         uint64_t awaited = ticket;
         for (size_t i = 0; i < RING_MAX_SLOTS; i++) {
             uint64_t found = header->slots[i].ticket;
@@ -227,10 +259,12 @@ static bool only_reads(const Wire__Request *request) {
     case WIRE__REQUEST__BODY_DESCRIBE:
     case WIRE__REQUEST__BODY_LIST_KEYS:
     case WIRE__REQUEST__BODY_READ_SAMPLE:
-    case WIRE__REQUEST__BODY_OPEN_STREAM:
     case WIRE__REQUEST__BODY_SEEK:
     case WIRE__REQUEST__BODY_PREVIEW:
         return true;
+    case WIRE__REQUEST__BODY_OPEN_STREAM:
+        return request->open_stream->kind_case != WIRE__OPEN_STREAM__KIND_ROWS ||
+               !request->open_stream->rows->following;
     default:
         return false;
     }
@@ -243,6 +277,10 @@ static bool send_frame(struct line *line, const uint8_t *bytes, size_t size, boo
                              size - FRAME_HEADER_BYTES)
               : NULL;
     bool slow = request && is_slow(request), changes = request && !only_reads(request);
+    for (size_t i = 0; request && i < LINES; i++)
+        lines[i].may_be_ended |= lines[i].socket &&
+                                 request->body_case == WIRE__REQUEST__BODY_REMOVE &&
+                                 request->remove->force;
     frame_free_message(request);
     if (slow)
         return false;
@@ -250,8 +288,11 @@ static bool send_frame(struct line *line, const uint8_t *bytes, size_t size, boo
         line->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
         CHECK(line->socket > 0 && address_connect(line->socket, stage_socket) == 0);
     }
-    CHECK(send(line->socket, bytes, size, MSG_NOSIGNAL) == (ssize_t)size || !whole);
+    CHECK(send(line->socket, bytes, size, MSG_NOSIGNAL) == (ssize_t)size || !whole ||
+          line->may_be_ended);
     Wire__Reply *reply = whole ? receive(line) : NULL;
+    if (reply && reply->body_case == WIRE__REPLY__BODY_STREAM)
+        line->follows = reply->stream->log_identity.len > 0;
     if (reply && reply->body_case == WIRE__REPLY__BODY_FIRST_TICKET)
         take_batches(line, reply->first_ticket);
     frame_free_message(reply);
@@ -261,6 +302,11 @@ static bool send_frame(struct line *line, const uint8_t *bytes, size_t size, boo
 void fuzz_one(const uint8_t *bytes, size_t size) {
     struct line *line = lines;
     bool changed = false;
+    /* libFuzzer's timer must interrupt no wait. */
+    struct sigaction timer;
+    CHECK(sigaction(SIGALRM, NULL, &timer) == 0);
+    timer.sa_flags |= SA_RESTART;
+    CHECK(sigaction(SIGALRM, &timer, NULL) == 0);
     for (size_t count = 0; size && count < MOST_FRAMES; count++) {
         uint32_t word;
         size_t length = next_size(bytes, size, &word);

@@ -25,6 +25,7 @@ import subprocess
 import tempfile
 import time
 import traceback
+import warnings
 import zlib
 from pathlib import Path
 
@@ -109,6 +110,7 @@ def follow(dataset, seed, **options):
 
 
 def train_behind(cache, tell, name, seed, count, state):
+    warnings.simplefilter("ignore", latentd.DataWarning)  # The producer may be dead just now.
     loader = follow(cache.dataset(name, wait=PATIENCE), seed, cursor="job", keep=4)
     if state:
         loader.load_state_dict(state)
