@@ -12,10 +12,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import torch
 from harness import gigabytes, heading, isolated, report, report_rates
-from safetensors.torch import save_file
 
 ROUNDS = 3
 TOKENS, WIDTH = 256, 768
@@ -29,6 +27,8 @@ def sequences(dtype):
 
 
 def llamascopium(folder, parts):
+    from safetensors.torch import save_file
+
     rows = sequences(torch.bfloat16)
     tokens = torch.ones(rows.shape[:2], dtype=torch.int64)
     chunk = {"activation": rows, "tokens": tokens, "mask": tokens > 0, "attention_mask": tokens + 0}
@@ -37,6 +37,8 @@ def llamascopium(folder, parts):
 
 
 def saelens(folder, parts):
+    import pyarrow as pa
+
     rows = sequences(torch.float32).numpy()
     column = pa.array(rows.ravel())
     for length in (WIDTH, TOKENS):

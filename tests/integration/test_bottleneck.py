@@ -1,6 +1,7 @@
 """What is slow, how the disk is shared, and how well a window mixes."""
 
 import itertools
+import re
 import threading
 import time
 
@@ -22,7 +23,7 @@ def test_a_stream_says_that_it_waits_on_the_disk_and_then_on_the_trainer(slow):
         for _ in range(30):
             next(batches)
         assert loader.stats()["bottleneck"] == "disk"
-        assert " disk " in slow.ctl("status").stdout.splitlines()[-1]
+        assert re.search(r" s +disk .* host ", slow.ctl("status").stdout)
         wait_until(lambda: cache.status()["streams"][0]["bottleneck"] == "trainer")
         next(batches)
         wait_until(lambda: loader.stats()["bottleneck"] == "trainer")

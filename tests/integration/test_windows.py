@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -178,6 +179,9 @@ def test_a_paused_job_holds_nobody_back_and_catches_up_alone(direct, kind):
     leader, paused = (iter(getattr(dataset, kind)(128, window=window, **NUMPY)) for _ in range(2))
     expected = take(leader, 100)
     assert take(paused, 100) == expected
+    # Until its ring is full and it has rested a moment, a job does not count as paused.
+    wait_until(lambda: direct.status()["streams"][1]["bottleneck"] == "trainer")
+    time.sleep(0.3)
     for _ in range(15):
         expected += take(leader, 20)
         memory = direct.status()["memory"]
