@@ -9,7 +9,13 @@ if has_cuda
 endif
 client_objects = static_library(
   'client',
-  [run_command('sh', '-c', 'ls lib/*.c', check: true).stdout().split(), gpu_sources],
+  [
+    'lib/client.c', 'lib/dataset.c', 'lib/draft.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c',
+    'lib/inspect.c', 'lib/keyset.c', 'lib/link.c', 'lib/mixture.c', 'lib/mock.c', 'lib/options.c',
+    'lib/parcel.c', 'lib/process.c', 'lib/public.c', 'lib/rewrite.c', 'lib/ring.c', 'lib/sample.c',
+    'lib/share.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c', 'lib/statistics.c', 'lib/stream.c',
+    'lib/writer.c', gpu_sources,
+  ],
   include_directories: public,
   dependencies: client_needs,
   c_args: cc.get_supported_arguments('-fno-semantic-interposition'),
@@ -19,7 +25,11 @@ client = declare_dependency(link_whole: client_objects, include_directories: pub
 # The client is linked in, so the program runs from wherever it is installed.
 latentctl = executable(
   'latentctl',
-  run_command('sh', '-c', 'ls cli/*.c', check: true).stdout().split(),
+  [
+    'cli/bench.c', 'cli/grid.c', 'cli/invocation.c', 'cli/main.c', 'cli/manage.c', 'cli/metrics.c',
+    'cli/preview.c', 'cli/render.c', 'cli/render_loader.c', 'cli/rewrite.c', 'cli/synthetic.c',
+    'cli/transfer.c',
+  ],
   dependencies: client,
   install: true,
   install_dir: program_folder,

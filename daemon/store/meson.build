@@ -7,7 +7,14 @@ store_needs = [proto, libraries['lmdb'], libraries['jansson'], cc.find_library('
 store = declare_dependency(
   link_with: static_library(
     'store',
-    [run_command('sh', '-c', 'ls *.c', check: true).stdout().split(), records],
+    [
+      'appender.c', 'backlog.c', 'blend.c', 'builder.c', 'card.c', 'claims.c', 'compact.c',
+      'cursors.c', 'dataset.c', 'disk.c', 'draft.c', 'files.c', 'fingerprint.c', 'guard.c',
+      'home.c', 'index.c', 'layout.c', 'leases.c', 'ledger.c', 'manifest.c', 'marks.c', 'metas.c',
+      'mock.c', 'mock_values.c', 'packer.c', 'policy.c', 'pulse.c', 'reader.c', 'repair.c',
+      'retention.c', 'samples.c', 'schema.c', 'segments.c', 'spent.c', 'standin.c', 'store.c',
+      'table.c', 'totals.c', 'tree.c', 'versions.c', 'views.c', 'writer.c', records,
+    ],
     implicit_include_directories: false,
     dependencies: store_needs,
   ),
