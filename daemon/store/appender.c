@@ -81,6 +81,10 @@ uint32_t appender_segment(const struct appender *appender) {
     return appender->segment;
 }
 
+uint64_t appender_size(const struct appender *appender) {
+    return appender->end;
+}
+
 bool appender_has_room(const struct appender *appender) {
     return appender->end + CHUNK_BYTES + TREE_ALLOWANCE <= appender->capacity;
 }

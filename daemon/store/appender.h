@@ -11,6 +11,7 @@ int appender_create(int folder, uint32_t segment, uint64_t dataset_seed, uint64_
 void appender_close(struct appender *appender);
 
 uint32_t appender_segment(const struct appender *appender);
+uint64_t appender_size(const struct appender *appender);
 bool appender_has_room(const struct appender *appender);
 /* Stores 1 to CHUNK_BYTES bytes as a chunk, and sets the extent's segment and page. */
 int appender_append(struct appender *appender, const void *bytes, size_t size, struct extent *where,

@@ -25,6 +25,7 @@ struct dataset {
     struct schema *_Atomic schema; /* NULL until the first sample, then fixed. */
     struct segments segments;
     _Atomic unsigned writers, streams;
+    _Atomic uint32_t read_directly; /* A stream may bypass the page cache on segments below this. */
 
     struct mock *mock;         /* NULL if its samples are stored. */
     const struct blend *blend; /* Set if it stands in for a mixture. */

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define ALL_OPEN_CHUNKS_BYTES (32 * MIB)
+#define SMALLEST_SEGMENT_LEFT (64 * MIB)
 
 struct open_chunk {
     struct buffer bytes;
@@ -56,17 +57,26 @@ void packer_free(struct packer *packer, bool synced) {
     free(packer);
 }
 
+/* A write takes its file's lock, and so waits for every direct read of it. That cuts a writer to a
+ * third of its rate, so it leaves a segment that is read so, unless that is small. */
+static bool can_go_on(const struct packer *packer) {
+    const struct appender *appender = packer->appender;
+    return appender && appender_has_room(appender) &&
+           (appender_segment(appender) >= packer->dataset->read_directly ||
+            appender_size(appender) < SMALLEST_SEGMENT_LEFT);
+}
+
 static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct error *err) {
     if (chunk->bytes.size == 0)
         return CODE_OK;
 
-    if (packer->appender && !appender_has_room(packer->appender)) {
-        TRY(appender_sync(packer->appender, err));
+    while (!can_go_on(packer)) {
+        if (packer->appender)
+            TRY(appender_sync(packer->appender, err));
         appender_close(packer->appender);
         packer->appender = NULL;
-    }
-    if (!packer->appender)
         TRY(dataset_take_appender(packer->dataset, packer, &packer->appender, err));
+    }
     struct extent *place = (struct extent *)packer->places.data + chunk->number;
     TRY(appender_append(packer->appender, chunk->bytes.data, chunk->bytes.size, place, err));
     chunk->bytes.size = 0;

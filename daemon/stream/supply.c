@@ -90,6 +90,8 @@ int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_by
     pthread_mutex_lock(&depot->lock);
     int code = stocks_join(supply, ring_bytes, err);
     if (code == CODE_OK) {
+        if (!supply->fits_cache && terms->segments > terms->dataset->read_directly)
+            terms->dataset->read_directly = terms->segments;
         supply->next = depot->supplies;
         *out = depot->supplies = supply;
     } else {

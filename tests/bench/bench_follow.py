@@ -69,10 +69,16 @@ def beside_a_writer(cache, data, disk, readers):
                 writes.append((written.value - before) / (time.perf_counter() - start))
                 time.sleep(0.5)
         report_rates(
-            f"{label} beside a writer at {gigabytes(statistics.median(writes))}, over alone",
+            f"{label} beside a writer, over alone",
             statistics.median(beside),
             statistics.median(alone),
             at_least=0.7,
+        )
+        report_rates(
+            "That writer, over its quarter of the disk",
+            statistics.median(writes),
+            disk / 4,
+            at_least=0.95,
         )
     writer.kill()
     writer.join()

@@ -192,6 +192,19 @@ def test_a_paused_job_holds_nobody_back_and_catches_up_alone(direct, kind):
     assert take(paused, 100) == take(leader, 100)
 
 
+@pytest.mark.parametrize(("flag", "segments"), [("--page-cache=0", 2), ("--page-cache=1G", 1)])
+def test_a_writer_leaves_a_segment_that_is_read_directly(start_daemon, flag, segments):
+    daemon = start_daemon(flag)
+    with daemon.connect() as cache, cache.writer("growing") as writer:
+        writer.add({"x": np.ones((17, MIB), np.float32)})
+        writer.commit()
+        with cache.dataset("growing").rows(1, **NUMPY):
+            writer.add({"x": np.zeros((2, MIB), np.float32)})
+            writer.commit()
+        assert len(daemon.segments("growing")) == segments
+        assert cache.verify("growing")["ok"]
+
+
 @pytest.mark.parametrize("direct", ["512M"], indirect=True)
 def test_the_charge_is_for_this_nodes_lanes_and_at_most_the_dataset(direct):
     dataset, options = write_rows(direct), {"global_batch_size": 256, "fields": ["x"]} | NUMPY
