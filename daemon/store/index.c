@@ -20,7 +20,7 @@
 #include <unistd.h>
 
 #define FIRST_MAP_BYTES (16 * MIB)
-#define MAX_READERS 512 /* More than the daemon has threads. */
+#define MAX_READERS 512 /* Further ones wait. */
 #define LOCK_FILE_BYTES \
     (4 * KIB + (uint64_t)64 * MAX_READERS) /* A header, and a cache line for each. */
 #define FAULTED (MDB_KEYEXIST - 1)         /* Beside LMDB's own causes. */
@@ -186,12 +186,21 @@ static int admit(struct txn *txn, enum table_id table, struct error *err) {
     return code;
 }
 
+/* There may be a thread for each connection, which is more than there are slots for readers. */
+static int begin(struct txn *txn) {
+    unsigned flags = txn->writes ? 0 : MDB_RDONLY;
+    int cause;
+    while ((cause = mdb_txn_begin(txn->index->env, NULL, flags, &txn->mdb)) == MDB_READERS_FULL)
+        usleep(1000);
+    return cause;
+}
+
 static int transact(struct txn *txn, txn_body *body, void *context, struct error *err) {
     if (txn->index->map_lost)
         return FAIL(err, CODE_NO_MEMORY, "the index could not be mapped again; restart latentd");
     int cause = guarded_call(&(struct call){.kind = PEEK, .txn = txn});
     if (!cause)
-        cause = mdb_txn_begin(txn->index->env, NULL, txn->writes ? 0 : MDB_RDONLY, &txn->mdb);
+        cause = begin(txn);
     if (cause)
         return read_failed(cause, err);
     int code = body(txn, context, err);

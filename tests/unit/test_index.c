@@ -1,4 +1,5 @@
-/* The check of an index's pages must pass whatever LMDB itself writes. */
+/* The check of an index's pages must pass whatever LMDB itself writes, and readers must not run
+ * out. */
 #include "daemon/store/files.h"
 #include "daemon/store/index.h"
 #include "daemon/store/tree.h"
@@ -8,9 +9,12 @@
 
 #include <endian.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #define KEYS 3000
+#define READER_SLOTS 512
+#define READERS (READER_SLOTS + 8)
 
 static struct error err;
 static const char *const names[] = {"info", "versions", "samples", "writers", "ledger", NULL};
@@ -60,7 +64,41 @@ TEST(every_commit_passes_the_check) {
     scratch_remove(path);
 }
 
+static _Atomic unsigned readers_come, readers_failed;
+
+/* Keeps its slot until the last readers have had time to find none. */
+static int linger(struct txn *txn, void *context, struct error *failure) {
+    (void)txn, (void)context, (void)failure;
+    while (readers_come < READERS)
+        usleep(50000);
+    usleep(200000);
+    return CODE_OK;
+}
+
+static void *read_index(void *index) {
+    readers_come++;
+    readers_failed += index_read(index, linger, NULL, NULL) != CODE_OK;
+    return NULL;
+}
+
+TEST(readers_beyond_the_slots_wait_for_one) {
+    char *path = scratch_make();
+    int folder = files_open_folder(AT_FDCWD, path);
+    struct index *index;
+    pthread_t threads[READERS];
+    SUCCEEDS(index_open(folder, &index, &err));
+    for (size_t i = 0; i < READERS; i++)
+        REQUIRE(pthread_create(&threads[i], NULL, read_index, index) == 0);
+    for (size_t i = 0; i < READERS; i++)
+        pthread_join(threads[i], NULL);
+    REQUIRE(readers_failed == 0);
+    index_close(index);
+    close(folder);
+    scratch_remove(path);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_commit_passes_the_check)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_commit_passes_the_check),
+                                       cmocka_unit_test(readers_beyond_the_slots_wait_for_one)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
