@@ -134,8 +134,11 @@ static int start_stream(struct session *session, struct subject *subject, Wire__
     TRY(open_source(session, &view, request, &source, details, err));
     source->blend = subject->blend;
     subject->blend = NULL;
+    blend_count_streams(source->blend, 1);
     TRY(stream_open(session->service->pump, source, session->budget, session->bell, &role.stream,
                     err));
+    if (follows)
+        follow_confirm(source);
     role.dataset->streams++;
     TRY(session_set_role(session, &role, err));
     int code = reply_stream(session, &view, source, *details, err);

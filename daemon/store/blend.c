@@ -182,6 +182,12 @@ static int scan(void *source, sample_visitor *visit, void *context, struct error
     return code;
 }
 
+void blend_count_streams(const struct blend *blend, int change) {
+    for (size_t i = 1; blend && i < blend->count; i++)
+        if (blend->ingredients[i].dataset != blend->ingredients[0].dataset)
+            blend->ingredients[i].dataset->streams += (unsigned)change;
+}
+
 int blend_each_meta(const struct blend *blend, sample_visitor *visit, void *context,
                     struct error *err) {
     static const Record__Sample none = RECORD__SAMPLE__INIT;

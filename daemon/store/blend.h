@@ -38,6 +38,9 @@ int blend_acquire(struct ingredient *ingredients, size_t count, bool in_turns, s
                   struct error *err);
 void blend_release(struct blend *blend);
 
+/* Adds to the streams of each dataset but the first, which its session counts. */
+void blend_count_streams(const struct blend *blend, int change);
+
 /* Visits a record for each sample, of which only the meta counts. */
 int blend_each_meta(const struct blend *blend, sample_visitor *visit, void *context,
                     struct error *err);

@@ -47,11 +47,19 @@ static void notify(struct follower *follower) {
 
 static void follow_free(struct source *source) {
     struct follow *follow = (struct follow *)source;
+    if (!follow->confirmed)
+        cursors_withdraw(follow->dataset, &follow->follower);
     cursors_detach(follow->dataset, &follow->follower);
     stretch_close(&follow->window);
     stretch_close(&follow->model);
     frame_free_message(follow->request);
     free(follow);
+}
+
+void follow_confirm(struct source *source) {
+    struct follow *follow = (struct follow *)source;
+    follow->confirmed = true;
+    cursors_confirm(follow->dataset, &follow->follower);
 }
 
 int follow_release(struct source *source, struct error *err) {
@@ -233,12 +241,9 @@ int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *r
     follow->awaited_step = UINT64_MAX;
     follow->request = frame_copy_message(&request->base);
     int code = follow->request ? plan(follow, uid, err) : FAIL_MEMORY(err);
-    if (code == CODE_OK) {
-        cursors_confirm(dataset, &follow->follower);
+    if (code == CODE_OK)
         *out = &follow->source;
-        return CODE_OK;
-    }
-    cursors_withdraw(dataset, &follow->follower);
-    follow_free(&follow->source);
+    else
+        follow_free(&follow->source);
     return code;
 }

@@ -22,6 +22,7 @@ struct follow {
     Wire__OpenStream *request;
     struct budget *budget;
     unsigned threads;
+    bool confirmed;
 
     struct stretch model; /* It lays out the slots, and is never read. */
     uint64_t start;       /* The sample with which step 0's window begins. */

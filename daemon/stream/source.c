@@ -10,6 +10,7 @@ void source_free(struct source *source) {
     struct blend *blend = source->blend;
     buffer_free(&source->portions);
     source->free(source);
+    blend_count_streams(blend, -1);
     blend_release(blend);
 }
 

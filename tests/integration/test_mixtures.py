@@ -228,9 +228,10 @@ def test_mixtures_that_cannot_work_are_refused(cache, pair):
 
 def test_a_mixture_holds_its_datasets_and_leaves_nothing_behind(daemon, cache, pair):
     loader = latentd.mix(zip(pair, (1, 1), strict=True)).rows(8)
-    with pytest.raises(latentd.BusyError):
+    with pytest.raises(latentd.BusyError, match="loaders: 1"):
         cache.remove("b")
     loader.close()
+    assert cache.show("b")["streams"] == 0
     cache.remove("b")
     assert [path.name for path in (daemon.store / "datasets").iterdir()] == ["a"]
     assert cache.status()["memory"]["used_bytes"] == 0

@@ -199,6 +199,17 @@ def test_a_cursor_that_is_released_holds_nothing(cache, pool, cursor):
     producer.result()
 
 
+@pytest.mark.parametrize("daemon", ["24M"], indirect=True)
+def test_a_loader_that_is_refused_leaves_no_cursor_and_lets_nothing_be_dropped(cache, pool):
+    producer = pool.submit(produce, cache, range(100))
+    with pytest.raises(latentd.BudgetError, match="a ring of 2 batches"):
+        cache.dataset("live", wait=20).rows(3500, **OPTIONS)
+    wait_until(lambda: is_held_up(cache))
+    assert (cache.show("live")["cursors"], cache.show("live")["dropped_samples"]) == ([], 0)
+    follow(cache).close()
+    producer.result()
+
+
 WAITING = """
 import sys, numpy, latentd
 with latentd.connect(sys.argv[1]).writer("live", size_limit=32 << 20) as writer:
