@@ -20,12 +20,12 @@ struct dataset {
     uint8_t id[DATASET_ID_BYTES];
     uint64_t seed;
     int folder;
+    _Atomic uint32_t read_directly; /* Streams may bypass the page cache on segments below this. */
     struct index *index;
     Record__Dataset *record;       /* As it was when opened; its fields may be out of date. */
     struct schema *_Atomic schema; /* NULL until the first sample, then fixed. */
     struct segments segments;
     _Atomic unsigned writers, streams;
-    _Atomic uint32_t read_directly; /* A stream may bypass the page cache on segments below this. */
 
     struct mock *mock;         /* NULL if its samples are stored. */
     const struct blend *blend; /* Set if it stands in for a mixture. */
