@@ -114,7 +114,8 @@ static int mark_next(struct follow *follow, struct error *err) {
     /* Without a size limit, a mark only saves time. */
     uint64_t limit = follow->dataset->retention.size_limit;
     uint64_t apart = limit ? min_u64(limit / LIMIT_PER_MARK, BYTES_PER_MARK) : BYTES_PER_MARK;
-    bool due = mark.window % max_u64(apart / follow->row_bytes / follow->window_rows, 1) == 0;
+    uint64_t window_bytes = max_u64(follow->row_bytes * follow->window_rows, 1);
+    bool due = mark.window % max_u64(apart / window_bytes, 1) == 0;
     int code = due ? marks_keep(follow->dataset, follow->order, &mark, err) : CODE_OK;
     if (code != CODE_OK && limit)
         return code;
