@@ -10,6 +10,8 @@
 
 #define STEP 256
 
+static _Thread_local bool overflowed;
+
 static float from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -107,6 +109,26 @@ static void narrow(uint32_t dtype, void *out, const float *in, size_t count) {
     }
 }
 
+static bool made_infinity(struct cast cast, const void *out, const void *in, const float *middle,
+                          size_t count) {
+    bool any = false;
+    if (cast.to == DTYPE_F32) {
+        for (size_t i = 0; cast.from == DTYPE_F64 && i < count; i++)
+            any |= isinf(middle[i]) && !isinf(((const double *)in)[i]);
+    } else if (cast.to != DTYPE_F64) {
+        uint16_t infinity = cast.to == DTYPE_F16 ? 0x7c00 : 0x7f80;
+        for (size_t i = 0; i < count; i++)
+            any |= (((const uint16_t *)out)[i] & 0x7fff) == infinity && !isinf(middle[i]);
+    }
+    return any;
+}
+
+bool convert_take_overflow(void) {
+    bool was = overflowed;
+    overflowed = false;
+    return was;
+}
+
 bool convert_can_make(uint32_t dtype) {
     return dtype_is_float(dtype) && dtype_size(dtype) > 1;
 }
@@ -120,7 +142,10 @@ void convert(struct cast cast, void *out, const void *in, size_t count) {
     float middle[STEP];
     for (size_t done = 0; done < count; done += STEP) {
         size_t step = min_u64(STEP, count - done);
-        widen(cast, middle, (const uint8_t *)in + done * in_size, step);
-        narrow(cast.to, (uint8_t *)out + done * out_size, middle, step);
+        const uint8_t *from = (const uint8_t *)in + done * in_size;
+        uint8_t *to = (uint8_t *)out + done * out_size;
+        widen(cast, middle, from, step);
+        narrow(cast.to, to, middle, step);
+        overflowed |= made_infinity(cast, to, from, middle, step);
     }
 }

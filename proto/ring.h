@@ -54,7 +54,8 @@ struct ring_slot {
     uint64_t rows;
     uint64_t valid;
     uint64_t global_valid;
-    uint64_t reserved[2];
+    uint64_t overflowed; /* 1 if a cast made an infinity of a finite value. */
+    uint64_t reserved;
 };
 
 struct ring_header {

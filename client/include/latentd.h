@@ -614,6 +614,9 @@ typedef struct latentd_batch {
     /* For packs: of all ranks' packs of this step, without any padding. */
     uint64_t global_tokens;
     double global_mask_sum;
+    /* For a mixture's samples, how often the epoch has served each before. Else NULL. */
+    int64_t *servings;
+    bool overflowed; /* The cast to `dtype` made an infinity of a finite value. */
 } latentd_batch;
 
 /* Offsets and lengths are those of whole sequences, also on a context axis. */

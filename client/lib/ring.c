@@ -211,6 +211,7 @@ int ring_read(struct ring *ring, unsigned slot, struct position position, enum s
                        .rows = rows,
                        .valid = valid,
                        .global_valid = global_valid,
+                       .overflowed = label->overflowed,
                        .global_step = position.step / position.batches_per_step,
                        .ends_step = (position.step + 1) % position.batches_per_step == 0},
         .references = 1,

@@ -112,6 +112,9 @@ static bool take_role(struct slot_view *view, Wire__Stream__Role role, const lat
     case WIRE__STREAM__ROLE__POSITIONS:
         batch->positions = tensor->data;
         return one_each;
+    case WIRE__STREAM__ROLE__SERVINGS:
+        batch->servings = tensor->data;
+        return one_each;
     case WIRE__STREAM__ROLE__KEYS:
         view->keys =
             (latentd_keys){batch->rows, strings ? texts : NULL, strings ? NULL : tensor->data};

@@ -124,8 +124,8 @@ static PyObject *lease_tensor(PyObject *self, PyObject *arguments) {
     latentd_batch *batch = ((Lease *)self)->batch;
     if (!PyArg_ParseTuple(arguments, "niO", &extra, &form, &maker))
         return NULL;
-    latentd_tensor tensor = {NULL, LATENTD_I64, 1, &batch->rows,
-                             extra ? batch->positions : batch->sample_ids};
+    int64_t *const columns[] = {batch->sample_ids, batch->positions, batch->servings};
+    latentd_tensor tensor = {NULL, LATENTD_I64, 1, &batch->rows, columns[(size_t)extra % 3]};
     return tensor.data ? lease_make_tensor(batch, tensor, form, maker) : Py_NewRef(Py_None);
 }
 

@@ -60,12 +60,20 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     return failed ? -1 : 0;
 }
 
+static int report_overflow(PyObject *self, const latentd_batch *batch) {
+    if (!batch->overflowed)
+        return 0;
+    PyObject *none = PyObject_CallMethod(self, "_overflowed", NULL);
+    Py_XDECREF(none);
+    return none ? 0 : -1;
+}
+
 /* Makers may let other threads run, so this never touches the stream. Releases the batch. */
 static PyObject *wrap(PyObject *self, latentd_batch *batch) {
     const Pass *pass = (Pass *)self;
     unsigned long long step = batch->step;
     PyObject *result = PyObject_CallNoArgs(pass->batch_type);
-    if (result && fill(pass, batch, result) != 0)
+    if (result && (fill(pass, batch, result) != 0 || report_overflow(self, batch) != 0))
         Py_CLEAR(result);
     latentd_batch_release(batch);
     if (!result) {

@@ -55,6 +55,13 @@ INLINE __m256i make_vector(struct cast cast, const uint8_t *in) {
                                     0xd8);
 }
 
+INLINE bool has_infinity(uint32_t dtype, __m256i low, __m256i high) {
+    __m256i size = _mm256_set1_epi16(0x7fff);
+    __m256i largest = _mm256_max_epu16(_mm256_and_si256(low, size), _mm256_and_si256(high, size));
+    return _mm256_movemask_epi8(
+        _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(dtype == DTYPE_F16 ? 0x7bff : 0x7f7f)));
+}
+
 INLINE void stream_lines(struct cast cast, uint8_t *out, const uint8_t *in, const uint8_t *ahead,
                          size_t lines, bool prefetch) {
     const size_t step = LINE / width(cast.to) * width(cast.from);
@@ -64,6 +71,10 @@ INLINE void stream_lines(struct cast cast, uint8_t *out, const uint8_t *in, cons
         if (prefetch && step > LINE)
             __builtin_prefetch(ahead + LINE);
         __m256i low = make_vector(cast, in), high = make_vector(cast, in + step / 2);
+        /* The portable code tells an overflow from an infinity that was stored. */
+        if (width(cast.to) == 2 && cast.from != cast.to && cast.from != DTYPE_F16 &&
+            __builtin_expect(has_infinity(cast.to, low, high), 0))
+            convert(cast, (uint16_t[LINE / 2]){0}, in, LINE / 2);
         _mm256_stream_si256((__m256i *)out, low);
         _mm256_stream_si256((__m256i *)out + 1, high);
     }

@@ -7,6 +7,7 @@
 #include "daemon/stream/allowance.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
+#include "proto/convert.h"
 #include "proto/frame.h"
 #include "proto/ring.h"
 #include "proto/text.h"
@@ -26,7 +27,7 @@ struct filling {
     unsigned slot;
     unsigned parts_left;
     uint64_t epoch, step;
-    bool failed;
+    bool failed, overflowed;
 };
 
 struct stream {
@@ -160,7 +161,7 @@ static bool begin_batch(struct stream *stream) {
     if (failed)
         stream->header->errors[slot] = stream->entry_failure;
     stream->fillings[stream->next_ticket++ % RING_MAX_SLOTS] = (struct filling){
-        slot, stream->source->parts, stream->next_epoch, stream->next_step, failed};
+        slot, stream->source->parts, stream->next_epoch, stream->next_step, failed, false};
     if (++stream->next_step == stream->source->steps) {
         stream->next_step = 0;
         stream->next_epoch++;
@@ -234,6 +235,7 @@ static bool publish(struct stream *stream, const struct filling *filling, uint64
     slot->rows = slice.slots;
     slot->valid = slice.valid;
     slot->global_valid = slice.global_valid;
+    slot->overflowed = filling->overflowed;
     if (!filling->failed)
         stream->header->errors[filling->slot].code = CODE_OK;
     stream->header->bottleneck = bottleneck_of(stream);
@@ -275,6 +277,7 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     pthread_mutex_lock(&pump->lock);
 
     stream->parts[part].busy = false;
+    filling->overflowed |= convert_take_overflow();
     if (code == CODE_BUSY) {
         note_activity(stream);
         stop_working(stream);

@@ -54,7 +54,11 @@ struct samples {
     struct lookahead ahead;
     uint32_t most;     /* Samples in a batch. */
     uint32_t per_rank; /* Packs in a step; 1 for buckets. */
-    struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum;
+    struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum, servings_spot;
+    /* If `ids` repeats samples: for each entry, how often the epoch has served its sample before.
+     */
+    uint32_t *servings;
+    struct receipt servings_receipt;
 
     uint32_t *examples; /* For buckets: each one's first sample. */
 

@@ -109,6 +109,9 @@ static void name_samples(const struct samples *samples, const struct members *me
     }
     shaped(slot, samples->keys, &key_size, 1);
     shaped(slot, samples->metas_spot, &meta_size, 1);
+    int64_t *servings = samples->servings ? shaped(slot, samples->servings_spot, &count, 1) : NULL;
+    for (uint32_t i = 0; servings && i < count; i++)
+        servings[i] = samples->servings[member_number(members, i)];
 }
 
 /* Every rank adds the same numbers in the same order, so all get the same bits. */

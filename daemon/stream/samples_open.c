@@ -62,9 +62,15 @@ static int list_eligible(struct opening *opening, struct error *err) {
     if (samples->count == 0)
         return FAIL(err, CODE_INVALID, "`keys` is empty, so there are no samples to serve");
 
-    if (samples->dataset->blend)
+    if (samples->dataset->blend) {
         TRY(repeat_samples(&samples->source, samples->dataset->blend, opening->budget,
                            &samples->ids, &samples->count, &samples->ids_receipt, err));
+        uint64_t bytes = (samples->count + all) * sizeof *samples->servings;
+        TRY(shared_charge(opening->budget, bytes, "the mixture's list of samples",
+                          &samples->servings_receipt, err));
+        if (!(samples->servings = malloc(bytes)))
+            return FAIL_MEMORY(err);
+    }
 
     size_t size = samples->count * sizeof(uint32_t);
     TRY(lineup_charge(opening->budget, samples->count, &opening->receipt, err));
@@ -163,11 +169,26 @@ struct members samples_members(const struct samples *samples, const struct sched
     return (struct members){schedule->samples + schedule->starts[pack], size, 0, size, valid, all};
 }
 
+/* The array has room behind its entries for a counter for each sample. */
+static void count_servings(struct samples *samples) {
+    const struct packing *packing = lineup_packing(samples->lineup);
+    uint64_t groups = samples->source.steps / samples->per_rank;
+    uint32_t *seen = samples->servings + samples->count;
+    memset(seen, 0, samples->manifest->samples * sizeof *seen);
+    groups *= packing ? packing->packs_per_step : 1;
+    for (uint32_t i = 0; i < samples->schedule->starts[groups]; i++) {
+        uint32_t number = samples->schedule->samples[i];
+        samples->servings[number] = seen[samples->ids[number]]++;
+    }
+}
+
 static int samples_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err) {
     struct samples *samples = (struct samples *)source;
     samples->totals.step = 0;
     samples_look_from(samples, epoch, step);
     TRY(lineup_enter(samples->lineup, epoch, &samples->schedule, err));
+    if (samples->servings)
+        count_servings(samples);
     /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
     if (!supply_fits_cache(source->supply))
         lineup_enter(samples->lineup, epoch + 1, &samples->next_schedule, NULL);
@@ -190,6 +211,8 @@ static void samples_free(struct source *source) {
     table_close(&samples->mask_sums);
     manifest_release(samples->manifest);
     budget_refund(&samples->ids_receipt);
+    budget_refund(&samples->servings_receipt);
+    free(samples->servings);
     buffer_free(&samples->skipped);
     buffer_free(&source->columns);
     free(samples->examples);

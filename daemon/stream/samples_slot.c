@@ -153,6 +153,9 @@ static int add_labels(struct samples *samples, struct error *err) {
                   batch_bound(samples, keys, false), &samples->keys, err));
     TRY(add_label(samples, WIRE__STREAM__ROLE__METAS, DTYPE_U8, batch_bound(samples, metas, false),
                   &samples->metas_spot, err));
+    if (samples->servings)
+        TRY(add_label(samples, WIRE__STREAM__ROLE__SERVINGS, DTYPE_I64, samples->most,
+                      &samples->servings_spot, err));
     if (lineup_packing(samples->lineup))
         TRY(add_label(samples, WIRE__STREAM__ROLE__GLOBAL_TOKENS, DTYPE_I64, 0,
                       &samples->global_tokens, err));

@@ -135,7 +135,7 @@ class SampleBatch(Batch):
     """
 
     __slots__ = ()
-    _INFO = (*Batch._INFO, "sample_keys", "meta", "seed", "patch", *_LAYOUTS)
+    _INFO = (*Batch._INFO, "sample_keys", "servings", "meta", "seed", "patch", *_LAYOUTS)
 
     def _layout(self, name: str) -> dict[str, Any]:
         makers, layout = self._origin.makers, _LAYOUTS.index(name)
@@ -153,6 +153,13 @@ class SampleBatch(Batch):
     def sample_keys(self) -> list[Any]:
         """Each sample's key."""
         return self._lease.labels(False)
+
+    @cached_property
+    def servings(self) -> Any:
+        """For each sample, how often the epoch has served it before: 0 unless a mixture repeats."""
+        makers = self._origin.makers
+        counts = self._lease.tensor(2, makers.form, makers.info)
+        return self.sample_ids * 0 if counts is None else counts
 
     @cached_property
     def meta(self) -> list[Any]:

@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from latentd import _arguments, _library, _outputs, _structs
+import numpy as np
+
+from latentd import _arguments, _dtypes, _library, _outputs, _structs
 from latentd._arguments import Key
 from latentd._errors import InvalidError, NotFoundError
 from latentd._handle import Handle
@@ -34,6 +36,14 @@ class _Sample:
         buffer = (c.c_char * size).from_address(tensor.data)
         vars(buffer)["owner"] = self
         return buffer, shape, tensor.dtype
+
+    def positions(self) -> np.ndarray[Any, np.dtype[np.int64]]:
+        struct = self.struct
+        if not struct.kept_runs:
+            fields = struct.fields[: struct.field_count]
+            return np.arange(max((field.shape[0] for field in fields if field.rank), default=1))
+        runs = np.array(struct.kept[: 2 * struct.kept_runs], np.int64).reshape(-1, 2)
+        return np.concatenate([np.arange(first, first + count) for first, count in runs])
 
 
 class Dataset(Source):
@@ -77,11 +87,21 @@ class Dataset(Source):
         """A copy of a sample's fields: tensors if PyTorch is installed, else NumPy arrays."""
         return self.read(key, "torch" if _outputs.has_torch() else "numpy")
 
-    def read(self, key: Key, framework: Framework = "torch") -> dict[str, Any]:
-        """A copy of a sample's fields."""
+    def read(
+        self, key: Key, framework: Framework = "torch", *, with_info: bool = False
+    ) -> dict[str, Any]:
+        """A copy of a sample's fields. Rows that a mask left out are not there.
+
+        `with_info` adds "_positions": what `batch.positions` calls each row that is.
+        """
         torch = _outputs.torch_for(framework)
         sample = self._read(key, payload=True)
         parts = {name: sample.parts(index) for index, name in enumerate(self.fields)}
+        if with_info and "_positions" in parts:
+            raise InvalidError("with_info would overwrite the field '_positions'")
+        if with_info:
+            positions = sample.positions()
+            parts["_positions"] = positions, positions.shape, _dtypes.code_of("int64", "dtype")
         if torch is None:
             return {name: _outputs.numpy_array(part) for name, part in parts.items()}
         return {name: _outputs.torch_tensor(torch, part) for name, part in parts.items()}

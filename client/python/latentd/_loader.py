@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -316,6 +317,17 @@ class _Pass(_native.Pass):
             self._missed(position.step)
             raise
         return batch
+
+    def _overflowed(self) -> None:
+        stream = self._loader._stream
+        cast = {n: t for n, t in stream.fields().items() if t != stream.dataset.fields[n]}
+        warnings.warn(
+            f"the cast to {next(iter(cast.values()))} turned values of "
+            f"{' or '.join(map(repr, cast))} in dataset {stream.dataset.name!r} into infinity; "
+            "pass a `dtype` with more range, or none",
+            _errors.DataWarning,
+            stacklevel=2,
+        )
 
     def _missed(self, step: int) -> None:
         """The user never saw that batch, so it must come again."""
