@@ -24,6 +24,20 @@ int files_open_folder(int parent, const char *name) {
     return openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
+int files_open_unnamed(int folder) {
+    int fd = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    uint8_t random[8];
+    if (fd >= 0 || getentropy(random, sizeof random) != 0)
+        return fd;
+    /* Many containers' file systems lack O_TMPFILE. A crash here leaves at most an empty file. */
+    struct path name;
+    snprintf(name.text, sizeof name.text, ".unnamed-%.16s", phrase_hex(random, sizeof random).text);
+    fd = openat(folder, name.text, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (fd >= 0)
+        unlinkat(folder, name.text, 0);
+    return fd;
+}
+
 int files_sync(int fd, struct error *err) {
     return fsync(fd) ? FAIL_ERRNO(err, "cannot sync the store to disk") : CODE_OK;
 }

@@ -15,6 +15,9 @@ struct path {
 /* A path to `name` in `folder`, for calls that take no descriptor. */
 struct path files_path(int folder, const char *name);
 int files_open_folder(int parent, const char *name);
+/* Opens a new file on the folder's disk, which ends with its last descriptor or map. Gives -1 and
+ * errno on failure. */
+int files_open_unnamed(int folder);
 int files_sync(int fd, struct error *err);
 int files_random(void *bytes, size_t size, struct error *err);
 
