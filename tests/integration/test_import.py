@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,8 +81,12 @@ def test_clutter_changes_nothing(cache, made, tmp_path):
         (folder / "empty").mkdir()
         os.mkfifo(folder / "pipe.npy")
     (tmp_path / "link").symlink_to(made.folder)
-    with warnings.catch_warnings(action="error", category=latentd.DataWarning):
+    with pytest.warns(latentd.DataWarning) as caught:
         assert cache.import_(tmp_path / "link", "cluttered").digest == clean.digest
+    names = [name for _, _, names in os.walk(made.folder) for name in names]
+    strays = [name for name in names if name.endswith((".tmp", "notes.json", "broken"))]
+    [told] = [str(w.message) for w in caught if w.category is latentd.DataWarning]
+    assert told.startswith(f"left out files that belong to no sample, {len(strays)} in all")
 
 
 def test_a_truncated_file_is_named_and_the_rest_follows_once_it_is_mended(cache, made, loaded):

@@ -174,7 +174,7 @@ def test_the_members_of_a_tar(cache, folder):
     with pytest.warns(latentd.DataWarning) as caught:
         dataset = cache.import_(folder, "x")
     told = " ".join(str(warning.message) for warning in caught)
-    assert all(name in told for name in ("mean.npy", "'.jpg'", "'notes'"))
+    assert all(name in told for name in ("mean.npy", "'1.jpg'", "'notes'"))
     assert dataset.keys() == ["0", "1", "part-10/0"]
     for number, key in enumerate(dataset):
         assert same_bits(dataset.read(key, "numpy")["npy"], values(number))
@@ -298,7 +298,7 @@ def test_arrow_rows_that_are_missing_or_no_tensors(cache, folder):
         write_arrow(folder, [[pa.record_batch({"x": pa.array(rows), "image": image})]])
 
     write([[[1, 2]], None, []])
-    with pytest.warns(latentd.DataWarning, match="columns of bytes: 'image'"):
+    with pytest.warns(latentd.DataWarning, match="columns of bytes.*'image'"):
         samples = read(cache.import_(folder, "x"))
     assert [sample["x"].shape for sample in samples.values()] == [(1, 2), (0, 0), (0, 0)]
     for rows, cause in [

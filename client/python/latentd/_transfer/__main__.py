@@ -9,6 +9,7 @@ from typing import Any
 
 import latentd
 from latentd._transfer import export, import_path
+from latentd._transfer.source import LeftOut
 
 _FAILED, _NO_DAEMON = 1, 3
 
@@ -22,13 +23,28 @@ def _complain(message: object, *details: object, **more: object) -> None:
     print(f"latentctl: {_escaped(message)}", file=sys.stderr)
 
 
+def _renames(text: str) -> dict[str, str]:
+    pairs = [item.partition("=") for item in text.split(",")]
+    return {old.strip(): (new if sign else old).strip() for old, sign, new in pairs}
+
+
 def _run(cache: latentd.Cache, options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     progress = sys.stderr.isatty() or not options.json
     if options.command == "import":
         path, name = options.first, options.second
-        dataset = import_path(cache, path, name, keep_masked=options.keep_masked, progress=progress)
+        dataset = import_path(
+            cache,
+            path,
+            name,
+            fields=options.fields,
+            squeeze=options.squeeze_fields or options.squeeze,
+            keep_masked=options.keep_masked,
+            progress=progress,
+            left_out=(left_out := LeftOut()),
+        )
         report = {"name": name, "version": dataset.version, "digest": dataset.digest}
         report |= {"samples": len(dataset), "fields": dataset.fields}
+        report["left_out"] = [{"what": what} | entry for what, entry in left_out.report.items()]
         return f"Imported {path!r} as {name!r}", report
     name, folder = options.first, options.second
     index = export(cache, name, folder, progress=progress)
@@ -42,6 +58,9 @@ def main() -> int:
     place.add_argument("--socket")
     place.add_argument("--store")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--fields", type=_renames)
+    parser.add_argument("--squeeze", action="store_true")
+    parser.add_argument("--squeeze-fields", type=lambda text: [n.strip() for n in text.split(",")])
     parser.add_argument("--keep-masked", action="store_true")
     parser.add_argument("command", choices=["import", "export"])
     parser.add_argument("first", metavar="PATH|NAME")

@@ -14,8 +14,8 @@ from latentd._transfer.source import (
     Samples,
     Source,
     SourceError,
+    Unreadable,
     blame,
-    leave_out,
     need,
     spans,
 )
@@ -43,6 +43,37 @@ def _is_binary(kind: Any) -> bool:
     kind = _stored(kind)
     inner = (kind.field(index).type for index in range(kind.num_fields))
     return "binary" in str(kind).partition("<")[0] or any(map(_is_binary, inner))
+
+
+def _holds_tensors(kind: Any) -> bool:
+    """Whether it is a struct, or a list of them, with a list of numbers somewhere inside."""
+    if _is_list(kind := _stored(kind)):
+        return _holds_tensors(kind.value_type)
+    inner = [field.type for field in kind] if need("pyarrow").types.is_struct(kind) else []
+    return any((_is_list(_stored(k)) and _is_tensor(k)) or _holds_tensors(k) for k in inner)
+
+
+def _flat(name: str, column: Any) -> Iterator[tuple[str, Any]]:
+    """Each member of a struct of tensors becomes a column, with a dotted name."""
+    arrow = need("pyarrow")
+    if not _holds_tensors(column.type):
+        yield name, column
+    elif arrow.types.is_struct(column.type):
+        for field, member in zip(column.type, column.flatten(), strict=True):
+            yield from _flat(f"{name}.{field.name}", member)
+    else:
+        lengths = column.value_lengths().fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        for inner, member in _flat(name, column.flatten()):
+            yield inner, arrow.LargeListArray.from_arrays(offsets, member)
+
+
+def _flattened(batch: Any) -> Any:
+    pairs = zip(batch.schema.names, batch.columns, strict=True)
+    names, columns = zip(*(part for pair in pairs for part in _flat(*pair)), strict=True)
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two of its columns would be named {twice[0]!r}")
+    return need("pyarrow").record_batch(list(columns), names=list(names))
 
 
 def _tensors(column: Any, name: str, first_row: int) -> list[Any]:
@@ -84,7 +115,12 @@ def _tensors(column: Any, name: str, first_row: int) -> list[Any]:
 
 
 def _load(batch: Any, first_row: int, numeric: list[str], others: list[str]) -> Samples:
-    fields = {name: _tensors(batch.column(name), name, first_row) for name in numeric}
+    fields: dict[str, Any] = {}
+    for name in numeric:
+        try:
+            fields[name] = _tensors(batch.column(name), name, first_row)
+        except ValueError as error:
+            fields[name] = Unreadable(str(error))
     return Samples(fields, plain(batch.select(others).to_pylist()) if others else None)
 
 
@@ -113,13 +149,15 @@ def _pieces(listing: Listing, state: Path, names: list[str]) -> Iterator[Piece]:
         with blame(path):
             mapped = Mapped(path)
             for batch, start, end in _batches(mapped):
+                if any(map(_holds_tensors, batch.schema.types)):
+                    batch = _flattened(batch)
+                    origin.layout = "structs"
                 numeric = [field.name for field in batch.schema if _is_tensor(field.type)]
                 binary = [field.name for field in batch.schema if _is_binary(field.type)]
                 others = [n for n in batch.schema.names if n not in numeric and n not in binary]
                 if not numeric:
                     raise ValueError(f"none of its columns {batch.schema.names} holds numbers")
-                if key == 0:
-                    leave_out("columns of bytes", binary)
+                listing.left_out.add_once("columns of bytes", binary)
                 for span in spans(len(batch), end - start):
                     keys = range(key + span.start, key + span.stop)
                     load = partial(_load, batch[span], keys.start, numeric, others)
@@ -140,4 +178,6 @@ def recognise(listing: Listing) -> Source | None:
         names = [str(entry["filename"]) for entry in read_json(state)["_data_files"]]
     except (KeyError, TypeError):
         raise SourceError(state, "it must list '_data_files', each with its 'filename'") from None
-    return Source("huggingface", files, _pieces(listing, state, names))
+    files = [file for file in map(listing.find, names) if file]
+    others = [state, listing.find("dataset_info.json")]
+    return Source("huggingface", files, _pieces(listing, state, names), other_files=others)

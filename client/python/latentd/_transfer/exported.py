@@ -17,7 +17,7 @@ import numpy as np
 from latentd._arguments import JsonText
 from latentd._errors import ProtocolError
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Origin, Piece, Samples, SourceError, blame, need, spans
+from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, need, spans
 from latentd._transfer.tensors import Mapped, Safetensors, read_json
 
 INDEX = "latentd-index.json"
@@ -147,6 +147,11 @@ class Export:
                         yield Piece(origin, keys, load, run.stop / len(entries))
                         mapped.release()
             skipped -= file.samples
+
+    def as_source(self) -> Source:
+        """For an import that changes the samples, and so cannot keep their digest and stamps."""
+        files = [self._listing.root / file.name for file in self.files]
+        return Source("latentd", files, self.pieces(0), {"exported": self.fingerprint})
 
     def bytes_of_first(self, count: int) -> int:
         """Of the files that have no later samples."""

@@ -11,6 +11,8 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from latentd import _inputs, _library
@@ -18,10 +20,21 @@ from latentd._arguments import Key
 from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
 from latentd._library import lib
 from latentd._transfer import exported, formats
+from latentd._transfer.choice import Choice, Fields, Squeeze
 from latentd._transfer.ledger import Ledger
 from latentd._transfer.listing import Listing
 from latentd._transfer.progress import bar
-from latentd._transfer.source import Origin, Piece, Source, SourceError, as_path, blame, need
+from latentd._transfer.source import (
+    LeftOut,
+    Origin,
+    Piece,
+    Samples,
+    Source,
+    SourceError,
+    as_path,
+    blame,
+    need,
+)
 from latentd._work import Work
 
 if TYPE_CHECKING:
@@ -107,6 +120,17 @@ def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
         raise SourceError(path, f"{where}: {error}") from None
 
 
+def _chosen(piece: Piece, choice: Choice, left_out: LeftOut) -> Samples:
+    samples = piece.load()
+    try:
+        return choice.apply(samples, left_out)
+    except ValueError as error:
+        # A tar has many samples, which need not be alike.
+        raise ValueError(
+            f"sample {piece.keys[0]!r}: {error}" if len(piece.keys) == 1 else error
+        ) from None
+
+
 def _own_keys(piece: Piece, ledger: Ledger, listing: Listing) -> Sequence[Key]:
     """Tars often start their keys again, so one that is taken gets its file's name in front."""
     keys, path = piece.keys, piece.origin.files[0]
@@ -132,10 +156,11 @@ def _drop_others(writer: Writer, dataset: Dataset, ledger: Ledger) -> None:
 
 
 def _import_source(
-    cache: Cache, name: str, listing: Listing, source: Source, progress: bool
+    cache: Cache, name: str, listing: Listing, source: Source, choice: Choice, progress: bool
 ) -> int:
     path = os.fsencode(listing.path).decode(errors="backslashreplace")
     fingerprint = {"format": source.format, "imported_from": path} | source.fingerprint
+    fingerprint |= choice.fingerprint
     before = _before(cache, name)
     unmet = before["samples"] + before["uncommitted"] if before else 0
     size = sum(os.path.getsize(file) for file in source.files if os.path.exists(file))
@@ -149,7 +174,8 @@ def _import_source(
                         unmet -= work.done
                         if work.done == len(keys):
                             continue
-                _store(writer, piece, keys)
+                load = partial(_chosen, piece, choice, listing.left_out)
+                _store(writer, replace(piece, load=load), keys)
         if not ledger.count:
             raise InvalidError(f"cannot import {str(listing.path)!r}: it has no samples of tensors")
         dataset = cache.dataset(name, writer.commit())
@@ -192,15 +218,26 @@ def import_path(
     path: str | os.PathLike[str],
     name: str,
     *,
+    fields: Fields = None,
+    squeeze: Squeeze = False,
     keep_masked: bool = False,
     progress: bool = True,
+    left_out: LeftOut | None = None,
 ) -> Dataset:
     """Makes a dataset from a file or a folder, or brings it up to date with them."""
-    listing = Listing(as_path("path", path))
+    choice = Choice(fields, squeeze)
+    listing = Listing(as_path("path", path), left_out or LeftOut())
     need("xxhash")
     if export := exported.recognise(listing):
-        version = _import_export(cache, name, export, progress)
-    else:
-        source = formats.recognise(listing, bool(keep_masked))
-        version = _import_source(cache, name, listing, source, progress)
+        listing.leave_out_all_but([export.path, *(listing.find(f.name) for f in export.files)])
+    source = export.as_source() if export else formats.recognise(listing, bool(keep_masked))
+    # What is known already is said before the long wait, and the rest even after a bad file.
+    listing.left_out.warn()
+    try:
+        if export and not choice.fingerprint:
+            version = _import_export(cache, name, export, progress)
+        else:
+            version = _import_source(cache, name, listing, source, choice, progress)
+    finally:
+        listing.left_out.warn()
     return cache.dataset(name, version)

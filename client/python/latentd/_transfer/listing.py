@@ -3,11 +3,11 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from latentd._errors import NotFoundError
-from latentd._transfer.source import SourceError, blame
+from latentd._transfer.source import LeftOut, SourceError, blame
 
 
 def is_hidden(name: str) -> bool:
@@ -41,8 +41,8 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 class Listing:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, left_out: LeftOut) -> None:
+        self.path, self.left_out = path, left_out
         if os.path.isdir(path):
             self.root, self.files = path, sorted(_walk(path), key=_natural)
         elif os.path.isfile(path):
@@ -63,6 +63,17 @@ class Listing:
 
     def ending(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]
+
+    def leave_out_all_but(self, used: Iterable[Path | None]) -> None:
+        known = set(used)
+        self.left_out.add(
+            "files that belong to no sample",
+            (
+                file.relative_to(self.root)
+                for file in self.files
+                if file not in known and file.stem.upper() not in ("README", "LICENSE")
+            ),
+        )
 
     def stem(self, file: Path) -> str:
         """Its path from the top folder, without the suffix."""

@@ -12,7 +12,16 @@ import numpy as np
 
 from latentd._transfer import pickles, tensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, spans
+from latentd._transfer.source import (
+    LeftOut,
+    Origin,
+    Piece,
+    Samples,
+    Source,
+    SourceError,
+    blame,
+    spans,
+)
 
 _NAME = re.compile(r"(?:shard-([0-9]+)-)?chunk-([0-9]+)\.(safetensors|pt)", re.I)
 FLAT_ROWS = 1024
@@ -23,7 +32,7 @@ Chunks = dict[tuple[int, int], Path]
 
 def _read(path: Path) -> tuple[dict[str, Any], tensors.Mapped | None]:
     if path.suffix.lower() == ".pt":
-        content = pickles.read_torch(path)
+        content = pickles.parse_pickle(tensors.Mapped(path).bytes, path)
         return content if isinstance(content, dict) else {}, None
     file, mapped = tensors.Safetensors(path), tensors.Mapped(path)
     return file.arrays(mapped), mapped
@@ -37,7 +46,10 @@ class _Chunk:
         with blame(path):
             content, self.mapped = _read(path)
             self._meta = content.pop("meta", None)
+            if refused := tensors.first_unreadable(self._meta):
+                raise ValueError(refused.cause)
             self.arrays = {k: v for k, v in content.items() if isinstance(v, np.ndarray)}
+            self.others = [str(name) for name in content if name not in self.arrays]
             if lacking := [name for name in ("activation", "tokens") if name not in self.arrays]:
                 raise ValueError(f"it has no tensor {lacking[0]!r}")
             self.shape = shape = self.arrays["tokens"].shape
@@ -67,7 +79,7 @@ class _Chunk:
         return metas
 
 
-def _load(chunks: dict[str, _Chunk], span: slice, keep_masked: bool) -> Samples:
+def _load(chunks: dict[str, _Chunk], span: slice, keep_masked: bool, left_out: LeftOut) -> Samples:
     first = next(iter(chunks.values()))
     flat = len(first.shape) == 1
     if flat:
@@ -82,11 +94,16 @@ def _load(chunks: dict[str, _Chunk], span: slice, keep_masked: bool) -> Samples:
                 raise SourceError(
                     chunk.path, f"its {name!r} and that of {str(first.path)!r} differ"
                 )
+        others = [name for name in chunk.arrays if name not in first.arrays] + chunk.others
+        left_out.add_once("entries of the chunks that are no fields", others)
         if hook in fields:
             raise SourceError(chunk.path, f"its hook point has the name of the tensor {hook!r}")
         fields[hook] = chunk.arrays["activation"][span]
     metas = next((chunk.metas[span] for chunk in chunks.values() if chunk.metas), None)
     mask = None if keep_masked or "mask" not in fields else fields["mask"] != 0
+    if mask is not None:
+        count = mask.size - int(np.count_nonzero(mask))
+        left_out.add("rows whose mask is 0 (`keep_masked` stores them)", count=count)
     if not flat:
         return Samples(fields, metas, mask)
 
@@ -124,7 +141,8 @@ def _pieces(listing: Listing, hooks: dict[str, Chunks], keep_masked: bool) -> It
         count = -(-first.length // FLAT_ROWS) if len(first.shape) == 1 else first.length
         for span in spans(count, origin.size):
             keys = range(key + span.start, key + span.stop)
-            yield Piece(origin, keys, partial(_load, chunks, span, keep_masked), span.stop / count)
+            load = partial(_load, chunks, span, keep_masked, listing.left_out)
+            yield Piece(origin, keys, load, span.stop / count)
             for chunk in chunks.values():
                 if chunk.mapped:
                     chunk.mapped.release()
@@ -154,4 +172,7 @@ def recognise(listing: Listing, keep_masked: bool) -> Source | None:
         if (other := hooks.setdefault(path.parent.name, {}).setdefault(number, path)) != path:
             raise SourceError(path, f"{other.name!r} has the same number; remove one of them")
     fingerprint = {"keep_masked": True} if keep_masked else {}
-    return Source("llamascopium", files, _pieces(listing, hooks, keep_masked), fingerprint)
+    wanted = {(path.parent, f"{path.stem.lower()}.meta.json") for path in files}
+    sidecars = [path for path in listing.files if (path.parent, path.name.lower()) in wanted]
+    pieces = _pieces(listing, hooks, keep_masked)
+    return Source("llamascopium", files, pieces, fingerprint, sidecars)

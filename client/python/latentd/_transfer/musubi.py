@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from latentd._transfer.listing import Listing
 from latentd._transfer.source import (
     Origin,
@@ -17,7 +15,6 @@ from latentd._transfer.source import (
     Source,
     SourceError,
     blame,
-    leave_out,
     one_sample,
 )
 from latentd._transfer.tensors import Safetensors
@@ -37,13 +34,12 @@ def _field(name: str) -> str:
 
 def _blanks(files: list[Path]) -> dict[str, Any]:
     """A tensor of zero length for every field that any file has."""
-    blanks = {}
+    blanks: dict[str, Any] = {}
     for path in files:
         # A bad file is reported in its turn, once those before it are stored.
         with suppress(ValueError, OSError):
-            for name, (dtype, shape) in Safetensors(path).layout.items():
-                if shape and _field(name) not in blanks:
-                    blanks[_field(name)] = np.empty([0] * len(shape), dtype)
+            for name, blank in Safetensors(path).blanks().items():
+                blanks.setdefault(_field(name), blank)
     return blanks
 
 
@@ -60,13 +56,15 @@ def _load(files: list[Path], blanks: dict[str, Any]) -> Samples:
     return one_sample(blanks | fields, meta)
 
 
-def _pieces(latents: dict[Path, re.Match[str]], texts: dict[str, Path]) -> Iterator[Piece]:
+def _pieces(
+    listing: Listing, latents: dict[Path, re.Match[str]], texts: dict[str, Path]
+) -> Iterator[Piece]:
     def text_of(item: str) -> Path | None:
         return texts.get(item) or texts.get(_FRAMES.sub("", item))
 
     paired = {path: text_of(name["item"]) for path, name in latents.items()}
     used = {text for text in paired.values() if text}
-    leave_out("text without latents", sorted(set(texts.values()) - used))
+    listing.left_out.add("text without latents", sorted(set(texts.values()) - used))
     blanks = _blanks([*latents, *sorted(used)])
     for path, name in sorted(latents.items(), key=lambda entry: entry[1]["key"]):
         if texts and paired[path] is None:
@@ -100,4 +98,6 @@ def recognise(listing: Listing) -> Source | None:
         if (name := _TEXT.fullmatch(stem)) and name["model"] == models[0]
     }
     files = [*latents, *texts.values()]
-    return Source("musubi-tuner", files, _pieces(latents, texts), {"architecture": models[0]})
+    return Source(
+        "musubi-tuner", files, _pieces(listing, latents, texts), {"architecture": models[0]}
+    )

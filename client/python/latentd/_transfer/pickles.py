@@ -1,68 +1,81 @@
-"""Reads what `torch.save` and `pickle` wrote, without running code from it. Tensors come back as
-NumPy arrays.
+"""Reads what `torch.save`, `pickle` and `np.save` wrote, without running code from it. Tensors come
+back as NumPy arrays.
 
-PyTorch's restricted loader reads the ZIP files of `torch.save`. It reads neither a plain pickle nor
-the older format that a plain-pickled tensor has inside it, so unpickling.py does.
+PyTorch's restricted loader reads only protocol 2, no plain pickle and no NumPy value, so all of
+them go through unpickling.py.
 """
 
 import io
-import pickle
-import re
-import sys
+import math
+import struct
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from latentd._errors import UsageError
+import numpy as np
+
 from latentd._transfer import unpickling
-from latentd._transfer.source import need
-from latentd._transfer.tensors import dtype_named
 
 _ZIP = b"PK\3\4"
+_ZIP_HEADER = struct.Struct("<26xHH")
+"""Comes before each record, and ends with the lengths of the two parts that follow it."""
 
 
-def _load_zip(file: Path | io.BytesIO) -> Any:
-    torch = need("torch")
-    if torch.__version__ < "2.6":
-        raise UsageError(
-            f"a file can run code in spite of the restricted loader of PyTorch "
-            f"{torch.__version__}; importing what torch.save wrote needs 2.6 or later"
-        )
+def _load_zip(data: memoryview, archive: zipfile.ZipFile) -> Any:
+    """A folder with the pickle, and a record for each storage. Those are viewed where they lie."""
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+
+    def record(name: str) -> memoryview:
+        if (entry := entries.get(name)) is None:
+            raise zipfile.BadZipFile(f"it has no record {name!r}")
+        if entry.compress_type != zipfile.ZIP_STORED:
+            return memoryview(archive.read(entry))
+        lengths = _ZIP_HEADER.unpack_from(data, entry.header_offset)
+        return data[entry.header_offset + _ZIP_HEADER.size + sum(lengths) :][: entry.file_size]
+
+    reader = unpickling.Reader()
+    value = reader.load(io.BytesIO(record("data.pkl")))
+    for key, storage in reader.storages.items():
+        storage.data = record(f"data/{key}")
+        storage.big_endian = "byteorder" in entries and bytes(record("byteorder")) == b"big"
+    return reader.finish(value)
+
+
+def parse_pickle(data: memoryview, path: Path | None = None) -> Any:
+    """A pickle, or either format of `torch.save`. `path` has the same bytes, and saves a copy."""
+    if data[:4] != _ZIP:
+        reader = unpickling.Reader()
+        return reader.finish(reader.load_with_storages(data))
     try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError) as error:
-        # PyTorch's own message is a page on how to turn the restriction off.
-        if asked := re.search(r"GLOBAL (\S+)", str(error)):
-            raise unpickling.refusal(asked[1]) from None
-        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip()
-        cause = re.split(r"\. |\n", cause)[0] or "it ends early"
-        raise ValueError(f"it is truncated, or is not from torch.save: {cause}") from None
+        with zipfile.ZipFile(path or io.BytesIO(data)) as archive:
+            return _load_zip(data, archive)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is truncated, or is not from torch.save: {error}") from None
 
 
-def read_torch(path: Path) -> Any:
-    with open(path, "rb") as file:
-        zipped = file.read(4) == _ZIP
-    return _as_arrays(_load_zip(path) if zipped else unpickling.load_old_torch(path.read_bytes()))
+def parse_npy(data: memoryview) -> Any:
+    npy, head = np.lib.format, io.BytesIO(data[:16384])
+    try:
+        old = npy.read_magic(head) == (1, 0)
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(head)
+    except ValueError as error:
+        raise ValueError(f"it is truncated, or is not an .npy file: {error}") from None
+    if dtype.hasobject:
+        return parse_pickle(data[head.tell() :])
+    needed = head.tell() + math.prod(shape) * dtype.itemsize
+    if needed != len(data):
+        cause = "it is truncated" if needed > len(data) else "something follows its array"
+        raise ValueError(f"{cause}: it has {len(data)} bytes, and its header says {needed}")
+    return np.ndarray(shape, dtype, data, head.tell(), order="F" if fortran else "C")
 
 
-def parse_torch(data: memoryview) -> Any:
-    zipped = data[:4] == _ZIP
-    return _as_arrays(_load_zip(io.BytesIO(data)) if zipped else unpickling.load_old_torch(data))
-
-
-def parse_pickle(data: memoryview) -> Any:
-    return _as_arrays(unpickling.load(io.BytesIO(data)))
-
-
-def _as_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_arrays(item) for name, item in dict.items(value)}
-    if isinstance(value, list | tuple):
-        return [_as_arrays(item) for item in value]
-    if isinstance(value, unpickling.Pending):
-        return value.array()
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return value
-    dtype = dtype_named(str(value.dtype).removeprefix("torch."), "a tensor")
-    bits = getattr(torch, f"int{8 * dtype.itemsize}")
-    return torch.Tensor.detach(value).resolve_neg().view(bits).numpy().view(dtype)
+def parse_npz(data: memoryview) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {
+                name.removesuffix(".npy"): parse_npy(memoryview(archive.read(name)))
+                for name in archive.namelist()
+            }
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is truncated, or is not an .npz file: {error}") from None

@@ -145,4 +145,5 @@ def recognise(listing: Listing) -> Source | None:
             raise ValueError("it must be a JSON object")
         layout = _Layout.of(path, metadata)
     model = {name: metadata.get(name, metadata.get(f"vit_{name}")) for name in ("family", "ckpt")}
-    return Source("saev", files, _pieces(listing, layout), model)
+    others = [path, listing.find("shards.json"), listing.find("labels.bin")]
+    return Source("saev", files, _pieces(listing, layout), model, others)

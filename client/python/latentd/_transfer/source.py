@@ -47,11 +47,48 @@ def need(module: str) -> Any:
         ) from error
 
 
-def leave_out(what: str, names: Sequence[object]) -> None:
-    if names:
-        listed = ", ".join(repr(str(name)) for name in names[:5])
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        warnings.warn(f"left out {what}: {listed}{more}", DataWarning, stacklevel=2)
+class LeftOut:
+    """Counts what an import does not store."""
+
+    def __init__(self) -> None:
+        self.report: dict[str, dict[str, Any]] = {}
+        """For each kind of thing, its `count` and a few `examples`."""
+        self._met: set[tuple[str, str]] = set()
+        self._told: set[str] = set()
+
+    def add(self, what: str, names: Iterable[object] = (), count: int = 0) -> None:
+        listed = [str(name) for name in names]
+        if listed or count:
+            entry = self.report.setdefault(what, {"count": 0, "examples": []})
+            entry["count"] += count or len(listed)
+            entry["examples"] += listed[: 5 - len(entry["examples"])]
+
+    def add_once(self, what: str, names: Iterable[str]) -> None:
+        """For names that every sample has."""
+        new = [name for name in names if (what, name) not in self._met]
+        self._met.update((what, name) for name in new)
+        self.add(what, new)
+
+    def warn(self) -> None:
+        for what, entry in self.report.items():
+            if what not in self._told:
+                self._told.add(what)
+                count, examples = entry["count"], entry["examples"]
+                listed = f": {', '.join(map(repr, examples))}" if examples else ""
+                more = " and others" if 0 < len(examples) < count else ""
+                message = f"left out {what}, {count} in all{listed}{more}"
+                warnings.warn(message, DataWarning, stacklevel=4)
+
+
+class Unreadable:
+    """Stands where a tensor or another value cannot be read. It stops an import only if `fields`
+    does not leave it out."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+
+    def __repr__(self) -> str:
+        return "<unreadable>"
 
 
 class Origin:
@@ -62,7 +99,13 @@ class Origin:
         self._states = [_state(file) for file in files]
         self.size = sum(state[0] for state in self._states)
         # Where keys are counted, a change to an earlier file gives this one's samples other keys.
-        self.stamp = ascii((list(map(str, files)), self._states, first_key)).encode()
+        self._stamp = ascii((list(map(str, files)), self._states, first_key))
+        self.layout = ""
+        """Says how the files are divided into samples and fields, where there are several ways."""
+
+    @property
+    def stamp(self) -> bytes:
+        return (self._stamp + self.layout).encode()
 
     def check_unchanged(self) -> None:
         for file, state in zip(self.files, self._states, strict=True):
@@ -89,7 +132,10 @@ class Samples:
 
 
 def one_sample(fields: dict[str, Any], meta: Any) -> Samples:
-    return Samples({name: [tensor] for name, tensor in fields.items()}, [meta])
+    columns = {
+        name: value if isinstance(value, Unreadable) else [value] for name, value in fields.items()
+    }
+    return Samples(columns, [meta])
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +155,8 @@ class Source:
     pieces: Iterable[Piece]
     fingerprint: dict[str, Any] = field(default_factory=dict)
     """What it knows of the model."""
+    other_files: Sequence[Path | None] = ()
+    """Captions, indexes and the like, which are not left out although they hold no tensors."""
 
 
 def spans(count: int, total_bytes: int) -> Iterator[slice]:

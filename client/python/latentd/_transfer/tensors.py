@@ -1,10 +1,10 @@
 """Reads files of tensors as NumPy arrays, which are views of the file where the format allows."""
 
-import io
 import json
 import math
 import mmap
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from latentd import _dtypes
-from latentd._transfer.source import blame, need
+from latentd._transfer.source import Unreadable, blame, need
 
 _SAFETENSORS = {"BOOL": "bool", "BF16": "bfloat16"}
 _SAFETENSORS |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
@@ -42,7 +42,7 @@ def parse_json(text: bytes | memoryview) -> Any:
         # Python writes NaN, which JSON has not.
         return json.loads(bytes(text), parse_constant=str)
     except ValueError as error:
-        raise ValueError(f"it is truncated, or is not JSON: {error}") from None
+        raise ValueError(f"it is truncated, or is not JSON in UTF-8: {error}") from None
 
 
 def read_json(path: Path) -> Any:
@@ -56,8 +56,12 @@ def dtype_named(name: str, owner: str) -> np.dtype[Any]:
     return _dtypes.numpy_dtype(_dtypes.CODES[name])
 
 
-def _safetensors_dtype(code: str, name: str) -> np.dtype[Any]:
-    return dtype_named(_SAFETENSORS.get(code, code), f"tensor {name!r}")
+def _safetensor(name: str, code: str, shape: list[int], data: Any, start: int = 0) -> Any:
+    try:
+        dtype = dtype_named(_SAFETENSORS.get(code, code), f"tensor {name!r}")
+    except ValueError as error:
+        return Unreadable(str(error))
+    return np.ndarray(shape, dtype, data, start)
 
 
 class Safetensors:
@@ -67,97 +71,94 @@ class Safetensors:
     def __init__(self, path: Path) -> None:
         library = need("safetensors")
         self.path = path
-        self.layout: dict[str, tuple[np.dtype[Any], list[int]]] = {}
+        self.layout: dict[str, tuple[str, list[int]]] = {}
         os.stat(path)  # The library's own error for a missing file has no number.
         try:
             with library.safe_open(path, "numpy") as file:
                 self.metadata: dict[str, str] = file.metadata() or {}
                 for name in file.offset_keys():
                     part = file.get_slice(name)
-                    self.layout[name] = _safetensors_dtype(part.get_dtype(), name), part.get_shape()
+                    self.layout[name] = part.get_dtype(), part.get_shape()
         except library.SafetensorError as error:
             raise ValueError(f"it is truncated, or is not safetensors: {error}") from None
 
     def arrays(self, mapped: Mapped | None = None) -> dict[str, Any]:
         data = (mapped or Mapped(self.path)).bytes
         arrays, end = {}, len(data)
-        for name, (dtype, shape) in reversed(self.layout.items()):
-            end -= math.prod(shape) * dtype.itemsize
-            arrays[name] = np.ndarray(shape, dtype, data, end)
+        for name, (code, shape) in reversed(self.layout.items()):
+            bits = re.search(r"[0-9]+", code)
+            end -= math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+            arrays[name] = _safetensor(name, code, shape, data, end)
         return arrays
+
+    def blanks(self) -> dict[str, Any]:
+        """For each tensor with axes, one with a length of 0 on all of them."""
+        return {
+            name: _safetensor(name, code, [0] * len(shape), b"")
+            for name, (code, shape) in self.layout.items()
+            if shape
+        }
 
 
 def parse_safetensors(data: memoryview) -> dict[str, Any]:
-    return {
-        name: np.ndarray(part["shape"], _safetensors_dtype(part["dtype"], name), part["data"])
+    """Its tensors, and its metadata if it has any."""
+    content = {
+        name: _safetensor(name, part["dtype"], part["shape"], part["data"])
         for name, part in need("safetensors").deserialize(bytes(data))
     }
-
-
-def parse_npy(data: memoryview) -> Any:
-    npy, head = np.lib.format, io.BytesIO(data[:16384])
-    try:
-        old = npy.read_magic(head) == (1, 0)
-        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(head)
-    except ValueError as error:
-        raise ValueError(f"it is truncated, or is not an .npy file: {error}") from None
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects, which could run code; save plain arrays")
-    needed = head.tell() + math.prod(shape) * dtype.itemsize
-    if needed != len(data):
-        cause = "it is truncated" if needed > len(data) else "something follows its array"
-        raise ValueError(f"{cause}: it has {len(data)} bytes, and its header says {needed}")
-    return np.ndarray(shape, dtype, data, head.tell(), order="F" if fortran else "C")
-
-
-def parse_npz(data: memoryview) -> dict[str, Any]:
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return {
-                name.removesuffix(".npy"): parse_npy(memoryview(archive.read(name)))
-                for name in archive.namelist()
-            }
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"it is truncated, or is not an .npz file: {error}") from None
+    header = parse_json(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    if metadata := header.get("__metadata__"):
+        content["__metadata__"] = metadata
+    return content
 
 
 def plain(value: Any) -> Any:
     """As JSON data."""
     if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
+        return plain((value.astype(str) if value.dtype.kind in "Mm" else value).tolist())
     if isinstance(value, dict):
         return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         with suppress(UnicodeDecodeError):
             return value.decode()
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "SU"
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "SUMm"
+
+
+def first_unreadable(value: Any) -> Unreadable | None:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(first_unreadable, items)), None)
+    return value if isinstance(value, Unreadable) else None
 
 
 def _has_tensor(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return _is_tensor(value)
+    return is_tensor(value) or isinstance(value, Unreadable)
 
 
 def sort_out(value: Any, name: str, fields: dict[str, Any], meta: dict[str, Any]) -> None:
     """Tensors become fields, and the rest meta. What is nested gets a dotted name."""
     if name in fields or name in meta:
         raise ValueError(f"two of its entries would be named {name!r}")
-    if _is_tensor(value):
+    if is_tensor(value) or isinstance(value, Unreadable):
         fields[name or "tensor"] = value
     elif _has_tensor(value):
         for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
             sort_out(item, f"{name}.{inner}" if name else str(inner), fields, meta)
     else:
         meta[name] = plain(value)
+
+
+def lift_json(meta: dict[str, Any]) -> None:
+    """The entries of a sample's JSON become its meta's own, unless that would hide one."""
+    if isinstance(meta.get("json"), dict) and not meta["json"].keys() & meta.keys():
+        meta |= meta.pop("json")
