@@ -41,6 +41,8 @@ enum option_id {
     OPT_REVOKE,
     OPT_DROP_OLD,
     OPT_KEEP_MASKED,
+    OPT_SQUEEZE,
+    OPT_SQUEEZE_FIELDS,
     OPT_MEMORY,
     OPT_PRESET,
     OPT_SAMPLES,

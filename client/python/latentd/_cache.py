@@ -170,16 +170,34 @@ class Cache:
         return self.dataset(name)
 
     def import_(
-        self, path: Path, name: str, *, keep_masked: bool = False, progress: bool = True
+        self,
+        path: Path,
+        name: str,
+        *,
+        fields: Iterable[str] | Mapping[str, str] | None = None,
+        squeeze: bool | Iterable[str] = False,
+        keep_masked: bool = False,
+        progress: bool = True,
     ) -> Dataset:
         """Makes a dataset from an export, another tool's cache, or a folder of tensors. Calling it
         again goes on from where it stopped, and takes in the files that have changed.
 
-        `keep_masked` also stores the rows that llamascopium's mask leaves out.
+        Args:
+            fields: The tensors to store: a list, or a dict from their names to new ones.
+            squeeze: Drops a first axis of 1, from every tensor that has one or from those listed.
+            keep_masked: Also stores the rows that llamascopium's mask leaves out.
         """
         from latentd._transfer import import_path
 
-        return import_path(self, path, name, keep_masked=keep_masked, progress=progress)
+        return import_path(
+            self,
+            path,
+            name,
+            fields=fields,
+            squeeze=squeeze,
+            keep_masked=keep_masked,
+            progress=progress,
+        )
 
     def export(
         self, name: str, folder: Path, *, version: int | None = None, progress: bool = True
