@@ -7,6 +7,7 @@
 #define SYSTEM_SOCKET "/run/latentd/latentd.sock"
 #define SOCKET_VARIABLE "LATENTD_SOCKET"
 /* Every daemon also listens here, inside its store. */
+#define STORE_LOCK "latentd.lock"
 #define STORE_SOCKET "latentd.sock"
 #define STORE_FORMAT_FILE "latentd.format"
 

@@ -115,7 +115,8 @@ static int run(struct invocation *call) {
                                .timeout_ms = 10000,
                                .socket = call->values[OPT_SOCKET].text,
                                .store = store,
-                               .daemon = sibling_daemon(path)};
+                               .daemon = sibling_daemon(path),
+                               .show_progress = true};
     latentd_client *client;
     if (latentd_connect(&options, &client, &error) != LATENTD_OK)
         return fail_with(call, &error);

@@ -123,6 +123,9 @@ typedef struct latentd_options {
      * LATENTD_INTERRUPTED if it returns true. An interrupted write may or may not have happened. */
     bool (*interrupted)(void *context);
     void *context;
+    /* When a call waits for long work, such as a first filter, say every few seconds on standard
+     * error how far that is. */
+    bool show_progress;
 } latentd_options;
 
 /* `options` may be NULL. Fails at once if no daemon listens. */

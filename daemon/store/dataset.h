@@ -41,9 +41,9 @@ struct dataset {
     uint64_t segment_bytes;
     _Atomic bool frozen; /* Set under the lock: nothing may change its index. */
 
-    pthread_mutex_t table_lock; /* Held while building a derived table, so that it is built once. */
-    struct manifest *manifest;  /* The last one used. */
-    pthread_mutex_t survey_lock; /* Likewise for long passes that loaders need not wait for. */
+    pthread_mutex_t table_lock;  /* Guards the next, and the making of a mock's values. */
+    struct manifest *manifest;   /* The last one used. */
+    pthread_mutex_t survey_lock; /* Held while the commit log is started. */
 
     struct store *store;   /* The store guards the rest. */
     struct policy *policy; /* Set while it is open under a name. */

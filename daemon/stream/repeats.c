@@ -78,7 +78,7 @@ int repeat_rows(struct source *source, const struct blend *blend, struct hash pi
     struct dataset *dataset = &blend->standin->dataset;
     int code = table_obtain(&repeated.table, dataset,
                             manifest_recipe(dataset->manifest, "repeats", &picking, sizeof picking),
-                            list_runs, &menu, err);
+                            "repeating the rows", list_runs, &menu, err);
     eligible_close(eligible);
     *eligible = repeated;
     TRY(code);

@@ -56,7 +56,7 @@ static int push_level(struct sorter *sorter, uint64_t first, uint64_t count, str
     level->buffer_size = sorting->memory / sorting->record_bytes / level->bucket_count;
     if (!(level->buckets = calloc(level->bucket_count, sizeof *level->buckets)))
         return FAIL_MEMORY(err);
-    level->fd = openat(sorting->folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    level->fd = files_open_unnamed(sorting->folder);
     return level->fd < 0 ? FAIL_WRITE(err, sorting->folder, errno, "a temporary file") : CODE_OK;
 }
 

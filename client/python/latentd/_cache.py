@@ -51,6 +51,7 @@ class Cache:
             store=None if self._store is None else os.fsencode(self._store),
             daemon=os.fsencode(_programs.path("latentd")),
             interrupted=_native.INTERRUPTED,
+            show_progress=os.environ.get("LATENTD_PROGRESS") != "0",
         )
         address = _library.call_for_address(lib.latentd_connect, c.byref(options))
         self._handle = Handle(address, lib.latentd_disconnect, "cache")

@@ -21,6 +21,7 @@ class Options(c.Structure):
         daemon=c.c_char_p,
         interrupted=c.c_void_p,
         context=c.c_void_p,
+        show_progress=c.c_bool,
     )
 
 
