@@ -23,13 +23,25 @@ static int reply_state(struct session *session, const struct writer_state *state
     return session_reply(session, &WIRE_REPLY(WRITER, writer, &message), err);
 }
 
+/* The part of the free memory that a new writer may take shrinks with their number, so that the
+ * first of hundreds leave room for the last, and for loaders. */
+static uint64_t fair_ring_bytes(struct session *session) {
+    uint64_t others = 0;
+    pthread_mutex_lock(&session->service->lock);
+    for (const struct session *other = session->service->sessions; other; other = other->next)
+        others += other != session && other->asked_to_write;
+    session->asked_to_write = true;
+    pthread_mutex_unlock(&session->service->lock);
+    return budget_free(session->budget) / (8 + 2 * others);
+}
+
 /* A writer flushes when half of its ring is full, and under a size limit that is one commit. */
 static int make_ring(struct session *session, uint64_t at_least, uint64_t size_limit,
                      struct error *err) {
     struct budget *budget = session->budget;
     uint64_t size = LARGEST_RING;
     uint64_t most =
-        min_u64(budget_free(budget) / 8, size_limit ? size_limit / LIMIT_PER_WRITE : size);
+        min_u64(fair_ring_bytes(session), size_limit ? size_limit / LIMIT_PER_WRITE : size);
     while (size > SMALLEST_RING && size / 2 >= at_least && size > most)
         size /= 2;
     return shared_create(&session->ring, budget, size, "a writer", err);

@@ -6,6 +6,7 @@
 
 #include "daemon/store/files.h"
 #include "daemon/store/guard.h"
+#include "daemon/store/task.h"
 #include "daemon/store/tree.h"
 #include "proto/bounds.h"
 #include "proto/hash.h"
@@ -30,11 +31,12 @@ static const char *const table_names[TABLE_COUNT + 1] = {"info", "versions", "sa
 
 struct index {
     int folder;
-    MDB_env *env;
+    MDB_env *env; /* NULL while it could not be mapped again. */
     MDB_dbi tables[TABLE_COUNT];
     /* Growing moves the map, so it excludes every transaction. */
     pthread_rwlock_t map_lock;
-    bool map_lost;
+    uint64_t map_bytes;
+    _Atomic uint64_t outgrown_bytes; /* The last size of map that was grown ahead of need. */
     _Atomic bool
         lacks_ledger; /* It is from before there was one, and gets one at its first write. */
 
@@ -51,7 +53,8 @@ struct txn {
     /* For reading, and for changing. mdb_put() and mdb_del() would list a cursor on the stack in
      * the transaction, for the abort after a fault to free. */
     MDB_cursor *cursors[TABLE_COUNT][2];
-    bool writes, opens_tables, map_full;
+    uint64_t map_bytes; /* As it found them. */
+    bool writes, opens_tables, map_full, map_half_full;
 };
 
 /* One call that reads LMDB's pages. */
@@ -180,9 +183,12 @@ static int check_locked(struct index *index, struct error *err) {
 static int admit(struct txn *txn, enum table_id table, struct error *err) {
     if (table != TABLE_SAMPLES || txn->writes || txn->index->checked)
         return CODE_OK;
+    struct task task = {.owner = txn->index, .what = "checking the index"};
+    TRY(task_begin(&task, err));
     pthread_mutex_lock(&txn->index->write_lock);
     int code = check_locked(txn->index, err);
     pthread_mutex_unlock(&txn->index->write_lock);
+    task_end(&task);
     return code;
 }
 
@@ -196,8 +202,6 @@ static int begin(struct txn *txn) {
 }
 
 static int transact(struct txn *txn, txn_body *body, void *context, struct error *err) {
-    if (txn->index->map_lost)
-        return FAIL(err, CODE_NO_MEMORY, "the index could not be mapped again; restart latentd");
     int cause = guarded_call(&(struct call){.kind = PEEK, .txn = txn});
     if (!cause)
         cause = begin(txn);
@@ -225,36 +229,6 @@ static bool locks_to_check(const struct txn *txn) {
     return index->checked && pthread_mutex_trylock(&index->write_lock) == 0;
 }
 
-static int run(struct txn *txn, txn_body *body, void *context, struct error *err) {
-    struct index *index = txn->index;
-    pthread_rwlock_rdlock(&index->map_lock);
-    bool locked = locks_to_check(txn);
-    int code = locked ? check_locked(index, err) : CODE_OK;
-    if (locked && !txn->writes)
-        pthread_mutex_unlock(&index->write_lock);
-    if (code == CODE_OK)
-        code = transact(txn, body, context, err);
-    if (txn->writes) {
-        index->left_as = look_at_file(index);
-        pthread_mutex_unlock(&index->write_lock);
-    }
-    pthread_rwlock_unlock(&index->map_lock);
-    return code;
-}
-
-int index_read(struct index *index, txn_body *body, void *context, struct error *err) {
-    struct txn txn = {.index = index};
-    return run(&txn, body, context, err);
-}
-
-static void grow(struct index *index) {
-    pthread_rwlock_wrlock(&index->map_lock);
-    MDB_envinfo info;
-    index->map_lost = index->map_lost || mdb_env_info(index->env, &info) ||
-                      mdb_env_set_mapsize(index->env, 4 * info.me_mapsize);
-    pthread_rwlock_unlock(&index->map_lock);
-}
-
 static int open_tables(struct txn *txn, void *context, struct error *err) {
     (void)context;
     txn->opens_tables = true;
@@ -269,10 +243,108 @@ static int open_tables(struct txn *txn, void *context, struct error *err) {
     return CODE_OK;
 }
 
+static int map_file(struct index *index, uint64_t bytes) {
+    int cause = mdb_env_create(&index->env);
+    if (!cause)
+        cause = mdb_env_set_assert(index->env, on_assertion);
+    if (!cause)
+        cause = mdb_env_set_maxdbs(index->env, 4 * TABLE_COUNT);
+    if (!cause)
+        cause = mdb_env_set_maxreaders(index->env, MAX_READERS);
+    if (!cause) /* The size that the file remembers has no check. */
+        cause = mdb_env_set_mapsize(index->env, bytes);
+    if (!cause)
+        cause = mdb_env_open(index->env, files_path(index->folder, INDEX_FILE).text,
+                             MDB_NOSUBDIR | MDB_NOTLS, 0600);
+    if (!cause)
+        index->map_bytes = bytes;
+    return cause;
+}
+
+static void unmap_file(struct index *index) {
+    mdb_env_close(index->env);
+    index->env = NULL;
+}
+
+/* Needs `map_lock` alone. LMDB drops the old map before it makes the new one, and after a failure
+ * only opening the file again gives it another. */
+static int remap(struct index *index, uint64_t bytes, struct error *err) {
+    if (index->env && mdb_env_set_mapsize(index->env, bytes) == 0) {
+        index->map_bytes = bytes;
+        return CODE_OK;
+    }
+    unmap_file(index);
+    if (faccessat(index->folder, INDEX_FILE, F_OK, 0) != 0) /* LMDB would make an empty one. */
+        return FAIL_ERRNO(err, "cannot open the index");
+    int cause = map_file(index, bytes), code;
+    if (cause == ENOMEM)
+        code = FAIL(err, CODE_NO_MEMORY,
+                    "cannot map %s for the dataset's index; raise the daemon's limit of address "
+                    "space (`ulimit -v`), or close other datasets, and try again",
+                    phrase_size(bytes).text);
+    else
+        code = cause ? read_failed(cause, err)
+                     : transact(&(struct txn){.index = index}, open_tables, NULL, err);
+    if (code != CODE_OK)
+        unmap_file(index);
+    return code;
+}
+
+static int mend_map(struct index *index, struct error *err) {
+    return index->env ? CODE_OK : remap(index, index->map_bytes, err);
+}
+
+/* Needs `map_lock` alone. Of all the writes that met the same map, only the first grows it. */
+static int grow(struct index *index, uint64_t from, struct error *err) {
+    if (index->map_bytes != from || remap(index, 4 * from, NULL) == CODE_OK)
+        return CODE_OK;
+    return remap(index, round_up(from + from / 4, FIRST_MAP_BYTES), err);
+}
+
+/* Takes `map_lock` for a transaction, unless it fails. */
+static int share_map(struct index *index, struct error *err) {
+    for (;;) {
+        pthread_rwlock_rdlock(&index->map_lock);
+        if (index->env)
+            return CODE_OK;
+        pthread_rwlock_unlock(&index->map_lock);
+        pthread_rwlock_wrlock(&index->map_lock);
+        int code = mend_map(index, err);
+        pthread_rwlock_unlock(&index->map_lock);
+        TRY(code);
+    }
+}
+
+static int run(struct txn *txn, txn_body *body, void *context, struct error *err) {
+    struct index *index = txn->index;
+    TRY(share_map(index, err));
+    txn->map_bytes = index->map_bytes;
+    bool locked = locks_to_check(txn);
+    int code = locked ? check_locked(index, err) : CODE_OK;
+    if (locked && !txn->writes)
+        pthread_mutex_unlock(&index->write_lock);
+    if (code == CODE_OK)
+        code = transact(txn, body, context, err);
+    if (txn->writes) {
+        index->left_as = look_at_file(index);
+        txn->map_half_full = (uint64_t)index->left_as.st_size > index->map_bytes / 2;
+        pthread_mutex_unlock(&index->write_lock);
+    }
+    pthread_rwlock_unlock(&index->map_lock);
+    return code;
+}
+
+int index_read(struct index *index, txn_body *body, void *context, struct error *err) {
+    struct txn txn = {.index = index};
+    return run(&txn, body, context, err);
+}
+
 /* LMDB shows a new table only to later transactions, so this too excludes all others. */
 static int add_ledger(struct index *index, struct error *err) {
     pthread_rwlock_wrlock(&index->map_lock);
-    int code = check_locked(index, err);
+    int code = mend_map(index, err);
+    if (code == CODE_OK)
+        code = check_locked(index, err);
     if (code == CODE_OK && index->lacks_ledger) {
         code = transact(&(struct txn){.index = index, .writes = true}, open_tables, NULL, err);
         index->left_as = look_at_file(index);
@@ -282,15 +354,29 @@ static int add_ledger(struct index *index, struct error *err) {
     return code;
 }
 
+/* While nobody reads, so that a later write need not wait for the end of a long scan. */
+static void grow_ahead(struct index *index, uint64_t from) {
+    if (index->outgrown_bytes == from || pthread_rwlock_trywrlock(&index->map_lock) != 0)
+        return;
+    index->outgrown_bytes = from;
+    grow(index, from, NULL);
+    pthread_rwlock_unlock(&index->map_lock);
+}
+
 int index_write(struct index *index, txn_body *body, void *context, struct error *err) {
     if (index->lacks_ledger)
         TRY(add_ledger(index, err));
     for (;;) {
         struct txn txn = {.index = index, .writes = true};
         int code = run(&txn, body, context, err);
+        if (code == CODE_OK && txn.map_half_full)
+            grow_ahead(index, txn.map_bytes);
         if (!txn.map_full)
             return code;
-        grow(index);
+        pthread_rwlock_wrlock(&index->map_lock);
+        code = grow(index, txn.map_bytes, err);
+        pthread_rwlock_unlock(&index->map_lock);
+        TRY(code);
     }
 }
 
@@ -302,19 +388,7 @@ static int open_env(struct index *index, struct error *err) {
     int cause = files_reserve(index->folder, INDEX_FILE "-lock", LOCK_FILE_BYTES);
     if (cause)
         return FAIL_WRITE(err, index->folder, cause, "the index's lock file");
-    cause = mdb_env_create(&index->env);
-    if (!cause)
-        cause = mdb_env_set_assert(index->env, on_assertion);
-    if (!cause)
-        cause = mdb_env_set_maxdbs(index->env, 4 * TABLE_COUNT);
-    if (!cause)
-        cause = mdb_env_set_maxreaders(index->env, MAX_READERS);
-    if (!cause) /* The size that the file remembers has no check. */
-        cause = mdb_env_set_mapsize(index->env,
-                                    round_up(2 * (uint64_t)file.st_size + 1, FIRST_MAP_BYTES));
-    if (!cause)
-        cause = mdb_env_open(index->env, files_path(index->folder, INDEX_FILE).text,
-                             MDB_NOSUBDIR | MDB_NOTLS, 0600);
+    cause = map_file(index, round_up(2 * (uint64_t)file.st_size + 1, FIRST_MAP_BYTES));
     if (cause)
         return fresh ? FAIL_WRITE(err, index->folder, cause, "the index") : read_failed(cause, err);
     index->checked = fresh;

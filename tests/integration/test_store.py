@@ -1,12 +1,13 @@
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
 import numpy as np
 import pytest
 import torch
 import xxhash
-from support import DTYPES, numbered_sample, random_bits, same_bits, write_numbered
+from support import DTYPES, numbered_sample, random_bits, run, same_bits, write_numbered
 
 import latentd
 
@@ -346,3 +347,72 @@ def test_many_datasets_can_be_open_in_turn(cache):
     datasets = [write_numbered(cache, name, [n]) for n, name in enumerate(names)]
     assert cache.datasets() == names
     assert [dataset.keys() for dataset in datasets] == [[n] for n in range(40)]
+
+
+@pytest.mark.parametrize("writers", [16, 256])
+@pytest.mark.parametrize("daemon", ["1G"], indirect=True)
+def test_many_writers_get_rings_and_grow_a_full_index_once(daemon, cache, writers):
+    each, meta = 1024 // writers, {"caption": "x" * 30000}
+    together = threading.Barrier(writers)
+
+    def write(rank):
+        with cache.writer("d") as writer:
+            keys = range(rank * each, (rank + 1) * each)
+            writer.add_batch({"x": np.array(keys)}, keys=keys, meta=[meta] * each)
+            together.wait(30)
+
+    with ThreadPoolExecutor(writers) as pool:
+        list(pool.map(write, range(writers)))
+    assert cache.dataset("d").keys() == list(range(1024))
+    index = daemon.store / "datasets" / "d" / "index.mdb"
+    with open(f"/proc/{daemon.pid}/maps") as maps:
+        [span] = [line.split()[0] for line in maps if line.endswith(f"{index}\n")]
+    start, end = (int(address, 16) for address in span.split("-"))
+    assert 16 << 20 < index.stat().st_size <= end - start <= 8 * index.stat().st_size
+
+
+SCARCE_MAPS = """
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+void *mmap(void *at, size_t size, int protection, int flags, int fd, off_t offset) {
+    char link[32], path[4096] = "", limit[32] = "";
+    sprintf(link, "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, sizeof path - 1);
+    if (length > 9 && !strcmp(path + length - 9, "index.mdb") &&
+        readlink(getenv("LIMIT"), limit, 31) > 0 && size > atol(limit))
+        return errno = ENOMEM, (void *)-1;
+    return (void *)syscall(SYS_mmap, at, size, protection, flags, fd, offset);
+}
+void *mmap64(void *, size_t, int, int, int, off_t) __attribute__((alias("mmap")));
+"""
+
+
+@pytest.mark.parametrize("largest_map", [0, 16 << 20, 32 << 20])
+def test_an_index_that_cannot_be_mapped_again_mends_itself(start_daemon, tmp_path, largest_map):
+    shim, limit = tmp_path / "maps.so", tmp_path / "limit"
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", shim, input=SCARCE_MAPS)
+    daemon = start_daemon(prefix=("env", f"LD_PRELOAD={shim}", f"LIMIT={limit}"))
+
+    def outgrow_the_first_map():
+        with cache.writer("d") as writer:
+            meta = [{"caption": "x" * 30000}] * 600
+            writer.add_batch({"x": np.arange(600)}, keys=range(1, 601), meta=meta)
+
+    with daemon.connect(timeout=20) as cache:
+        with cache.writer("d") as writer:
+            writer.add({"x": np.int64(7)}, key=0)
+        limit.symlink_to(str(largest_map))
+        if largest_map < 32 << 20:
+            with pytest.raises(latentd.Error, match=r"cannot map .* index; raise"):
+                outgrow_the_first_map()
+            if largest_map:
+                assert cache.dataset("d").keys() == [0]
+            limit.unlink()
+        outgrow_the_first_map()
+        assert cache.dataset("d").keys() == list(range(601))
+    assert daemon.ctl("verify", "d").returncode == 0
