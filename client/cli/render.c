@@ -40,6 +40,14 @@ static struct phrase format_seconds(const json_t *value, const json_t *row) {
     return out;
 }
 
+static struct phrase format_done(const json_t *value, const json_t *row) {
+    struct phrase out = {"-"};
+    if (number(row, "total"))
+        snprintf(out.text, sizeof out.text, "%d%%",
+                 (int)(100 * json_number_value(value) / (double)number(row, "total")));
+    return out;
+}
+
 static struct phrase format_time(const json_t *value, const json_t *row) {
     (void)row;
     struct phrase out = {"-"};
@@ -135,6 +143,12 @@ void render_status(const json_t *status) {
         putchar('\n');
         GRID(writers, {"WRITER OF", "dataset", grid_plain}, {"PID", "pid", grid_plain},
              {"WRITTEN", "bytes", grid_size}, {"USER", "uid", format_user});
+    }
+    if (json_array_size(json_object_get(status, "tasks"))) {
+        putchar('\n');
+        GRID(json_object_get(status, "tasks"), {"TASK", "what", grid_plain},
+             {"DATASET", "dataset", grid_plain}, {"DONE", "done", format_done},
+             {"TIME", "seconds", format_seconds}, {"CLIENTS", "clients", grid_plain});
     }
     putchar('\n');
     GRID(json_object_get(status, "users"), {"USER", "uid", format_user},

@@ -6,6 +6,8 @@
 #include "proto/clock.h"
 #include "proto/text.h"
 
+#include <errno.h>
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,14 +57,44 @@ static int check_store_is_ours(const latentd_client *client, struct link *link, 
                 quote(client->store).text, daemon.uid);
 }
 
+static bool stat_store_lock(const latentd_client *client, struct stat *file) {
+    char path[PATH_MAX + sizeof STORE_LOCK];
+    snprintf(path, sizeof path, "%s/" STORE_LOCK, client->store);
+    return stat(path, file) == 0;
+}
+
+/* The path would lead to a second daemon, while older connections go on with the first. That one
+ * holds its lock file open, so no new file can have the same number. */
+static int check_store_is_same(const latentd_client *client, struct error *err) {
+    const struct stat *first = &client->store_lock;
+    struct stat file;
+    if (!first->st_ino)
+        return CODE_OK;
+    bool found = stat_store_lock(client, &file);
+    if (found ? file.st_dev == first->st_dev && file.st_ino == first->st_ino
+              : errno != ENOENT && errno != ENOTDIR)
+        return CODE_OK;
+    return FAIL(err, CODE_IO,
+                "the store %s was deleted or moved after this program connected to it; connect "
+                "again, to its new path or to start an empty store",
+                quote(client->store).text);
+}
+
 int client_dial(latentd_client *client, struct link *link, struct error *err) {
     uint64_t deadline = clock_now() + client->timeout;
-    int code = link_open(link, client->socket, deadline, &client->interrupt, err);
+    bool shows = client->shows_progress;
+    TRY(check_store_is_same(client, err));
+    int code = link_open(link, client->socket, deadline, shows, &client->interrupt, err);
     if (code == CODE_UNAVAILABLE && client->store) {
         TRY(spawn_daemon(client->daemon, client->store, err));
-        code = link_open(link, client->socket, deadline, &client->interrupt, err);
+        code = link_open(link, client->socket, deadline, shows, &client->interrupt, err);
     }
-    return code == CODE_OK && client->store ? check_store_is_ours(client, link, err) : code;
+    if (code != CODE_OK || !client->store)
+        return code;
+    if ((code = check_store_is_same(client, err)) == CODE_OK)
+        return check_store_is_ours(client, link, err);
+    link_close(link);
+    return code;
 }
 
 int client_endure(latentd_client *client, struct outage *outage, struct error *err) {
@@ -175,6 +207,7 @@ static int configure(latentd_client *client, const latentd_options *options, str
         return FAIL(err, CODE_INVALID, "the path of the %s is empty",
                     options->store ? "store" : "socket");
     client->timeout = options->timeout_ms ? options->timeout_ms * MILLISECOND : DEFAULT_TIMEOUT;
+    client->shows_progress = options->show_progress;
     client->interrupt = (struct interrupt){options->interrupted, options->context};
     client->socket = absolute_path(path, options->store ? "/" STORE_SOCKET : "");
     if (!client->socket || (options->store && !(client->store = absolute_path(path, ""))) ||
@@ -185,8 +218,11 @@ static int configure(latentd_client *client, const latentd_options *options, str
 
 static int first_contact(latentd_client *client, struct error *err) {
     struct use use = {.client = client};
-    if (client->store)
-        return client_persist(client, use_once, &use, err);
+    if (client->store) {
+        TRY(client_persist(client, use_once, &use, err));
+        stat_store_lock(client, &client->store_lock);
+        return CODE_OK;
+    }
     int code = use_once(&use, err);
     if (code == CODE_UNAVAILABLE && err) {
         struct error cause = *err;

@@ -5,6 +5,8 @@
 #include "client/lib/link.h"
 #include "client/lib/public.h"
 
+#include <sys/stat.h>
+
 /* A connection for requests that need no writer or stream. */
 struct channel {
     struct link link;
@@ -14,6 +16,8 @@ struct channel {
 struct latentd_client {
     _Atomic unsigned references;
     char *socket, *store, *daemon;
+    struct stat store_lock; /* As first found, or all zeros. It tells one store from another. */
+    bool shows_progress;
     uint64_t timeout;
     struct interrupt interrupt;
     /* A call takes this one, or opens its own while another thread has it: so nothing is locked.

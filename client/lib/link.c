@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -120,11 +121,8 @@ static int receive_all(struct link *link, void *bytes, size_t size, struct error
     return CODE_OK;
 }
 
-static int exchange(struct link *link, const void *frame, size_t size, Wire__Reply **reply,
-                    struct error *err) {
+static int receive_reply(struct link *link, Wire__Reply **reply, struct error *err) {
     uint32_t length;
-    drop_fds(link);
-    TRY(send_all(link, frame, size, err));
     TRY(receive_all(link, &length, sizeof length, err));
     if (length > MAX_FRAME_BYTES)
         return FAIL(err, CODE_PROTOCOL, "what listens there is not latentd");
@@ -136,6 +134,33 @@ static int exchange(struct link *link, const void *frame, size_t size, Wire__Rep
                    : FAIL(err, CODE_PROTOCOL, "the daemon's reply is not a valid message");
     free(body);
     return code;
+}
+
+static void show_working(const Wire__Working *working) {
+    char what[128], done[32] = "";
+    text_escape(what, sizeof what, (const char *)working->what.data, working->what.len);
+    if (working->total)
+        snprintf(done, sizeof done, ": %u%%",
+                 (unsigned)(100 * (double)min_u64(working->done, working->total) /
+                            (double)working->total));
+    fprintf(stderr, "latentd is %s%s%s%s\n", what, working->dataset.len ? " of " : "",
+            working->dataset.len ? quote_bytes(working->dataset.data, working->dataset.len).text
+                                 : "",
+            done);
+}
+
+static int exchange(struct link *link, const void *frame, size_t size, Wire__Reply **reply,
+                    struct error *err) {
+    drop_fds(link);
+    TRY(send_all(link, frame, size, err));
+    for (;;) {
+        TRY(receive_reply(link, reply, err));
+        if ((*reply)->body_case != WIRE__REPLY__BODY_WORKING)
+            return CODE_OK;
+        show_working((*reply)->working);
+        frame_free_message(*reply);
+        *reply = NULL;
+    }
 }
 
 int link_call_packed(struct link *link, const void *frame, size_t size,
@@ -190,12 +215,13 @@ static int connect_to(struct link *link, const char *path, struct error *err) {
     return CODE_UNAVAILABLE;
 }
 
-int link_open(struct link *link, const char *path, uint64_t deadline,
+int link_open(struct link *link, const char *path, uint64_t deadline, bool shows_progress,
               const struct interrupt *interrupt, struct error *err) {
     link_close(link);
     *link = (struct link){.interrupt = interrupt, .deadline = deadline};
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
+    hello.wants_working = shows_progress;
     int code = connect_to(link, path, err);
     if (code == CODE_OK)
         code = link_call(link, &WIRE_REQUEST(HELLO, hello, &hello), WIRE__REPLY__BODY_HELLO, NULL,

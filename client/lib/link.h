@@ -28,8 +28,9 @@ static inline bool link_is_open(const struct link *link) {
     return link->socket.open;
 }
 
-/* Connects and agrees on the protocol. CODE_UNAVAILABLE means that nobody listens. */
-int link_open(struct link *link, const char *path, uint64_t deadline,
+/* Connects and agrees on the protocol. CODE_UNAVAILABLE means that nobody listens. With
+ * `shows_progress`, long waits for a reply are explained on standard error. */
+int link_open(struct link *link, const char *path, uint64_t deadline, bool shows_progress,
               const struct interrupt *interrupt, struct error *err);
 void link_close(struct link *link);
 /* Closes, after giving the daemon a moment to free what the connection held. */

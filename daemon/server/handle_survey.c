@@ -59,8 +59,7 @@ static int gather_statistics(struct session *session, struct view view, Wire__Op
     struct table table;
     TRY(request_check(request, view.dataset, view.version, 1, err));
     TRY(rows_select(view.dataset, view.version, request, &rows, err));
-    int code = moments_open(&table, rows, session->service->threads, session->budget,
-                            &session->cancelled, err);
+    int code = moments_open(&table, rows, session->service->threads, session->budget, err);
     if (code == CODE_OK)
         code = reply_moments(session, rows, &table, err);
     table_close(&table);

@@ -1,5 +1,6 @@
 #include "daemon/server/accounts.h"
 #include "daemon/server/report.h"
+#include "daemon/store/task.h"
 #include "daemon/stream/follow.h"
 #include "proto/clock.h"
 #include "proto/ring.h"
@@ -61,6 +62,27 @@ static bool may_see(const struct session *asker, const json_t *shown, const stru
                        json_object_get(shown, dataset->name));
 }
 
+struct task_list {
+    const struct session *asker;
+    const json_t *shown;
+    json_t *tasks;
+    int failed;
+};
+
+static void add_task(const struct task_report *task, void *context) {
+    struct task_list *list = context;
+    if (!list->asker->identity.is_admin && list->asker->peer.uid != task->uid &&
+        !json_object_get(list->shown, task->dataset))
+        return;
+    list->failed |= json_array_insert_new(
+        list->tasks, 0,
+        json_pack("{ss so sI sI sf sI}", "what", task->what, "dataset",
+                  *task->dataset ? report_text(task->dataset, strlen(task->dataset)) : json_null(),
+                  "done", report_count(task->done), "total", report_count(task->total), "seconds",
+                  (double)(clock_now() - task->started_at) / (double)SECOND, "clients",
+                  report_count(task->clients)));
+}
+
 static int add_sessions(const struct session *asker, json_t *status) {
     struct service *service = asker->service;
     json_t *by_process = json_object(), *shown = json_object(), *dataset;
@@ -83,9 +105,11 @@ static int add_sessions(const struct session *asker, json_t *status) {
     for (const struct account *account = service->accounts; account; account = account->next)
         failed |= json_array_insert_new(json_object_get(status, "users"), 0, user_json(account));
     pthread_mutex_unlock(&service->lock);
+    struct task_list list = {asker, shown, json_object_get(status, "tasks"), failed};
+    tasks_each(add_task, &list);
     json_decref(by_process);
     json_decref(shown);
-    return failed;
+    return list.failed;
 }
 
 static json_t *counters_json(const struct counters *counters) {
@@ -132,7 +156,7 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
     struct depot_report depot = pump_report(service->pump);
     const char *store = store_path(service->store);
     *out = json_pack(
-        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so so s[] s[] s[] s[]}",
+        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so so s[] s[] s[] s[] s[]}",
         "version", LATENTD_VERSION, "instance",
         phrase_hex(service->instance, sizeof service->instance).text, "pid", (int)getpid(), "store",
         report_text(store, strlen(store)), "socket",
@@ -147,6 +171,6 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
         report_count(disk.f_bavail * disk.f_frsize), "total_bytes",
         report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(depot.read_bytes),
         "datasets", datasets, "counters", counters_json(&service->counters), "users", "clients",
-        "streams", "writers");
+        "streams", "writers", "tasks");
     return *out && !add_sessions(asker, *out) ? CODE_OK : FAIL_MEMORY(err);
 }

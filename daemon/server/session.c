@@ -3,6 +3,7 @@
 #include "daemon/server/admission.h"
 #include "daemon/server/handle_manage.h"
 #include "daemon/server/handlers.h"
+#include "daemon/store/task.h"
 #include "proto/clock.h"
 
 #include <errno.h>
@@ -125,6 +126,7 @@ static int handle_hello(struct session *session, const Wire__Hello *request, str
                     request->oldest, request->newest, PROTOCOL_VERSION);
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
+    session->wants_working = request->wants_working;
     if (!session->greeted)
         TRY(greet(session, err));
     return session_reply(session, &WIRE_REPLY(HELLO, hello, &hello), err);
@@ -190,11 +192,30 @@ static bool has_work(const struct session *session) {
     return session->role.dataset || session->rewrite;
 }
 
+/* A Unix socket takes so short a frame whole or not at all, and a client can do without it. */
+static void tell_working(const struct task_report *report, void *context) {
+    struct session *session = context;
+    Wire__Working working = WIRE__WORKING__INIT;
+    working.what = wire_text(report->what);
+    working.dataset = wire_text(report->dataset);
+    working.done = report->done;
+    working.total = report->total;
+    struct buffer frame = {0};
+    if (!session->replied &&
+        frame_pack(&WIRE_REPLY(WORKING, working, &working).base, &frame, NULL) == CODE_OK)
+        frame_send(session->socket, frame.data, frame.size, NULL, 0);
+    buffer_free(&frame);
+}
+
 static int serve(struct session *session, Wire__Request *request, struct error *err) {
     struct counters *counters = &session->service->counters;
     uint64_t written = session->bytes_written;
     counters->requests++;
+    struct requester requester = {&session->cancelled, session->peer.uid,
+                                  session->wants_working ? tell_working : NULL, session};
+    task_work_for(&requester);
     int code = dispatch(session, request, err);
+    task_work_for(NULL);
     counters->written_bytes += session->bytes_written - written;
     if (session->writer)
         admission_settle(session,

@@ -1,6 +1,7 @@
 #include "daemon/store/blend.h"
 
 #include "daemon/store/store.h"
+#include "daemon/store/task.h"
 #include "daemon/store/versions.h"
 #include "proto/dtype.h"
 #include "proto/frame.h"
@@ -273,7 +274,6 @@ static struct blend *find_or_add(const struct ingredient *ingredients, size_t co
     for (blend = registry; blend && !hash_equal(blend->recipe, fresh->recipe);)
         blend = blend->next;
     if ((*added = !blend)) {
-        pthread_mutex_init(&fresh->making, NULL);
         fresh->next = registry;
         registry = blend = fresh;
     }
@@ -292,9 +292,12 @@ int blend_acquire(struct ingredient *ingredients, size_t count, bool in_turns, s
         release_ingredients(ingredients, count);
     if (!blend)
         return FAIL_MEMORY(err);
-    pthread_mutex_lock(&blend->making);
-    int code = blend->standin ? CODE_OK : make(blend, err);
-    pthread_mutex_unlock(&blend->making);
+    struct task task = {.owner = blend, .what = "listing the samples of a mixture"};
+    int code = task_begin(&task, err);
+    if (code == CODE_OK) {
+        code = blend->standin ? CODE_OK : make(blend, err);
+        task_end(&task);
+    }
     if (code == CODE_OK)
         *out = blend;
     else
@@ -322,7 +325,6 @@ void blend_release(struct blend *blend) {
         close(blend->parent);
     }
     release_ingredients(blend->ingredients, blend->count);
-    pthread_mutex_destroy(&blend->making);
     free(blend->routes);
     free(blend->schema);
     free(blend);

@@ -24,7 +24,6 @@ struct blend {
     struct blend *next;
     unsigned references;
     struct hash recipe;
-    pthread_mutex_t making;
     struct schema *schema;
     struct route *routes;
     int parent, tables;

@@ -1,6 +1,7 @@
 #include "daemon/store/claims.h"
 
 #include "daemon/store/reader.h"
+#include "daemon/store/task.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -104,14 +105,82 @@ struct decision {
     struct change *changes;
 };
 
-/* Replacing a sample with its own bytes is how damage is mended, so intact is part of "same". */
-static bool replaces_nothing(struct dataset *dataset, const struct change *change,
-                             const Record__Sample *record) {
+static bool has_same_content(const struct change *change, const Record__Sample *record) {
     const Wire__Put__Entry *entry = change->entry;
-    return record->n_kept == entry->n_kept &&
-           (!entry->n_kept ||
-            !memcmp(record->kept, entry->kept, entry->n_kept * sizeof(uint64_t))) &&
-           reader_verify(dataset, NULL, change_key(change), record, NULL) == CODE_OK;
+    return hash_equal(hash_load(record->hash.data, record->hash.len), change_hash(change)) &&
+           record->n_kept == entry->n_kept &&
+           (!entry->n_kept || !memcmp(record->kept, entry->kept, entry->n_kept * sizeof(uint64_t)));
+}
+
+/* Never 0. */
+static uint64_t place_of(const Record__Sample *record) {
+    return hash_checksum(record->extents, record->n_extents * sizeof *record->extents, 0) | 1;
+}
+
+/* Replacing a sample with its own bytes is how damage is mended, so intact is part of "same". */
+static bool replaces_nothing(const struct change *change, const Record__Sample *record) {
+    return has_same_content(change, record) && change->intact_at == place_of(record);
+}
+
+struct comparison {
+    struct dataset *dataset;
+    struct change *changes;
+    size_t count;
+    Record__Sample **equals; /* For each change, a stored sample with its content, or NULL. */
+};
+
+static int find_equals(struct txn *txn, void *context, struct error *err) {
+    const struct comparison *comparison = context;
+    for (size_t i = 0; i < comparison->count; i++) {
+        const struct change *change = &comparison->changes[i];
+        Record__Sample *record;
+        TRY(samples_get(txn, dataset_schema(comparison->dataset), change_key(change), VERSION_DRAFT,
+                        &record, err));
+        if (record && has_same_content(change, record))
+            comparison->equals[i] = record;
+        else
+            record_free(record);
+    }
+    return CODE_OK;
+}
+
+static int verify_equals(const struct comparison *comparison, struct error *err) {
+    struct dataset *dataset = comparison->dataset;
+    struct task task = {
+        .owner = comparison, .what = "verifying the replaced samples", .dataset = dataset->name};
+    TRY(task_begin(&task, err));
+    int code = CODE_OK;
+    for (size_t i = 0; code == CODE_OK && i < comparison->count; i++) {
+        struct change *change = &comparison->changes[i];
+        const Record__Sample *record = comparison->equals[i];
+        if (record && reader_verify(dataset, NULL, change_key(change), record, NULL) == CODE_OK)
+            change->intact_at = place_of(record);
+        code = task_advance(i + 1, comparison->count, err);
+    }
+    task_end(&task);
+    return code;
+}
+
+int claims_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                   struct error *err) {
+    for (size_t i = 0; i < put->n_entries; i++)
+        changes[i] =
+            (struct change){.entry = put->entries[i], .mode = put->mode, .shared = put->shared};
+    const struct schema *schema = dataset_schema(dataset);
+    if (put->mode != WIRE__PUT__MODE__REPLACE || put->shared || !schema->field_count ||
+        schema->key_kind != put->key_kind)
+        return CODE_OK;
+    struct comparison comparison = {dataset, changes, put->n_entries,
+                                    calloc(put->n_entries + 1, sizeof(Record__Sample *))};
+    if (!comparison.equals)
+        return FAIL_MEMORY(err);
+    int code = index_read(dataset->index, find_equals, &comparison, err);
+    if (code == CODE_OK)
+        code = verify_equals(&comparison, err);
+    for (size_t i = 0; i < put->n_entries; i++)
+        record_free(comparison.equals[i]);
+    free(comparison.equals);
+    return code;
 }
 
 static int decide_one(struct txn *txn, const struct decision *decision, struct change *change,
@@ -146,7 +215,7 @@ static int decide_one(struct txn *txn, const struct decision *decision, struct c
             change->needed = removing || !sample_is_fresh(record, change->entry->stamp);
         else
             change->needed = !same || (change->mode == WIRE__PUT__MODE__REPLACE &&
-                                       !replaces_nothing(dataset, change, record));
+                                       !replaces_nothing(change, record));
         record_free(record);
     }
     change->needed &= !removing || exists;
@@ -195,9 +264,6 @@ static int settle_repeats(const Wire__Put *put, struct change *changes, struct e
 
 int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                   struct change *changes, struct error *err) {
-    for (size_t i = 0; i < put->n_entries; i++)
-        changes[i] =
-            (struct change){.entry = put->entries[i], .mode = put->mode, .shared = put->shared};
     struct decision decision = {dataset, writer, put, changes};
     TRY(index_read(dataset->index, decide_in, &decision, err));
     return settle_repeats(put, changes, err);

@@ -1,5 +1,6 @@
 /* Deciding what a put does. A key that a writer has accepted but not flushed is *claimed*, so that
- * conflicts show at once, across writers too. Every call needs the dataset's write lock. */
+ * conflicts show at once, across writers too. Calls need the dataset's write lock, unless they say
+ * not. */
 #pragma once
 
 #include "daemon/store/dataset.h"
@@ -14,6 +15,7 @@ struct change {
     bool shared;
     bool needed;         /* False if the dataset has it already. */
     struct claim *claim; /* Set by claims_take(). */
+    uint64_t intact_at; /* Set by claims_prepare(): where an equal sample was found intact, or 0. */
     size_t first_extent, extent_count;
 };
 
@@ -27,7 +29,10 @@ bool sample_is_fresh(const Record__Sample *record, ProtobufCBinaryData stamp);
 /* Checks all that a put says about itself, without the lock. Gives its schema, to free(). */
 int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
 
-/* Fills one change for each entry, or refuses the put. Changes nothing. */
+/* Starts one change for each entry, without the lock. It reads what a `replace` may leave alone. */
+int claims_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                   struct error *err);
+/* Completes the changes, or refuses the put. The dataset stays as it is. */
 int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                   struct change *changes, struct error *err);
 int claims_take(struct dataset *dataset, const void *writer, struct change *change,

@@ -1,6 +1,7 @@
 #include "daemon/store/manifest.h"
 
 #include "daemon/store/mock.h"
+#include "daemon/store/task.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -51,11 +52,11 @@ struct build {
     struct counts *counts;
     struct hash digest;
     bool writing;
+    uint64_t expected; /* Samples, or 0 while that is not known. */
 };
 
 static int add_sample(struct key key, const Record__Sample *record, void *context,
                       struct error *err) {
-    (void)err;
     struct build *build = context;
     struct manifest *manifest = build->manifest;
     struct counts *counts = build->counts;
@@ -88,7 +89,7 @@ static int add_sample(struct key key, const Record__Sample *record, void *contex
         manifest->kept_starts[sample + 1] = counts->kept;
     }
     build->digest = hash_add(build->digest, hash_load(record->hash.data, record->hash.len));
-    return CODE_OK;
+    return task_advance(sample + build->writing * build->expected, 2 * build->expected, err);
 }
 
 struct listing {
@@ -99,8 +100,9 @@ struct listing {
 
 static int count_and_fill(struct manifest *manifest, struct dataset *dataset,
                           const struct listing *listing, struct counts *counts, struct error *err) {
-    struct build build = {.manifest = manifest, .counts = counts};
     const Record__Version *version = listing->version;
+    struct build build = {
+        .manifest = manifest, .counts = counts, .expected = version ? version->samples : 0};
     TRY(listing->scan(listing->source, add_sample, &build, err));
     if (version &&
         (counts->samples != version->samples || !hash_equal(build.digest, manifest->digest)))
@@ -110,7 +112,10 @@ static int count_and_fill(struct manifest *manifest, struct dataset *dataset,
                     counts->samples, version->samples);
     TRY(table_create(&manifest->table, dataset, lay_out(manifest, counts), err));
     lay_out(manifest, counts);
-    build = (struct build){.manifest = manifest, .counts = manifest->table.data, .writing = true};
+    build = (struct build){.manifest = manifest,
+                           .counts = manifest->table.data,
+                           .writing = true,
+                           .expected = counts->samples};
     return listing->scan(listing->source, add_sample, &build, err);
 }
 
@@ -123,6 +128,7 @@ static int build_table(struct manifest *manifest, struct dataset *dataset,
 }
 
 struct stored {
+    struct manifest *manifest;
     struct dataset *dataset;
     const Record__Version *version;
 };
@@ -132,6 +138,12 @@ static int scan_stored(void *source, sample_visitor *visit, void *context, struc
     return samples_each(stored->dataset, stored->version, visit, context, err);
 }
 
+static int build_stored(void *context, struct error *err) {
+    struct stored *stored = context;
+    return build_table(stored->manifest, stored->dataset,
+                       &(struct listing){scan_stored, stored, stored->version}, err);
+}
+
 static int load_mock(struct manifest *manifest, struct dataset *dataset, struct error *err) {
     const struct mock *mock = dataset->mock;
     manifest->uniform = true;
@@ -139,7 +151,10 @@ static int load_mock(struct manifest *manifest, struct dataset *dataset, struct 
     for (size_t i = 0; i < manifest->schema->field_count; i++)
         manifest->columns[i] =
             (struct column){.dims = mock->message->parts[i]->dims, .cycle = mock->cycles[i]};
-    return mock_make_values(dataset, err);
+    pthread_mutex_lock(&dataset->table_lock);
+    int code = mock_make_values(dataset, err);
+    pthread_mutex_unlock(&dataset->table_lock);
+    return code;
 }
 
 struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,
@@ -162,14 +177,10 @@ static int load(struct manifest *manifest, struct dataset *dataset, const Record
         return load_mock(manifest, dataset, err);
     struct hash recipe =
         manifest_recipe(manifest, "samples", &manifest->schema->field_count, sizeof(size_t));
-    if (table_open(&manifest->table, dataset, recipe)) {
-        lay_out(manifest, manifest->table.data);
-        return CODE_OK;
-    }
-    struct listing listing = {scan_stored, &(struct stored){dataset, version}, version};
-    int code = build_table(manifest, dataset, &listing, err);
+    int code = table_open_or_build(&manifest->table, dataset, recipe, build_stored,
+                                   &(struct stored){manifest, dataset, version}, err);
     if (code == CODE_OK)
-        table_keep(&manifest->table, dataset, recipe);
+        lay_out(manifest, manifest->table.data);
     else
         error_prefix(err, "cannot read dataset %s", quote(dataset->name).text);
     return code;
@@ -195,44 +206,65 @@ int manifest_make(struct dataset *dataset, struct hash digest, sample_scan *scan
     return build_table(dataset->manifest, dataset, &(struct listing){scan, source, NULL}, err);
 }
 
-static int make_current(struct dataset *dataset, const Record__Version *version,
-                        struct error *err) {
-    const struct schema *schema = dataset_schema(dataset);
+/* A reference to the last one used, if that is of this version. */
+static struct manifest *take_last(struct dataset *dataset, uint64_t version, struct hash digest) {
+    pthread_mutex_lock(&dataset->table_lock);
     struct manifest *last = dataset->manifest;
-    struct hash digest = hash_load(version->digest.data, version->digest.len);
-    if (last && last->version == version->number && hash_equal(last->digest, digest) &&
-        last->schema == schema)
-        return CODE_OK;
-    struct manifest *manifest = manifest_new(schema, version->number, digest);
-    if (!manifest)
-        return FAIL_MEMORY(err);
-    manifest->is_view = version->picked.len > 0;
-    int code = load(manifest, dataset, version, err);
-    if (code != CODE_OK) {
-        table_close(&manifest->table);
-        free(manifest);
-        return code;
-    }
+    bool fits = last && last->version == version && hash_equal(last->digest, digest) &&
+                last->schema == dataset_schema(dataset);
+    if (fits)
+        last->references++;
+    pthread_mutex_unlock(&dataset->table_lock);
+    return fits ? last : NULL;
+}
+
+static void set_last(struct dataset *dataset, struct manifest *manifest) {
+    manifest->references++;
+    pthread_mutex_lock(&dataset->table_lock);
+    struct manifest *last = dataset->manifest;
     dataset->manifest = manifest;
+    pthread_mutex_unlock(&dataset->table_lock);
     manifest_release(last);
+}
+
+/* Release `*out` even on failure. Those who waited for the task share its manifest, which matters
+ * where the disk has no room to keep the table. */
+static int share_or_load(struct dataset *dataset, const Record__Version *version,
+                         struct hash digest, struct manifest **out, struct error *err) {
+    if ((*out = take_last(dataset, version->number, digest)))
+        return CODE_OK;
+    if (!(*out = manifest_new(dataset_schema(dataset), version->number, digest)))
+        return FAIL_MEMORY(err);
+    (*out)->is_view = version->picked.len > 0;
+    TRY(load(*out, dataset, version, err));
+    set_last(dataset, *out);
     return CODE_OK;
 }
 
 int manifest_acquire(struct dataset *dataset, const Record__Version *version, struct manifest **out,
                      struct error *err) {
-    pthread_mutex_lock(&dataset->table_lock);
-    int code = make_current(dataset, version, err);
+    struct hash digest = hash_load(version->digest.data, version->digest.len);
+    struct manifest *manifest = take_last(dataset, version->number, digest);
+    int code = CODE_OK;
+    if (!manifest) {
+        struct task task = {.owner = dataset,
+                            .recipe = digest,
+                            .what = "listing the samples",
+                            .dataset = dataset->name};
+        TRY(task_begin(&task, err));
+        code = share_or_load(dataset, version, digest, &manifest, err);
+        task_end(&task);
+    }
     /* A table that was kept has not been compared with these totals, which size what comes next. */
-    if (code == CODE_OK && (dataset->manifest->samples != version->samples ||
+    if (code == CODE_OK && (manifest->samples != version->samples ||
                             (version->samples && min_u64(version->n_rows, version->n_bytes) <
-                                                     dataset->manifest->schema->field_count)))
+                                                     manifest->schema->field_count)))
         code = FAIL(err, CODE_DAMAGED, "the totals of dataset %s do not fit its samples",
                     quote(dataset->name).text);
-    if (code == CODE_OK) {
-        *out = dataset->manifest;
-        dataset->manifest->references++;
-    }
-    pthread_mutex_unlock(&dataset->table_lock);
+    if (code == CODE_OK)
+        *out = manifest;
+    else
+        manifest_release(manifest);
     return code;
 }
 

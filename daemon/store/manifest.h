@@ -48,7 +48,7 @@ typedef int sample_scan(void *source, sample_visitor *visit, void *context, stru
 int manifest_make(struct dataset *dataset, struct hash digest, sample_scan *scan, void *source,
                   struct error *err);
 
-/* For table_open(): names a table that is derived from these samples. */
+/* For table_obtain(): names a table that is derived from these samples. */
 struct hash manifest_recipe(const struct manifest *manifest, const char *kind, const void *details,
                             size_t size);
 

@@ -1,6 +1,7 @@
 #include "daemon/store/metas.h"
 
 #include "daemon/store/blend.h"
+#include "daemon/store/task.h"
 
 #include <string.h>
 
@@ -24,7 +25,7 @@ static int add_meta(struct key key, const Record__Sample *record, void *context,
         memcpy((uint8_t *)table->data + build->used, record->meta.data, record->meta.len);
     build->used += record->meta.len;
     ((uint64_t *)table->data)[++build->sample] = build->used;
-    return CODE_OK;
+    return task_advance(build->sample, build->version->samples, err);
 }
 
 static int build_table(void *context, struct error *err) {
@@ -46,5 +47,5 @@ int metas_open(struct metas *metas, struct dataset *dataset, const Record__Versi
     if (manifest->uniform)
         return CODE_OK;
     return table_obtain(&metas->table, dataset, manifest_recipe(manifest, "metas", "", 0),
-                        build_table, &build, err);
+                        "gathering the meta", build_table, &build, err);
 }

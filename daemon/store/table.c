@@ -1,4 +1,5 @@
 #include "daemon/store/table.h"
+#include "daemon/store/task.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -38,7 +39,7 @@ static bool map(struct table *table, int fd, size_t size, int protection) {
     return true;
 }
 
-bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe) {
+static bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe) {
     *table = (struct table){0};
     int fd = openat(dataset->folder, table_name(recipe).text, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
@@ -90,7 +91,7 @@ int table_resize(struct table *table, size_t size, struct error *err) {
 
 int table_create(struct table *table, const struct dataset *dataset, size_t size,
                  struct error *err) {
-    int fd = openat(dataset->folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    int fd = files_open_unnamed(dataset->folder);
     *table = (struct table){.fd = fd, .building = fd >= 0};
     return table_resize(table, size, err);
 }
@@ -114,29 +115,65 @@ static int count_table(int folder, const char *name, void *context) {
     return CODE_OK;
 }
 
-void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe) {
+/* For a file system that cannot name an unnamed file. The table moves into the copy, and one that a
+ * crash has cut short fails its checksum. */
+static bool keep_copy(struct table *table, int folder, const char *name) {
+    if (table->in_memory || files_check_room(folder, table->size, "a table", NULL) != CODE_OK)
+        return false;
+    int fd = openat(folder, name, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return false;
+    size_t done = 0, size = HEADER_BYTES + table->size;
+    for (ssize_t wrote;
+         done < size && (wrote = write(fd, (uint8_t *)header(table) + done, size - done)) > 0;)
+        done += (size_t)wrote;
+    if (done == size)
+        map(table, fd, table->size, PROT_READ);
+    else
+        unlinkat(folder, name, 0);
+    close(fd);
+    return done == size;
+}
+
+static void drop_surplus(int folder) {
+    struct census census;
+    do {
+        census = (struct census){0};
+        files_each(folder, count_table, &census, NULL);
+    } while (census.count > TABLES_KEPT && unlinkat(folder, census.oldest.text, 0) == 0);
+}
+
+/* Ends the building, and keeps the file for later if it can. */
+static void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe) {
     *header(table) = checksum(table, dataset, recipe);
     struct path name = table_name(recipe);
     unlinkat(dataset->folder, name.text, 0);
-    struct census census = {0};
-    files_each(dataset->folder, count_table, &census, NULL);
+    futimens(table->fd, NULL); /* However long it took, it is the one used last. */
     if (linkat(AT_FDCWD, files_path(table->fd, "").text, dataset->folder, name.text,
-               AT_SYMLINK_FOLLOW) == 0 &&
-        census.count >= TABLES_KEPT)
-        unlinkat(dataset->folder, census.oldest.text, 0);
+               AT_SYMLINK_FOLLOW) == 0 ||
+        keep_copy(table, dataset->folder, name.text))
+        drop_surplus(dataset->folder);
     close(table->fd);
     table->building = false;
 }
 
-int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe,
-                 int (*build)(void *context, struct error *err), void *context, struct error *err) {
+int table_open_or_build(struct table *table, struct dataset *dataset, struct hash recipe,
+                        table_builder *build, void *context, struct error *err) {
     if (table_open(table, dataset, recipe))
         return CODE_OK;
-    int code = CODE_OK;
-    pthread_mutex_lock(&dataset->table_lock);
-    if (!table_open(table, dataset, recipe) && (code = build(context, err)) == CODE_OK)
-        table_keep(table, dataset, recipe);
-    pthread_mutex_unlock(&dataset->table_lock);
+    TRY(build(context, err));
+    table_keep(table, dataset, recipe);
+    return CODE_OK;
+}
+
+int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe, const char *what,
+                 table_builder *build, void *context, struct error *err) {
+    if (table_open(table, dataset, recipe))
+        return CODE_OK;
+    struct task task = {.owner = dataset, .recipe = recipe, .what = what, .dataset = dataset->name};
+    TRY(task_begin(&task, err));
+    int code = table_open_or_build(table, dataset, recipe, build, context, err);
+    task_end(&task);
     return code;
 }
 

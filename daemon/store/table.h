@@ -13,19 +13,19 @@ struct table {
     bool building, in_memory;
 };
 
-/* `recipe` must be a hash of everything that the content depends on, its layout included. */
-bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe);
-
 /* Starts a table of zeros, to be filled through `data`. Resizing moves it. */
 int table_create(struct table *table, const struct dataset *dataset, size_t size,
                  struct error *err);
 int table_resize(struct table *table, size_t size, struct error *err);
-/* Ends the building, and keeps the file for later if it can. */
-void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe);
 
-/* Opens the table, or has `build` create and fill it, once for all who ask at the same time. Close
- * it even on failure. */
-int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe,
-                 int (*build)(void *context, struct error *err), void *context, struct error *err);
+typedef int table_builder(void *context, struct error *err);
+
+/* Opens the table, or has `build` create and fill it; it may move afterwards. `recipe` must be a
+ * hash of everything that the content depends on, its layout included. Close it even on failure. */
+int table_open_or_build(struct table *table, struct dataset *dataset, struct hash recipe,
+                        table_builder *build, void *context, struct error *err);
+/* The same as a task, which `what` describes, so that all who ask together get one build. */
+int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe, const char *what,
+                 table_builder *build, void *context, struct error *err);
 
 void table_close(struct table *table);

@@ -2,6 +2,7 @@
  */
 #include "daemon/store/tree.h"
 
+#include "daemon/store/task.h"
 #include "proto/bounds.h"
 #include "proto/key.h"
 
@@ -61,7 +62,7 @@ struct walk {
     unsigned spared;
     uint64_t page_size, pages;
     uint8_t *claimed; /* A bit for each page: it is in one tree, or free, and never both. */
-    uint64_t free_pages, last_freeing_commit;
+    uint64_t free_pages, last_freeing_commit, pages_read;
     struct error *err;
 };
 
@@ -213,6 +214,8 @@ static int check_nodes(struct walk *walk, struct tree *tree, const struct page *
 static int check_page(struct walk *walk, struct tree *tree, uint64_t number, unsigned depth) {
     if (!claim_pages(walk, number, 1))
         return broken(walk, number);
+    if (tree->kind == RECORDS)
+        TRY(task_advance(walk->pages_read++, walk->pages - walk->free_pages, walk->err));
     struct page *page = malloc(walk->page_size);
     if (!page)
         return FAIL_MEMORY(walk->err);

@@ -286,6 +286,7 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
         return FAIL_MEMORY(err);
     struct change *changes =
         (struct change *)writer->open.changes.data + backlog_count(&writer->open);
+    TRY(claims_prepare(writer->dataset, put, changes, err));
 
     pthread_mutex_lock(&writer->dataset->write_lock);
     int code = decide(writer, put, offered, changes, state, err);

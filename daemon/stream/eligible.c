@@ -1,6 +1,7 @@
 #include "daemon/stream/eligible.h"
 
 #include "daemon/store/reader.h"
+#include "daemon/store/task.h"
 #include "proto/dtype.h"
 
 #include <stdlib.h>
@@ -118,6 +119,7 @@ static int add_filtered(struct build *build, struct run run, uint64_t count, str
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
     for (uint64_t done = 0; done < count; done += ROWS_AT_ONCE) {
+        TRY(task_advance(build->sample, build->manifest->samples, err));
         bool ignored[ROWS_AT_ONCE];
         size_t step = min_u64(count - done, ROWS_AT_ONCE);
         memset(ignored, 0, step);
@@ -142,6 +144,7 @@ static int add_samples(struct build *build, struct error *err) {
         uint64_t sample = build->sample;
         if (!subset_has(build->subset, sample))
             continue;
+        TRY(task_advance(sample, manifest->samples, err));
         struct run run = {.sample = sample};
         const uint64_t *kept = NULL, *end = NULL;
         if (!manifest->uniform) {
@@ -196,9 +199,9 @@ int eligible_open(struct eligible *eligible, struct dataset *dataset,
         eligible->rows = eligible->stride * manifest->samples;
         return CODE_OK;
     }
-    TRY(table_obtain(&eligible->table, dataset,
-                     manifest_recipe(manifest, "rows", &details, sizeof details), build_table,
-                     &build, err));
+    TRY(table_obtain(
+        &eligible->table, dataset, manifest_recipe(manifest, "rows", &details, sizeof details),
+        filter->count ? "filtering the rows" : "listing the rows", build_table, &build, err));
     eligible->runs = eligible->table.data;
     eligible->run_count = eligible->table.size / sizeof(struct run) - 1;
     eligible->rows = eligible->runs[eligible->run_count].start;

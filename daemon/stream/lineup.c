@@ -1,5 +1,6 @@
 #include "daemon/stream/lineup.h"
 
+#include "daemon/store/task.h"
 #include "daemon/stream/shared.h"
 
 #include <pthread.h>
@@ -23,11 +24,14 @@ struct lineup {
     unsigned references;
     struct hash recipe;
 
-    pthread_mutex_t lock; /* Held while planning, so that it is done once. */
-    bool settled;
+    bool settled; /* The task of settling sets these. */
     struct lineup_settings settings;
     uint32_t *numbers, *sizes;
+
+    pthread_mutex_t lock; /* Guards the next two. Never held while planning. */
     struct epoch_plan *epochs;
+    unsigned plan_count; /* With those that are being made. */
+
     struct receipt receipt;
 };
 
@@ -85,15 +89,18 @@ int lineup_acquire(const struct lineup_settings *settings, uint32_t *numbers,
     if (!lineup)
         return FAIL_MEMORY(err);
 
-    pthread_mutex_lock(&lineup->lock);
-    bool settled = lineup->settled = lineup->settled || settle(lineup);
-    pthread_mutex_unlock(&lineup->lock);
-    if (!settled) {
-        lineup_release(lineup);
-        return FAIL_MEMORY(err);
+    struct task task = {.owner = lineup, .what = "sizing the batches"};
+    int code = task_begin(&task, err);
+    if (code == CODE_OK) {
+        lineup->settled = lineup->settled || settle(lineup);
+        code = lineup->settled ? CODE_OK : FAIL_MEMORY(err);
+        task_end(&task);
     }
-    *out = lineup;
-    return CODE_OK;
+    if (code == CODE_OK)
+        *out = lineup;
+    else
+        lineup_release(lineup);
+    return code;
 }
 
 void lineup_release(struct lineup *lineup) {
@@ -139,16 +146,28 @@ static void free_plan(struct epoch_plan *plan) {
     free(plan);
 }
 
-static int enter_locked(struct lineup *lineup, uint64_t epoch, struct epoch_plan **out,
-                        struct error *err) {
+static const struct schedule *share_plan(struct lineup *lineup, uint64_t epoch) {
+    pthread_mutex_lock(&lineup->lock);
+    struct epoch_plan *plan = lineup->epochs;
+    while (plan && plan->epoch != epoch)
+        plan = plan->next;
+    if (plan)
+        plan->references++;
+    pthread_mutex_unlock(&lineup->lock);
+    return plan ? &plan->schedule : NULL;
+}
+
+static int make_plan(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
+                     struct error *err) {
     const struct lineup_settings *settings = &lineup->settings;
-    unsigned others = 0;
-    for (*out = lineup->epochs; *out; *out = (*out)->next, others++)
-        if ((*out)->epoch == epoch)
-            return CODE_OK;
     struct epoch_plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return FAIL_MEMORY(err);
+    plan->epoch = epoch;
+    plan->references = 1;
+    pthread_mutex_lock(&lineup->lock);
+    unsigned others = lineup->plan_count++;
+    pthread_mutex_unlock(&lineup->lock);
     int code = CODE_OK;
     if (others >= SCHEDULES_PAID_FOR)
         code = shared_charge(lineup->receipt.budget,
@@ -158,14 +177,18 @@ static int enter_locked(struct lineup *lineup, uint64_t epoch, struct epoch_plan
         !(settings->packs ? packing_schedule(&settings->packing, epoch, &plan->schedule)
                           : bucketing_schedule(&settings->bucketing, epoch, &plan->schedule)))
         code = FAIL_MEMORY(err);
-    if (code != CODE_OK) {
-        free_plan(plan);
-        return code;
+    pthread_mutex_lock(&lineup->lock);
+    if (code == CODE_OK) {
+        plan->next = lineup->epochs;
+        lineup->epochs = plan;
+        *schedule = &plan->schedule;
+    } else {
+        lineup->plan_count--;
     }
-    plan->epoch = epoch;
-    plan->next = lineup->epochs;
-    *out = lineup->epochs = plan;
-    return CODE_OK;
+    pthread_mutex_unlock(&lineup->lock);
+    if (code != CODE_OK)
+        free_plan(plan);
+    return code;
 }
 
 int lineup_enter(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
@@ -173,14 +196,14 @@ int lineup_enter(struct lineup *lineup, uint64_t epoch, const struct schedule **
     if (*schedule && ((const struct epoch_plan *)*schedule)->epoch == epoch)
         return CODE_OK;
     lineup_leave(lineup, schedule);
-    struct epoch_plan *plan;
-    pthread_mutex_lock(&lineup->lock);
-    int code = enter_locked(lineup, epoch, &plan, err);
-    if (code == CODE_OK) {
-        plan->references++;
-        *schedule = &plan->schedule;
-    }
-    pthread_mutex_unlock(&lineup->lock);
+    if ((*schedule = share_plan(lineup, epoch)))
+        return CODE_OK;
+    struct task task = {
+        .owner = lineup, .recipe = hash_bytes(&epoch, sizeof epoch), .what = "planning an epoch"};
+    TRY(task_begin(&task, err));
+    *schedule = share_plan(lineup, epoch);
+    int code = *schedule ? CODE_OK : make_plan(lineup, epoch, schedule, err);
+    task_end(&task);
     return code;
 }
 
@@ -191,10 +214,13 @@ void lineup_leave(struct lineup *lineup, const struct schedule **schedule) {
     struct epoch_plan **link = &lineup->epochs, *plan = (struct epoch_plan *)*schedule;
     while (*link != plan)
         link = &(*link)->next;
-    if (--plan->references == 0) {
+    bool last = --plan->references == 0;
+    if (last) {
         *link = plan->next;
-        free_plan(plan);
+        lineup->plan_count--;
     }
     pthread_mutex_unlock(&lineup->lock);
+    if (last)
+        free_plan(plan);
     *schedule = NULL;
 }

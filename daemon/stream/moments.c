@@ -5,6 +5,7 @@
 
 #include "daemon/store/pulse.h"
 #include "daemon/store/reader.h"
+#include "daemon/store/task.h"
 #include "daemon/stream/shared.h"
 #include "proto/dtype.h"
 
@@ -36,7 +37,10 @@ struct stripe {
 struct pass {
     const struct rows *rows;
     const struct row_field *field;
-    const _Atomic bool *cancelled;
+    struct table *table;
+    struct budget *budget;
+    unsigned threads;
+    _Atomic uint64_t bytes_read; /* By all threads, in steps of a chunk. */
     bool bypass;
     _Atomic bool failed;
     _Atomic unsigned next;
@@ -108,6 +112,7 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
     const struct rows *rows = pass->rows;
     const struct eligible *eligible = &rows->eligible;
     const struct row_field *field = pass->field;
+    uint64_t uncounted = 0;
     for (uint64_t row = stripe->first, count; row < stripe->end; row += count) {
         struct run run = {0};
         if (eligible->stride) {
@@ -121,7 +126,7 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
         count = min_u64(run.start + count, stripe->end) - row;
         uint64_t offset = (run.row + row - run.start) * field->in_bytes;
         for (uint64_t end = offset + count * field->in_bytes; offset < end;) {
-            if (*pass->cancelled || pass->failed)
+            if (pass->failed)
                 return FAIL(err, CODE_INTERRUPTED, "it was stopped");
             struct extent extent = column_extent(&rows->manifest->columns[field->field], run.sample,
                                                  offset, min_u64(end - offset, CHUNK_BYTES));
@@ -132,6 +137,10 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
                                     err);
             add_bytes(field, stripe, bytes, extent.length);
             offset += extent.length;
+            if ((uncounted += extent.length) < CHUNK_BYTES)
+                continue;
+            TRY(task_advance(pass->bytes_read += uncounted, eligible->rows * field->in_bytes, err));
+            uncounted = 0;
         }
     }
     return CODE_OK;
@@ -191,8 +200,11 @@ static void merge(const struct pass *pass, struct moments *moments) {
     moments->mean_norm /= (double)moments->count;
 }
 
-static int measure(struct table *table, struct pass *pass, unsigned threads, struct budget *budget,
-                   struct error *err) {
+static int measure(void *context, struct error *err) {
+    struct pass *pass = context;
+    struct table *table = pass->table;
+    struct budget *budget = pass->budget;
+    unsigned threads = pass->threads;
     uint64_t rows = pass->rows->eligible.rows, elements = pass->field->elements;
     uint64_t least_rows = divide_up(LEAST_STRIPE_BYTES, pass->field->in_bytes);
     pass->count = (unsigned)min_u64(min_u64(MOST_STRIPES, ALL_STRIPES_ELEMENTS / elements),
@@ -225,7 +237,7 @@ static int measure(struct table *table, struct pass *pass, unsigned threads, str
 }
 
 int moments_open(struct table *table, const struct rows *rows, unsigned threads,
-                 struct budget *budget, const _Atomic bool *cancelled, struct error *err) {
+                 struct budget *budget, struct error *err) {
     struct dataset *dataset = rows->dataset;
     const struct row_field *field = rows->fields;
     const char *name = rows->manifest->schema->fields[field->field].name;
@@ -243,20 +255,15 @@ int moments_open(struct table *table, const struct rows *rows, unsigned threads,
         struct hash keys, ignore;
     } details = {MOMENTS_LAYOUT, field->field, rows->keys_hash, rows->ignore_hash};
     struct hash recipe = manifest_recipe(rows->manifest, "moments", &details, sizeof details);
-    if (table_open(table, dataset, recipe))
-        return CODE_OK;
     struct pass *pass = calloc(1, sizeof *pass);
     if (!pass)
         return FAIL_MEMORY(err);
     pass->rows = rows;
     pass->field = field;
-    pass->cancelled = cancelled;
-    int code = CODE_OK;
-    pthread_mutex_lock(&dataset->survey_lock); /* Ranks that ask together get one pass. */
-    if (!table_open(table, dataset, recipe) &&
-        (code = measure(table, pass, threads, budget, err)) == CODE_OK)
-        table_keep(table, dataset, recipe);
-    pthread_mutex_unlock(&dataset->survey_lock);
+    pass->table = table;
+    pass->budget = budget;
+    pass->threads = threads;
+    int code = table_obtain(table, dataset, recipe, "gathering statistics", measure, pass, err);
     free(pass);
     return code;
 }

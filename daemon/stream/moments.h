@@ -13,7 +13,7 @@ struct moments {
     double values[]; /* Each element's mean, then each one's variance. */
 };
 
-/* Of the first field of rows that are selected. Gives up once `*cancelled` is set. The table holds
- * the moments; close it even on failure. */
+/* Of the first field of rows that are selected. The table holds the moments; close it even on
+ * failure. */
 int moments_open(struct table *table, const struct rows *rows, unsigned threads,
-                 struct budget *budget, const _Atomic bool *cancelled, struct error *err);
+                 struct budget *budget, struct error *err);

@@ -1,6 +1,7 @@
 #include "daemon/stream/sums.h"
 
 #include "daemon/store/reader.h"
+#include "daemon/store/task.h"
 #include "daemon/stream/gather.h"
 #include "proto/dtype.h"
 
@@ -49,6 +50,7 @@ static int add_sample(struct build *build, uint64_t sample, double *sum, struct 
             count += extent.length / size;
         }
         *sum += sum_of(field->dtype, values, count);
+        TRY(task_advance(sample, build->manifest->samples, err));
     }
     return CODE_OK;
 }
@@ -74,5 +76,5 @@ int sums_open(struct table *table, struct dataset *dataset, const struct manifes
     if (manifest->uniform)
         return FAIL(err, CODE_INVALID, "no field of a mock is a mask; use its global token count");
     return table_obtain(table, dataset, manifest_recipe(manifest, "sums", name.data, name.len),
-                        build_table, &build, err);
+                        "adding up a mask", build_table, &build, err);
 }
