@@ -7,7 +7,11 @@
 
 #include <errno.h>
 #include <getopt.h>
+#include <linux/mempolicy.h>
+#include <sched.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #include <uv.h>
 
@@ -127,14 +131,23 @@ static int choose_paths(struct flags *flags, struct error *err) {
                : config_set(config, "store", SYSTEM_STORE, err);
 }
 
+/* A private daemon serves the whole job, but inherits the binding of the one rank that started it.
+ * Asked for every CPU and memory node, the kernel gives those of the job's cpuset. */
+static void drop_inherited_binding(void) {
+    cpu_set_t every[8];
+    memset(every, 0xff, sizeof every);
+    sched_setaffinity(0, sizeof every, every);
+    syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0UL);
+}
+
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
     uint64_t half = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2;
-    *flags =
-        (struct flags){.config = {.memory = half,
-                                  .page_cache = half,
-                                  .threads = min_u64(uv_available_parallelism(), DEFAULT_THREADS)}};
+    *flags = (struct flags){.config = {.memory = half, .page_cache = half}};
     const char *file = NULL, *values[COUNT_OF(known)] = {0};
     TRY(read_options(flags, argc, argv, &file, values, err));
+    if (flags->embedded) /* Before the CPUs are counted. */
+        drop_inherited_binding();
+    flags->config.threads = min_u64(uv_available_parallelism(), DEFAULT_THREADS);
     TRY(load_file(flags, file, err));
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         struct error cause;

@@ -12,6 +12,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#define LOCAL_VARIABLE "LATENTD_STORE_IS_LOCAL"
 #define FORMAT_WORDS "latentd store format "
 
 /* The name of a network file system with this statfs() type, or NULL. */
@@ -53,8 +54,12 @@ static int make_folders(const char *path, struct error *err) {
     return code;
 }
 
-/* FUSE passes: it hides what is behind it, and rootless containers use it for local disks. */
+/* FUSE passes: it hides what is behind it, and rootless containers use it for local disks. gVisor
+ * shows local disks as 9P, which only the user can tell from the real thing. */
 static int check_file_system(const struct home *home, struct error *err) {
+    const char *vouched = getenv(LOCAL_VARIABLE);
+    if (vouched && strcmp(vouched, "1") == 0)
+        return CODE_OK;
     struct statfs disk;
     if (fstatfs(home->folder, &disk) != 0)
         return FAIL_ERRNO(err, "cannot inspect the store %s", quote(home->path).text);
@@ -63,7 +68,8 @@ static int check_file_system(const struct home *home, struct error *err) {
         return FAIL(
             err, CODE_INVALID,
             "the store %s is on a network file system (%s), where LMDB's locks and maps are "
-            "not safe; use a local disk, and copy finished stores there",
+            "not safe; use a local disk, and copy finished stores there. If it is a local disk "
+            "that a sandbox such as gVisor shows this way, set " LOCAL_VARIABLE "=1",
             quote(home->path).text, name);
     return CODE_OK;
 }
@@ -100,7 +106,7 @@ static int check_format(const struct home *home, struct error *err) {
 }
 
 static int take_lock(struct home *home, struct error *err) {
-    home->lock = openat(home->folder, "latentd.lock", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    home->lock = openat(home->folder, STORE_LOCK, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (home->lock < 0)
         return FAIL_ERRNO(err, "cannot write in the store %s", quote(home->path).text);
     if (flock(home->lock, LOCK_EX | LOCK_NB) == 0)

@@ -1,5 +1,7 @@
 /* A dataset appears and disappears by renaming its folder, so a crash leaves it whole or absent.
- * Folders on their way in or out have a hidden name, and are swept away at the next start.
+ * Folders on their way in or out have a hidden name, and are swept away at the next start. Where
+ * two folders cannot be swapped in one step, the old one first steps aside, under a name from which
+ * the next start can put it back.
  *
  * The store's lock is never held while waiting for a write, so a busy disk holds up only those who
  * want the very dataset that is being made or removed. */
@@ -16,6 +18,7 @@
 #include <unistd.h>
 
 #define TRANSIT_PREFIX ".transit-"
+#define ASIDE_PREFIX ".aside-"
 #define IDLE_DATASETS_KEPT 32
 #define REMOVE_PATIENCE_SECONDS 2
 
@@ -46,9 +49,20 @@ static struct dataset **open_datasets(struct store *store, size_t *count) {
     return store->open.data;
 }
 
-static int sweep(int folder, const char *name, void *context) {
-    (void)context;
-    if (strncmp(name, TRANSIT_PREFIX, strlen(TRANSIT_PREFIX)) == 0)
+/* The dataset's name, if this is a folder that has stepped aside. */
+static const char *name_aside(const char *name) {
+    size_t prefix = strlen(ASIDE_PREFIX);
+    return strncmp(name, ASIDE_PREFIX, prefix) == 0 ? name + prefix : NULL;
+}
+
+static int sweep(int folder, const char *name, void *err) {
+    const char *dataset = name_aside(name);
+    if (dataset && renameat(folder, name, folder, dataset) == 0)
+        return files_sync(folder, err);
+    if (dataset && errno != ENOTEMPTY && errno != EEXIST) /* Those mean that it was replaced. */
+        return FAIL_ERRNO(err, "cannot put back dataset %s after an interrupted compaction",
+                          quote(dataset).text);
+    if (dataset || strncmp(name, TRANSIT_PREFIX, strlen(TRANSIT_PREFIX)) == 0)
         files_remove_folder(folder, name, NULL);
     return CODE_OK;
 }
@@ -61,7 +75,7 @@ int store_open(const char *path, struct store **out, struct error *err) {
     pthread_cond_init(&store->released, NULL);
     int code = home_open(&store->home, path, err);
     if (code == CODE_OK)
-        code = files_each(store->home.datasets, sweep, NULL, err);
+        code = files_each(store->home.datasets, sweep, err, err);
     if (code != CODE_OK) {
         store_close(store);
         return code;
@@ -106,7 +120,10 @@ struct listing {
 
 static int list_one(int folder, const char *name, void *context) {
     const struct listing *listing = context;
-    if (text_check_dataset_name(name, strlen(name), NULL) != CODE_OK || !exists(folder, name))
+    const char *aside = name_aside(name);
+    name = aside ? aside : name;
+    if (text_check_dataset_name(name, strlen(name), NULL) != CODE_OK ||
+        (!aside && !exists(folder, name)))
         return CODE_OK;
     struct dataset_name entry = {""};
     snprintf(entry.text, sizeof entry.text, "%s", name);
@@ -121,9 +138,14 @@ static int compare_names(const void *a, const void *b) {
 int store_list(struct store *store, struct buffer *names, struct error *err) {
     struct listing listing = {names, err};
     TRY(files_each(store->home.datasets, list_one, &listing, err));
-    if (names->size)
-        qsort(names->data, BUFFER_COUNT(*names, struct dataset_name), sizeof(struct dataset_name),
-              compare_names);
+    struct dataset_name *all = names->data;
+    size_t count = BUFFER_COUNT(*names, struct dataset_name), kept = 0;
+    if (count)
+        qsort(all, count, sizeof *all, compare_names);
+    for (size_t i = 0; i < count; i++) /* One that is being replaced may have two folders. */
+        if (!kept || strcmp(all[kept - 1].text, all[i].text) != 0)
+            all[kept++] = all[i];
+    names->size = kept * sizeof *all;
     return CODE_OK;
 }
 
@@ -495,6 +517,27 @@ int store_publish(struct dataset *hidden, const void *name, size_t name_size, st
     return code;
 }
 
+/* Gives the folder `transit` the name, and sets `transit` to where the old folder is then. Leaves
+ * errno if it cannot. */
+static bool swap_folders(int parent, struct path *transit, const char *name) {
+    if (renameat2(parent, transit->text, parent, name, RENAME_EXCHANGE) == 0)
+        return true;
+    struct path aside;
+    snprintf(aside.text, sizeof aside.text, ASIDE_PREFIX "%s", name);
+    if (renameat(parent, name, parent, aside.text) != 0)
+        return false;
+    if (fsync(parent) != 0 || renameat(parent, transit->text, parent, name) != 0) {
+        int cause = errno;
+        renameat(parent, aside.text, parent, name);
+        errno = cause;
+        return false;
+    }
+    /* The old folder may be swept away only once the new one's name is durable. */
+    if (fsync(parent) != 0 || renameat(parent, aside.text, parent, transit->text) != 0)
+        *transit = aside;
+    return true;
+}
+
 int store_replace(struct dataset *old, struct dataset *hidden, struct error *err) {
     struct store *store = old->store;
     struct path transit = hidden->hidden_name;
@@ -504,8 +547,7 @@ int store_replace(struct dataset *old, struct dataset *hidden, struct error *err
     pthread_mutex_lock(&store->lock);
     hold_name(store, &hold);
     bool listed = store_lists(old);
-    bool swapped =
-        listed && renameat2(parent, transit.text, parent, old->name, RENAME_EXCHANGE) == 0;
+    bool swapped = listed && swap_folders(parent, &transit, old->name);
     int code = swapped ? files_sync(parent, err)
                : listed
                    ? FAIL_ERRNO(err, "cannot swap the folders of dataset %s", quote(old->name).text)

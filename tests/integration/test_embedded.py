@@ -1,6 +1,7 @@
 """connect(store=...)."""
 
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -93,3 +94,43 @@ def test_a_store_that_cannot_be_made_says_why(tmp_path):
         latentd.connect(store=tmp_path / "file" / "store")
     with pytest.raises(ValueError, match="not both"):
         latentd.connect(tmp_path / "socket", store=tmp_path)
+
+
+def test_the_daemon_has_the_jobs_cpus_and_not_its_starters(store):
+    code = """
+import os, sys, latentd
+os.sched_setaffinity(0, range(os.cpu_count()))
+job = os.sched_getaffinity(0)
+os.sched_setaffinity(0, [min(job)])
+status = latentd.connect(store=sys.argv[1]).status()
+assert os.sched_getaffinity(status["pid"]) == job
+print(len(job), status["threads"])
+"""
+    cpus, threads = map(int, python(code, store, timeout=60).stdout.split())
+    if cpus == 1:
+        pytest.skip("the job has one CPU")
+    assert threads > 1
+
+
+@pytest.mark.parametrize("fate", ["deleted", "emptied", "moved", "made again"])
+def test_a_cache_never_reaches_a_second_daemon(store, tmp_path, fate):
+    with latentd.connect(store=store) as cache:
+        write_numbered(cache, keys=[0])
+        pid = cache.status()["pid"]
+        if fate == "moved":
+            store.rename(tmp_path / "elsewhere")
+        elif fate == "emptied":
+            run("find", store, "-mindepth", "1", "-delete")
+        else:
+            shutil.rmtree(store)
+        if fate == "made again":
+            latentd.connect(store=store).close()
+        with pytest.raises(latentd.StorageError, match=r"was deleted or moved.*connect again"):
+            cache.writer("other")
+        assert cache.status()["pid"] == pid
+        assert (store / "latentd.sock").exists() == (fate == "made again")
+        if fate == "moved":
+            (tmp_path / "elsewhere").rename(store)
+            assert len(write_numbered(cache, "other", keys=[0])) == 1
+    os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not is_alive(pid))
