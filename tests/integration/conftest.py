@@ -1,7 +1,12 @@
+import contextlib
+import faulthandler
+import os
 import signal
+import time
 
 import pytest
-from support import Daemon, run, write_numbered
+import pytest_timeout
+from support import Daemon, kill_descendants, run, write_numbered
 
 SLOW_DISK = """
 #define _GNU_SOURCE
@@ -18,6 +23,56 @@ ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
     return syscall(SYS_pread64, fd, out, size, offset);
 }
 """
+
+
+LIMIT = pytest.StashKey()
+STDERR = pytest.StashKey()
+
+
+def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.stash[STDERR] = os.dup(2)
+
+
+def pytest_timeout_set_timer(item, settings):
+    """The plugin's own timer rings once, and never after a failure, so a test that then waits for
+    a child would hang. `time_limit` takes its place."""
+    item.stash[LIMIT] = time.clock_gettime(time.CLOCK_BOOTTIME), settings
+    return True
+
+
+@contextlib.contextmanager
+def time_limit(item):
+    """At its timeout a test fails, and the processes that it started are killed. Each wait in its
+    clean-up gets a tenth as long again. A test that no signal reaches ends the whole process."""
+    start, settings = item.stash[LIMIT]
+    grace = max(settings.timeout / 10, 1)
+    left = max(start + settings.timeout - time.clock_gettime(time.CLOCK_BOOTTIME), grace)
+
+    def expire(number, frame):
+        __tracebackhide__ = True
+        if not pytest_timeout.is_debugging():
+            kill_descendants(since=start)
+            pytest_timeout.timeout_sigalrm(item, settings)
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, left, grace)
+    faulthandler.dump_traceback_later(left + 5 * grace, exit=True, file=item.config.stash[STDERR])
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with time_limit(item) if LIMIT in item.stash else contextlib.nullcontext():
+        return (yield)
+
+
+pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 
 
 @pytest.fixture

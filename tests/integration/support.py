@@ -1,5 +1,6 @@
 """What the tests share: a real daemon, real commands, and small datasets."""
 
+import contextlib
 import json
 import os
 import signal
@@ -30,6 +31,22 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def kill_descendants(since):
+    """Kills this process's children that began after a time of CLOCK_BOOTTIME, and all theirs."""
+    parents, first_tick = {}, int(since * os.sysconf("SC_CLK_TCK"))
+    for stat in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            words = (stat / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(words[19]) >= first_tick:
+                parents[int(stat.name)] = int(words[1])
+    family = [os.getpid()]
+    for member in family:
+        family.extend(pid for pid, parent in parents.items() if parent == member)
+    for pid in family[1:]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def stop_embedded(store):
@@ -87,7 +104,11 @@ class Daemon:
         if self.process.poll() is None:
             os.kill(self.pid, signal.SIGCONT)
             os.kill(self.pid, signal.SIGTERM)
-        return self.process.wait(30)
+        try:
+            return self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise
 
     def restart(self):
         self.kill()
