@@ -1,5 +1,5 @@
 """Runs latentd's GPU tests and benchmark. Start it with a Python that has PyTorch; it needs no
-network and installs nothing. Arguments go to the benchmark."""
+network and installs nothing. Arguments go to the benchmark. Without a GPU it fails."""
 
 import importlib.util
 import os
@@ -8,7 +8,12 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SKIPPED = 77
+GPU_TEST = """
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit(f"PyTorch {torch.__version__} finds no GPU; check `nvidia-smi`.")
+print(torch.cuda.get_device_name())
+"""
 SMOKE_TEST = """
 import pathlib, tempfile, support
 with tempfile.TemporaryDirectory() as folder:
@@ -60,6 +65,7 @@ def main():
     ]
     parts = {
         "the host": ([sys.executable, "-c", SMOKE_TEST], for_python),
+        "finding a GPU": ([sys.executable, "-c", GPU_TEST], for_python),
         "C tests": ([HERE / "build/bench/tests/test_cuda"], for_c),
         "Python tests": ([sys.executable, *pytest, "tests/integration/test_gpu.py"], for_python),
         "benchmark": (
@@ -70,10 +76,8 @@ def main():
     failed = []
     for name, (command, settings) in parts.items():
         print(f"\n== {name}", flush=True)
-        if subprocess.run(command, cwd=HERE, env=os.environ | settings).returncode not in (
-            0,
-            SKIPPED,
-        ):
+        # The C tests exit with 77 if they find no driver, and that is a failure too.
+        if subprocess.run(command, cwd=HERE, env=os.environ | settings).returncode:
             failed.append(name)
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
