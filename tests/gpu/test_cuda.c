@@ -246,6 +246,35 @@ TEST(batches_arrive_from_a_ring_that_cannot_be_locked) {
     latentd_stream_close(stream);
 }
 
+struct straying {
+    struct context other;
+    float memory[4][BATCH][WIDTH];
+    size_t count;
+};
+
+static void *allocate_and_stray(void *context, const latentd_batch *batch,
+                                const latentd_tensor *tensor) {
+    struct straying *straying = context;
+    (void)batch, (void)tensor;
+    cu.CtxSetCurrent(straying->other.handle);
+    return straying->memory[straying->count++];
+}
+
+TEST(the_default_stream_waits_although_the_allocator_selects_another_device) {
+    static struct straying straying;
+    need_double();
+    controls->copy_delay_ms = 60000;
+    REQUIRE(context_retain(&straying.other, 1, NULL) == CODE_OK);
+    latentd_stream *stream =
+        open_on_gpu(LATENTD_REPLICA_READS,
+                    (latentd_cuda_options){.allocate = allocate_and_stray, .context = &straying});
+    latentd_batch *batch = next_batch(stream, NULL);
+    end_step(begin_step(batch, NULL), NULL);
+    latentd_batch_release(batch);
+    latentd_stream_close(stream);
+    context_release(&straying.other);
+}
+
 /* One GPU can hold only one rank of a communicator. */
 struct replicas {
     int count;
@@ -344,6 +373,7 @@ int main(int argc, char **argv) {
         ON_GPU(a_wrong_device_and_a_forked_child_are_refused),
         ON_GPU(the_host_does_not_wait_for_a_busy_consumer),
         ON_GPU(batches_arrive_from_a_ring_that_cannot_be_locked),
+        ON_GPU(the_default_stream_waits_although_the_allocator_selects_another_device),
         ON_GPU(replicas_receive_what_the_root_reads),
         ON_GPU(a_dead_lost_or_misplaced_peer_is_an_error),
     };

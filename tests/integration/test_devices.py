@@ -33,7 +33,7 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a G
 def test_the_gpu_tests_pass_on_the_double(tmp_path):
     tests = Path(__file__).with_name("test_gpu.py")
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", tests]
-    assert " passed, 3 skipped" in run(*command, env=os.environ | WITH_DOUBLE).stdout
+    assert " passed, 4 skipped" in run(*command, env=os.environ | WITH_DOUBLE).stdout
 
 
 @without_gpu

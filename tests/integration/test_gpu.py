@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 
 import gpu_double
 import pytest
@@ -16,13 +17,16 @@ DEVICE = "cpu" if DOUBLE else "cuda"
 pytestmark = pytest.mark.skipif(
     not DOUBLE and not torch.cuda.is_available(), reason="there is no GPU"
 )
+only_double = pytest.mark.skipif(not DOUBLE, reason="only the double can be told what to do")
 real_gpu = pytest.mark.skipif(bool(DOUBLE), reason="the double cannot show this")
 
 
 @pytest.fixture(autouse=True)
-def no_downloads_yet():
+def second_rank(monkeypatch):
+    """On the double, "cuda" is GPU 1, and nothing has called `set_device`."""
     if DOUBLE:
-        DOUBLE.downloads = 0
+        monkeypatch.setenv("LOCAL_RANK", "1")
+        DOUBLE.reset()
 
 
 def on_gpu(tensor):
@@ -60,6 +64,55 @@ def test_batches_equal_those_on_the_host_however_long_they_are_kept(cache, kind,
         assert torch.equal(ours.sample_ids, host.sample_ids)
         for name in ("cu_seqlens", "max_seqlen", "position_ids", "loss_mask") * (kind != "rows"):
             require_equal(getattr(ours, name), getattr(host, name))
+
+
+@only_double
+@pytest.mark.parametrize("in_use", [[], [1], [0], [1, 0]])
+def test_another_gpu_than_the_current_one_waits_for_its_copies(numbers, monkeypatch, in_use):
+    monkeypatch.setattr(DOUBLE.controls, "copy_delay_ms", 60000)  # Only a wait ends a copy.
+    for index in in_use:
+        with torch.cuda.device(index):
+            pass
+    with numbers.rows(100, device="cuda:1") as loader:
+        for ours, host in zip(loader, numbers.rows(100), strict=True):
+            require_equal(ours, host)
+            assert torch.cuda.current_device() == 0
+    assert DOUBLE.has_context(0) == (0 in in_use)
+
+
+@only_double
+def test_the_host_stops_four_batches_ahead_of_the_gpu(numbers, monkeypatch):
+    stream, expected = torch.cuda.Stream(1), list(numbers.rows(100))
+    monkeypatch.setattr(DOUBLE.controls, "held", stream.cuda_stream)
+    with torch.cuda.device(1), torch.cuda.stream(stream):
+        batches = iter(numbers.rows(100, device="cuda"))
+        taken = list(itertools.islice(batches, 4))
+        threading.Timer(0.3, setattr, [DOUBLE.controls, "held", None]).start()
+        taken.append(next(batches))
+        assert DOUBLE.controls.held is None
+        taken.extend(batches)
+    for ours, host in zip(taken, expected, strict=True):
+        require_equal(ours, host)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_posterior_does_not_wait_for_the_gpu(cache, padded):
+    options = {"max_tokens": 40, "patch": (1, 2, 2), "padded": padded, "with_info": True}
+    dataset = write_clips(cache, channels=6)
+    for ours, host in zip(
+        dataset.packs(device="cuda", **options), dataset.packs(**options), strict=True
+    ):
+        if DOUBLE:  # Here a look at the device is no error, so it is made to mislead.
+            for name in ("lengths", "cu_seqlens_padded", "position_ids", "grid_sizes"):
+                getattr(ours, name)["latent"].zero_()
+        else:
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            drawn = latentd.sample_posterior(dict(ours), "latent")
+        finally:
+            if not DOUBLE:
+                torch.cuda.set_sync_debug_mode("default")
+        torch.testing.assert_close(drawn.cpu(), latentd.sample_posterior(host, "latent"))
 
 
 def test_a_follower_ends_with_its_dataset_and_a_mixture_is_served(cache):
@@ -139,9 +192,9 @@ def test_a_failed_allocation_loses_no_batch(numbers, monkeypatch, error, first):
     assert failures or error is not KeyboardInterrupt
 
 
-@pytest.mark.skipif(not DOUBLE, reason="only the double can be told to refuse")
+@only_double
 def test_batches_arrive_if_the_ring_cannot_be_locked_and_it_says_so(numbers, daemon, monkeypatch):
-    monkeypatch.setattr(DOUBLE.refuses_to_pin, "value", True)
+    monkeypatch.setattr(DOUBLE.controls, "refuses_to_pin", True)
     with pytest.warns(RuntimeWarning, match="will be slow: cuMemHostRegister failed"):
         loader = numbers.rows(100, device="cuda")
     for ours, host in zip(loader, numbers.rows(100), strict=True):
@@ -167,6 +220,7 @@ def test_a_writer_takes_gpu_tensors_as_they_were_and_stores_them_a_call_later(ca
             x.copy_(ids[..., None].expand(2, 10, 8))
             assert writer.add_batch({"x": x, "id": ids}, mask=mask) == [first, first + 1]
             assert not DOUBLE or DOUBLE.downloads == 2
+    assert not DOUBLE or list(DOUBLE.contexts) == [1]
     assert cache.dataset("d").digest == write_numbered(cache).digest
 
 
@@ -206,15 +260,28 @@ def test_a_fill_downloads_one_call_during_the_next_and_keeps_it_if_that_raises(c
 def test_the_host_runs_ahead_of_slow_steps_that_still_see_their_batches(cache, own_stream):
     dataset = cache.mock("m", width=4096, samples=256)
     expected = [batch["activations"].view(torch.int16).sum().item() for batch in dataset.rows(4096)]
+    loader = dataset.rows(4096, device="cuda")  # Closing it unlocks its ring, which may wait.
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else torch.cuda.default_stream()):
         # The first use of each kernel, and of more memory, may make the host wait.
         for warming in (True, False):
             torch.cuda._sleep(10**9 if warming else 6 * 10**9)
             slept, sums = torch.cuda.current_stream().record_event(), []
-            for batch in dataset.rows(4096, device="cuda"):
+            for batch in loader:
                 sums.append(batch["activations"].view(torch.int16).sum())
-            assert warming or not slept.query()
+                assert warming or slept.query() == (len(sums) > 4)
             assert torch.stack(sums).tolist() == expected
+
+
+@pytest.mark.skipif(bool(DOUBLE) or torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_loader_for_the_second_gpu_leaves_the_first_alone(numbers, daemon):
+    code = """
+import sys, torch, latentd
+dataset = latentd.connect(sys.argv[1]).dataset("numbers")
+for ours, host in zip(dataset.rows(100, device="cuda:1"), dataset.rows(100), strict=True):
+    assert torch.equal(ours["x"].cpu(), host["x"])
+print(torch._C._cuda_hasPrimaryContext(0))
+"""
+    assert python(code, daemon.socket).stdout.split()[-1] == "False"
 
 
 @real_gpu

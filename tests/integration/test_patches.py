@@ -203,3 +203,77 @@ def test_the_posterior_is_that_of_diffusers(cache):
         latentd.sample_posterior(batch, "both")
     with pytest.raises(latentd.InvalidError, match="with_info=True"):
         latentd.sample_posterior({"both": batch["both"]}, "both")
+
+
+def one_batch(cache, samples, kind, **options):
+    with cache.writer("d") as writer:
+        writer.add_batch({"m": samples}, range(len(samples)))
+    (batch,) = getattr(cache.dataset("d"), kind)(shuffle=False, **options)
+    return batch
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy"])
+@pytest.mark.parametrize(
+    ("shape", "dim", "kind", "options", "is_default"),
+    [
+        ((8, 8, 4, 4), 0, "samples", {}, True),
+        ((8, 16, 4, 4), 0, "samples", {}, True),
+        ((8, 8, 4, 4), 1, "samples", {}, False),
+        ((4, 5, 6, 8), 3, "samples", {}, False),
+        ((16, 8), 1, "samples", {}, False),
+        ((3, 8, 4, 4), 1, "samples", {"pad": ["m"], "pad_multiple": 32}, False),
+        ((3, 4, 4, 8), 3, "samples", {"pad": ["m"], "pad_multiple": 32}, True),
+        ((3, 8, 4, 4), 1, "packs", {}, False),
+        ((5, 8), 1, "packs", {}, True),
+    ],
+)
+def test_the_posterior_never_halves_another_axis_than_the_channels(
+    cache, framework, shape, dim, kind, options, is_default
+):
+    moments = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    mean, logvar = np.split(moments, 2, dim)
+    logvar -= 20
+    size = {"batch_size": 1} if kind == "samples" else {"max_tokens": 8}
+    batch = one_batch(cache, [moments], kind, framework=framework, **size, **options)
+    drawn = latentd.sample_posterior(batch, "m", dim=dim)
+    sample = drawn[0] if kind == "samples" else drawn
+    np.testing.assert_allclose(sample[: len(mean)], mean, atol=0.01)
+    if is_default:
+        assert same_bits(latentd.sample_posterior(batch, "m"), drawn)
+    else:
+        with pytest.raises(latentd.InvalidError, match=f"log-variances with dim={dim}"):
+            latentd.sample_posterior(batch, "m")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "is_clear"),
+    [
+        ((8, 3, 4, 4), {}, True),
+        ((32, 4, 8, 8), {}, True),
+        ((8, 16, 16), {}, True),
+        ((4, 8, 4, 4), {}, False),
+        ((16, 8, 4, 4), {}, False),
+        ((3, 8, 4, 4), {"pad": ["m"]}, False),
+    ],
+)
+def test_the_shape_decides_the_posteriors_axis_if_the_values_do_not(
+    cache, shape, options, is_clear
+):
+    samples = list(np.random.default_rng(0).normal(size=(2, *shape)))
+    batch = one_batch(cache, samples, "samples", batch_size=2, **options)
+    if is_clear:
+        assert latentd.sample_posterior(batch, "m").shape == (2, shape[0] // 2, *shape[1:])
+    else:
+        with pytest.raises(latentd.InvalidError, match="neither its shape nor its values"):
+            latentd.sample_posterior(batch, "m")
+
+
+def test_the_posteriors_axis_is_checked_once_on_a_gpu(cache, monkeypatch):
+    batch = one_batch(cache, [np.zeros((8, 3, 4, 4))], "samples", batch_size=1)
+    reads = []
+    monkeypatch.setattr(latentd._cuda, "is_on_gpu", torch.is_tensor)
+    monkeypatch.setattr(latentd._posterior, "_checked_on_gpu", set())
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor.shape) or tensor)
+    for _ in range(3):
+        latentd.sample_posterior(batch, "m")
+    assert reads == [(8, 3, 4, 4)]

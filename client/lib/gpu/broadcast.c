@@ -182,7 +182,6 @@ static int issue(struct broadcast *broadcast, const latentd_batch *batch, CUstre
 }
 
 int broadcast_batch(struct broadcast *broadcast, const latentd_batch *batch, CUstream stream,
-                    const struct interrupt *interrupt, struct error *err) {
-    TRY(broadcast_settle(broadcast, BROADCASTS_IN_FLIGHT - 1, interrupt, err));
+                    struct error *err) {
     return outcome(broadcast, issue(broadcast, batch, stream, &broadcast->failure), err);
 }

@@ -15,8 +15,9 @@ int broadcast_open(const latentd_cuda_options *options, bool sends, struct broad
                    struct error *err);
 void broadcast_close(struct broadcast *broadcast);
 
+/* Settle first, to fewer than BROADCASTS_IN_FLIGHT. */
 int broadcast_batch(struct broadcast *broadcast, const latentd_batch *batch, CUstream stream,
-                    const struct interrupt *interrupt, struct error *err);
+                    struct error *err);
 /* Checks the broadcasts that are over, and waits until at most `most` are not. */
 int broadcast_settle(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
                      struct error *err);

@@ -135,6 +135,10 @@ void context_leave(void) {
     cu.CtxPopCurrent(&(CUcontext){NULL});
 }
 
+void context_restore(const struct context *context) {
+    cu.CtxSetCurrent(context->handle);
+}
+
 int event_poll(CUevent event, bool *done, struct error *err) {
     CUresult result = cu.EventQuery(event);
     *done = result == CUDA_SUCCESS;

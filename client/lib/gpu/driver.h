@@ -12,6 +12,7 @@
 #define DRIVER_FUNCTIONS(X)           \
     X(CtxPopCurrent, 4000)            \
     X(CtxPushCurrent, 4000)           \
+    X(CtxSetCurrent, 4000)            \
     X(DeviceGet, 2000)                \
     X(DevicePrimaryCtxRelease, 11000) \
     X(DevicePrimaryCtxRetain, 7000)   \
@@ -80,6 +81,9 @@ void context_release(struct context *context);
 /* Makes it current on this thread until context_leave(). Fails in a forked child. */
 int context_enter(const struct context *context, struct error *err);
 void context_leave(void);
+/* Makes it current again after a callback has run inside it. The caller's code may have selected
+ * another device, and the default stream is that of whichever context is current. */
+void context_restore(const struct context *context);
 
 /* Sets `*done` without waiting. */
 int event_poll(CUevent event, bool *done, struct error *err);

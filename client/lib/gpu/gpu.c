@@ -66,7 +66,7 @@ static int check_options(const latentd_stream *stream, const latentd_cuda_option
 static int set_up(latentd_stream *stream, const latentd_cuda_options *options, struct error *err) {
     struct gpu *gpu = stream->gpu;
     gpu->ahead = options->ahead ? options->ahead : USUAL_AHEAD;
-    TRY(uploads_open(&gpu->uploads, options, err));
+    TRY(uploads_open(&gpu->uploads, &gpu->context, options, err));
     if (options->communicator)
         TRY(broadcast_open(options, stream->request->replica_role == LATENTD_REPLICA_SENDS,
                            &gpu->broadcast, err));
@@ -126,23 +126,29 @@ static int await_slot(latentd_stream *stream, uint64_t deadline, unsigned *slot,
     return code == CODE_OK ? stream_await(stream, deadline, slot, err) : code;
 }
 
+/* Each wait may run the caller's `interrupted`, so the context is restored after it. */
 static int next_in_context(latentd_stream *stream, CUstream consumer, uint64_t deadline,
                            latentd_batch **out, struct error *err) {
     struct gpu *gpu = stream->gpu;
     unsigned slot;
     TRY(stream_flow(stream, err));
+    context_restore(&gpu->context);
     follow_stream(stream);
     TRY(uploads_reclaim(&gpu->uploads, err));
     if (queued(gpu) == 0) {
         TRY(await_slot(stream, deadline, &slot, err));
+        context_restore(&gpu->context);
         int code = uploads_begin(&gpu->uploads, slot, stream_position(stream, 0), err);
         stream->flowing = code == CODE_OK; /* After a failure, the batch is made again. */
         TRY(code);
     }
     latentd_batch *batch;
     TRY(uploads_order(&gpu->uploads, consumer, &batch, err));
-    if (gpu->broadcast)
-        TRY(broadcast_batch(gpu->broadcast, batch, consumer, &stream->client->interrupt, err));
+    if (gpu->broadcast) {
+        TRY(settle(stream, BROADCASTS_IN_FLIGHT - 1, err));
+        context_restore(&gpu->context);
+        TRY(broadcast_batch(gpu->broadcast, batch, consumer, err));
+    }
     uploads_pop(&gpu->uploads);
     stream_advance(stream, batch);
     gpu->first_ticket = stream->ticket;

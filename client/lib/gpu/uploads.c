@@ -7,8 +7,10 @@ static struct upload *upload_at(struct uploads *uploads, uint64_t number) {
     return &uploads->places[number % RING_MAX_SLOTS];
 }
 
-int uploads_open(struct uploads *uploads, const latentd_cuda_options *options, struct error *err) {
-    *uploads = (struct uploads){.options = *options, .side = options->copy_stream};
+int uploads_open(struct uploads *uploads, const struct context *context,
+                 const latentd_cuda_options *options, struct error *err) {
+    *uploads =
+        (struct uploads){.options = *options, .context = context, .side = options->copy_stream};
     if (!uploads->side)
         TRY(CU(StreamCreate, &uploads->side, CU_STREAM_NON_BLOCKING));
     for (size_t i = 0; i < RING_MAX_SLOTS; i++)
@@ -17,8 +19,10 @@ int uploads_open(struct uploads *uploads, const latentd_cuda_options *options, s
 }
 
 static void discard(const struct uploads *uploads, latentd_batch *batch) {
-    if (uploads->options.allocate && uploads->options.discard)
+    if (uploads->options.allocate && uploads->options.discard) {
         uploads->options.discard(uploads->options.context, batch);
+        context_restore(uploads->context);
+    }
     latentd_batch_release(batch);
 }
 
@@ -73,10 +77,16 @@ void uploads_close(struct uploads *uploads) {
     *uploads = (struct uploads){0};
 }
 
+static void *allocate(const struct uploads *uploads, const latentd_batch *batch,
+                      const latentd_tensor *tensor) {
+    void *memory = uploads->options.allocate(uploads->options.context, batch, tensor);
+    context_restore(uploads->context);
+    return memory;
+}
+
 /* Starts each tensor's copy, and points the tensor to where it is going. */
 static int start_copies(const struct uploads *uploads, const struct upload *upload,
                         struct error *err) {
-    const latentd_cuda_options *options = &uploads->options;
     struct slot_view *view = (struct slot_view *)upload->batch;
     uint64_t used = 0;
     for (size_t i = 0; i < view->format->count; i++) {
@@ -91,7 +101,7 @@ static int start_copies(const struct uploads *uploads, const struct upload *uplo
         if (upload->buffer && !span_fits(used, size, upload->buffer->size))
             return FAIL(err, CODE_PROTOCOL, "the batch is larger than the daemon said it could be");
         tensor->data = upload->buffer ? device_pointer(upload->buffer->memory + used)
-                                      : options->allocate(options->context, upload->batch, tensor);
+                                      : allocate(uploads, upload->batch, tensor);
         if (!tensor->data)
             return FAIL(err, CODE_NO_MEMORY, "the allocator has no device memory for a batch");
         used += round_up(size, SLOT_ALIGNMENT);

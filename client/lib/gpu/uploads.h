@@ -18,6 +18,7 @@ struct upload {
 /* All zeros is closed. */
 struct uploads {
     latentd_cuda_options options;
+    const struct context *context;
     CUstream side;
     struct buffers *buffers;
     struct ring *ring;
@@ -29,7 +30,8 @@ struct uploads {
 };
 
 /* Close them even on failure. */
-int uploads_open(struct uploads *uploads, const latentd_cuda_options *options, struct error *err);
+int uploads_open(struct uploads *uploads, const struct context *context,
+                 const latentd_cuda_options *options, struct error *err);
 void uploads_close(struct uploads *uploads);
 
 /* Ends all uploads from the ring before, and page-locks this one. `why` says why that failed. */

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+import numpy as np
+
 from latentd._errors import InvalidError
 
 
@@ -20,6 +22,13 @@ def own_index(current: int, count: int, is_in_use: Callable[[int], bool]) -> int
     rank = os.environ.get("LOCAL_RANK", "")
     local = int(rank) % count if rank.isdecimal() else current
     return current if current != 0 or (is_in_use(0) and not is_in_use(local)) else local
+
+
+def own_device() -> int:
+    """What "cuda" without an index means."""
+    torch = sys.modules["torch"]
+    cuda = torch.cuda
+    return own_index(cuda.current_device(), cuda.device_count(), torch._C._cuda_hasPrimaryContext)
 
 
 class Device:
@@ -37,9 +46,8 @@ class Device:
                 f"device {str(target)!r} cannot be used with PyTorch {torch.__version__}: {cause}, "
                 "or leave out `device`"
             )
-        count, index = torch.cuda.device_count(), target.index
-        if index is None:
-            index = own_index(torch.cuda.current_device(), count, torch._C._cuda_hasPrimaryContext)
+        count = torch.cuda.device_count()
+        index = own_device() if target.index is None else target.index
         if index >= count:
             raise InvalidError(
                 f"there is no device {str(target)!r}; this process sees {count} GPUs"
@@ -54,7 +62,8 @@ class Device:
 
     def empty(self, count: int, dtype: Any) -> Any:
         """From the copy stream's own pool, so that no copy has to wait for a step."""
-        with self._torch.cuda.stream(self._side):
+        # Alone, `stream` ends by selecting the device that was current, which makes its context.
+        with self._torch.cuda.device(self.index), self._torch.cuda.stream(self._side):
             return self._torch.empty(count, dtype=dtype, device=self.target)
 
     def adopt(self, tensors: Iterable[Any]) -> None:
@@ -66,6 +75,25 @@ class Device:
     def mark(self) -> Event:
         event: Event = self._torch.cuda.current_stream(self.index).record_event()
         return event
+
+
+def keep_host_copy(tensor: Any, data: bytes) -> None:
+    """It goes with the tensor, so it is also there in a batch that a framework has rebuilt."""
+    tensor._latentd_host_copy = data
+
+
+def on_host(layout: Any) -> np.ndarray[Any, Any]:
+    """A batch's lengths, offsets or the like. It waits for no GPU that a loader put them on."""
+    if (data := getattr(layout, "_latentd_host_copy", None)) is not None:
+        return np.frombuffer(data, str(layout.dtype).removeprefix("torch.")).reshape(layout.shape)
+    return np.asarray(layout.cpu() if hasattr(layout, "cpu") else layout)
+
+
+def start_upload(tensor: Any, device: Any) -> Any:
+    """As `tensor.to(device)`, which would wait for all that the GPU has been given."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def is_on_gpu(value: Any) -> bool:

@@ -14,7 +14,7 @@ from latentd._library import lib
 from latentd._mesh import Place
 from latentd._outputs import Maker, Makers
 from latentd._stream import Stream
-from latentd._upload import Uploader
+from latentd._upload import MOST_QUEUED, Uploader
 
 if TYPE_CHECKING:
     from latentd._batch import Batch
@@ -53,7 +53,13 @@ class Delivery:
     finishers: tuple[Maker, ...]
 
     def consumer(self) -> int:
-        return 0 if self.uploader is None else self.uploader.device.current_stream()
+        """The stream that is to wait for the next batch, once the GPU has room for that."""
+        if self.uploader is None:
+            return 0
+        if self.broadcast is not None:
+            self.broadcast.settle(MOST_QUEUED - 1)  # Unlike the wait below, it sees a dead replica.
+        self.uploader.wait_for_room()
+        return self.uploader.device.current_stream()
 
     def finish(self, batch: Batch) -> None:
         if self.uploader is not None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from latentd import _arguments
+from latentd import _arguments, _cuda
 from latentd._batch import info_of
 from latentd._errors import InvalidError, NotFoundError
 
@@ -28,7 +28,8 @@ class _Noise:
         ]
 
     def layout(self, name: str) -> Any:
-        return info_of(self.batch, name).get(self.field)
+        layout = info_of(self.batch, name).get(self.field)
+        return None if layout is None else _cuda.on_host(layout)
 
     def of_sample(self, index: int, shape: tuple[int, ...]) -> Array:
         digest = hashlib.sha256(_arguments.json_text("a key", [*self.source, self.keys[index]]))
@@ -46,7 +47,7 @@ class _Noise:
         """Each row takes its own of its whole sequence's noise, whichever rank it is on."""
         ids, grids = self.layout("position_ids"), self.layout("grid_sizes")
         row = shape[ids.ndim :]
-        ids = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids).reshape(-1)
+        ids = ids.reshape(-1)
         offsets = self.layout("cu_seqlens_padded").tolist()
         starts = [offset * len(ids) // max(offsets[-1], 1) for offset in offsets]
         noise = np.zeros((len(ids), *row), np.float32)
@@ -65,6 +66,60 @@ class _Noise:
         return np.stack([self.of_sample(index, shape[1:]) for index in range(len(self.keys))])
 
 
+def _contrast(values: Array, axis: int) -> float:
+    """How far the halves of an axis differ in mean and deviation, over what chance or a picture's
+    content would explain. Means and log-variances give more than 1."""
+    first, second = np.split(values, 2, axis)
+    spreads = float(first.std()), float(second.std())
+    distance = math.hypot(float(first.mean() - second.mean()), spreads[0] - spreads[1])
+    deviation = math.hypot(*spreads) / math.sqrt(2) + 1e-3
+    return distance / deviation / (1 + 4 / math.sqrt(first.size))
+
+
+def _may_have_channels_second(shape: tuple[int, ...]) -> bool:
+    """As [F, 2C, H, W] and [tokens, 2C] have. A VAE's 2C is nearly always a multiple of 8."""
+    if len(shape) in (1, 3) or shape[1] % 2:
+        return False
+    return shape[1] % 8 == 0 or (shape[0] % 8 != 0 and shape[1] >= shape[0])
+
+
+_checked_on_gpu: set[tuple[Any, ...]] = set()
+"""Reading values waits for the GPU, so there each field and shape is checked once."""
+
+
+def _check_default_axis(noise: _Noise, moments: Any) -> None:
+    """The values decide where they can, and else the shape. Another axis is never taken unasked,
+    because ranks see different values."""
+    mask = noise.layout("loss_mask")
+    is_sequence = mask is not None
+    row = tuple(moments.shape[mask.ndim if is_sequence else 1 :])
+    even = [axis for axis, size in enumerate(row, is_sequence) if size % 2 == 0]
+    default, kind = len(row) if is_sequence else 0, (noise.field, is_sequence, row)
+    on_gpu = _cuda.is_on_gpu(moments)
+    if len(row) == 1 or (even == [0] and not is_sequence) or (on_gpu and kind in _checked_on_gpu):
+        return
+    values = moments if is_sequence else moments[0]
+    if not isinstance(values, np.ndarray):
+        values = values.detach().cpu().float().numpy()
+    values = (values[mask] if is_sequence else values).astype(np.float32, copy=False)
+    if not values.size:
+        return
+    contrast, best = max((_contrast(values, axis), axis) for axis in even)
+    if contrast > 1:
+        doubt = best != default and f"its values look like means and log-variances with dim={best}"
+    else:
+        is_unclear = is_sequence or _may_have_channels_second(row)
+        doubt = is_unclear and "neither its shape nor its values show which axis has the channels"
+    if doubt:
+        shape = ", ".join(["length"] * is_sequence + [str(size) for size in row])
+        raise InvalidError(
+            f"a sample of field {noise.field!r} is [{shape}], and {doubt}; name a sample's "
+            "channel axis with `dim`, such as dim=0 for [2C, F, H, W] or dim=1 for [F, 2C, H, W]"
+        )
+    if on_gpu:
+        _checked_on_gpu.add(kind)
+
+
 def _halves(noise: _Noise, moments: Any, dim: int | None) -> tuple[Any, Any]:
     shape, patched = list(moments.shape), noise.layout("grid_sizes") is not None
     if patched:
@@ -80,6 +135,8 @@ def _halves(noise: _Noise, moments: Any, dim: int | None) -> tuple[Any, Any]:
             f"field {noise.field!r} is {shape} in this batch, which has no two halves of channels "
             "there; name the samples' channel axis with `dim`, or another field with `logvar`"
         )
+    if dim is None and not patched:
+        _check_default_axis(noise, moments)
     half, before = moments.shape[axis] // 2, (slice(None),) * axis
     shape[min(axis, len(shape) - 1)] //= 2
     mean, logvar = moments[(*before, slice(half))], moments[(*before, slice(half, None))]
@@ -104,7 +161,8 @@ def sample_posterior(
         field: Its channels are the means and then the log-variances, unless `logvar` is given.
         logvar: Another field that holds the log-variances.
         scale: The VAE's scaling factor.
-        dim: A sample's channel axis: by default its first, or the last of a sequence.
+        dim: A sample's channel axis: by default its first, or the last of a sequence. The
+            default is refused if the field's values or shape put it in doubt.
         seed: By default the loader's.
     """
     if lacking := [name for name in (field, logvar) if name is not None and name not in batch]:
@@ -132,6 +190,5 @@ def sample_posterior(
     torch = sys.modules["torch"]
     wide = torch.float64 if mean.dtype == torch.float64 else torch.float32
     deviation = torch.exp(spread.to(wide).clamp(-30, 20) / 2)
-    return ((mean.to(wide) + deviation * torch.from_numpy(drawn).to(mean.device)) * scale).to(
-        mean.dtype
-    )
+    placed = _cuda.start_upload(torch.from_numpy(drawn), mean.device)
+    return ((mean.to(wide) + deviation * placed) * scale).to(mean.dtype)

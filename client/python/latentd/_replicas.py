@@ -20,7 +20,6 @@ from latentd import _errors
 from latentd._cuda import Device, Event
 from latentd._mesh import Replicas
 
-_MOST_UNCHECKED = 64
 _STATUS = {kind: status for status, kind in _errors.BY_STATUS.items()}
 
 
@@ -102,10 +101,9 @@ class Broadcast:
             elif len(self._unchecked) <= most:
                 return
             else:
-                time.sleep(0.0005)
+                time.sleep(0.0001)
 
     def share(self, epoch: int, index: int, tensors: Iterable[Any]) -> None:
-        self.settle(_MOST_UNCHECKED)
         tag, step = self._reduce_tag(epoch, index, 0)
         if self._gpu is not None:
             arriving = tag.to("cpu", non_blocking=True)

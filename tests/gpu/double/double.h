@@ -1,8 +1,9 @@
 /* A test double of the CUDA driver and of NCCL. It shows that calls come in a safe order, and says
  * nothing of a real GPU's behaviour or speed.
  *
- * "Device" memory is host memory. Each stream is a queue whose work runs as late as it may: when a
- * wait needs it, or when a query finds that a copy's delay has passed. A misuse prints "double:
+ * It has two devices, each with a context and a default stream. Their memory is host memory. Each
+ * stream is a queue whose work runs as late as it may: when a wait needs it, or when a query finds
+ * that a copy's delay has passed. A misuse prints "double:
  * ..." and ends the process. */
 #pragma once
 

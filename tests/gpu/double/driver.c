@@ -10,6 +10,11 @@
 #include <unistd.h>
 
 #define MOST 256
+#define DEVICES 2
+
+struct CUctx_st {
+    long retains;
+};
 
 struct mark {
     CUstream stream;
@@ -32,9 +37,11 @@ struct CUstream_st {
     struct work *first, *last;
     uint64_t queued, done;
     bool live;
+    CUcontext context;
 };
 
 struct CUevent_st {
+    CUcontext context;
     struct mark mark;
 };
 
@@ -49,10 +56,13 @@ struct region {
 struct double_controls double_controls = {.copy_delay_ms = 2};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct CUstream_st streams[MOST]; /* The first is the default. None is used twice. */
-static size_t stream_count = 1;
+static struct CUctx_st contexts[DEVICES];
+/* The first are the devices' defaults. None is used twice. */
+static struct CUstream_st streams[MOST] = {{.context = &contexts[0]}, {.context = &contexts[1]}};
+static size_t stream_count = DEVICES;
 static struct region regions[MOST];
-static long events, retains;
+static long events;
+static _Thread_local CUcontext stack[MOST];
 static _Thread_local int depth;
 
 void double_fail(const char *message) {
@@ -75,9 +85,13 @@ static CUresult leave(CUresult result) {
     return result;
 }
 
+static CUcontext current(void) {
+    return depth > 0 ? stack[depth - 1] : NULL;
+}
+
 static CUstream named(CUstream stream) {
     require(!stream || stream->live, "a stream was used after it was destroyed");
-    return stream ? stream : &streams[0];
+    return stream ? stream : &streams[current() - contexts];
 }
 
 static struct region *region_of(const void *address) {
@@ -229,6 +243,7 @@ static CUresult StreamCreate(CUstream *stream, unsigned flags) {
     require(stream_count < MOST, "too many streams");
     *stream = &streams[stream_count++];
     (*stream)->live = true;
+    (*stream)->context = current();
     return leave(CUDA_SUCCESS);
 }
 
@@ -255,6 +270,7 @@ static CUresult EventCreate(CUevent *event, unsigned flags) {
     (void)flags;
     enter();
     require((*event = calloc(1, sizeof **event)), "out of memory");
+    (*event)->context = current();
     events++;
     return leave(CUDA_SUCCESS);
 }
@@ -268,6 +284,7 @@ static CUresult EventDestroy(CUevent event) {
 
 static CUresult EventRecord(CUevent event, CUstream stream) {
     enter();
+    require(event->context == named(stream)->context, "an event on the stream of another device");
     event->mark = (struct mark){named(stream), named(stream)->queued};
     return leave(CUDA_SUCCESS);
 }
@@ -283,35 +300,52 @@ static CUresult EventSynchronize(CUevent event) {
 }
 
 static CUresult CtxPushCurrent(CUcontext context) {
-    require(context == (CUcontext)&retains, "an unknown context");
-    depth++;
+    require(context == &contexts[0] || context == &contexts[1], "an unknown context");
+    require(depth < MOST, "too many contexts were pushed");
+    stack[depth++] = context;
     return CUDA_SUCCESS;
 }
 
 static CUresult CtxPopCurrent(CUcontext *context) {
-    require(depth-- > 0, "no context to pop");
-    *context = (CUcontext)&retains;
+    require(depth > 0, "no context to pop");
+    *context = stack[--depth];
     return CUDA_SUCCESS;
 }
 
-static CUresult DevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-    (void)device;
+/* It replaces the top of the stack, as cudaSetDevice() does. */
+static CUresult CtxSetCurrent(CUcontext context) {
+    depth -= depth > 0;
+    return context ? CtxPushCurrent(context) : CUDA_SUCCESS;
+}
+
+static CUresult CtxGetDevice(CUdevice *device) {
+    *device = current() ? (CUdevice)(current() - contexts) : 0;
+    return current() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+static CUresult DevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
     pthread_mutex_lock(&lock);
-    *context = (CUcontext)&retains;
-    retains++;
+    *flags = 0;
+    *active = contexts[device].retains > 0;
+    return leave(CUDA_SUCCESS);
+}
+
+static CUresult DevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    pthread_mutex_lock(&lock);
+    *context = &contexts[device];
+    contexts[device].retains++;
     return leave(CUDA_SUCCESS);
 }
 
 static CUresult DevicePrimaryCtxRelease(CUdevice device) {
-    (void)device;
     pthread_mutex_lock(&lock);
-    require(retains-- > 0, "a context was released twice");
+    require(contexts[device].retains-- > 0, "a context was released twice");
     return leave(CUDA_SUCCESS);
 }
 
 static CUresult DeviceGet(CUdevice *device, int ordinal) {
     *device = ordinal;
-    return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return ordinal >= 0 && ordinal < DEVICES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 static CUresult GetErrorString(CUresult result, const char **text) {
@@ -326,7 +360,7 @@ static CUresult Init(unsigned flags) {
 }
 
 __attribute__((destructor)) void double_require_no_leaks(void) {
-    bool leaked = events || retains || depth;
+    bool leaked = events || contexts[0].retains || contexts[1].retains || depth;
     for (size_t i = 0; i < MOST; i++)
         leaked |= regions[i].kind || streams[i].live;
     require(!leaked, "a leak of memory, a lock on pages, a stream, an event or a context");
@@ -343,5 +377,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
     }
     require(flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM, "another default stream than PyTorch's");
     DRIVER_FUNCTIONS(OFFER)
+    OFFER(CtxGetDevice, 2000)
+    OFFER(DevicePrimaryCtxGetState, 7000)
     return CUDA_ERROR_NOT_FOUND;
 }
