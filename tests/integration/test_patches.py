@@ -181,6 +181,38 @@ def test_the_posteriors_noise_goes_by_seed_epoch_and_key_alone(cache):
                 assert not tokens[len(expected) :].any()
 
 
+def test_each_serving_of_a_mixtures_clip_has_its_own_noise_on_any_mesh_and_after_a_resume(cache):
+    for name, keys in [("many", range(22)), ("few", [100, 101])]:
+        with cache.writer(name) as writer:
+            writer.add_batch({"latent": np.zeros((len(keys), 8, 3, 2, 2), np.float32)}, keys)
+    mixture = latentd.mix([(cache.dataset("many"), 1), (cache.dataset("few"), 1)])
+
+    def draws(steps):
+        return [
+            (key, latent.tobytes())
+            for batches in steps
+            for batch in batches
+            for key, latent in zip(
+                batch.sample_keys,
+                latentd.sample_posterior(dict(batch), "latent", scale=0.7),
+                strict=True,
+            )
+        ]
+
+    def loaders(ranks):
+        return on_mesh(mixture.samples, ranks, batch_size=4 // ranks, with_info=True)
+
+    whole = draws(zip(*loaders(1), strict=True))
+    repeats = [latent for key, latent in whole if key == 100]
+    assert len(set(repeats)) == len(repeats) > 5
+    alone = posteriors(on_mesh(cache.dataset("few").samples, batch_size=2))
+    assert repeats[0] == alone[100].tobytes()
+    state, resumed = loaders(1)[0].state_dict(step=3), loaders(2)
+    for loader in resumed:
+        loader.load_state_dict(state)
+    assert draws(zip(*resumed, strict=True)) == whole[12:]
+
+
 def test_the_posterior_is_that_of_diffusers(cache):
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 

@@ -21,6 +21,8 @@ class _Noise:
     def __init__(self, batch: Mapping[str, Any], field: str, seed: int | None) -> None:
         self.batch, self.field = batch, field
         self.keys = info_of(batch, "sample_keys")
+        servings = getattr(batch, "servings", batch.get("_servings"))
+        self.servings = [0] * len(self.keys) if servings is None else servings.tolist()
         self.source = [
             _arguments.seed(info_of(batch, "seed") if seed is None else seed),
             int(info_of(batch, "epoch")),
@@ -32,7 +34,9 @@ class _Noise:
         return None if layout is None else _cuda.on_host(layout)
 
     def of_sample(self, index: int, shape: tuple[int, ...]) -> Array:
-        digest = hashlib.sha256(_arguments.json_text("a key", [*self.source, self.keys[index]]))
+        repeat = [self.servings[index]] if self.servings[index] else []
+        text = _arguments.json_text("a key", [*self.source, self.keys[index], *repeat])
+        digest = hashlib.sha256(text)
         generator = np.random.Generator(np.random.PCG64(int(digest.hexdigest(), 16)))
         return generator.standard_normal(shape, dtype=np.float32)
 
@@ -154,7 +158,8 @@ def sample_posterior(
 ) -> Any:
     """Gives `(mean + exp(clamp(logvar, -30, 20) / 2) * noise) * scale`, in the field's dtype.
 
-    A sample's noise depends only on the seed, the epoch, the field's name and the sample's key.
+    A sample's noise depends only on the seed, the epoch, the field's name, the sample's key and
+    how often a mixture has served it before in the epoch.
 
     Args:
         batch: From a loader of samples or packs.
