@@ -5,9 +5,11 @@
 void *allocator_allocate(void *allocator, const latentd_batch *batch,
                          const latentd_tensor *tensor) {
     PyGILState_STATE state = PyGILState_Ensure();
+    /* Layouts follow the fields, and their data is still the host's. */
+    void *layout = tensor >= batch->fields + batch->field_count ? tensor->data : NULL;
     PyObject *address =
-        PyObject_CallMethod(allocator, "allocate", "NNI", PyLong_FromVoidPtr((void *)batch),
-                            lease_shape(tensor), tensor->dtype);
+        PyObject_CallMethod(allocator, "allocate", "NNIN", PyLong_FromVoidPtr((void *)batch),
+                            lease_shape(tensor), tensor->dtype, PyLong_FromVoidPtr(layout));
     void *memory = address ? PyLong_AsVoidPtr(address) : NULL;
     Py_XDECREF(address);
     if (PyErr_Occurred())

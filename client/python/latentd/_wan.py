@@ -6,7 +6,7 @@ import ctypes as c
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from latentd import _arguments, _library, _structs
+from latentd import _arguments, _cuda, _library, _structs
 from latentd._batch import info_of
 from latentd._errors import InvalidError
 from latentd._request import optional_count
@@ -34,7 +34,8 @@ def _of_batch(
         return given
 
     def tokens(field: str) -> _Lengths:
-        return lengths[field].tolist(), int(info_of(batch, "cu_seqlens_padded")[field][-1])
+        offsets = _cuda.on_host(info_of(batch, "cu_seqlens_padded")[field])
+        return _cuda.on_host(lengths[field]).tolist(), int(offsets[-1])
 
     video = choose("video", video, list(patched))
     widths = {"token_width": batch[video].shape[-1]}
