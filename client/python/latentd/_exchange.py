@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from latentd import _arguments, _dtypes
+from latentd import _arguments, _cuda, _dtypes
 from latentd._errors import Error
 from latentd._library import lib
 from latentd._team import Team
@@ -77,7 +77,7 @@ class _Post:
         self.team = team
         self.counts: collections.Counter[tuple[int, int]] = collections.Counter()
         on_host = "cpu" in distributed.get_backend_config()
-        self.device = torch.device("cpu" if on_host else "cuda")
+        self.device = torch.device("cpu" if on_host else f"cuda:{_cuda.own_device()}")
 
     def _name(self, source: int, target: int) -> str:
         self.counts[source, target] += 1
