@@ -116,11 +116,13 @@ def test_the_gpu_bundle_runs_with_only_pytorch(tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"
     run(sys.executable, "-m", "uv", "pip", "install", "--python", python, "torch")
-    output = run(
-        python, tmp_path / "latentd-gpu/run.py", cwd=tmp_path, env={"PATH": os.defpath}
-    ).stdout
+    script = tmp_path / "latentd-gpu/run.py"
+    result = run(python, script, check=False, cwd=tmp_path, env={"PATH": os.defpath})
+    output = result.stdout
+    assert (result.returncode == 0) == torch.cuda.is_available(), output + result.stderr
     assert "A batch from the bundled daemon is right" in output
     if not torch.cuda.is_available():
+        assert result.stderr.endswith("Failed: finding a GPU, C tests\n")
         assert "skipped: CUDA cannot be used here" in output
         assert re.search(r"=+ \d+ skipped", output)
         assert "its measurements are skipped" in output
