@@ -1,14 +1,24 @@
-/* Ties tensors to their batch. PyTorch's do so through DLPack, without the interpreter's help. */
+/* Ties tensors to their memory. PyTorch's do so through DLPack, without the interpreter's help.
+ *
+ * A tensor that points into its batch keeps all of it. So ids, positions, layouts and narrow
+ * fields, which users collect over many steps, are copies. */
 #include "client/python/native.h"
+
+#include "client/lib/slot.h"
 
 #include <dlpack/dlpack.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define DLPACK_BOOL 6 /* Older headers lack the name. */
 
+#define NARROW_SHARE 8 /* A narrow field has at most an eighth of the bytes of all fields. */
+#define MOST_COPIED_FROM_RING (256 << 10)
+
 static PyTypeObject *lease_type;
 
-/* A reference to a batch. As a buffer, it is the bytes of one of the batch's tensors. */
+/* A reference to a batch. As a buffer, it is the bytes of one of the batch's tensors. Without a
+ * batch, it owns a copy of them. */
 typedef struct {
     PyObject base;
     latentd_batch *batch;
@@ -20,7 +30,8 @@ PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size) {
     Lease *lease = PyObject_New(Lease, lease_type);
     if (!lease)
         return NULL;
-    latentd_batch_retain(batch);
+    if (batch)
+        latentd_batch_retain(batch);
     lease->batch = batch;
     lease->bytes = bytes;
     lease->size = (Py_ssize_t)size;
@@ -28,7 +39,10 @@ PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size) {
 }
 
 static void lease_free(PyObject *self) {
-    latentd_batch_release(((Lease *)self)->batch);
+    const Lease *lease = (Lease *)self;
+    if (!lease->batch)
+        free(lease->bytes);
+    latentd_batch_release(lease->batch);
     PyObject_Free(self);
     Py_DECREF(lease_type);
 }
@@ -39,6 +53,8 @@ static int lease_get_buffer(PyObject *self, Py_buffer *view, int flags) {
 
 /* May run on any thread, without the GIL, or after the interpreter has gone. */
 static void drop_tensor(DLManagedTensor *tensor) {
+    if (!tensor->manager_ctx)
+        free(tensor->dl_tensor.data);
     latentd_batch_release(tensor->manager_ctx);
     free(tensor);
 }
@@ -60,10 +76,23 @@ static uint8_t dlpack_code(latentd_dtype dtype) {
     return dtype < sizeof codes ? codes[dtype] : kDLUInt;
 }
 
+/* Points the tensor to a copy of its bytes, to free(). */
+static bool detach(latentd_tensor *tensor) {
+    uint64_t size = tensor_size(tensor);
+    void *copy;
+    if (posix_memalign(&copy, SLOT_ALIGNMENT, size ? size : 1) != 0)
+        return false;
+    tensor->data = memcpy(copy, tensor->data, size);
+    return true;
+}
+
+/* In this and as_parts(), a NULL batch makes a copy. */
 static PyObject *as_capsule(latentd_batch *batch, latentd_tensor tensor) {
     DLManagedTensor *managed = malloc(sizeof *managed + (size_t)2 * tensor.rank * sizeof(int64_t));
-    if (!managed)
+    if (!managed || (!batch && !detach(&tensor))) {
+        free(managed);
         return PyErr_NoMemory();
+    }
     int64_t *shape = (int64_t *)(managed + 1), *strides = shape + tensor.rank, stride = 1;
     for (size_t axis = tensor.rank; axis-- > 0;) {
         shape[axis] = (int64_t)tensor.shape[axis];
@@ -77,7 +106,8 @@ static PyObject *as_capsule(latentd_batch *batch, latentd_tensor tensor) {
         .manager_ctx = batch,
         .deleter = drop_tensor,
     };
-    latentd_batch_retain(batch);
+    if (batch)
+        latentd_batch_retain(batch);
     PyObject *capsule = PyCapsule_New(managed, "dltensor", drop_unused_capsule);
     if (!capsule)
         drop_tensor(managed);
@@ -95,21 +125,36 @@ PyObject *lease_shape(const latentd_tensor *tensor) {
 }
 
 static PyObject *as_parts(latentd_batch *batch, latentd_tensor tensor) {
-    uint64_t size = latentd_dtype_size(tensor.dtype);
-    for (uint32_t axis = 0; axis < tensor.rank; axis++)
-        size *= tensor.shape[axis];
-    PyObject *shape = lease_shape(&tensor);
-    return shape ? Py_BuildValue("(NNI)", lease_new(batch, tensor.data, size), shape, tensor.dtype)
-                 : NULL;
+    if (!batch && !detach(&tensor))
+        return PyErr_NoMemory();
+    PyObject *lease = lease_new(batch, tensor.data, tensor_size(&tensor));
+    if (!lease && !batch)
+        free(tensor.data);
+    return lease ? Py_BuildValue("(NNI)", lease, lease_shape(&tensor), tensor.dtype) : NULL;
 }
 
-PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, int form, PyObject *maker) {
+static PyObject *make_tensor(latentd_batch *batch, latentd_tensor which, int form,
+                             PyObject *maker) {
     PyObject *raw = form == FORM_CAPSULE ? as_capsule(batch, which)
                     : form == FORM_PARTS ? as_parts(batch, which)
                                          : PyLong_FromVoidPtr(which.data);
     PyObject *tensor = raw ? PyObject_CallFunctionObjArgs(maker, raw, NULL) : NULL;
     Py_XDECREF(raw);
     return tensor;
+}
+
+/* A larger field stays in the ring, which has only a few slots to hold. Once those are held,
+ * batches are copied out, and their narrow fields are parted from them whatever their size. */
+static bool is_narrow(const latentd_batch *batch, const latentd_tensor *field) {
+    const struct slot_view *view = (const struct slot_view *)batch;
+    uint64_t size = tensor_size(field);
+    return size <= view->field_bytes / NARROW_SHARE &&
+           (size <= MOST_COPIED_FROM_RING || view->copy);
+}
+
+PyObject *lease_make_field(latentd_batch *batch, size_t index, int form, PyObject *maker) {
+    const latentd_tensor *field = &batch->fields[index];
+    return make_tensor(is_narrow(batch, field) ? NULL : batch, *field, form, maker);
 }
 
 static PyObject *lease_address(PyObject *self, PyObject *unused) {
@@ -126,7 +171,7 @@ static PyObject *lease_tensor(PyObject *self, PyObject *arguments) {
         return NULL;
     int64_t *const columns[] = {batch->sample_ids, batch->positions, batch->servings};
     latentd_tensor tensor = {NULL, LATENTD_I64, 1, &batch->rows, columns[(size_t)extra % 3]};
-    return tensor.data ? lease_make_tensor(batch, tensor, form, maker) : Py_NewRef(Py_None);
+    return tensor.data ? make_tensor(NULL, tensor, form, maker) : Py_NewRef(Py_None);
 }
 
 static PyObject *lease_layout(PyObject *self, PyObject *arguments) {
@@ -140,7 +185,7 @@ static PyObject *lease_layout(PyObject *self, PyObject *arguments) {
     const latentd_tensor *tensor = latentd_batch_layout(batch, (size_t)field, layout);
     if (!tensor)
         Py_RETURN_NONE;
-    return tensor->rank ? lease_make_tensor(batch, *tensor, form, maker)
+    return tensor->rank ? make_tensor(NULL, *tensor, form, maker)
                         : PyLong_FromLongLong(*(const int64_t *)tensor->data);
 }
 

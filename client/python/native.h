@@ -9,13 +9,13 @@
 int lease_add_type(PyObject *module);
 int pass_add_type(PyObject *module);
 
-/* Retains the batch. As a buffer, the lease is those bytes. */
+/* Retains the batch, or without one takes over the bytes. As a buffer, the lease is those bytes. */
 PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size);
 /* What a maker is given: (buffer, shape, dtype), a DLPack capsule, or an address on a device. */
 enum form { FORM_PARTS, FORM_CAPSULE, FORM_ADDRESS };
 
-/* Calls `maker` with one of the batch's tensors. */
-PyObject *lease_make_tensor(latentd_batch *batch, latentd_tensor which, int form, PyObject *maker);
+/* Calls `maker` with one of the batch's fields. */
+PyObject *lease_make_field(latentd_batch *batch, size_t index, int form, PyObject *maker);
 PyObject *lease_shape(const latentd_tensor *tensor);
 
 /* Takes the exception that is set, for raise_pending() to raise once the library has returned. */

@@ -46,8 +46,7 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     for (size_t i = 0; i < batch->field_count; i++) {
         PyObject *name = PyTuple_GetItem(pass->names, (Py_ssize_t)i);
         PyObject *maker = name ? PyTuple_GetItem(pass->field_makers, (Py_ssize_t)i) : NULL;
-        PyObject *tensor =
-            maker ? lease_make_tensor(batch, batch->fields[i], pass->form, maker) : NULL;
+        PyObject *tensor = maker ? lease_make_field(batch, i, pass->form, maker) : NULL;
         int failed = !tensor || PyDict_SetItem(into, name, tensor) != 0;
         Py_XDECREF(tensor);
         if (failed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import itertools
 import pickle
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import flat, ids, python
+from support import flat, ids, python, write_numbered
 
 import latentd
 
@@ -32,8 +33,55 @@ def in_a_ring(tensor):
 @FRAMEWORKS
 def test_a_plain_loop_gets_the_rings_own_memory(numbers, framework):
     loader = numbers.rows(10, framework=framework)
-    assert all(in_a_ring(batch["x"]) and in_a_ring(batch.positions) for batch in loader)
+    assert all(in_a_ring(batch["x"]) and in_a_ring(batch["id"]) for batch in loader)
     assert loader.stats()["copies"] == 0
+
+
+KINDS = {
+    "rows": lambda dataset, **options: dataset.rows(32, **options),
+    "samples": lambda dataset, **options: dataset.samples(2, pad=["id", "x"], **options),
+    "packs": lambda dataset, **options: dataset.packs(20, **options),
+}
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_layouts_and_narrow_fields_keep_no_batch(cache, kind, framework):
+    def small_parts(batch):
+        if kind == "rows":
+            return [batch["id"], batch.sample_ids, batch.positions]
+        layouts = [batch.lengths, batch.cu_seqlens, batch.position_ids, batch.loss_mask]
+        return [batch["id"], batch.sample_ids, *(layout["x"] for layout in layouts)]
+
+    loader = KINDS[kind](write_numbered(cache, width=64), framework=framework)
+    expected = [[part.tolist() for part in small_parts(batch)] for batch in loader]
+    loader.set_epoch(0)
+    kept = [small_parts(batch) for batch in loader]
+    assert loader.stats()["copies"] == 0
+    loader.close()
+    assert not any(map(in_a_ring, kept[0]))
+    assert [[part.tolist() for part in parts] for parts in kept] == expected
+
+
+@FRAMEWORKS
+def test_a_narrow_field_too_large_to_copy_from_the_ring_keeps_no_copied_batch(cache, framework):
+    class Heap(ctypes.Structure):  # mallinfo2()
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    def allocated():
+        counts = mallinfo().counts
+        return counts[4] + counts[7]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    with cache.writer("d") as writer:
+        writer.add({"wide": np.ones((40, 1 << 15), np.float32), "narrow": np.ones((40, 1 << 10))})
+    loader, before = cache.dataset("d").rows(40, framework=framework), allocated()
+    kept = [batch["narrow"] for _ in range(40) for batch in loader]
+    assert in_a_ring(kept[0])
+    assert loader.stats()["copies"] >= 20
+    assert 0 < allocated() - before < 2 * sum(field.nbytes for field in kept)
+    assert all(field.sum() == 40 << 10 for field in kept)
 
 
 @FRAMEWORKS
