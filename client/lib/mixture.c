@@ -74,6 +74,8 @@ latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weigh
         latentd_dataset_close(made);
         return FAIL_MEMORY(err);
     }
+    for (size_t i = 0; i < count; i++)
+        made->filled[i] = datasets[i]->filled[0];
     *out = made;
     return CODE_OK;
 }
@@ -116,14 +118,17 @@ bool mixture_set_digests(Wire__Mixture *mixture, const char *text) {
     return true;
 }
 
-json_t *mixture_plan_json(const Wire__Mixture *mixture, const Wire__Stream *plan) {
+json_t *mixture_plan_json(const Wire__Mixture *mixture, const Wire__Stream *plan,
+                          const json_t *served) {
     json_t *parts = json_array();
     for (size_t i = 0; i < mixture->n_parts && 2 * i + 1 < plan->n_portions; i++) {
         const Wire__Mixture__Part *part = mixture->parts[i];
-        json_t *entry = json_pack(
-            "{ss% sf sI sI}", "dataset", (const char *)part->dataset->name.data,
-            part->dataset->name.len, "weight", (double)part->weight / WHOLE_WEIGHT, "eligible",
-            (json_int_t)plan->portions[2 * i], "served", (json_int_t)plan->portions[2 * i + 1]);
+        json_t *entry =
+            json_pack("{ss% sf sI sI}", "dataset", (const char *)part->dataset->name.data,
+                      part->dataset->name.len, "weight", (double)part->weight / WHOLE_WEIGHT,
+                      "eligible", (json_int_t)plan->portions[2 * i], "served",
+                      served ? json_integer_value(json_array_get(served, i))
+                             : (json_int_t)plan->portions[2 * i + 1]);
         if (json_array_append_new(parts, entry) != 0) {
             json_decref(parts);
             return NULL;

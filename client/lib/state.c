@@ -1,6 +1,7 @@
 /* Saved states. A state names the data by its digest, not by dataset name or version number, which
  * may differ between nodes that hold the same samples. Released states must keep loading. */
 #include "client/lib/mixture.h"
+#include "client/lib/selection.h"
 #include "client/lib/stream.h"
 #include "proto/json.h"
 
@@ -107,13 +108,16 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
         (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES, "window_bytes",
         (json_int_t)plan->window_need);
-    if (stream->feed->mixture)
-        report = merged(
-            report, json_pack("{so}", "mixture", mixture_plan_json(stream->feed->mixture, plan)));
     if (stream_follows(stream))
         report = merged(report, json_pack("{sn sn sn}", "steps", "batches", "eligible"));
     if (details.len)
         report = merged(report, json_loadb((const char *)details.data, details.len, 0, NULL));
+    if (stream->feed->mixture) {
+        json_t *parts = mixture_plan_json(stream->feed->mixture, plan,
+                                          json_object_get(report, "served_by_dataset"));
+        json_object_del(report, "served_by_dataset");
+        report = merged(report, json_pack("{so}", "mixture", parts));
+    }
     frame_free_message(preview);
     return give_text(report, json, internal(error));
 }
@@ -202,33 +206,39 @@ static int check_part(const latentd_stream *stream, const json_t *state, uint64_
     return CODE_OK;
 }
 
-struct older {
-    latentd_stream *stream;
+/* What a state says, and what is opened to check it. */
+struct resume {
     struct pin pin;
-    struct feed *feed;
+    uint64_t epoch, step, part;
+    struct feed *feed; /* NULL if the stream's will do. */
+    struct key_changes changes;
 };
 
-static int open_older(void *context, struct error *err) {
-    struct older *older = context;
-    int code = feed_open(older->stream, &older->pin, &older->feed, err);
-    /* There may be room for only one window. If the state is refused, ours is opened again. */
-    if (code == CODE_BUDGET && link_is_open(&older->stream->feed->link)) {
-        link_hang_up(&older->stream->feed->link);
-        code = feed_open(older->stream, &older->pin, &older->feed, err);
-    }
-    if (code != CODE_NOT_FOUND && code != CODE_INVALID)
-        return code;
-    error_prefix(err, "the state is of other data than this loader's, whose digest is %s",
-                 older->stream->info.digest);
-    if (err)
-        err->code = CODE_CONFLICT;
-    return CODE_CONFLICT;
+/* Takes the text of a mixture's digests, if there is one. */
+static int pin_sources(struct pin *pin, const json_t *sources, struct error *err) {
+    const char *text = json_string_value(sources);
+    return !text || (pin->sources = strdup(text)) ? CODE_OK : FAIL_MEMORY(err);
 }
 
-static int load(latentd_stream *stream, json_t *state, struct error *err) {
+/* Until its first load, a stream is on its own data. */
+static int pin_own_data(latentd_stream *stream, struct error *err) {
+    if (stream->own.steps)
+        return CODE_OK;
+    if (stream->request->mixture) {
+        json_t *sources = mixture_digests_json(stream->request->mixture);
+        int code = sources ? pin_sources(&stream->own, sources, err) : FAIL_MEMORY(err);
+        json_decref(sources);
+        TRY(code);
+    }
+    hash_parse(stream->info.digest, &stream->own.digest);
+    stream->own.steps = stream->info.steps / stream->info.batches_per_step;
+    return CODE_OK;
+}
+
+static int parse(const latentd_stream *stream, json_t *state, struct resume *resume,
+                 struct error *err) {
     json_int_t format = integer(state, "latentd_state"), part = integer(state, "part"), epoch, step,
                steps;
-    struct older older = {.stream = stream};
     const char *digest;
     if (format > STATE_FORMAT)
         return FAIL(err, CODE_PROTOCOL,
@@ -237,51 +247,120 @@ static int load(latentd_stream *stream, json_t *state, struct error *err) {
     if (format < 1 ||
         json_unpack(state, "{sI sI sI ss}", "epoch", &epoch, "step", &step, "steps", &steps,
                     "digest", &digest) != 0 ||
-        !hash_parse(digest, &older.pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
+        !hash_parse(digest, &resume->pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
         steps < 0 || step > steps - (part != 0) || part < 0 ||
         (part && part >= integer(state, "parts")))
         return FAIL(err, CODE_INVALID, "this is not a state that a latentd loader saved");
+    resume->epoch = (uint64_t)epoch;
+    resume->step = (uint64_t)step;
+    resume->part = (uint64_t)part;
+    resume->pin.steps = (uint64_t)steps;
+    resume->pin.global_batch = (uint64_t)integer(state, size_name(stream));
+    resume->pin.start = (uint64_t)integer(state, "start");
+    return pin_sources(&resume->pin, json_object_get(state, "sources"), err);
+}
+
+static bool has_digest(const struct pin *pin, const char *digest) {
+    return strcmp(phrase_hex(pin->digest.bytes, HASH_BYTES).text, digest) == 0;
+}
+
+static int open_saved_data(latentd_stream *stream, struct resume *resume, struct error *err) {
     const latentd_stream_info *info = &stream->info;
-    older.pin.steps = (uint64_t)steps;
-    older.pin.global_batch = (uint64_t)integer(state, size_name(stream));
-    TRY(compare_settings(stream, state, older.pin.global_batch, err));
-    TRY(check_part(stream, state, older.pin.global_batch, err));
-    older.pin.sources = json_string_value(json_object_get(state, "sources"));
-    older.pin.start = (uint64_t)integer(state, "start");
-    if (stream_follows(stream) && strcmp(digest, info->digest) != 0)
+    const struct pin *pin = &resume->pin;
+    if (stream_follows(stream) && !has_digest(pin, info->digest))
         return FAIL(
             err, CODE_CONFLICT,
             "the state follows another commit log: that of another dataset or node, or this "
             "one's before its old versions were dropped; make a new loader");
+    if (has_digest(pin, info->digest) && pin->start == ring_plan(stream->feed->ring)->log_start &&
+        pin->global_batch == info->global_batch_size &&
+        (!stream->request->max_steps || pin->steps == stream->request->max_steps))
+        return CODE_OK;
+    int code = feed_open_instead(stream, pin, &resume->feed, err);
+    if (code != CODE_NOT_FOUND && code != CODE_INVALID)
+        return code;
+    error_prefix(err, "the state is of other data than this loader's, whose digest is %s",
+                 info->digest);
+    if (err)
+        err->code = CODE_CONFLICT;
+    return CODE_CONFLICT;
+}
 
-    if (strcmp(digest, info->digest) != 0 ||
-        older.pin.start != ring_plan(stream->feed->ring)->log_start ||
-        older.pin.global_batch != info->global_batch_size ||
-        (stream->request->max_steps && older.pin.steps != stream->request->max_steps))
-        TRY(client_persist(stream->client, open_older, &older, err));
-    int code =
-        compare(plan_json(stream, older.feed ? older.feed : stream->feed), state,
+static int check(latentd_stream *stream, const json_t *state, const latentd_load_options *options,
+                 struct resume *resume, struct error *err) {
+    TRY(compare_settings(stream, state, resume->pin.global_batch, err));
+    TRY(check_part(stream, state, resume->pin.global_batch, err));
+    TRY(open_saved_data(stream, resume, err));
+    const struct feed *feed = resume->feed ? resume->feed : stream->feed;
+    TRY(compare(plan_json(stream, feed), state,
                 stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
                     ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
                     : "give the loader the `keys`, and the fields, padding and patch that decide "
                       "its buckets or lengths, that the state was saved with",
-                err);
-    if (code == CODE_OK && older.feed)
-        stream_adopt(stream, older.feed);
-    else
-        feed_close(older.feed);
-    TRY(code);
-    return latentd_seek(stream, (uint64_t)epoch,
-                        (uint64_t)step * info->batches_per_step + (uint64_t)part,
-                        (latentd_error *)err);
+                err));
+    if (options->any_selection || stream_follows(stream))
+        return CODE_OK;
+    return selection_check(stream, feed, &resume->changes, err);
+}
+
+/* Takes over the feed and the pin. */
+static int go_on(latentd_stream *stream, const latentd_load_options *options, struct resume *resume,
+                 struct error *err) {
+    latentd_stream_info *info = &stream->info;
+    if (resume->feed)
+        stream_adopt(stream, resume->feed);
+    free(stream->saved.sources);
+    stream->saved = resume->pin;
+    resume->feed = NULL;
+    resume->pin.sources = NULL;
+    stream->own.global_batch = stream->saved.global_batch;
+
+    /* A partition's steps also change when only another partition's data has. */
+    info->data_differs = !has_digest(&stream->own, info->digest) ||
+                         (stream->request->max_steps && stream->own.steps != stream->saved.steps);
+    info->keys_added = resume->changes.added;
+    info->keys_removed = resume->changes.removed;
+    info->own_data_epoch = UINT64_MAX;
+    TRY(latentd_seek(stream, resume->epoch, resume->step * info->batches_per_step + resume->part,
+                     (latentd_error *)err));
+    if (!options->own_data_next_epoch || !(info->data_differs || stream->request->max_steps))
+        return CODE_OK;
+    /* Partitions all cross over at one epoch, whichever have changed. The start of an epoch is the
+     * end of the one before, which leaves nothing to finish. */
+    bool finished = resume->epoch > 0 && info->step == 0;
+    info->own_data_epoch = resume->epoch + !finished;
+    if (!finished)
+        return CODE_OK;
+    info->epoch--;
+    info->step = info->steps;
+    return latentd_seek(stream, resume->epoch, 0, (latentd_error *)err);
+}
+
+static int load(latentd_stream *stream, json_t *state, const latentd_load_options *options,
+                struct resume *resume, struct error *err) {
+    TRY(pin_own_data(stream, err));
+    TRY(parse(stream, state, resume, err));
+    TRY(check(stream, state, options, resume, err));
+    return go_on(stream, options, resume, err);
+}
+
+latentd_status latentd_stream_load_with(latentd_stream *stream, const char *json,
+                                        const latentd_load_options *given, latentd_error *error) {
+    latentd_load_options options = {0};
+    struct resume resume = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
+    errno = 0;
+    json_t *state = json ? json_loads(json, 0, NULL) : NULL;
+    int code = load(stream, state, &options, &resume, internal(error));
+    if (code == CODE_INVALID && errno == ENOMEM) /* Jansson fails alike for both. */
+        code = FAIL_MEMORY(internal(error));
+    feed_close(resume.feed);
+    free(resume.pin.sources);
+    json_decref(state);
+    return code;
 }
 
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error) {
-    errno = 0;
-    json_t *state = json ? json_loads(json, 0, NULL) : NULL;
-    int code = load(stream, state, internal(error));
-    if (code == CODE_INVALID && errno == ENOMEM) /* Jansson fails alike for both. */
-        code = FAIL_MEMORY(internal(error));
-    json_decref(state);
-    return code;
+    return latentd_stream_load_with(stream, json, NULL, error);
 }

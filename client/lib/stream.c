@@ -93,6 +93,28 @@ int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, 
     return code;
 }
 
+struct replacement {
+    latentd_stream *stream;
+    const struct pin *pin;
+    struct feed **out;
+};
+
+static int open_replacement(void *context, struct error *err) {
+    const struct replacement *wanted = context;
+    struct link *link = &wanted->stream->feed->link;
+    int code = feed_open(wanted->stream, wanted->pin, wanted->out, err);
+    if (code != CODE_BUDGET || !link_is_open(link))
+        return code;
+    link_hang_up(link);
+    return feed_open(wanted->stream, wanted->pin, wanted->out, err);
+}
+
+int feed_open_instead(latentd_stream *stream, const struct pin *pin, struct feed **out,
+                      struct error *err) {
+    return client_persist(stream->client, open_replacement, &(struct replacement){stream, pin, out},
+                          err);
+}
+
 struct phrase feed_digest(const struct feed *feed) {
     const Wire__Stream *plan = ring_plan(feed->ring);
     ProtobufCBinaryData digest =
@@ -147,6 +169,8 @@ int stream_attach(void *context, struct error *err) {
                     "the dataset's old versions were dropped while this loader was away, so its "
                     "order is gone; make a new loader");
     }
+    if (!stream->feed)
+        stream->info.own_data_epoch = UINT64_MAX;
     stream->info.reconnections += stream->feed != NULL;
     stream_adopt(stream, feed);
     return CODE_OK;
@@ -184,14 +208,36 @@ static int start_flow(latentd_stream *stream, struct error *err) {
     return CODE_OK;
 }
 
+/* Gives NULL if that epoch has the data of the current one. */
+static int open_for_epoch(latentd_stream *stream, uint64_t epoch, struct feed **feed,
+                          struct error *err) {
+    bool own = epoch >= stream->info.own_data_epoch;
+    *feed = NULL;
+    if (!stream->info.data_differs || own == (stream->info.epoch >= stream->info.own_data_epoch))
+        return CODE_OK;
+    int code = feed_open_instead(stream, own ? &stream->own : &stream->saved, feed, err);
+    if (code != CODE_OK)
+        error_prefix(err, "epoch %" PRIu64 " cannot take up %s data", epoch,
+                     own ? "the loader's own" : "the saved state's");
+    return code;
+}
+
 latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t step,
                             latentd_error *error) {
     latentd_stream_info *info = &stream->info;
-    if (step > info->steps || epoch >= INT64_MAX)
+    struct feed *feed = NULL;
+    if (epoch < INT64_MAX)
+        TRY(open_for_epoch(stream, epoch, &feed, internal(error)));
+    uint64_t steps = feed ? ring_plan(feed->ring)->steps : info->steps;
+    if (step > steps || epoch >= INT64_MAX) {
+        feed_close(feed);
         return FAIL(internal(error), CODE_INVALID,
                     "cannot seek to step %" PRIu64 " of epoch %" PRIu64 ": an epoch has %" PRIu64
                     " steps, and its number is below 2^63",
-                    step, epoch, info->steps);
+                    step, epoch, steps);
+    }
+    if (feed)
+        stream_adopt(stream, feed);
     Wire__Seek from = place_of(stream, info->epoch, info->step), to = place_of(stream, epoch, step);
     stream->flowing &= from.epoch == to.epoch && from.step == to.step;
     info->epoch = epoch;
@@ -248,7 +294,11 @@ bool latentd_ready(const latentd_stream *stream) {
 }
 
 static int end_epoch(latentd_stream *stream, struct error *err) {
+    struct feed *feed;
     TRY(latentd_stream_synchronize(stream, (latentd_error *)err));
+    TRY(open_for_epoch(stream, stream->info.epoch + 1, &feed, err));
+    if (feed)
+        stream_adopt(stream, feed);
     stream->info.epoch++;
     stream->info.step = 0;
     show_progress(stream);
@@ -344,6 +394,8 @@ void latentd_stream_close(latentd_stream *stream) {
     }
     gpu_close(stream->gpu);
     feed_close(stream->feed);
+    free(stream->own.sources);
+    free(stream->saved.sources);
     frame_free_message(stream->request);
     client_release(stream->client);
     free(stream);

@@ -4,6 +4,7 @@
 
 #include "client/lib/client.h"
 #include "client/lib/ring.h"
+#include "proto/bounds.h"
 #include "proto/hash.h"
 
 /* One opening of the stream at the daemon. */
@@ -11,6 +12,14 @@ struct feed {
     struct link link;
     struct ring *ring;
     Wire__Mixture *mixture; /* With the digests that it was opened on; NULL for one dataset. */
+};
+
+/* Data that a stream can be opened on. */
+struct pin {
+    struct hash digest;
+    uint64_t steps, global_batch;
+    char *sources;  /* A mixture's digests. A pin in a stream owns them. */
+    uint64_t start; /* A follower's. */
 };
 
 struct latentd_stream {
@@ -26,14 +35,10 @@ struct latentd_stream {
     struct gpu *gpu; /* NULL if batches stay on the host. */
     struct phrase digest;
     latentd_stream_info info;
-};
 
-/* The data that a saved state ran on. */
-struct pin {
-    struct hash digest;
-    uint64_t steps, global_batch;
-    const char *sources; /* A mixture's digests. */
-    uint64_t start;      /* A follower's. */
+    bool filled[MAX_MIXED]; /* As in the dataset that it was opened on. */
+    /* Set by the first load. Epochs before `info.own_data_epoch` are served from `saved`. */
+    struct pin own, saved;
 };
 
 static inline bool stream_follows(const latentd_stream *stream) {
@@ -43,6 +48,10 @@ static inline bool stream_follows(const latentd_stream *stream) {
 
 /* Opens the stream's request, on other data if `pin` is not NULL. */
 int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
+/* The same, but waits for a daemon that is away, and if there is room for only one window, hangs up
+ * the stream's feed. That is opened again when it is needed. */
+int feed_open_instead(latentd_stream *stream, const struct pin *pin, struct feed **out,
+                      struct error *err);
 void feed_close(struct feed *feed);
 /* Of its version or mixture; for a follower, of its commit log. */
 struct phrase feed_digest(const struct feed *feed);

@@ -1,5 +1,7 @@
-/* What a stream of samples or packs will do, as of its first epoch. */
+/* What a stream will do, as of its first epoch. */
 #include "daemon/server/report.h"
+#include "daemon/store/blend.h"
+#include "daemon/stream/rows.h"
 #include "daemon/stream/samples.h"
 #include "proto/json.h"
 
@@ -89,6 +91,60 @@ static json_t *packs_json(const struct samples *samples, const struct packing *p
     return report;
 }
 
+static size_t dataset_of(const struct blend *blend, uint64_t sample) {
+    size_t index = 0;
+    for (size_t count = blend->count; count > 1; count -= count / 2)
+        if (blend->ingredients[index + count / 2].first_sample <= sample)
+            index += count / 2;
+    return index;
+}
+
+static json_t *counts_json(const uint64_t *counts, size_t count) {
+    json_t *list = json_array();
+    int failed = 0;
+    for (size_t i = 0; i < count; i++)
+        failed |= json_array_append_new(list, json_integer(report_count(counts[i])));
+    if (failed)
+        json_decref(list);
+    return failed ? NULL : list;
+}
+
+/* A mixture's shares, less what is skipped or dropped. */
+static json_t *served_samples_json(const struct samples *samples) {
+    const struct blend *blend = samples->dataset->blend;
+    uint64_t served[MAX_MIXED] = {0};
+    for (uint64_t i = 0; i < samples->count - samples->source.plan.dropped; i++)
+        served[dataset_of(blend, samples_id(samples, samples->schedule->samples[i]))]++;
+    return counts_json(served, blend->count);
+}
+
+json_t *report_served_rows(const struct rows *rows) {
+    const struct blend *blend = rows->dataset->blend;
+    if (!blend)
+        return NULL;
+    const uint64_t *portions = (const uint64_t *)rows->source.portions.data;
+    uint64_t served[MAX_MIXED];
+    for (size_t i = 0; i < blend->count; i++)
+        served[i] = portions[2 * i + 1];
+    if (!rows->order.settings.drop_last || !rows->order.tail)
+        return counts_json(served, blend->count);
+
+    struct epoch epoch;
+    struct window tail;
+    epoch_init(&epoch, &rows->order, 0);
+    epoch_window(&epoch, 0, rows->order.full_steps, &tail);
+    for (uint64_t block = 0; block < window_blocks(&epoch, &tail); block++) {
+        struct block_span span = window_block(&epoch, &tail, block);
+        for (uint64_t row = span.row + span.begin, end = span.row + span.end; row < end;) {
+            const struct run *run = run_holding(rows->eligible.runs, rows->eligible.run_count, row);
+            uint64_t next = min_u64(run[1].start, end);
+            served[dataset_of(blend, run->sample)] -= next - row;
+            row = next;
+        }
+    }
+    return counts_json(served, blend->count);
+}
+
 char *report_plan(const struct samples *samples) {
     const struct packing *packing = lineup_packing(samples->lineup);
     const uint32_t *patch = samples->shaping.patch;
@@ -97,6 +153,8 @@ char *report_plan(const struct samples *samples) {
     int failed = json_object_set_new(
         report, "patch",
         patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null());
+    if (samples->dataset->blend)
+        failed |= json_object_set_new(report, "served_by_dataset", served_samples_json(samples));
     char *text = failed ? NULL : json_to_text(report, JSON_COMPACT);
     json_decref(report);
     return text;

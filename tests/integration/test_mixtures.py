@@ -140,6 +140,22 @@ def test_the_order_is_that_of_any_mesh_and_resumes_after_the_datasets_change(dae
     assert copy.epoch == 1
 
 
+@pytest.mark.filterwarnings("ignore::latentd.DataWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_the_plan_counts_what_the_first_epoch_serves(cache, seed):
+    a, b = write_ragged(cache, "a", range(90), 0, 8), write_ragged(cache, "b", range(31), 10_000)
+    mixture, options = latentd.mix([(a, 2), (b, 1 + seed)]), {"seed": seed, "shuffle": seed > 0}
+    for loader in (
+        mixture.rows(190, **options),
+        mixture.samples(6, **options),
+        mixture.packs(15, oversize="skip", packs_per_step=4, **options),
+    ):
+        planned = [part["served"] for part in loader.plan()["mixture"]]
+        served = Counter(flat(batch.sources[: batch.valid].tolist() for batch in loader))
+        assert planned == [served[0], served[1]]
+        assert loader.dropped or loader.plan()["skipped"]
+
+
 def test_a_state_of_other_weights_or_data_is_refused(cache, pair):
     a, b = pair
     state = latentd.mix([(a, 0.7), (b, 0.3)]).rows(8).state_dict()

@@ -7,16 +7,13 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from latentd import _arguments, _delivery, _errors, _library, _mesh, _native, _outputs
 from latentd._batch import BY_KIND, Batch, Origin
-from latentd._errors import ConflictError, EndlessError, InvalidError, UsageError
+from latentd._errors import ConflictError, DataWarning, EndlessError, InvalidError, UsageError
 from latentd._placement import Partitions
 from latentd._stream import State, Stream
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +36,33 @@ class Output:
         return _delivery.makers(self.framework, stream, self.device, place, timeout)
 
 
+def _source_ends(stream: Stream) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(map(len, getattr(stream.dataset, "datasets", ()))))
+
+
+def _other_data(stream: Stream, partitions: Partitions | None) -> str | None:
+    """What to say of a state that was just loaded, if it is not of the loader's own data."""
+    info, own, saved = stream.info(), stream.own_dataset, stream.saved_dataset
+    if saved is not own and (info.keys_added or info.keys_removed):
+        found = (
+            f"it has {len(saved)} samples, and this loader's data has {len(own)}. So "
+            f"{info.keys_added} new samples will never be served, and {info.keys_removed} that are "
+            "gone will be served again"
+        )
+    elif saved is not own:
+        found = "it has the keys that this loader serves, but samples may have been replaced since"
+    elif partitions is not None and (changed := partitions.count_changed()):
+        found = f"{changed} of the {len(partitions.own)} partitions have changed, on other nodes"
+    else:
+        return None
+    return (
+        f"this loader goes back to the data of {own.name!r} that the state was saved on, for all "
+        f'later epochs too: {found}. Make the loader with on_new_data="next_epoch" to take up its '
+        'own data once the saved epoch is over, or with on_new_data="keep" to stay without this '
+        "warning"
+    )
+
+
 def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | None) -> Origin:
     request = stream.request
     plan = stream.plan() if request.KIND != "rows" else {}
@@ -54,7 +78,7 @@ def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | No
         global_valid = partitions.total(request.SIZE)
     patch = tuple(plan["patch"]) if plan.get("patch") else None
     names = tuple(request.served(stream.dataset))
-    ends = tuple(itertools.accumulate(map(len, getattr(stream.dataset, "datasets", ()))))
+    ends = _source_ends(stream)
     if not ends:
         absent["sources"] = "that is for mixtures"
     return Origin(makers, names, request.seed, patch, plan.get("by"), global_valid, ends, absent)
@@ -87,6 +111,9 @@ class Loader:
         )
         self._sought = False
         """The next pass goes on from the position, instead of starting its epoch."""
+        self._repeats = 0
+        """The batches of this epoch that the next pass serves again, though nobody asked for it."""
+        self._resumed_epoch: int | None = None
         self._pass: object = None
         self._finished_epoch: int | None = None
         self._assumes_no_world = False
@@ -95,7 +122,7 @@ class Loader:
     @property
     def dataset(self) -> Any:
         """The version or mixture whose keys `sample_ids` index. A loaded state may change it."""
-        return self._stream.dataset
+        return self._current().dataset
 
     @property
     def epoch(self) -> int:
@@ -121,7 +148,7 @@ class Loader:
     @property
     def max_tokens(self) -> int | None:
         """The budget of a pack, as it was given or derived."""
-        return int(self._stream.info().max_tokens) or None
+        return int(self._current().info().max_tokens) or None
 
     @property
     def dropped(self) -> int:
@@ -131,21 +158,21 @@ class Loader:
         return self._total("eligible") - len(self) * self.global_batch_size
 
     def __len__(self) -> int:
-        """The batches of an epoch, which are as many on every rank and in every epoch."""
+        """The batches of an epoch, which are as many on every rank. Only other data changes it."""
         if self._stream.request.follows:
             raise EndlessError("a loader with follow=True has no length; it ends with its dataset")
-        return int(self._stream.info().steps)
+        return int(self._current().info().steps)
 
     def __bool__(self) -> bool:
         return True
 
     def plan(self) -> dict[str, Any]:
         """What `latentctl plan --json` prints: steps, buckets, fill, and what is left out."""
-        return self._stream.plan()
+        return self._current().plan()
 
     def stats(self) -> dict[str, Any]:
         """This loader's position, what it leaves out, and what it has taken and waited for."""
-        info, follows = self._stream.info(), self._stream.request.follows
+        info, follows = self._current().info(), self._stream.request.follows
         return {
             "epoch": self.epoch,
             "step": self.step,
@@ -169,11 +196,19 @@ class Loader:
         """Moves to the start of an epoch. Naming that of a state just loaded keeps its step."""
         epoch = _arguments.integer("epoch", epoch)
         if epoch != self.epoch or not (self._sought or self._stream.request.follows):
+            # Loops name each epoch, also after a look at one batch has used up a loaded position.
+            current, step = self._position()
+            undoes_resume = epoch == current == self._resumed_epoch and step < len(self)
+            repeats = (step or self._repeats) if undoes_resume else 0
             self._move(epoch, 0, sought=False)
+            self._repeats = repeats
+            if not repeats:
+                self._resumed_epoch = None
 
     def seek(self, step: int) -> None:
         """Makes `step` of the current epoch the next batch."""
         self._move(self.epoch, _arguments.integer("step", step), sought=True)
+        self._repeats, self._resumed_epoch = 0, None
 
     def state_dict(self, step: int | None = None) -> State:
         """The position and settings as a small dict of JSON data, the same on every rank.
@@ -181,29 +216,36 @@ class Loader:
         It counts the batches that were taken from the iterator. If a wrapper reads ahead, pass the
         number of the epoch's batches that were trained on as `step`.
         """
-        state = self._stream.save(step)
-        epoch, taken = self._position()
+        stream, (epoch, taken) = self._current(), self._position()
+        step = None if step is None else _arguments.integer("step", step)
         # The wrapper may already have read past the end of the epoch that is being trained on.
         behind = step is not None and step > taken and self._finished_epoch == epoch - 1
+        if step is not None and behind and epoch == stream.switch_epoch:
+            state = stream.save_before_switch(step)
+        else:
+            state = stream.save(step)
         state["epoch"] = epoch - behind
-        return state if self._partitions is None else self._partitions.widen(state)
+        if self._partitions is None:
+            return state
+        return self._partitions.widen(state, switched=stream.has_switched(state["epoch"]))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved state, on any number of ranks, with the version that it names."""
+        """Goes on from a saved state, on any number of ranks, with the data that it names. If that
+        is not the loader's own, its `on_new_data` says what happens."""
+        stream = self._stream
         if self._partitions is not None:
-            self._partitions.load(self._stream, state)
+            self._partitions.load(stream, state)
         elif isinstance(state, Mapping) and "partitions" in state:
             raise ConflictError(
                 "the state was saved with partitioned=True, and this loader lacks it"
             )
         else:
-            before = self.dataset
-            self._stream.load(state)
-            if self._origin.source_ends and self.dataset is not before:
-                self._origin = _origin(self._stream, self._origin.makers, None)
-                self._pass = object()
-        info = self._stream.info()
+            stream.load(state)
+        info = stream.info()
         self._move(info.epoch, info.step, sought=True)
+        self._repeats, self._resumed_epoch = 0, info.epoch if info.step else None
+        if stream.request.on_new_data == "warn" and (text := _other_data(stream, self._partitions)):
+            warnings.warn(text, DataWarning, stacklevel=2)
 
     def release_cursor(self) -> None:
         """Lets samples be dropped without waiting for this follower, which is not coming back."""
@@ -230,12 +272,16 @@ class Loader:
         if not self._sought and not follows:
             if step == len(self):
                 self._finished_epoch, epoch = epoch, epoch + 1
+            elif step:
+                self._repeats = step
             step = 0
         self._move(epoch, step, sought=self._sought)
         self._pass = object()
         batches: Iterator[Batch] = _Pass(self)
         if self._output.progress:
-            batches = _with_progress(batches, epoch, step, None if follows else len(self))
+            batches = _with_progress(
+                batches, epoch, step, None if follows else self._stream.info().steps
+            )
         return batches
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -250,8 +296,33 @@ class Loader:
 
     def _total(self, name: str) -> int:
         if self._partitions is not None:
-            return self._partitions.total(name)
-        return int(getattr(self._stream.info(), name))
+            return self._partitions.total(name, switched=self._stream.has_switched(self.epoch))
+        return int(getattr(self._current().info(), name))
+
+    def _current(self) -> Stream:
+        """The stream, on the current epoch's data even if a worker's copy has done the reading."""
+        stream = self._stream
+        if stream.switch_epoch is not None:
+            epoch, step = self._position()
+            if stream.has_switched(epoch) != stream.has_switched(stream.info().epoch):
+                stream.seek(epoch, step)
+        return stream
+
+    def _current_origin(self) -> Origin:
+        if self._origin.source_ends not in ((), ends := _source_ends(self._stream)):
+            self._origin = dataclasses.replace(self._origin, source_ends=ends)
+        return self._origin
+
+    def _warn_of_repeats(self) -> None:
+        repeats, self._repeats, self._resumed_epoch = self._repeats, 0, None
+        warnings.warn(
+            f"this pass starts epoch {self.epoch} again, so it repeats the first {repeats} "
+            "batches: an earlier iterator stopped there, as next(iter(loader)) or a `break` does. "
+            "After that, call loader.seek(loader.step) to go on instead, loader.set_epoch() for "
+            "another epoch, or loader.seek(0) to start again on purpose",
+            DataWarning,
+            stacklevel=3,
+        )
 
     def _position(self) -> tuple[int, int]:
         info = self._stream.info()
@@ -268,10 +339,15 @@ class _Pass(_native.Pass):
     """One pass over an epoch. Any other use of the stream brings it back to `_next_slowly`."""
 
     def __init__(self, loader: Loader) -> None:
-        origin, kind = loader._origin, BY_KIND[loader._stream.request.KIND]
-        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.field_form, origin)
         self._loader = loader
         self._token = loader._pass
+        self._dataset: object = None
+        """What its origin describes."""
+        self._use(loader._origin)
+
+    def _use(self, origin: Origin) -> None:
+        kind = BY_KIND[self._loader._stream.request.KIND]
+        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.field_form, origin)
 
     def _next_slowly(self) -> Batch:
         loader, handle = self._loader, self._loader._stream.handle
@@ -279,6 +355,11 @@ class _Pass(_native.Pass):
             raise StopIteration
         if self._token is not loader._pass:
             raise UsageError("a newer iterator has taken over; make two loaders to read twice")
+        if loader._repeats:
+            loader._warn_of_repeats()
+        if (dataset := loader._stream.dataset) is not self._dataset:
+            self._use(loader._current_origin())
+            self._dataset = dataset
         delivery = loader._origin.makers.delivery
         with handle.lock:
             batch = self._take(0) if delivery is None else self._deliver(delivery)

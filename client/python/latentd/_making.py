@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from latentd import _arguments, _delivery, _mesh, _outputs
 from latentd._errors import DataWarning, InvalidError
 from latentd._loader import Loader, Output
 from latentd._placement import Opening
-from latentd._request import Given, Request
+from latentd._request import Options, Replicas, Request, choice
 from latentd._stream import Stream
 
 if TYPE_CHECKING:
@@ -64,22 +64,20 @@ def _omissions(name: str, plan: dict[str, Any]) -> str | None:
     return None
 
 
-def make(dataset: Source, kind: type[Request], given: Given) -> Loader:
+def make(dataset: Source, options: Options) -> Loader:
     """Makes a loader on every rank of the mesh, or raises on every rank."""
-    mesh = given["mesh"]
+    mesh = options.mesh
     output = Output(
-        *(given[name] for name in ("framework", "device", "dtensor", "with_info", "progress"))
+        options.framework, options.device, options.dtensor, options.with_info, options.progress
     )
     found: dict[str, Any] = {}
 
     def check() -> tuple[Request, _mesh.Place]:
-        if given["replicas"] not in ("read", "broadcast"):
-            raise InvalidError(f'replicas must be "read" or "broadcast", not {given["replicas"]!r}')
-        broadcast = given["replicas"] == "broadcast"
-        found["place"] = place = _mesh.locate(mesh, given["mesh_axes"], output.dtensor, broadcast)
-        request = kind.checked(given)
+        broadcast = choice("replicas", options.replicas, get_args(Replicas)) == "broadcast"
+        found["place"] = place = _mesh.locate(mesh, options.mesh_axes, output.dtensor, broadcast)
+        request = options.request()
         _check_dtensor(request, place)
-        if given["partitioned"] and (request.follows or hasattr(dataset, "datasets")):
+        if options.partitioned and (request.follows or hasattr(dataset, "datasets")):
             raise InvalidError(
                 "partitioned=True is for one version of one dataset, so it takes no mixture and no "
                 "follow=True"
@@ -89,8 +87,8 @@ def make(dataset: Source, kind: type[Request], given: Given) -> Loader:
     def finish(stream: Stream) -> None:
         found["makers"] = output.makers(stream, found["place"], timeout)
 
-    timeout = _arguments.seconds("timeout", given["timeout"])
-    opening = Opening(dataset, _mesh.members(mesh), timeout, bool(given["partitioned"]))
+    timeout = _arguments.seconds("timeout", options.timeout)
+    opening = Opening(dataset, _mesh.members(mesh), timeout, bool(options.partitioned))
     stream = opening.run(check, finish)
     loader_type: type[Loader] = Loader
     if output.framework == "torch":
@@ -99,7 +97,7 @@ def make(dataset: Source, kind: type[Request], given: Given) -> Loader:
         loader_type = TorchLoader
     loader = loader_type(stream, output, found["place"].mesh, opening.partitions, found["makers"])
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
-    if kind.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
+    if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
         warnings.warn(message, DataWarning, stacklevel=3)
     if stream.request.follows and not any(map(loader.plan().get, ("finished", "writers"))):
         message = (

@@ -36,21 +36,31 @@ def _holds(dataset: Source, digest: str) -> bool:
 class Partitions:
     """Every partition's share of the state, so that the whole state is the same on every rank."""
 
-    shares: list[State]
+    own: list[State]
+    saved: list[State]
+    """Those of the last state that was loaded."""
     names: list[str]
     size: str
     """The name of a step's size."""
 
-    def total(self, name: str) -> int:
-        return sum(share[name] for share in self.shares)
+    def total(self, name: str, *, switched: bool = False) -> int:
+        return sum(share[name] for share in (self.own if switched else self.saved))
 
-    def widen(self, local: State) -> State:
+    def count_changed(self) -> int:
+        """The partitions whose data is not the loaded state's."""
+        return len({s["digest"] for s in self.own} - {s["digest"] for s in self.saved})
+
+    def widen(self, local: State, *, switched: bool) -> State:
         # As one string, because torch.distributed.checkpoint needs the same keys in every state.
         shares = json.dumps(
-            [[share[name] for name in self.names] for share in self.shares], separators=(",", ":")
+            [
+                [share[name] for name in self.names]
+                for share in (self.own if switched else self.saved)
+            ],
+            separators=(",", ":"),
         )
         common = {name: value for name, value in local.items() if name not in self.names}
-        return common | {self.size: self.total(self.size), "partitions": shares}
+        return common | {self.size: self.total(self.size, switched=switched), "partitions": shares}
 
     def load(self, stream: Stream, state: Mapping[str, Any]) -> None:
         try:
@@ -62,18 +72,18 @@ class Partitions:
             raise ConflictError(
                 "the state was not saved by a loader with partitioned=True"
             ) from None
-        if len(shares) != len(self.shares):
+        if len(shares) != len(self.own):
             raise ConflictError(
                 f"the state has {len(shares)} partitions and this loader has "
-                f"{len(self.shares)}; resume on the same nodes"
+                f"{len(self.own)}; resume on the same nodes"
             )
         # If this node has none of them, the library gives the reason.
-        ours = [share for share in shares if share["digest"] == stream.dataset.digest]
+        ours = [share for share in shares if share["digest"] == stream.own_dataset.digest]
         share = next(
-            iter(ours or (s for s in shares if _holds(stream.dataset, s["digest"]))), shares[0]
+            iter(ours or (s for s in shares if _holds(stream.own_dataset, s["digest"]))), shares[0]
         )
         stream.load({**state, **share})
-        self.shares = shares
+        self.saved = shares
 
 
 class Opening:
@@ -99,7 +109,9 @@ class Opening:
                 shares = self._meet(lambda: self._open_share(layout), self._match_steps)
                 steps = min(share["steps"] for share in shares)
                 shares = self._meet(lambda: self._open_limited(steps, finish), self._match_steps)
-                self.partitions = Partitions(shares, _local_names(self.request), self.request.SIZE)
+                self.partitions = Partitions(
+                    shares, shares, _local_names(self.request), self.request.SIZE
+                )
         except BaseException:
             if self.stream is not None:
                 self.stream.close()
@@ -123,6 +135,7 @@ class Opening:
         self.note = {
             "kind": request.KIND,
             "partitioned": self.partitioned,
+            "on_new_data": request.on_new_data,
             "data_rank": rank,
             "data_size": size,
             "replica": place.replica,
@@ -164,7 +177,7 @@ class Opening:
         return settings | {request.SIZE: total, "digest": self.dataset.digest}
 
     def _decide(self, notes: Notes) -> Any:
-        _agreement.require_equal(notes, ["kind", "partitioned", "broadcast"])
+        _agreement.require_equal(notes, ["kind", "partitioned", "broadcast", "on_new_data"])
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
         if any("weights" in note for note in notes.values()):
             _agreement.require_equal(

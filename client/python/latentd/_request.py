@@ -1,12 +1,17 @@
-"""The options that every kind of stream has, checked and ready for the library."""
+"""The options that every kind of loader has.
+
+`Options` holds them as the user gave them. It is checked only while the ranks meet, so that one
+rank's mistake is raised on all, and that gives a `Request`, which is ready for the library. A new
+option goes into the method of `Source`, into its kind's options, and from there into the request.
+"""
 
 from __future__ import annotations
 
 import ctypes as c
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from latentd import _arguments, _dtypes, _library
 from latentd._errors import InvalidError
@@ -18,7 +23,10 @@ if TYPE_CHECKING:
     from latentd._source import Source
 
 Given = Mapping[str, Any]
-"""A loader's arguments by name, as the user passed them."""
+"""A call's arguments by name, as the user passed them."""
+
+OnNewData = Literal["warn", "keep", "next_epoch"]
+Replicas = Literal["read", "broadcast"]
 
 
 _AS_THEY_ARE = (
@@ -33,9 +41,20 @@ _AS_THEY_ARE = (
 )
 
 
-def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
+def count(name: str, value: Any, high: int = _arguments.INT64_MAX) -> int:
     """0 for None."""
-    return 0 if given.get(name) is None else _arguments.integer(name, given[name], 1, high)
+    return 0 if value is None else _arguments.integer(name, value, 1, high)
+
+
+def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
+    return count(name, given.get(name), high)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        listed = " or ".join(f'"{each}"' for each in choices)
+        raise InvalidError(f"{name} must be {listed}, not {value!r}")
+    return str(value)
 
 
 def names(label: str, value: Any) -> list[str]:
@@ -67,33 +86,13 @@ class Request:
     window: int
     drop_last: bool
     dtype: int
+    on_new_data: str
     data_rank: int = 0
     data_size: int = 1
     context: tuple[int, int] = (0, 1)
     max_steps: int = 0
     keep_narrow: bool = False
     replica_role: int = 0
-
-    @classmethod
-    def checked(cls, given: Given) -> Self:
-        return cls(**cls._checked(given))
-
-    @classmethod
-    def _checked(cls, given: Given) -> dict[str, Any]:
-        fields = names("fields", given["fields"])
-        if given["fields"] is not None and not fields:
-            raise InvalidError("`fields` is empty; name at least one, or pass None for all")
-        return {
-            "batch_size": optional_count(given, "batch_size"),
-            "global_batch_size": optional_count(given, cls.SIZE),
-            "fields": fields,
-            "keys": None if given["keys"] is None else _arguments.listed("keys", given["keys"]),
-            "seed": _arguments.seed(given["seed"]),
-            "shuffle": bool(given["shuffle"]),
-            "window": _arguments.integer("window, in bytes,", given["window"], 1),
-            "drop_last": bool(given["drop_last"]),
-            "dtype": 0 if given["dtype"] is None else _dtypes.code_of(given["dtype"], "dtype"),
-        }
 
     @property
     def follows(self) -> bool:
@@ -141,3 +140,46 @@ class Request:
             stored = _dtypes.CODES[dataset.fields[name]]
             sent[name] = stored if self.keep_narrow and size(stored) < size(code) else code
         return sent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`Source.rows` describes them. None has a default, so that none can be forgotten."""
+
+    fields: Iterable[str] | None
+    keys: Iterable[_arguments.Key] | None
+    seed: int
+    shuffle: bool
+    window: int
+    drop_last: bool
+    on_new_data: OnNewData
+    mesh: Any
+    mesh_axes: Mapping[str | int, str] | None
+    replicas: Replicas
+    partitioned: bool
+    timeout: float
+    dtype: Any
+    device: Any
+    framework: str
+    dtensor: bool
+    with_info: bool
+    progress: bool
+
+    def request(self) -> Request:
+        raise NotImplementedError
+
+    def _common(self) -> dict[str, Any]:
+        """The arguments that every kind of request takes."""
+        fields = names("fields", self.fields)
+        if self.fields is not None and not fields:
+            raise InvalidError("`fields` is empty; name at least one, or pass None for all")
+        return {
+            "fields": fields,
+            "keys": None if self.keys is None else _arguments.listed("keys", self.keys),
+            "seed": _arguments.seed(self.seed),
+            "shuffle": bool(self.shuffle),
+            "window": _arguments.integer("window, in bytes,", self.window, 1),
+            "drop_last": bool(self.drop_last),
+            "dtype": 0 if self.dtype is None else _dtypes.code_of(self.dtype, "dtype"),
+            "on_new_data": choice("on_new_data", self.on_new_data, get_args(OnNewData)),
+        }

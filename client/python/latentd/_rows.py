@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes as c
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from latentd import _arguments, _structs
 from latentd._errors import InvalidError
-from latentd._request import Given, Request
+from latentd._request import Options, Request, count
 
 if TYPE_CHECKING:
     from latentd._source import Source
@@ -47,20 +47,6 @@ def ignore_array(ignore: dict[str, list[int]], dataset: Source) -> Any:
     return _arguments.array(_structs.Ignore, structs)
 
 
-def _following(given: Given) -> _structs.Following | None:
-    cursor, keep = given["cursor"], _arguments.integer("keep, in steps,", given["keep"])
-    if not given["follow"]:
-        if cursor is not None or keep:
-            raise InvalidError("`cursor` and `keep` are for a loader with follow=True")
-        return None
-    return _structs.Following(
-        c.sizeof(_structs.Following),
-        _arguments.milliseconds(_arguments.seconds("expiry", given["expiry"])),
-        None if cursor is None else _arguments.text("a cursor's name", cursor),
-        keep,
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class RowsRequest(Request):
     KIND = "rows"
@@ -68,11 +54,6 @@ class RowsRequest(Request):
 
     ignore: dict[str, list[int]]
     following: _structs.Following | None
-
-    @classmethod
-    def _checked(cls, given: Given) -> dict[str, Any]:
-        own = {"ignore": checked_ignore(given["ignore"]), "following": _following(given)}
-        return super()._checked(given) | own
 
     @property
     def follows(self) -> bool:
@@ -85,4 +66,37 @@ class RowsRequest(Request):
             ignore=ignore_array(self.ignore, dataset),
             ignore_count=len(self.ignore),
             follow=None if self.following is None else c.pointer(self.following),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsOptions(Options):
+    batch_size: int | None
+    global_batch_size: int | None
+    ignore: Mapping[str, Iterable[int] | int] | None
+    follow: bool
+    cursor: str | None
+    keep: int
+    expiry: float
+
+    def request(self) -> RowsRequest:
+        return RowsRequest(
+            batch_size=count("batch_size", self.batch_size),
+            global_batch_size=count("global_batch_size", self.global_batch_size),
+            ignore=checked_ignore(self.ignore),
+            following=self._following(),
+            **self._common(),
+        )
+
+    def _following(self) -> _structs.Following | None:
+        keep = _arguments.integer("keep, in steps,", self.keep)
+        if not self.follow:
+            if self.cursor is not None or keep:
+                raise InvalidError("`cursor` and `keep` are for a loader with follow=True")
+            return None
+        return _structs.Following(
+            c.sizeof(_structs.Following),
+            _arguments.milliseconds(_arguments.seconds("expiry", self.expiry)),
+            None if self.cursor is None else _arguments.text("a cursor's name", self.cursor),
+            keep,
         )

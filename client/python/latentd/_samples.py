@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes as c
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from latentd import _arguments, _structs
 from latentd._errors import InvalidError
-from latentd._request import Given, Request, name_array, names, optional_count
+from latentd._request import Options, Request, choice, count, name_array, names
 
 if TYPE_CHECKING:
     from latentd._source import Source
@@ -37,14 +37,6 @@ class _Shaped(Request):
     pad_multiple: int
     pad_values: dict[str, float]
 
-    @classmethod
-    def _checked(cls, given: Given) -> dict[str, Any]:
-        return super()._checked(given) | {
-            "patch": _arguments.triple("patch", given["patch"]),
-            "pad_multiple": optional_count(given, "pad_multiple", 2**32 - 1),
-            "pad_values": {} if given["pad_values"] is None else _pad_values(given["pad_values"]),
-        }
-
     def _shaping(self) -> Any:
         values = [
             _structs.PadValue(name.encode(), value) for name, value in self.pad_values.items()
@@ -66,10 +58,6 @@ class SamplesRequest(_Shaped):
     KIND = "samples"
 
     pad: list[str]
-
-    @classmethod
-    def _checked(cls, given: Given) -> dict[str, Any]:
-        return super()._checked(given) | {"pad": names("pad", given["pad"])}
 
     def _options(self, dataset: Source) -> c.Structure:
         return _structs.SamplesOptions(
@@ -112,25 +100,6 @@ class PacksRequest(_Shaped):
     mask: bytes | None
     stack: list[str]
 
-    @classmethod
-    def _checked(cls, given: Given) -> dict[str, Any]:
-        if given["oversize"] not in ("error", "skip"):
-            raise InvalidError(f'oversize must be "error" or "skip", not {given["oversize"]!r}')
-        checked = super()._checked(given)
-        for name in ("max_tokens", "effective_batch_size", "max_samples"):
-            checked[name] = optional_count(given, name)
-        for name in ("by", "mask"):
-            value = given[name]
-            checked[name] = (
-                None if value is None else _arguments.text(f"`{name}`, a field's name,", value)
-            )
-        return checked | {
-            "balance": _parity(given["balance"]),
-            "padded": bool(given["padded"]),
-            "skip_oversize": given["oversize"] == "skip",
-            "stack": names("stack", given["stack"]),
-        }
-
     def step_size(self) -> int:
         if self.effective_batch_size:
             raise InvalidError(
@@ -153,4 +122,67 @@ class PacksRequest(_Shaped):
             stack=name_array(self.stack),
             stack_count=len(self.stack),
             shaping=self._shaping(),
+        )
+
+
+def _field_name(option: str, value: Any) -> bytes | None:
+    return None if value is None else _arguments.text(f"`{option}`, a field's name,", value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ShapedOptions(Options):
+    patch: Iterable[int] | None
+    pad_multiple: int | None
+    pad_values: Mapping[str, float] | None
+
+    def _common(self) -> dict[str, Any]:
+        return super()._common() | {
+            "patch": _arguments.triple("patch", self.patch),
+            "pad_multiple": count("pad_multiple", self.pad_multiple, 2**32 - 1),
+            "pad_values": {} if self.pad_values is None else _pad_values(self.pad_values),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplesOptions(_ShapedOptions):
+    batch_size: int | None
+    global_batch_size: int | None
+    pad: Iterable[str] | None
+
+    def request(self) -> SamplesRequest:
+        return SamplesRequest(
+            batch_size=count("batch_size", self.batch_size),
+            global_batch_size=count("global_batch_size", self.global_batch_size),
+            pad=names("pad", self.pad),
+            **self._common(),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PacksOptions(_ShapedOptions):
+    max_tokens: int | None
+    by: str | None
+    packs_per_step: int | None
+    effective_batch_size: int | None
+    padded: bool
+    balance: str | int
+    mask: str | None
+    oversize: str
+    max_samples: int | None
+    stack: Iterable[str] | None
+
+    def request(self) -> PacksRequest:
+        return PacksRequest(
+            batch_size=0,
+            global_batch_size=count("packs_per_step", self.packs_per_step),
+            max_tokens=count("max_tokens", self.max_tokens),
+            effective_batch_size=count("effective_batch_size", self.effective_batch_size),
+            max_samples=count("max_samples", self.max_samples),
+            balance=_parity(self.balance),
+            padded=bool(self.padded),
+            skip_oversize=choice("oversize", self.oversize, ("error", "skip")) == "skip",
+            by=_field_name("by", self.by),
+            mask=_field_name("mask", self.mask),
+            stack=names("stack", self.stack),
+            **self._common(),
         )

@@ -10,8 +10,9 @@ from latentd._arguments import Key
 from latentd._handle import Handle
 from latentd._library import lib
 from latentd._loader import Loader
-from latentd._rows import RowsRequest
-from latentd._samples import PacksRequest, SamplesRequest
+from latentd._request import OnNewData, Replicas
+from latentd._rows import RowsOptions
+from latentd._samples import PacksOptions, SamplesOptions
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -72,9 +73,10 @@ class Source:
         shuffle: bool = True,
         window: int = 4 << 30,
         drop_last: bool = True,
+        on_new_data: OnNewData = "warn",
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
-        replicas: Literal["read", "broadcast"] = "read",
+        replicas: Replicas = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,
@@ -101,6 +103,8 @@ class Source:
             shuffle: False is key order.
             window: Bytes of the widest field that are shuffled together, over all ranks.
             drop_last: False also serves the rows after the last full batch.
+            on_new_data: If a loaded state is of older data: "warn" and stay on it, "keep" it
+                without a warning, or take up this loader's own data at the "next_epoch".
             mesh: A `DeviceMesh` or a `Mesh`. By default, data parallel over the whole world.
             mesh_axes: What a `DeviceMesh`'s unusual axes mean: "data", "replica" or "context".
             replicas: "broadcast" has one rank read for those that need the same batches.
@@ -113,7 +117,34 @@ class Source:
             with_info: Also put the batch's attributes into the dict, as "_sample_ids" and so on.
             progress: Show a progress bar.
         """
-        return _making.make(self, RowsRequest, locals())
+        options = RowsOptions(
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            fields=fields,
+            keys=keys,
+            ignore=ignore,
+            follow=follow,
+            cursor=cursor,
+            keep=keep,
+            expiry=expiry,
+            seed=seed,
+            shuffle=shuffle,
+            window=window,
+            drop_last=drop_last,
+            on_new_data=on_new_data,
+            mesh=mesh,
+            mesh_axes=mesh_axes,
+            replicas=replicas,
+            partitioned=partitioned,
+            timeout=timeout,
+            dtype=dtype,
+            device=device,
+            framework=framework,
+            dtensor=dtensor,
+            with_info=with_info,
+            progress=progress,
+        )
+        return _making.make(self, options)
 
     def samples(
         self,
@@ -130,9 +161,10 @@ class Source:
         shuffle: bool = True,
         window: int = 4 << 30,
         drop_last: bool = True,
+        on_new_data: OnNewData = "warn",
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
-        replicas: Literal["read", "broadcast"] = "read",
+        replicas: Replicas = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,
@@ -152,7 +184,33 @@ class Source:
             pad_multiple: Padded and patched fields get a length that is a multiple of this.
             pad_values: What to pad with, by field, if not with 0.
         """
-        return _making.make(self, SamplesRequest, locals())
+        options = SamplesOptions(
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            pad=pad,
+            patch=patch,
+            pad_multiple=pad_multiple,
+            pad_values=pad_values,
+            fields=fields,
+            keys=keys,
+            seed=seed,
+            shuffle=shuffle,
+            window=window,
+            drop_last=drop_last,
+            on_new_data=on_new_data,
+            mesh=mesh,
+            mesh_axes=mesh_axes,
+            replicas=replicas,
+            partitioned=partitioned,
+            timeout=timeout,
+            dtype=dtype,
+            device=device,
+            framework=framework,
+            dtensor=dtensor,
+            with_info=with_info,
+            progress=progress,
+        )
+        return _making.make(self, options)
 
     def packs(
         self,
@@ -176,9 +234,10 @@ class Source:
         shuffle: bool = True,
         window: int = 4 << 30,
         drop_last: bool = True,
+        on_new_data: OnNewData = "warn",
         mesh: Any = None,
         mesh_axes: Mapping[str | int, str] | None = None,
-        replicas: Literal["read", "broadcast"] = "read",
+        replicas: Replicas = "read",
         partitioned: bool = False,
         timeout: float = 600.0,
         dtype: Any = None,
@@ -205,7 +264,40 @@ class Source:
             max_samples: In each pack.
             stack: Fields of one shape that are stacked, as scalars are, and not concatenated.
         """
-        return _making.make(self, PacksRequest, locals())
+        options = PacksOptions(
+            max_tokens=max_tokens,
+            by=by,
+            packs_per_step=packs_per_step,
+            effective_batch_size=effective_batch_size,
+            padded=padded,
+            balance=balance,
+            mask=mask,
+            oversize=oversize,
+            max_samples=max_samples,
+            stack=stack,
+            patch=patch,
+            pad_multiple=pad_multiple,
+            pad_values=pad_values,
+            fields=fields,
+            keys=keys,
+            seed=seed,
+            shuffle=shuffle,
+            window=window,
+            drop_last=drop_last,
+            on_new_data=on_new_data,
+            mesh=mesh,
+            mesh_axes=mesh_axes,
+            replicas=replicas,
+            partitioned=partitioned,
+            timeout=timeout,
+            dtype=dtype,
+            device=device,
+            framework=framework,
+            dtensor=dtensor,
+            with_info=with_info,
+            progress=progress,
+        )
+        return _making.make(self, options)
 
     def _as_of(self, state: Mapping[str, Any]) -> Source:
         """The same, with the versions that a loaded state names."""
