@@ -13,6 +13,7 @@ client_objects = static_library(
     'lib/client.c', 'lib/dataset.c', 'lib/draft.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c',
     'lib/inspect.c', 'lib/keyset.c', 'lib/link.c', 'lib/mixture.c', 'lib/mock.c', 'lib/options.c',
     'lib/parcel.c', 'lib/process.c', 'lib/public.c', 'lib/rewrite.c', 'lib/ring.c', 'lib/sample.c',
+    'lib/selection.c',
     'lib/share.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c', 'lib/statistics.c', 'lib/stream.c',
     'lib/writer.c', gpu_sources,
   ],

@@ -685,6 +685,13 @@ typedef struct latentd_stream_info {
     uint64_t batch_bytes;      /* No batch takes more device memory. */
     latentd_path path;
     const char *path_reason; /* Why the ring could not be locked, or NULL. */
+
+    /* Of the state that was loaded last: whether its data is other than the stream's own, which is
+     * what it was opened on; the keys that only the own data has; those that only the state's has;
+     * and the first epoch that serves the own data again, or UINT64_MAX. */
+    bool data_differs;
+    uint64_t keys_added, keys_removed;
+    uint64_t own_data_epoch;
 } latentd_stream_info;
 
 /* Lives as long as the stream, and follows it. */
@@ -708,10 +715,25 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
 latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, char **json,
                                    latentd_error *error);
 /* Goes on from a saved state, on any number of ranks. If the dataset has changed since, the stream
- * moves to the version that the state was saved from. A state of other data or settings is
- * LATENTD_CONFLICT, and leaves the stream as it was. So is one from between the packs of a step, on
- * another number of ranks. */
+ * moves to the version that the state was saved from. It stays there, so check `data_differs`. A
+ * state of other data or settings is LATENTD_CONFLICT, and leaves the stream as it was. So is one
+ * of another selection, as docs/resuming.md defines that, and one from between the packs of a step,
+ * on another number of ranks. */
 latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error);
+
+typedef struct latentd_load_options {
+    uint32_t struct_size;
+    /* Only the epochs that the state had begun serve its data, and later ones the stream's own. The
+     * seek or LATENTD_END that crosses over opens the stream again, whatever its timeout; `steps`
+     * and `digest` change with it. If that fails, the position stays. */
+    bool own_data_next_epoch;
+    /* Takes a state of another selection too. No keys are compared, and none are counted. */
+    bool any_selection;
+} latentd_load_options;
+
+/* `options` may be NULL. */
+latentd_status latentd_stream_load_with(latentd_stream *stream, const char *json,
+                                        const latentd_load_options *options, latentd_error *error);
 
 /* ---- CUDA and NCCL --------------------------------------------------------------------------- */
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/lib/client.h"
+#include "proto/bounds.h"
 #include "proto/hash.h"
 
 struct latentd_dataset {
@@ -10,6 +11,7 @@ struct latentd_dataset {
     Wire__Reply *reply;
     Wire__DatasetRef reference;
     Wire__Mixture *mixture; /* If set, it stands in for `reference`. */
+    bool filled[MAX_MIXED]; /* For each of its datasets: it is a view that a fill gave. */
     latentd_dataset_info info;
     struct phrase digest;
     size_t dim_count;

@@ -318,6 +318,8 @@ latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_datas
     }
     if (code == CODE_OK)
         code = keyset_select(&fill->set, dataset, out, err);
+    if (code == CODE_OK)
+        (*out)->filled[0] = true;
     latentd_dataset_close(dataset);
     return code;
 }

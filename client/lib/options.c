@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <unistd.h>
 
@@ -101,6 +102,7 @@ static int start(latentd_stream *stream, struct draft *draft, latentd_dataset *d
     draft->reference = dataset->reference;
     request->dataset = dataset->mixture ? NULL : &draft->reference;
     request->mixture = dataset->mixture;
+    memcpy(stream->filled, dataset->filled, sizeof stream->filled);
     stream->owns_cursor = *draft->cursor;
     if (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following) {
         if (draft->reference.view)

@@ -26,11 +26,13 @@ static int preview(struct session *session, struct view view, Wire__OpenStream *
     struct mixing mixing;
     TRY(rows_open(view.dataset, view.version, request, session->budget, 1, &rows, err));
     int code = mixing_measure(rows, &mixing, err);
+    json_t *served = code == CODE_OK ? report_served_rows(rows) : NULL;
     source_free(&rows->source);
     TRY(code);
     return report_reply(session,
-                        json_pack("{sf sf sf}", "documents", mixing.ours, "documents_if_uniform",
-                                  mixing.uniform, "mixing", mixing.ours / mixing.uniform),
+                        json_pack("{sf sf sf so*}", "documents", mixing.ours,
+                                  "documents_if_uniform", mixing.uniform, "mixing",
+                                  mixing.ours / mixing.uniform, "served_by_dataset", served),
                         err);
 }
 

@@ -20,6 +20,10 @@ const char *report_right_name(enum right right);
 /* Frees `report`, which may be NULL for want of memory. */
 int report_reply(struct session *session, json_t *report, struct error *err);
 
+struct rows;
+/* Of each dataset of a mixture, in the first epoch. NULL for one dataset, or when out of memory. */
+json_t *report_served_rows(const struct rows *rows);
+
 struct samples;
 /* Text to free(), or NULL when out of memory. */
 char *report_plan(const struct samples *samples);

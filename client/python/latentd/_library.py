@@ -50,7 +50,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "stream_plan_json": [_P, _P],
     "seek": [_P, _U64, _U64],
     "stream_save": [_P, _U64, _P],
-    "stream_load": [_P, _TEXT],
+    "stream_load_with": [_P, _TEXT, _P],
     "stream_release_cursor": [_P],
     "stream_use_cuda": [_P, _P],
 }

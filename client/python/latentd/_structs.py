@@ -206,6 +206,16 @@ class StreamInfo(c.Structure):
         batch_bytes=c.c_uint64,
         path=c.c_uint32,
         path_reason=c.c_char_p,
+        data_differs=c.c_bool,
+        keys_added=c.c_uint64,
+        keys_removed=c.c_uint64,
+        own_data_epoch=c.c_uint64,
+    )
+
+
+class LoadOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32, own_data_next_epoch=c.c_bool, any_selection=c.c_bool
     )
 
 

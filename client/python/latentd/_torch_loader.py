@@ -101,7 +101,7 @@ class TorchLoader(Loader, IterableDataset[Batch]):
         self._shared[:] = [epoch, step, sought, by_worker, self._data_tag()]
 
     def _data_tag(self) -> int:
-        return int(self.dataset.digest[:15], 16) ^ self.global_batch_size
+        return self._stream.tag()
 
     def _read_by_worker(self) -> bool:
         return bool(self._shared[3])
