@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <spawn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -34,7 +35,7 @@ int become_transfer(const struct invocation *call, struct error *err) {
                     "install the package with pip, or set $" PYTHON_VARIABLE
                     " to a Python that has it",
                     command, quote(python).text);
-    const char *arguments[13] = {python, "-P", "-m", "latentd._transfer"};
+    const char *arguments[16] = {python, "-P", "-m", "latentd._transfer"};
     size_t count = 4;
     if (values[OPT_SOCKET].given || values[OPT_STORE].given) {
         arguments[count++] = values[OPT_SOCKET].given ? "--socket" : "--store";
@@ -44,10 +45,28 @@ int become_transfer(const struct invocation *call, struct error *err) {
         arguments[count++] = "--json";
     if (values[OPT_KEEP_MASKED].given)
         arguments[count++] = "--keep-masked";
+    if (values[OPT_SQUEEZE].given)
+        arguments[count++] = "--squeeze";
+    /* Joined to its option, a name that starts with a dash is not taken for another option. */
+    static const enum option_id lists[] = {OPT_FIELDS, OPT_SQUEEZE_FIELDS};
+    char *joined[COUNT_OF(lists)] = {NULL};
+    bool whole = true;
+    for (size_t i = 0; whole && i < COUNT_OF(lists); i++) {
+        if (!values[lists[i]].given)
+            continue;
+        whole = asprintf(&joined[i], "--%s=%s", option_name(lists[i]), values[lists[i]].text) >= 0;
+        if (!whole)
+            joined[i] = NULL;
+        arguments[count++] = joined[i];
+    }
     arguments[count++] = command;
     arguments[count++] = "--";
     arguments[count++] = call->name;
     arguments[count] = call->new_name;
-    execvp(python, (char **)arguments);
-    return FAIL_ERRNO(err, "cannot run %s", quote(python).text);
+    if (whole)
+        execvp(python, (char **)arguments);
+    int code = FAIL_ERRNO(err, "cannot run %s", quote(python).text);
+    for (size_t i = 0; i < COUNT_OF(joined); i++)
+        free(joined[i]);
+    return code;
 }

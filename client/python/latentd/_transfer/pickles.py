@@ -7,6 +7,7 @@ them go through unpickling.py.
 
 import io
 import math
+import re
 import struct
 import zipfile
 from pathlib import Path
@@ -44,6 +45,9 @@ def _load_zip(data: memoryview, archive: zipfile.ZipFile) -> Any:
 def parse_pickle(data: memoryview, path: Path | None = None) -> Any:
     """A pickle, or either format of `torch.save`. `path` has the same bytes, and saves a copy."""
     if data[:4] != _ZIP:
+        # A .bin file may be gigabytes of raw tokens, which must not be copied to find that out.
+        if path and not re.match(rb"\x80[\2-\5]", data[:2]):
+            raise ValueError("it is truncated, or is not a pickle or from torch.save")
         reader = unpickling.Reader()
         return reader.finish(reader.load_with_storages(data))
     try:

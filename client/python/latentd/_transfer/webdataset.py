@@ -165,6 +165,11 @@ def _named(members: list[_Member], suffixes: set[str]) -> list[tuple[str, str]]:
     cuts = [_cuts(member) for member in members]
     known = [next((cut for cut in ways if cut[1] in suffixes), None) for ways in cuts]
     keys = {cut[0] for cut in known if cut}
+    texts = {ways[-1][0] for cut, ways in zip(known, cuts, strict=True) if not cut}
+    # Beside 7.npy, 7.mask.npy is a field that others lack, unless it has a caption of its own.
+    for at, (cut, ways) in enumerate(zip(known, cuts, strict=True)):
+        if cut and ways[0][0] in keys and cut[0] not in texts and not ways[0][1][0].isdigit():
+            known[at] = ways[0]
     return [
         cut or next((way for way in reversed(ways) if way[0] in keys), ways[0])
         for cut, ways in zip(known, cuts, strict=True)
