@@ -9,12 +9,12 @@
 typedef int command_runner(latentd_client *client, struct invocation *call, char **json,
                            struct error *err);
 
-command_runner run_mock, run_flops;              /* synthetic.c */
-command_runner run_remove, run_share, run_quota; /* manage.c */
-command_runner run_metrics;                      /* metrics.c */
-command_runner run_plan;                         /* preview.c */
-command_runner run_bench;                        /* bench.c */
-command_runner run_rewrite;                      /* rewrite.c */
+command_runner run_mock, run_flops;                           /* synthetic.c */
+command_runner run_remove, run_share, run_quota, run_release; /* manage.c */
+command_runner run_metrics;                                   /* metrics.c */
+command_runner run_plan;                                      /* preview.c */
+command_runner run_bench;                                     /* bench.c */
+command_runner run_rewrite;                                   /* rewrite.c */
 
 /* Becomes the Python program that imports and exports. Returns only if that cannot be. */
 int become_transfer(const struct invocation *call, struct error *err);

@@ -30,6 +30,7 @@ static const struct {
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
     [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
     [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit"},
+    [RELEASE] = {"release", "NAME CURSOR", "Have a follower's cursor hold up no producer"},
     [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
     [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
@@ -44,6 +45,7 @@ static const struct {
 /* What the arguments are, of the commands that take two. */
 static const char *const pairs[COMMANDS] = {
     [QUOTA] = "the name of a dataset, and a size such as 500G or none",
+    [RELEASE] = "the name of a dataset, and that of a cursor",
     [SHUFFLE] = "the name of a dataset, and a new name",
     [IMPORT] = "a file or folder, and a name for the dataset",
     [EXPORT] = "the name of a dataset, and a folder",
@@ -64,6 +66,8 @@ static const struct {
     [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
     [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Again every second"},
     [OPT_REPAIR] = {"repair", "", FLAG, ON(VERIFY), "Commit a version without the damaged samples"},
+    [OPT_DROP_UNREADABLE] = {"drop-unreadable", "", FLAG, ON(VERIFY),
+                             "With --repair, also without those whose files are lost"},
     [OPT_FORCE] = {"force", "", FLAG, ON(RM), "Even if it is in use. Its loaders and writers fail"},
     [OPT_READ] = {"read", "A,B", PEOPLE, ON(SHARE), "Who may read: users, @groups, or everyone"},
     [OPT_WRITE] = {"write", "A,B", PEOPLE, ON(SHARE), "Who may read and write"},
@@ -280,6 +284,8 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
             return misplaced(i, err);
     if (values[OPT_SOCKET].given && values[OPT_STORE].given)
         return FAIL(err, CODE_INVALID, "give --socket or --store, not both");
+    if (values[OPT_DROP_UNREADABLE].given && !values[OPT_REPAIR].given)
+        return FAIL(err, CODE_INVALID, "--drop-unreadable needs --repair");
     call->name = argv[optind + 1];
     call->new_name = pair ? argv[optind + 2] : NULL;
     if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&

@@ -2,6 +2,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/render.h"
 #include "proto/address.h"
+#include "proto/json.h"
 #include "proto/text.h"
 
 #include <limits.h>
@@ -13,7 +14,7 @@
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_NO_DAEMON = 3 };
 
 int give_report(json_t *report, char **json, struct error *err) {
-    *json = report ? json_dumps(report, JSON_COMPACT) : NULL;
+    *json = report ? json_to_text(report, JSON_COMPACT) : NULL;
     json_decref(report);
     return *json ? CODE_OK : FAIL_MEMORY(err);
 }
@@ -29,8 +30,10 @@ static int run_inspection(latentd_client *client, struct invocation *call, char 
     case SHOW:
         return latentd_show_json(client, call->name, json, error);
     default:
-        return (call->values[OPT_REPAIR].given ? latentd_repair : latentd_verify_json)(
-            client, call->name, json, error);
+        return (call->values[OPT_DROP_UNREADABLE].given ? latentd_force_repair
+                : call->values[OPT_REPAIR].given
+                    ? latentd_repair
+                    : latentd_verify_json)(client, call->name, json, error);
     }
 }
 
@@ -45,6 +48,7 @@ static const struct {
     [FLOPS] = {run_flops, render_flops},        [COMPACT] = {run_rewrite, render_compacted},
     [SHUFFLE] = {run_rewrite, render_show},     [SHARE] = {run_share, render_policy},
     [QUOTA] = {run_quota, render_policy},       [METRICS] = {run_metrics, render_metrics},
+    [RELEASE] = {run_release, render_released},
 };
 
 static int fail(const struct invocation *call, int exit_code, const char *message) {
@@ -81,6 +85,8 @@ static int run_once(struct invocation *call, latentd_client *client) {
             fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
         commands[call->command].render(report);
     }
+    if (json_is_string(json_object_get(report, "warning")))
+        fail(&(struct invocation){0}, 0, json_string_value(json_object_get(report, "warning")));
     bool bad = json_is_false(json_object_get(report, "ok"));
     json_decref(report);
     if (fflush(stdout) != 0)

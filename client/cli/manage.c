@@ -1,4 +1,4 @@
-/* `rm`, `share` and `quota`. */
+/* `rm`, `share`, `release` and `quota`. */
 #include "client/cli/commands.h"
 #include "proto/text.h"
 
@@ -20,6 +20,12 @@ int run_share(latentd_client *client, struct invocation *call, char **json, stru
         for (char *rest = call->values[by_right[right]].text; rest && count < COUNT_OF(grants);)
             grants[count++] = (latentd_grant){strsep(&rest, ","), right};
     return latentd_share(client, call->name, grants, count, json, (latentd_error *)err);
+}
+
+int run_release(latentd_client *client, struct invocation *call, char **json, struct error *err) {
+    TRY(latentd_release_cursor(client, call->name, call->new_name, (latentd_error *)err));
+    return give_report(json_pack("{ss ss}", "name", call->name, "released", call->new_name), json,
+                       err);
 }
 
 int run_quota(latentd_client *client, struct invocation *call, char **json, struct error *err) {

@@ -218,12 +218,20 @@ void render_verify(const json_t *report) {
     print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
            size(report, "bytes").text);
-    if (json_is_true(json_object_get(report, "repaired")))
+    bool repaired = json_is_true(json_object_get(report, "repaired"));
+    long long unreadable = number(report, "unreadable_count");
+    if (repaired)
         printf("%lld damaged. Version %lld is without them, and `fill` will encode them again.\n",
-               count, number(report, "version"));
-    else if (count)
+               number(report, "dropped_count"), number(report, "version"));
+    if (unreadable && !json_is_true(json_object_get(report, "ok")))
+        printf("%lld cannot be read, and may be intact. Put their files back, or give them up with "
+               "--repair --drop-unreadable.\n",
+               unreadable);
+    if (repaired || (count && count == unreadable))
+        return;
+    if (count)
         printf("%lld damaged. Write them again with `replace`, or drop them with --repair.\n",
-               count);
+               count - unreadable);
     else if (!json_is_true(json_object_get(report, "digest_ok")))
         puts("the index does not add up to the version's digest; --repair keeps what is there.");
     else if (old)
@@ -231,6 +239,11 @@ void render_verify(const json_t *report) {
                old);
     else
         puts("all intact.");
+}
+
+void render_released(const json_t *report) {
+    printf("Released cursor %s of %s.\n", plain(report, "released").text,
+           plain(report, "name").text);
 }
 
 void render_removed(const json_t *report) {

@@ -10,6 +10,7 @@ void render_verify(const json_t *report);
 void render_policy(const json_t *dataset);
 void render_metrics(const json_t *report);
 void render_removed(const json_t *report);
+void render_released(const json_t *report);
 void render_compacted(const json_t *report);
 
 void render_plan(const json_t *plan);

@@ -144,9 +144,15 @@ latentd_status latentd_verify_json(latentd_client *client, const char *name, cha
                                    latentd_error *error);
 
 /* Verifies, and commits a version without the damaged samples, as `latentctl verify --repair`.
- * Fails with LATENTD_BUSY while the dataset has writers. */
+ * It drops only what fails its checksum. Fails with LATENTD_BUSY while the dataset has writers. */
 latentd_status latentd_repair(latentd_client *client, const char *name, char **json,
                               latentd_error *error);
+/* The same, and it also drops the samples whose files are missing, cut short or unreadable. */
+latentd_status latentd_force_repair(latentd_client *client, const char *name, char **json,
+                                    latentd_error *error);
+/* Has a follower's cursor hold nothing any more. The dataset's owner may release anybody's. */
+latentd_status latentd_release_cursor(latentd_client *client, const char *name, const char *cursor,
+                                      latentd_error *error);
 
 /* Deletes a dataset and frees its disk. Fails with LATENTD_BUSY while it has writers or streams. */
 latentd_status latentd_remove_dataset(latentd_client *client, const char *name,

@@ -32,6 +32,24 @@ latentd_status latentd_repair(latentd_client *client, const char *name, char **j
     return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, json, internal(error));
 }
 
+latentd_status latentd_force_repair(latentd_client *client, const char *name, char **json,
+                                    latentd_error *error) {
+    Wire__Inspect request = WIRE__INSPECT__INIT;
+    request.topic = WIRE__INSPECT__TOPIC__REPAIR;
+    request.name = wire_text(name);
+    request.drop_unreadable = true;
+    return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, internal(error));
+}
+
+latentd_status latentd_release_cursor(latentd_client *client, const char *name, const char *cursor,
+                                      latentd_error *error) {
+    Wire__DeleteCursor request = WIRE__DELETE_CURSOR__INIT;
+    request.name = wire_text(name);
+    request.cursor = wire_text(cursor);
+    return client_call(client, &WIRE_REQUEST(DELETE_CURSOR, delete_cursor, &request),
+                       WIRE__REPLY__BODY__NOT_SET, NULL, internal(error));
+}
+
 static int remove_dataset(latentd_client *client, const char *name, bool force, struct error *err) {
     Wire__Remove request = WIRE__REMOVE__INIT;
     request.name = wire_text(name);

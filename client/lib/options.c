@@ -13,6 +13,12 @@
 #define DEFAULT_WINDOW (4 * GIB)
 #define DEFAULT_EXPIRY_MS 600000
 
+/* As torchrun tells it, or 0. */
+static uint32_t node_ranks(void) {
+    const char *text = getenv("LOCAL_WORLD_SIZE");
+    return text ? (uint32_t)min_u64(strtoull(text, NULL, 10), UINT32_MAX) : 0;
+}
+
 /* The three structs of options give these members the same names. */
 #define TAKE_COMMON(draft, options)                                                      \
     do {                                                                                 \
@@ -29,6 +35,7 @@
         common->keep_narrow = (options).keep_narrow;                                     \
         common->replica_role = (options).replica_role;                                   \
         common->max_steps = (options).max_steps;                                         \
+        common->node_ranks = node_ranks();                                               \
     } while (0)
 
 static uint64_t window_bytes(uint64_t window) {

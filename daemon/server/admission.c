@@ -3,6 +3,8 @@
  * still have open, and the index that a put will need. */
 #include "daemon/server/admission.h"
 
+#include "daemon/store/table.h"
+
 #include "proto/dtype.h"
 
 #include <sys/statvfs.h>
@@ -85,6 +87,11 @@ static int check_quota(struct session *session, uint64_t bytes, struct error *er
         TRY(writer_flush(session->writer, &(Wire__Flush)WIRE__FLUSH__INIT, &state, err));
     session->has_unflushed = false;
     uint64_t used = measure(session), quota = admit(dataset->policy, used, bytes);
+    if (quota) { /* Readers' tables can be built again. */
+        tables_trim(dataset->folder, 0);
+        used = measure(session);
+        quota = admit(dataset->policy, used, bytes);
+    }
     if (!quota)
         return CODE_OK;
     return FAIL(err, CODE_QUOTA,

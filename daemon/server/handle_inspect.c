@@ -10,7 +10,8 @@ static void log_audit(struct session *session, const char *name, const json_t *r
     if (json_is_true(json_object_get(report, "repaired")))
         SESSION_LOG(log_line, session, "repaired %s: version %lld is without %lld damaged samples",
                     quote(name).text,
-                    (long long)json_integer_value(json_object_get(report, "version")), damaged);
+                    (long long)json_integer_value(json_object_get(report, "version")),
+                    (long long)json_integer_value(json_object_get(report, "dropped_count")));
     if (json_is_true(json_object_get(report, "ok")))
         return;
     session->service->counters.failures[CODE_DAMAGED]++;
@@ -33,7 +34,8 @@ static int make_report(struct session *session, const Wire__Inspect *request, js
                     err));
     retention_pin(dataset);
     int code = shows ? report_show(dataset, out, err)
-                     : report_verify(dataset, repairs, &session->cancelled, out, err);
+                     : report_verify(dataset, repairs, request->drop_unreadable,
+                                     &session->cancelled, out, err);
     retention_unpin(dataset);
     if (code == CODE_OK && !shows)
         log_audit(session, dataset->name, *out);

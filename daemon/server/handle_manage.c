@@ -2,6 +2,7 @@
 
 #include "daemon/server/access.h"
 #include "daemon/server/report.h"
+#include "daemon/store/cursors.h"
 
 #include <string.h>
 
@@ -55,6 +56,20 @@ int handle_quota(struct session *session, const Wire__Quota *request, struct err
                     request->disk_bytes ? phrase_size(request->disk_bytes).text : "none");
         code = reply_policy(session, dataset, err);
     }
+    store_release(dataset);
+    return code;
+}
+
+int handle_delete_cursor(struct session *session, const Wire__DeleteCursor *request,
+                         struct error *err) {
+    struct dataset *dataset;
+    struct key name = {request->cursor.data, request->cursor.len};
+    TRY(access_open(session, request->name, RIGHT_READ, NULL, &dataset, err));
+    bool owns = policy_right(dataset, &session->identity) == RIGHT_OWN;
+    int code = cursors_delete(dataset, name, owns ? NULL : &session->identity.uid, err);
+    if (code == CODE_OK)
+        SESSION_LOG(log_line, session, "released cursor %s of %s",
+                    quote_bytes(name.bytes, name.size).text, quote(dataset->name).text);
     store_release(dataset);
     return code;
 }

@@ -26,7 +26,8 @@ int handle_select(struct session *session, const Wire__Select *request, struct e
     if (code == CODE_OK)
         code = retention_check_still(view.dataset, "views", err);
     if (code == CODE_OK)
-        code = views_make(view.dataset, view.version, request->picked, &digest, err);
+        code = views_make(view.dataset, view.version, request->picked, &session->identity, &digest,
+                          err);
     view_close(&view);
     TRY(code);
     Wire__DatasetRef made = *request->dataset;

@@ -74,14 +74,33 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
     return code;
 }
 
+/* Clips and images have their channels first, so their rows are seldom what was meant. */
+static int warn_of_slices(const struct schema *schema, json_t *report, struct error *err) {
+    for (const struct field *field = schema->fields; field < schema->fields + schema->field_count;
+         field++)
+        if (field->rank >= 3 &&
+            json_object_set_new(
+                report, "warning",
+                json_sprintf("field %s has %u axes, and its samples were cut up along the first. "
+                             "If they are clips or images, that has mixed their channels: remove "
+                             "the new dataset, and read the old one with samples(), which shuffles "
+                             "them whole",
+                             quote(field->name).text, field->rank)) != 0)
+            return FAIL_MEMORY(err);
+    return CODE_OK;
+}
+
 static int shuffle(struct rewrite *rewrite, struct dataset *dataset, json_t **report,
                    struct error *err) {
     const Wire__Rewrite__Shuffle *request = rewrite->request->shuffle;
     struct shuffling shuffling = {request, memory_of(rewrite), rewrite->session->budget,
                                   rewrite->session->peer.uid, &rewrite->progress};
     Record__Version *version;
-    TRY(versions_find(dataset, 0, NULL, &version, err));
-    int code = shuffle_run(dataset, version, &shuffling, err);
+    retention_pin(dataset);
+    int code = versions_find(dataset, 0, NULL, &version, err);
+    if (code == CODE_OK)
+        code = shuffle_run(dataset, version, &shuffling, err);
+    retention_unpin(dataset);
     record_free(version);
     TRY(code);
     SESSION_LOG(log_line, rewrite->session, "created %s as a shuffle of %s",
@@ -93,6 +112,8 @@ static int shuffle(struct rewrite *rewrite, struct dataset *dataset, json_t **re
     code = policy_right(made, &rewrite->session->identity) == RIGHT_OWN
                ? report_show(made, report, err)
                : FAIL(err, CODE_NOT_FOUND, "the new dataset has been removed already");
+    if (code == CODE_OK)
+        code = warn_of_slices(dataset_schema(made), *report, err);
     store_release(made);
     return code;
 }

@@ -118,6 +118,13 @@ static int open_source(struct session *session, const struct view *view, Wire__O
     return FAIL_MEMORY(err);
 }
 
+/* Without the launcher's word, all of the job's ranks may be on this node. */
+static uint32_t node_ranks(const Wire__OpenStream *request) {
+    uint64_t context = request->shaping ? max_u64(request->shaping->context_size, 1) : 1;
+    uint64_t ranks = request->node_ranks ? request->node_ranks : request->data_size * context;
+    return (uint32_t)min_u64(ranks, 64);
+}
+
 static int start_stream(struct session *session, struct subject *subject, Wire__OpenStream *request,
                         char **details, struct error *err) {
     struct view view = subject_view(subject);
@@ -132,6 +139,7 @@ static int start_stream(struct session *session, struct subject *subject, Wire__
         TRY(retention_check_still(role.dataset, "other loaders", err));
     TRY(make_bell(session, err));
     TRY(open_source(session, &view, request, &source, details, err));
+    source->node_ranks = node_ranks(request);
     source->blend = subject->blend;
     subject->blend = NULL;
     blend_count_streams(source->blend, 1);

@@ -10,8 +10,8 @@ int report_status(const struct session *asker, json_t **out, struct error *err);
 /* This and the status leave out the datasets that the asker may not read. */
 int report_list(const struct session *asker, json_t **out, struct error *err);
 int report_show(struct dataset *dataset, json_t **out, struct error *err);
-int report_verify(struct dataset *dataset, bool repairs, const _Atomic bool *cancelled,
-                  json_t **out, struct error *err);
+int report_verify(struct dataset *dataset, bool repairs, bool drops_unreadable,
+                  const _Atomic bool *cancelled, json_t **out, struct error *err);
 
 /* NULL when out of memory. */
 json_t *report_policy(const struct card *card);

@@ -15,6 +15,8 @@ struct audit {
     uint64_t newest;
     json_t *damaged;
     uint64_t samples, bytes, damaged_count, replaced_damaged;
+    uint64_t unreadable; /* Of the damaged ones, those that no checksum has shown to be bad. */
+    bool drops_unreadable;
     struct hash digest;
     struct disk disk;
     struct bookmark committed; /* The last record that the newest version has. */
@@ -47,6 +49,7 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
     const struct schema *schema = dataset_schema(audit->dataset);
     struct bookmark before = *bookmark;
     struct error problem = {0};
+    audit->disk.unreadable = false;
     Record__Sample *record;
     int code = samples_next(audit->dataset, bookmark, &record, &problem);
     if (code == CODE_OK && !record->removed) {
@@ -62,9 +65,11 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
     if (intact || (code == CODE_DAMAGED && moved)) {
         bool current = is_current(audit, bookmark);
         audit->replaced_damaged += !intact && !current;
+        audit->unreadable += audit->disk.unreadable && current;
+        bool stays = intact || (audit->disk.unreadable && !audit->drops_unreadable);
         code = !intact && current ? note_damage(audit, bookmark, record, &problem, err) : CODE_OK;
         if (code == CODE_OK && audit->repair)
-            code = repair_note(audit->repair, bookmark, record, intact, err);
+            code = repair_note(audit->repair, bookmark, record, stays, err);
     } else {
         *err = problem;
     }
@@ -96,21 +101,24 @@ static int run_audit(struct audit *audit, const Record__Version *newest,
     bool adds_up = !has_digest ||
                    (code == CODE_OK &&
                     hash_equal(audit->digest, hash_load(newest->digest.data, newest->digest.len)));
-    bool ok = adds_up && audit->damaged_count == 0;
+    uint64_t left = audit->repair && audit->drops_unreadable ? 0 : audit->unreadable;
+    bool ok = adds_up && audit->damaged_count == left;
     bool repaired = audit->repair && (!ok || repair_is_needed(audit->repair));
     if (repaired)
         TRY(repair_commit(audit->repair, &audit->newest, err));
-    *out = json_pack("{ss sb sb sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
-                     ok || repaired, "repaired", repaired, "version", report_count(audit->newest),
-                     "samples", report_count(audit->samples), "bytes", report_count(audit->bytes),
-                     "digest_ok", adds_up, "damaged_count", report_count(audit->damaged_count),
-                     "damaged_in_old_versions", report_count(audit->replaced_damaged), "damaged",
-                     audit->damaged);
+    *out = json_pack("{ss sb sb sI sI sI sI sI sb sI sI sO}", "name", audit->dataset->name, "ok",
+                     (ok || repaired) && !left, "repaired", repaired, "unreadable_count",
+                     report_count(audit->unreadable), "dropped_count",
+                     report_count(repaired ? audit->damaged_count - left : 0), "version",
+                     report_count(audit->newest), "samples", report_count(audit->samples), "bytes",
+                     report_count(audit->bytes), "digest_ok", adds_up, "damaged_count",
+                     report_count(audit->damaged_count), "damaged_in_old_versions",
+                     report_count(audit->replaced_damaged), "damaged", audit->damaged);
     return *out ? CODE_OK : FAIL_MEMORY(err);
 }
 
-static int audit_all(struct dataset *dataset, struct repair *repair, const _Atomic bool *cancelled,
-                     json_t **out, struct error *err) {
+static int audit_all(struct dataset *dataset, struct repair *repair, bool drops_unreadable,
+                     const _Atomic bool *cancelled, json_t **out, struct error *err) {
     Record__Version *newest;
     int code = versions_find(dataset, 0, NULL, &newest, err);
     if (code != CODE_OK && code != CODE_NOT_FOUND)
@@ -118,6 +126,7 @@ static int audit_all(struct dataset *dataset, struct repair *repair, const _Atom
     struct audit audit = {.dataset = dataset,
                           .newest = newest ? newest->number : 0,
                           .damaged = json_array(),
+                          .drops_unreadable = drops_unreadable,
                           .repair = repair};
     disk_open(&audit.disk, &dataset->segments, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
@@ -127,13 +136,13 @@ static int audit_all(struct dataset *dataset, struct repair *repair, const _Atom
     return code;
 }
 
-int report_verify(struct dataset *dataset, bool repairs, const _Atomic bool *cancelled,
-                  json_t **out, struct error *err) {
+int report_verify(struct dataset *dataset, bool repairs, bool drops_unreadable,
+                  const _Atomic bool *cancelled, json_t **out, struct error *err) {
     if (!repairs || dataset->mock)
-        return audit_all(dataset, NULL, cancelled, out, err);
+        return audit_all(dataset, NULL, false, cancelled, out, err);
     struct repair repair;
     TRY(repair_begin(&repair, dataset, err));
-    int code = audit_all(dataset, &repair, cancelled, out, err);
+    int code = audit_all(dataset, &repair, drops_unreadable, cancelled, out, err);
     repair_end(&repair);
     return code;
 }

@@ -144,6 +144,8 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_removal(session, request->remove, err);
     case WIRE__REQUEST__BODY_SHARE:
         return handle_share(session, request->share, err);
+    case WIRE__REQUEST__BODY_DELETE_CURSOR:
+        return handle_delete_cursor(session, request->delete_cursor, err);
     case WIRE__REQUEST__BODY_QUOTA:
         return handle_quota(session, request->quota, err);
     case WIRE__REQUEST__BODY_DESCRIBE:

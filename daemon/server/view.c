@@ -31,12 +31,14 @@ int view_open(struct view *view, struct session *session, const Wire__DatasetRef
                             reference->digest.len ? &digest : NULL, &view->version, err);
     if (code != CODE_NOT_FOUND)
         return code;
+    struct error absence = {0};
+    if (err)
+        absence = *err;
     if (reference->digest.len)
         TRY(views_find(view->dataset, digest, &view->version, err));
     if (view->version)
         return CODE_OK;
-    if (err && (reference->digest.len || reference->version)) {
-        struct error absence = *err;
+    if (reference->digest.len || reference->version) {
         error_set(err, code,
                   "%s; `latentctl show` lists its versions, and one that `latentctl compact` has "
                   "dropped cannot be resumed",

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define WRITEBACK_BYTES (4 * MIB)
@@ -178,6 +179,13 @@ int appender_append(struct appender *appender, const void *bytes, size_t size, s
 int appender_sync(struct appender *appender, struct error *err) {
     int cause = mdb_env_sync(appender->env, 1);
     return cause ? FAIL_WRITE(err, appender->folder, cause, "a segment") : CODE_OK;
+}
+
+bool appender_is_in_place(const struct appender *appender) {
+    struct stat ours, named;
+    return fstat(appender->fd, &ours) == 0 &&
+           fstatat(appender->folder, segment_name(appender->segment).text, &named, 0) == 0 &&
+           ours.st_ino == named.st_ino && (uint64_t)named.st_size >= appender->end;
 }
 
 int appender_reopen(const struct appender *appender) {

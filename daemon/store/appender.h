@@ -13,6 +13,8 @@ void appender_close(struct appender *appender);
 uint32_t appender_segment(const struct appender *appender);
 uint64_t appender_size(const struct appender *appender);
 bool appender_has_room(const struct appender *appender);
+/* False if its file has been deleted, replaced or cut, so that what it wrote would be lost. */
+bool appender_is_in_place(const struct appender *appender);
 /* Stores 1 to CHUNK_BYTES bytes as a chunk, and sets the extent's segment and page. */
 int appender_append(struct appender *appender, const void *bytes, size_t size, struct extent *where,
                     struct error *err);

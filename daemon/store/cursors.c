@@ -223,16 +223,23 @@ int cursors_attach(struct dataset *dataset, const struct cursor_request *request
     return code;
 }
 
-void cursors_withdraw(struct dataset *dataset, struct follower *follower) {
-    struct retention *retention = &dataset->retention;
+/* Needs the lock. Gives the link to the cursor that it had, or NULL. */
+static struct cursor **let_go(struct retention *retention, struct follower *follower) {
     struct cursor *cursor = follower->cursor, **link = &retention->cursors;
     if (!cursor)
-        return;
-    pthread_mutex_lock(&retention->lock);
+        return NULL;
     follower->cursor = NULL;
+    cursor->followers--;
     while (*link != cursor)
         link = &(*link)->next;
-    if (--cursor->followers == 0 && !cursor->was_used)
+    return link;
+}
+
+void cursors_withdraw(struct dataset *dataset, struct follower *follower) {
+    struct retention *retention = &dataset->retention;
+    pthread_mutex_lock(&retention->lock);
+    struct cursor **link = let_go(retention, follower);
+    if (link && !(*link)->followers && !(*link)->was_used)
         remove_cursor(dataset, link, NULL);
     pthread_mutex_unlock(&retention->lock);
 }
@@ -262,17 +269,36 @@ void cursors_detach(struct dataset *dataset, struct follower *follower) {
 
 int cursors_release(struct dataset *dataset, struct follower *follower, struct error *err) {
     struct retention *retention = &dataset->retention;
-    struct cursor *cursor = follower->cursor, **link = &retention->cursors;
-    if (!cursor)
-        return CODE_OK;
     pthread_mutex_lock(&retention->lock);
-    cursor->holds[follower->rank].version = NEEDS_NOTHING;
-    cursor->followers--;
-    follower->cursor = NULL;
-    while (*link != cursor)
-        link = &(*link)->next;
-    bool unused = !cursor->followers && oldest_hold(cursor, clock_now()).version == NEEDS_NOTHING;
+    struct cursor **link = let_go(retention, follower);
+    if (link)
+        (*link)->holds[follower->rank].version = NEEDS_NOTHING;
+    bool unused =
+        link && !(*link)->followers && oldest_hold(*link, clock_now()).version == NEEDS_NOTHING;
     int code = unused ? remove_cursor(dataset, link, err) : CODE_OK;
+    pthread_mutex_unlock(&retention->lock);
+    return code;
+}
+
+int cursors_delete(struct dataset *dataset, struct key name, const uint32_t *uid,
+                   struct error *err) {
+    struct retention *retention = &dataset->retention;
+    int code =
+        FAIL(err, CODE_NOT_FOUND, "dataset %s has no cursor %s%s; `latentctl show` lists them",
+             quote(dataset->name).text, quote_bytes(name.bytes, name.size).text,
+             uid ? " of this user, and only its owner may release another's" : "");
+    pthread_mutex_lock(&retention->lock);
+    for (struct cursor **link = &retention->cursors, *cursor; (cursor = *link);) {
+        if (key_compare(text_of(cursor), name) != 0 || (uid && cursor->uid != *uid)) {
+            link = &cursor->next;
+            continue;
+        }
+        for (struct follower *each = retention->followers; each; each = each->next)
+            each->cursor = each->cursor == cursor ? NULL : each->cursor;
+        cursor->followers = 0;
+        if ((code = remove_cursor(dataset, link, err)) != CODE_OK)
+            break;
+    }
     pthread_mutex_unlock(&retention->lock);
     return code;
 }

@@ -51,6 +51,10 @@ void cursors_withdraw(struct dataset *dataset, struct follower *follower);
 void cursors_detach(struct dataset *dataset, struct follower *follower);
 /* The follower's rank holds nothing any more, and a cursor that no rank holds is deleted. */
 int cursors_release(struct dataset *dataset, struct follower *follower, struct error *err);
+/* Deletes the cursors of this name: a user's, or everybody's if `uid` is NULL. Their followers go
+ * on, and hold nothing. */
+int cursors_delete(struct dataset *dataset, struct key name, const uint32_t *uid,
+                   struct error *err);
 void cursors_notify(struct dataset *dataset);
 
 struct cursor_report {

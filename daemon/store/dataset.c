@@ -237,12 +237,17 @@ int dataset_take_appender(struct dataset *dataset, const void *owner, struct app
     struct buffer *spares = &dataset->spare_appenders;
     int code = CODE_OK;
     pthread_mutex_lock(&dataset->write_lock);
-    if (spares->size) {
+    for (*out = NULL; spares->size && !*out;) {
         spares->size -= sizeof(struct appender *);
-        *out = ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
-    } else {
-        code = start_segment(dataset, owner, out, err);
+        struct appender *spare =
+            ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
+        if (appender_is_in_place(spare))
+            *out = spare;
+        else
+            appender_close(spare);
     }
+    if (!*out)
+        code = start_segment(dataset, owner, out, err);
     pthread_mutex_unlock(&dataset->write_lock);
     return code;
 }

@@ -82,6 +82,8 @@ static int read_file(struct disk *disk, void *out, uint64_t size, uint64_t offse
 /* Reads the pages that an extent touches. */
 static int read_pages(struct disk *disk, const struct extent *extent, uint8_t *pages,
                       struct error *err) {
+    TRY(extent_check(extent, err));
+    disk->unreadable = true;
     TRY(open_file(disk, extent, err));
     if (!disk->last.length || !same_chunk(&disk->last, extent)) {
         disk->last.length = 0;
@@ -94,6 +96,7 @@ static int read_pages(struct disk *disk, const struct extent *extent, uint8_t *p
     disk->bytes_read += size;
     segments_forget(disk->file.segments, disk->file.id, start, size);
     TRY(read_file(disk, pages, size, start, err));
+    disk->unreadable = false;
     for (uint64_t at = 0, page = extent->offset / CHUNK_PAGE; at < size; at += CHUNK_PAGE, page++)
         if (disk->sums[page] !=
             chunk_page_sum(pages + at, disk->file.segments->seed, disk->file.id, page))

@@ -15,6 +15,7 @@ struct disk {
     struct segments *segments;
     bool bypass;         /* Long reads go past the page cache. */
     uint64_t bytes_read; /* Of payload pages. */
+    bool unreadable;     /* The last pages could not be read, so no checksum has judged them. */
 
     int fd;
     struct route file; /* That `fd` is of. */

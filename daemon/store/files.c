@@ -75,24 +75,35 @@ int files_remove_folder(int parent, const char *name, struct error *err) {
     return code;
 }
 
-struct sizes {
+struct survey {
     const char *prefix;
-    uint64_t total;
+    uint64_t oldest_time;
+    struct file_usage usage;
 };
 
-static int add_size(int folder, const char *name, void *context) {
-    struct sizes *sizes = context;
-    struct stat status;
-    if (strncmp(name, sizes->prefix, strlen(sizes->prefix)) == 0 &&
-        fstatat(folder, name, &status, 0) == 0)
-        sizes->total += (uint64_t)status.st_blocks * 512;
+static int add_file(int folder, const char *name, void *context) {
+    struct survey *survey = context;
+    struct stat file;
+    if (strncmp(name, survey->prefix, strlen(survey->prefix)) != 0 ||
+        fstatat(folder, name, &file, 0) != 0)
+        return CODE_OK;
+    uint64_t time = (uint64_t)file.st_mtim.tv_sec * 1000000000 + (uint64_t)file.st_mtim.tv_nsec;
+    survey->usage.bytes += (uint64_t)file.st_blocks * 512;
+    if (survey->usage.count++ == 0 || time < survey->oldest_time) {
+        survey->oldest_time = time;
+        snprintf(survey->usage.oldest.text, sizeof survey->usage.oldest.text, "%s", name);
+    }
     return CODE_OK;
 }
 
+struct file_usage files_usage(int folder, const char *prefix) {
+    struct survey survey = {.prefix = prefix};
+    files_each(folder, add_file, &survey, NULL);
+    return survey.usage;
+}
+
 uint64_t files_disk_bytes(int folder, const char *prefix) {
-    struct sizes sizes = {prefix, 0};
-    files_each(folder, add_size, &sizes, NULL);
-    return sizes.total;
+    return files_usage(folder, prefix).bytes;
 }
 
 int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err) {

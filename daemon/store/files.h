@@ -26,7 +26,13 @@ int files_each(int folder, int (*visit)(int folder, const char *name, void *cont
                struct error *err);
 /* Deletes a folder of plain files. */
 int files_remove_folder(int parent, const char *name, struct error *err);
+struct file_usage {
+    uint64_t count, bytes;
+    struct path oldest; /* By the time of its last change. */
+};
+
 /* Of the files whose names start with `prefix`. */
+struct file_usage files_usage(int folder, const char *prefix);
 uint64_t files_disk_bytes(int folder, const char *prefix);
 /* Fails if the folder's disk lacks room for `what`. */
 int files_check_room(int folder, uint64_t bytes, const char *what, struct error *err);

@@ -1,5 +1,7 @@
 #include "daemon/store/ledger.h"
 
+#include "daemon/store/policy.h"
+
 #include "daemon/store/claims.h"
 #include "daemon/store/spent.h"
 
@@ -191,6 +193,11 @@ static int list_all(struct start *start, struct error *err) {
             return FAIL_MEMORY(err);
         if (start->listed.size < LISTED_AT_ONCE)
             continue;
+        if (!policy_has_room(dataset, 8 * start->listed.size))
+            return FAIL(err, CODE_QUOTA,
+                        "the first loader with follow=True adds a list of the samples to dataset "
+                        "%s, and its disk quota has no room for that; have it raised",
+                        quote(dataset->name).text);
         TRY(index_write(dataset->index, list_some, start, err));
         start->listed.size = 0;
     }

@@ -1,5 +1,7 @@
 #include "daemon/store/marks.h"
 
+#include "daemon/store/policy.h"
+
 #include "proto/frame.h"
 
 #include <string.h>
@@ -68,6 +70,8 @@ int marks_keep(struct dataset *dataset, struct hash order, const struct mark *ma
     bool found;
     TRY(marks_find(dataset, order, mark->window, &known, &found, err));
     if (found && known.window == mark->window)
+        return CODE_OK;
+    if (!dataset->retention.size_limit && !policy_has_room(dataset, 64 * KIB))
         return CODE_OK;
     struct keeping keeping = {name_of(order, mark->window), RECORD__MARK__INIT};
     keeping.record.entry = wire_bytes(mark->place.entry.bytes, mark->place.entry.size);

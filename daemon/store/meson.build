@@ -13,7 +13,7 @@ store = declare_dependency(
       'home.c', 'index.c', 'layout.c', 'leases.c', 'ledger.c', 'manifest.c', 'marks.c', 'metas.c',
       'mock.c', 'mock_values.c', 'packer.c', 'policy.c', 'pulse.c', 'reader.c', 'repair.c',
       'retention.c', 'samples.c', 'schema.c', 'segments.c', 'spent.c', 'standin.c', 'store.c',
-      'table.c', 'task.c', 'totals.c', 'tree.c', 'versions.c', 'views.c', 'writer.c', records,
+      'table.c', 'task.c', 'totals.c', 'tree.c', 'versions.c', 'view_files.c', 'views.c', 'writer.c', records,
     ],
     implicit_include_directories: false,
     dependencies: store_needs,

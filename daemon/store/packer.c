@@ -131,6 +131,9 @@ int packer_finish(struct packer *packer, struct written *written, struct error *
         TRY(store_chunk(packer, &packer->chunks[i], err));
     if (packer_extent_count(packer) == 0)
         return CODE_OK;
+    if (!appender_is_in_place(packer->appender))
+        return FAIL(err, CODE_IO, "%s was moved or cut while it was written; write again",
+                    segment_name(appender_segment(packer->appender)).text);
     int fd = appender_reopen(packer->appender);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot open a segment to sync it");

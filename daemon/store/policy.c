@@ -71,6 +71,15 @@ enum right policy_right(const struct dataset *dataset, const struct identity *id
     return right;
 }
 
+bool policy_has_room(const struct dataset *dataset, uint64_t bytes) {
+    if (!dataset->policy)
+        return true;
+    pthread_mutex_lock(&dataset->policy->lock);
+    uint64_t quota = dataset->policy->rules.quota_bytes;
+    pthread_mutex_unlock(&dataset->policy->lock);
+    return !quota || span_fits(files_disk_bytes(dataset->folder, ""), bytes, quota);
+}
+
 void policy_rules(const struct dataset *dataset, struct rules *rules) {
     pthread_mutex_lock(&dataset->policy->lock);
     *rules = dataset->policy->rules;

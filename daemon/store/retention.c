@@ -4,6 +4,7 @@
 #include "daemon/store/marks.h"
 #include "daemon/store/spent.h"
 
+#include "daemon/store/table.h"
 #include "daemon/store/totals.h"
 #include "daemon/store/versions.h"
 
@@ -242,14 +243,6 @@ static int drop_in(struct txn *txn, void *context, struct error *err) {
     return ledger_put_head(txn, victim->dataset, &head, err);
 }
 
-/* They are all of versions that are gone. */
-static int delete_table(int folder, const char *name, void *context) {
-    (void)context;
-    if (strncmp(name, "table-", strlen("table-")) == 0)
-        unlinkat(folder, name, 0);
-    return CODE_OK;
-}
-
 /* The index forgets it first. Emptying it frees the disk even if an expired follower has it mapped.
  */
 static int drop(struct victim *victim, struct error *err) {
@@ -257,7 +250,7 @@ static int drop(struct victim *victim, struct error *err) {
     struct path name = segment_name(victim->segment);
     TRY(index_write(dataset->index, drop_in, victim, err));
     dataset->retention.dropped_samples = victim->head.dropped_samples;
-    files_each(dataset->folder, delete_table, NULL, NULL);
+    tables_trim(dataset->folder, 0); /* They are all of versions that are gone. */
     int fd = openat(dataset->folder, name.text, O_WRONLY | O_TRUNC | O_CLOEXEC);
     if (fd >= 0)
         close(fd);

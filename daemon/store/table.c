@@ -1,4 +1,6 @@
 #include "daemon/store/table.h"
+
+#include "daemon/store/policy.h"
 #include "daemon/store/task.h"
 
 #include <fcntl.h>
@@ -9,12 +11,14 @@
 
 #define HEADER_BYTES 64 /* A checksum, padded so that the data starts on a cache line. */
 #define TABLES_KEPT 16
+#define PREFIX "table-"
 #define LARGEST_IN_MEMORY \
     GIB /* No budget counts it, and the kernel would rather kill than refuse. */
 
 static struct path table_name(struct hash recipe) {
     struct path name;
-    snprintf(name.text, sizeof name.text, "table-%.32s", phrase_hex(recipe.bytes, HASH_BYTES).text);
+    snprintf(name.text, sizeof name.text, PREFIX "%.32s",
+             phrase_hex(recipe.bytes, HASH_BYTES).text);
     return name;
 }
 
@@ -96,25 +100,6 @@ int table_create(struct table *table, const struct dataset *dataset, size_t size
     return table_resize(table, size, err);
 }
 
-struct census {
-    unsigned count;
-    struct path oldest;
-    uint64_t oldest_time;
-};
-
-static int count_table(int folder, const char *name, void *context) {
-    struct census *census = context;
-    struct stat file;
-    if (strncmp(name, "table-", 6) != 0 || fstatat(folder, name, &file, 0) != 0)
-        return CODE_OK;
-    uint64_t used = (uint64_t)file.st_mtim.tv_sec * 1000000000 + (uint64_t)file.st_mtim.tv_nsec;
-    if (census->count++ == 0 || used < census->oldest_time) {
-        census->oldest_time = used;
-        snprintf(census->oldest.text, sizeof census->oldest.text, "%s", name);
-    }
-    return CODE_OK;
-}
-
 /* For a file system that cannot name an unnamed file. The table moves into the copy, and one that a
  * crash has cut short fails its checksum. */
 static bool keep_copy(struct table *table, int folder, const char *name) {
@@ -135,12 +120,11 @@ static bool keep_copy(struct table *table, int folder, const char *name) {
     return done == size;
 }
 
-static void drop_surplus(int folder) {
-    struct census census;
-    do {
-        census = (struct census){0};
-        files_each(folder, count_table, &census, NULL);
-    } while (census.count > TABLES_KEPT && unlinkat(folder, census.oldest.text, 0) == 0);
+void tables_trim(int folder, unsigned kept) {
+    struct file_usage usage;
+    do
+        usage = files_usage(folder, PREFIX);
+    while (usage.count > kept && unlinkat(folder, usage.oldest.text, 0) == 0);
 }
 
 /* Ends the building, and keeps the file for later if it can. */
@@ -149,10 +133,11 @@ static void table_keep(struct table *table, const struct dataset *dataset, struc
     struct path name = table_name(recipe);
     unlinkat(dataset->folder, name.text, 0);
     futimens(table->fd, NULL); /* However long it took, it is the one used last. */
-    if (linkat(AT_FDCWD, files_path(table->fd, "").text, dataset->folder, name.text,
-               AT_SYMLINK_FOLLOW) == 0 ||
-        keep_copy(table, dataset->folder, name.text))
-        drop_surplus(dataset->folder);
+    if (policy_has_room(dataset, round_up(HEADER_BYTES + table->size, 64 * KIB)) &&
+        (linkat(AT_FDCWD, files_path(table->fd, "").text, dataset->folder, name.text,
+                AT_SYMLINK_FOLLOW) == 0 ||
+         keep_copy(table, dataset->folder, name.text)))
+        tables_trim(dataset->folder, TABLES_KEPT);
     close(table->fd);
     table->building = false;
 }

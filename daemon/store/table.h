@@ -29,3 +29,5 @@ int table_obtain(struct table *table, struct dataset *dataset, struct hash recip
                  table_builder *build, void *context, struct error *err);
 
 void table_close(struct table *table);
+/* Deletes all but the `kept` that were used last. Those that are open stay valid. */
+void tables_trim(int folder, unsigned kept);

@@ -2,10 +2,13 @@
 
 #include "daemon/store/samples.h"
 #include "daemon/store/totals.h"
+#include "daemon/store/view_files.h"
 #include "proto/frame.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+#define INDEX_WRITE_BYTES (64 * KIB) /* The pages that a commit copies. */
 
 struct access {
     struct {
@@ -38,7 +41,12 @@ int views_find(struct dataset *dataset, struct hash digest, Record__Version **vi
                struct error *err) {
     struct access access = access_to(digest, NULL);
     int code = index_read(dataset->index, get_in, &access, err);
-    *view = access.view;
+    Record__Version *filed = NULL;
+    if (code == CODE_OK)
+        code = view_files_get(dataset, digest, &filed, err);
+    bool newer = filed && (!access.view || filed->number > access.view->number);
+    record_free(newer ? access.view : filed);
+    *view = newer ? filed : access.view;
     return code;
 }
 
@@ -50,14 +58,21 @@ static int count_sample(struct key key, const Record__Sample *record, void *tota
 }
 
 /* A view stands on the newest version that it was made from, where damage may have been mended. */
-static int keep(struct dataset *dataset, struct totals *totals, struct error *err) {
-    Record__Version *old;
-    TRY(views_find(dataset, totals->digest, &old, err));
+static int keep(struct dataset *dataset, struct totals *totals, const struct identity *maker,
+                struct error *err) {
+    bool in_index = policy_right(dataset, maker) >= RIGHT_WRITE &&
+                    policy_has_room(dataset, 2 * totals->version.picked.len + INDEX_WRITE_BYTES);
+    struct access found = access_to(totals->digest, NULL);
+    TRY(in_index ? index_read(dataset->index, get_in, &found, err)
+                 : views_find(dataset, totals->digest, &found.view, err));
+    Record__Version *old = found.view;
     bool current = old && old->number >= totals->version.number;
     record_free(old);
     struct access access = access_to(totals->digest, &totals->version);
     if (current)
         return CODE_OK;
+    if (!in_index)
+        return view_files_put(dataset, maker->uid, &totals->version, err);
     pthread_mutex_lock(&dataset->write_lock);
     int code = dataset_check_not_frozen(dataset, err);
     if (code == CODE_OK)
@@ -67,7 +82,7 @@ static int keep(struct dataset *dataset, struct totals *totals, struct error *er
 }
 
 int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBinaryData picked,
-               struct hash *digest, struct error *err) {
+               const struct identity *maker, struct hash *digest, struct error *err) {
     if (dataset->mock)
         return FAIL(err, CODE_INVALID, "a mock has no views; give its loader `keys` instead");
     if (picked.len != from->samples / 8 + 1)
@@ -90,7 +105,7 @@ int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBi
     totals_init(&totals, dataset_schema(dataset), &empty);
     int code = samples_each(dataset, &empty, count_sample, &totals, err);
     if (code == CODE_OK)
-        code = keep(dataset, &totals, err);
+        code = keep(dataset, &totals, maker, err);
     *digest = totals.digest;
     free(bits);
     return code;

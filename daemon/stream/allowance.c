@@ -91,6 +91,16 @@ static void strike(struct buffer *list, const struct terms *terms) {
         buffer_free(list);
 }
 
+uint64_t terms_need(const struct terms *terms, uint64_t ranks) {
+    uint64_t lanes = (uint64_t)__builtin_popcountll(terms->lanes) * ranks, need = 0;
+    for (size_t i = 0; i < terms->field_count; i++) {
+        struct demand demand = terms->demand(terms->context, i, terms->window_bytes);
+        need +=
+            min_u64(lanes_need(terms, &demand, min_u64(lanes, terms->all_lanes)), demand.all_bytes);
+    }
+    return need;
+}
+
 /* The user's other ranks will ask for the same window, so it is chosen for a node of them. */
 static uint64_t largest_window(const struct terms *terms, uint64_t room) {
     uint64_t lanes = min_u64((uint64_t)__builtin_popcountll(terms->lanes) *

@@ -15,6 +15,9 @@ int allowance_check(const struct budget *budget, uint64_t bytes, const char *pur
 int allowance_join(struct budget *budget, const struct terms *terms, struct error *err);
 void allowance_leave(struct budget *budget, const struct terms *terms);
 
+/* What this many ranks of a job reserve between them, if nobody else has any window. */
+uint64_t terms_need(const struct terms *terms, uint64_t ranks);
+
 /* What streams of one order reserve of a field, if they read this many lanes between them. */
 static inline uint64_t lanes_need(const struct terms *terms, const struct demand *demand,
                                   uint64_t lanes) {

@@ -188,6 +188,65 @@ static void describe(struct follow *follow) {
     follow->order = hash_bytes(&order, sizeof order);
 }
 
+static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
+    const struct follow *follow = context;
+    const struct rows *model = follow->model.rows;
+    struct order_settings settings = model->order.settings;
+    struct order order;
+    settings.window_rows = min_u64(window_bytes / follow->row_bytes, follow->most_rows);
+    settings.rows = max_u64(settings.window_rows, settings.batch);
+    order_init(&order, &settings);
+    struct demand demand = rows_demand(model, &order, index);
+    demand.most_bytes = demand.all_bytes;
+    demand.stored_bytes = settings.rows * model->fields[index].in_bytes;
+    demand.all_bytes = UINT64_MAX; /* There is always another window. */
+    return demand;
+}
+
+static int load(const void *context, size_t index, const struct crate *crate,
+                struct loading *loading, struct error *err) {
+    const struct terms *window = &((const struct follow *)context)->window.rows->source.terms;
+    return window->load(window->context, index, crate, loading, err);
+}
+
+static void forget(void *context) {
+    struct follow *follow = context;
+    struct rows *rows = follow->window.rows;
+    for (unsigned i = 0; rows && i < rows->lane_count; i++)
+        rows_drop_crates(rows, &rows->lanes[i]);
+}
+
+/* It reserves one window, and reads none ahead: the next is seldom written yet. */
+static int set_terms(struct follow *follow, struct error *err) {
+    struct rows *model = follow->model.rows;
+    struct terms *terms = &follow->source.terms;
+    Record__Version *newest;
+    bool finished;
+    TRY(ledger_is_finished(follow->dataset, &finished, err));
+    TRY(versions_find(follow->dataset, 0, NULL, &newest, err));
+    size_t leader = model->fields[0].field;
+    follow->most_rows = finished && leader < newest->n_rows ? newest->rows[leader] : ORDER_MAX_ROWS;
+    record_free(newest);
+    rows_set_terms(model, &follow->model.standin->totals.version,
+                   follow->request->rows->window_bytes, follow->budget);
+    model->min_steps_ahead = 0;
+    *terms = model->source.terms;
+    const struct hash log[] = {follow->identity, follow->order};
+    const uint64_t order[] = {follow->request->seed, follow->request->shuffle,
+                              follow->request->rows->global_batch};
+    terms->dataset = follow->dataset;
+    terms->cutting = hash_bytes(log, sizeof log);
+    terms->order = hash_bytes(order, sizeof order);
+    terms->lanes_ahead = 0;
+    terms->steps = FOLLOW_STEPS;
+    terms->reach = follow->window_steps;
+    terms->context = follow;
+    terms->demand = demand_of;
+    terms->load = load;
+    terms->forget = forget;
+    return CODE_OK;
+}
+
 static int plan(struct follow *follow, uint32_t uid, struct error *err) {
     const Wire__OpenStream__Rows *rows = follow->request->rows;
     const Wire__OpenStream__Following *wish = rows->following;
@@ -208,6 +267,8 @@ static int plan(struct follow *follow, uint32_t uid, struct error *err) {
     follow->window_rows = follow->window_steps * rows->global_batch;
     TRY(make_model(follow, &head, err));
     describe(follow);
+    if (!follow->source.receives)
+        TRY(set_terms(follow, err));
     follow->planned = true;
     return CODE_OK;
 }

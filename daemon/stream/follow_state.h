@@ -23,6 +23,7 @@ struct follow {
     struct budget *budget;
     unsigned threads;
     bool confirmed;
+    uint64_t most_rows; /* That it can ever serve. */
 
     struct stretch model; /* It lays out the slots, and is never read. */
     uint64_t start;       /* The sample with which step 0's window begins. */

@@ -145,6 +145,7 @@ static int plan_window(struct follow *follow, const struct mark *mark, uint64_t 
                              .count = rows,
                              .row_bytes = follow->row_bytes,
                              .first_id = mark->place.sample,
+                             .first_crate = mark->window * follow->window_rows,
                              .seed = seed_derive(follow->request->seed, mark->window)};
     TRY(check_shapes(follow, err));
     TRY(rows_plan_span(follow->window.rows, follow->request, &span, follow->budget, follow->threads,
@@ -153,7 +154,10 @@ static int plan_window(struct follow *follow, const struct mark *mark, uint64_t 
     follow->first_step = mark->window * follow->window_steps;
     follow->first_sample = mark->place.sample;
     follow->source.entered_until = follow->first_step + follow->window.rows->source.steps;
-    stretch_foresee(&follow->window);
+    rows_set_terms(follow->window.rows, &follow->window.standin->totals.version, 1, follow->budget);
+    follow->window.rows->source.supply = follow->source.supply;
+    if (supply_fits_cache(follow->source.supply))
+        stretch_foresee(&follow->window);
     return CODE_OK;
 }
 
@@ -194,6 +198,8 @@ int follow_enter(struct source *source, uint64_t epoch, uint64_t step, struct er
     (void)epoch;
     struct follow *follow = (struct follow *)source;
     uint64_t commits = follow->commits;
+    if (source->supply)
+        supply_restart(source->supply);
     stretch_close(&follow->window);
     int code = enter_window(follow, step, err);
     follow->awaited_step = code == CODE_BUSY ? step : UINT64_MAX;
@@ -205,10 +211,10 @@ int follow_enter(struct source *source, uint64_t epoch, uint64_t step, struct er
 
 int follow_fill(struct source *source, const struct assignment *assignment, struct error *err) {
     const struct follow *follow = (const struct follow *)source;
-    _Atomic int patience = INT_MAX; /* There are no crates to turn to. */
+
     struct assignment job = *assignment;
     job.step -= follow->first_step;
-    job.patience = source->receives ? NULL : &patience;
+
     return explain(follow, follow->first_sample, rows_fill(&follow->window.rows->source, &job, err),
                    err);
 }

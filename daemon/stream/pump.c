@@ -375,16 +375,21 @@ struct depot_report pump_report(struct pump *pump) {
     return depot_report(pump->depot);
 }
 
-/* Takes at most an eighth of what is free, unless that would leave the trainer short. */
-static unsigned choose_slots(uint64_t slot_bytes, uint64_t free_bytes) {
+/* Takes at most an eighth of what is free, unless that would leave the trainer short; and never
+ * more than its share of what the job's windows and least rings leave. */
+static unsigned choose_slots(const struct source *source, uint64_t free_bytes) {
+    uint64_t slot_bytes = source->slot_bytes, ranks = max_u64(source->node_ranks, 1);
+    uint64_t needed = terms_need(&source->terms, ranks) + ranks * RING_HEADER_BYTES;
+    uint64_t share = (free_bytes - min_u64(free_bytes, needed)) / ranks / slot_bytes;
     uint64_t wanted = min_u64(max_u64(SMALL_BATCH_RING / slot_bytes, USUAL_SLOTS), RING_MAX_SLOTS);
     uint64_t fit = (free_bytes - min_u64(free_bytes, RING_HEADER_BYTES)) / slot_bytes;
+    wanted = min_u64(wanted, share);
     return (unsigned)max_u64(min_u64(wanted, max_u64(fit / 8, min_u64(fit / 2, 4))), FEWEST_SLOTS);
 }
 
 int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
                 struct stream **out, struct error *err) {
-    unsigned slots = choose_slots(source->slot_bytes, budget_free(budget));
+    unsigned slots = choose_slots(source, budget_free(budget));
     char purpose[96];
     snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " %s, %.16s each,", slots,
              source->slice(source, 0).slots, source->noun, phrase_size(source->slot_bytes).text);

@@ -57,7 +57,8 @@ struct rows {
     struct manifest *manifest;
     struct eligible eligible;
     struct order order;
-    uint64_t first_row, first_id; /* As in its span. */
+    uint64_t first_row, first_id, first_crate; /* As in its span. */
+    bool one_window;                           /* It is a span, so it reads nothing ahead. */
     uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
@@ -83,18 +84,22 @@ int rows_select(struct dataset *dataset, const Record__Version *version, Wire__O
 /* Some consecutive eligible rows, to be shuffled as one window. */
 struct rows_span {
     uint64_t first, count;
-    uint64_t row_bytes; /* In place of the version's widest. */
-    uint64_t first_id;  /* What the first sample is called in batches. */
+    uint64_t row_bytes;   /* In place of the version's widest. */
+    uint64_t first_id;    /* What the first sample is called in batches. */
+    uint64_t first_crate; /* Its crates are numbered from here. */
     uint64_t seed;
 };
 
-/* The second half, for a span. It is served from the maps, in slots for a full batch. */
+/* The second half, for a span. It is served in slots for a full batch. */
 int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
                    struct budget *budget, unsigned threads, struct error *err);
 
 /* Reads the eligible rows [first, end) of the `index`-th served field. */
 int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
               struct loading *loading, struct error *err);
+
+/* What a window of `order` needs of the `index`-th served field. */
+struct demand rows_demand(const struct rows *rows, const struct order *order, size_t index);
 
 /* ---- For this module's own files ------------------------------------------------------------- */
 

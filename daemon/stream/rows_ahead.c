@@ -13,23 +13,28 @@ static uint64_t block_room(const struct row_field *field, uint64_t rows) {
     return loading_room(max_u64(rows * field->in_bytes, 1), LOADING_ANY_SKEW);
 }
 
-static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
-    const struct rows *rows = context;
+struct demand rows_demand(const struct rows *rows, const struct order *order, size_t index) {
     const struct row_field *field = &rows->fields[index];
-    struct order_settings settings = rows->order.settings;
-    struct order order;
-    settings.window_rows = min_u64(window_bytes / rows->widest_bytes, INT64_MAX);
-    order_init(&order, &settings);
+    struct order_settings settings = order->settings;
     uint64_t size = settings.block_rows, cost = crate_cost(block_room(field, size));
-    uint64_t slots = divide_up(settings.batch, order.lanes), rest = settings.rows % size;
+    uint64_t slots = divide_up(settings.batch, order->lanes), rest = settings.rows % size;
     return (struct demand){
         .field = field->field,
-        .lane_bytes = (divide_up(order.window_steps * slots, size) + 1) * cost,
+        .lane_bytes = (divide_up(order->window_steps * slots, size) + 1) * cost,
         .floor_bytes = divide_up(rows->min_steps_ahead * slots, size) * cost,
         .most_bytes = UINT64_MAX,
         .all_bytes = settings.rows / size * cost + (rest ? crate_cost(block_room(field, rest)) : 0),
         .stored_bytes = field->stored_bytes,
     };
+}
+
+static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
+    const struct rows *rows = context;
+    struct order_settings settings = rows->order.settings;
+    struct order order;
+    settings.window_rows = min_u64(window_bytes / rows->widest_bytes, INT64_MAX);
+    order_init(&order, &settings);
+    return rows_demand(rows, &order, index);
 }
 
 int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
@@ -45,9 +50,12 @@ int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t en
 
 static int load(const void *context, size_t index, const struct crate *crate,
                 struct loading *loading, struct error *err) {
-    const struct order_settings *settings = &((const struct rows *)context)->order.settings;
-    uint64_t end = crate->number + (crate->piece == ONE_ROW ? 1 : settings->block_rows);
-    return rows_load(context, index, crate->number, min_u64(end, settings->rows), loading, err);
+    const struct rows *rows = context;
+    const struct order_settings *settings = &rows->order.settings;
+    uint64_t first = crate->number - rows->first_crate;
+    uint64_t end =
+        min_u64(first + (crate->piece == ONE_ROW ? 1 : settings->block_rows), settings->rows);
+    return rows_load(rows, index, rows->first_row + first, rows->first_row + end, loading, err);
 }
 
 static void drop_first(struct rows *rows, struct lane *lane) {
@@ -145,7 +153,7 @@ static bool hold_blocks(struct rows *rows, struct holding *holding, enum need ne
             uint64_t row =
                 window_block(&holding->epoch, &holding->window, at / rows->field_count).row;
             wishes[i] =
-                (struct wish){(uint32_t)index, WHOLE_BLOCK, row,
+                (struct wish){(uint32_t)index, WHOLE_BLOCK, rows->first_crate + row,
                               block_room(&rows->fields[index],
                                          min_u64(settings->block_rows, settings->rows - row))};
         }
@@ -166,7 +174,7 @@ static void read_ahead(struct rows *rows, struct lane *lane, uint64_t epoch, uin
         uint64_t steps = rows->order.steps;
         uint64_t start =
             (lane->last->epoch.number - epoch) * steps + last->first_step + last->steps;
-        if (start >= steps && supply_fits_cache(supply))
+        if (start >= steps && (rows->one_window || supply_fits_cache(supply)))
             return;
         if (lane->lead_lanes != ahead.lanes)
             lane->lead = start - ahead_due(&rows->order, ahead, lane->number, start, step);
@@ -209,7 +217,8 @@ static struct crate *hold_loose(struct rows *rows, struct lane *lane, struct pla
     struct crate **crate = &lane->loose[(slot - lane->first_slot) * rows->field_count + index];
     if (*crate)
         return *crate;
-    uint64_t row = window_block(&holding->epoch, &holding->window, place.block).row;
+    uint64_t row =
+        rows->first_crate + window_block(&holding->epoch, &holding->window, place.block).row;
     struct wish block = {(uint32_t)index, WHOLE_BLOCK, row, 0};
     struct wish alone = {(uint32_t)index, ONE_ROW, row + place.offset,
                          block_room(&rows->fields[index], 1)};

@@ -120,6 +120,7 @@ static void set_order(struct rows *rows, const Wire__OpenStream *request,
     rows->widest_bytes = span->row_bytes;
     rows->first_row = span->first;
     rows->first_id = span->first_id;
+    rows->first_crate = span->first_crate;
     order_init(&rows->order, &(struct order_settings){
                                  .rows = span->count,
                                  .batch = request->rows->global_batch,
@@ -279,6 +280,7 @@ int rows_select(struct dataset *dataset, const Record__Version *version, Wire__O
 int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
                    struct budget *budget, unsigned threads, struct error *err) {
     set_order(rows, request, span, span->count);
+    rows->one_window = true;
     describe_order(rows);
     TRY(lay_out_slot(rows, request->rows->global_batch / rows->data_size, err));
     return make_lanes(rows, budget, threads, err);

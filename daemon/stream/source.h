@@ -35,7 +35,8 @@ struct source {
     uint64_t slot_bytes;
     uint64_t batch_bytes; /* The fields' share of a slot, on average. */
     unsigned parts;
-    const char *noun; /* "rows" or "samples". */
+    uint32_t node_ranks; /* The most streams like it that its job may open on this node. */
+    const char *noun;    /* "rows" or "samples". */
     bool receives; /* Another replica reads the fields, so slots have only what describes them. */
 
     struct buffer columns;

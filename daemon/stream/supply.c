@@ -109,6 +109,8 @@ static void restart_locked(struct supply *supply) {
     while (supply->forgetting)
         pthread_cond_wait(&supply->depot->quiet, &supply->depot->lock);
     forget(supply);
+    while (supply->loads)
+        pthread_cond_wait(&supply->depot->quiet, &supply->depot->lock);
     supply->position = -1;
     supply->is_cold = supply->is_demoted = false;
     supply->is_short = false;
@@ -126,8 +128,7 @@ void supply_close(struct supply *supply) {
     struct depot *depot = supply->depot;
     pthread_mutex_lock(&depot->lock);
     restart_locked(supply);
-    while (supply->loads)
-        pthread_cond_wait(&depot->quiet, &depot->lock);
+
     struct supply **link = &depot->supplies;
     while (*link != supply)
         link = &(*link)->next;

@@ -59,7 +59,8 @@ struct terms {
     void (*forget)(void *context);
 };
 
-/* The pump's calls, while no part runs. The terms must outlive the supply. */
+/* Make these calls while no part runs. The terms must outlive the supply. After a restart it holds
+ * nothing, and no call of their `load` is running. */
 int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_bytes,
                 struct supply **out, struct error *err);
 void supply_restart(struct supply *supply);

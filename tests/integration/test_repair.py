@@ -70,7 +70,7 @@ def test_a_truncated_segment_names_its_samples_and_spares_the_rest(daemon, cache
             ids(loader)
     assert len(ids(dataset.samples(2, keys=range(10)))) == 5
     assert daemon.log.read_text().count(f"pid {os.getpid()} of uid {os.getuid()} met damage") == 3
-    result = daemon.ctl("verify", "d", "--repair")
+    result = daemon.ctl("verify", "d", "--repair", "--drop-unreadable")
     assert (result.returncode, "10 damaged. Version 3 is without" in result.stdout) == (0, True)
     assert sorted(flat(ids(cache.dataset("d").rows(8)))) == list(range(10 * ROWS))
     assert "--drop-old-versions" in daemon.ctl("compact", "d").stderr
@@ -113,6 +113,37 @@ def test_a_damaged_record_of_the_index_is_repaired_too(daemon, cache, key, marke
         writer.add({"x": [2]}, key)
     assert daemon.ctl("compact", "d", "--drop-old-versions").returncode == 0
     assert (cache.verify("d")["ok"], cache.dataset("d").keys()) == (True, ["a", key])
+
+
+def test_a_repair_drops_only_what_fails_its_checksum(daemon, cache, tmp_path):
+    fill(cache, range(10))
+    daemon.restart()
+    fill(cache, range(20))
+    harm(daemon, 3)
+    segment = daemon.segments("d")[1]
+    whole = segment.read_bytes()
+    segment.rename(tmp_path / "away")
+    result = daemon.ctl("verify", "d", "--repair")
+    assert result.returncode == 1
+    assert "1 damaged. Version 3" in result.stdout
+    assert "10 cannot be read" in result.stdout
+    segment.write_bytes(whole[:8192])  # A copy that is still on its way.
+    report = cache.verify("d", repair=True)
+    assert (report["ok"], report["repaired"], report["unreadable_count"]) == (False, False, 10)
+    segment.write_bytes(whole)
+    assert fill(cache, range(20))[1] == [3]
+    daemon.restart()
+    assert cache.verify("d")["ok"]
+
+
+@pytest.mark.parametrize("loss", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_the_first_fill_after_a_lost_segment_works(daemon, cache, loss):
+    before, _ = fill(cache, range(10))
+    loss(daemon.segments("d")[0])
+    assert cache.verify("d", repair=True, drop_unreadable=True)["dropped_count"] == 10
+    after, encoded = fill(cache, range(10))
+    assert (after.digest, encoded) == (before.digest, list(range(10)))
+    assert cache.verify("d")["ok"]
 
 
 def test_a_repair_waits_for_writers_and_keeps_what_they_have_mended(daemon, cache):

@@ -74,6 +74,13 @@ def test_servings_count_a_mixtures_repeats_in_the_order_of_the_epoch(cache, kind
     assert next(iter(few.samples(3, framework="numpy"))).servings.tolist() == [0, 0, 0]
 
 
+def test_a_shuffle_says_when_it_cuts_clips_into_channels(daemon, cache, numbers):
+    with cache.writer("clips") as writer:
+        writer.add_batch({"latent": np.ones((4, 16, 2, 4, 4), np.float32)})
+    assert "field 'latent' has 4 axes" in daemon.ctl("shuffle", "clips", "a").stderr
+    assert "warning" not in daemon.report("shuffle", "numbers", "b")
+
+
 def test_positions_lead_back_to_a_row_of_its_sample(cache):
     rng = np.random.default_rng(0)
     tokens, mask = rng.permutation(600).reshape(30, 20), rng.random((30, 20)) < 0.6

@@ -199,6 +199,20 @@ def test_a_cursor_that_is_released_holds_nothing(cache, pool, cursor):
     producer.result()
 
 
+def test_a_shuffle_beside_a_producer_has_whole_samples_and_finds_no_damage(daemon, cache, pool):
+    producer = pool.submit(produce, cache, range(1500))
+    follow(cache).close()
+    shuffles = 0
+    while not producer.done() or not shuffles:
+        assert daemon.ctl("shuffle", "live", "new").returncode == 0
+        found = sorted(flat(ids(cache.dataset("new").rows(ROWS, fields=["id"]))))
+        assert found == list(range(found[0], found[0] + len(found)))
+        cache.remove("new")
+        shuffles += 1
+    producer.result()
+    assert "damage" not in daemon.log.read_text()
+
+
 @pytest.mark.parametrize("daemon", ["24M"], indirect=True)
 def test_a_loader_that_is_refused_leaves_no_cursor_and_lets_nothing_be_dropped(cache, pool):
     producer = pool.submit(produce, cache, range(100))

@@ -275,12 +275,25 @@ class Cache:
         """What `latentctl show NAME --json` prints."""
         return dict(self._report(lib.latentd_show_json, _name(name)))
 
-    def verify(self, name: str, *, repair: bool = False) -> dict[str, Any]:
+    def release_cursor(self, name: str, cursor: str) -> None:
+        """Has a follower's cursor hold nothing any more. The owner may release anybody's."""
+        text = _arguments.text("a cursor", cursor)
+        with self._handle.shared() as client:
+            _library.call(lib.latentd_release_cursor, client, _name(name), text)
+
+    def verify(
+        self, name: str, *, repair: bool = False, drop_unreadable: bool = False
+    ) -> dict[str, Any]:
         """Checks every stored byte, and gives what `latentctl verify NAME --json` prints.
 
-        `repair` commits a version without the damaged samples, so that `fill` encodes them again.
+        `repair` commits a version without the samples that fail their checksum, so that `fill`
+        encodes them again. Those in a file that is missing, cut short or unreadable may yet come
+        back, and are dropped only with `drop_unreadable`.
         """
-        check = lib.latentd_repair if repair else lib.latentd_verify_json
+        if drop_unreadable and not repair:
+            raise InvalidError("drop_unreadable needs repair=True")
+        mend = lib.latentd_force_repair if drop_unreadable else lib.latentd_repair
+        check = mend if repair else lib.latentd_verify_json
         return dict(self._report(check, _name(name)))
 
     def close(self) -> None:

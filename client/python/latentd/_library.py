@@ -20,6 +20,8 @@ _FALLIBLE: dict[str, list[Any]] = {
     "show_json": [_P, _TEXT, _P],
     "verify_json": [_P, _TEXT, _P],
     "repair": [_P, _TEXT, _P],
+    "force_repair": [_P, _TEXT, _P],
+    "release_cursor": [_P, _TEXT, _TEXT],
     "remove_dataset": [_P, _TEXT],
     "force_remove_dataset": [_P, _TEXT],
     "share": [_P, _TEXT, _P, c.c_size_t, _P],
