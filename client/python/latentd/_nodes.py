@@ -105,7 +105,7 @@ class _Cluster:
             self.team.timeout,
             lambda: {"digest": dataset.digest},
             self._compare,
-            "end this fill",
+            _meeting.Task("end this fill", "Run it again, which does only what is missing"),
         )
         return dataset
 

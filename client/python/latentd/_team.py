@@ -24,8 +24,11 @@ class Team:
         self.ranks = ranks or [self.rank]
         self.timeout = timeout
         self.store: Any = None
-        if distributed is not None and len(ranks) > 1:
-            self.store, self.prefix = _meeting.corner(distributed, ranks)
+
+    def assemble(self) -> None:
+        """Call it once the ranks have met."""
+        if len(self.ranks) > 1:
+            self.store, self.prefix = _meeting.corner(_mesh.process_group(), self.ranks)
 
     def has(self, *names: str) -> bool:
         return bool(self.store.check([self.prefix + name for name in names]))
@@ -69,19 +72,26 @@ class Team:
 
     def wait(self, owners: dict[str, int], each_time: Callable[[], None] = lambda: None) -> None:
         """Waits for names that these ranks will put."""
-        pause, progress, since = 0.0005, -1, 0.0
+        pause, progress, since, notices = 0.0005, -1, 0.0, _meeting.Notices()
+
+        def late() -> list[int]:
+            return sorted({rank for name, rank in owners.items() if not self.has(name)})
+
         while not self.has(*owners):
             if self.has("failure"):
                 self.check()
             each_time()
             if (now := self.add("progress", 0)) != progress:
-                progress, since = now, time.monotonic()
+                progress, since, notices = now, time.monotonic(), _meeting.Notices()
             elif time.monotonic() - since > self.timeout:
-                late = sorted({rank for name, rank in owners.items() if not self.has(name)})
                 raise _errors.TimedOutError(
-                    f"nothing came from {_meeting.name_ranks(late)} for {self.timeout:g} s. Run "
+                    f"nothing came from {_meeting.name_ranks(late())} for {self.timeout:g} s. Run "
                     "the fill again, which does only what is missing, or raise its `timeout`"
                 )
+            elif notices.is_due():
+                first = self.add(f"said/{min(owners)}/{notices.count}", 1) == 1
+                if first and (missing := late()):
+                    notices.say(self.rank, missing, "to go on with this fill")
             time.sleep(pause)
             pause = min(pause * 1.25, _LONGEST_PAUSE)
 
