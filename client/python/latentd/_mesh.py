@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from latentd import _arguments
-from latentd._errors import InvalidError
+from latentd._errors import DataWarning, InvalidError
 from latentd._outputs import Maker
 
+_SHARDING = ("fsdp", "ep", "efsdp", "edp_shard")
+"""Axes that shard weights, over data ranks unless a framework has folded others into them."""
 ROLES = {
-    "data": ("data", "dp", "dp_replicate", "dp_shard", "fsdp"),
-    "replica": ("model", "tp", "pp", "sweep"),
+    "data": (
+        *("data", "dp", "data_parallel", "batch", "dp_replicate", "dp_shard"),
+        *("dp_shard_mod_ep", "dp_shard_in_ep", *_SHARDING),
+    ),
+    # Models cut their own inputs along `sp`, `ring` and `ulysses`.
+    "replica": ("model", "tp", "tensor_parallel", "etp", "pp", "sweep", "sp", "ring", "ulysses"),
     "context": ("cp", "context"),
 }
-_USUAL = {name: role for role, names in ROLES.items() for name in names}
+_USUAL: dict[str | int, str] = {name: role for role, names in ROLES.items() for name in names}
+_MIXED = "mixed"
+"""The role of an axis that may hold both data ranks and their replicas."""
+
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
 
 
 @dataclass(frozen=True)
@@ -96,29 +115,84 @@ class Place:
     replicas: Replicas | None = None
 
 
-def _roles(mesh: Any, given: Mapping[str | int, str]) -> list[str]:
+def _ranks_along(mesh: Any, axes: list[int]) -> list[int]:
+    """Those that differ from this rank only on these axes. The first axis varies slowest."""
+    here = [slice(None) if axis in axes else at for axis, at in enumerate(mesh.get_coordinate())]
+    return list(mesh.mesh[tuple(here)].flatten().tolist())
+
+
+def _root_of(mesh: Any) -> Any:
+    """The mesh that this one was sliced, flattened or unflattened from."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    resources = sys.modules["torch.distributed.device_mesh"]._mesh_resources
+    return resources.get_root_mesh(mesh) if hasattr(resources, "get_root_mesh") else mesh
+
+
+def _axis_groups(registry: Any) -> dict[str, list[int]]:
+    """This rank's group along each axis that has been made, by the axis's name. An axis that spans
+    the world may have none."""
+    distributed = sys.modules["torch.distributed"]
+    groups = registry.values() if registry else distributed.distributed_c10d._world.pg_map
+    return {
+        group.group_desc.removeprefix("mesh_"): distributed.get_process_group_ranks(group)
+        for group in groups
+        if group.group_desc.startswith("mesh_")
+    }
+
+
+def _derived_axes(mesh: Any) -> tuple[list[str], list[int]]:
+    """The axes that a framework made out of others, whose names do not say which of their ranks
+    share a batch; and the ranks, this one among them, that each get a slice of their own."""
+    names, root = list(mesh.mesh_dim_names or ()), _root_of(mesh)
+    root_names, world = root.mesh_dim_names or (), list(range(world_size()))
+    if root_names == ("world",):
+        # torchtitan lays several meshes over one world, and loads data along `batch` or `dp`.
+        groups = _axis_groups(getattr(root, "_pg_registry", None))
+        if "batch" in groups and "efsdp" in groups:
+            return names, groups["batch"]
+        if "edp_shard" in groups:
+            return names, groups.get("dp", world)
+    if root_names == ("pp", "dp_replicate", "efsdp", "ep"):
+        # Transformers' mesh for experts, whose last two axes are its dense mesh's `fsdp` and `tp`.
+        return ["efsdp", "ep"], _axis_groups(None).get("fsdp", world)
+    if root_names and all(name in _USUAL for name in root_names):
+        data = [axis for axis, name in enumerate(root_names) if _USUAL[name] == "data"]
+        return [name for name in names if name not in root_names], _ranks_along(root, data)
+    return [], world
+
+
+def _roles(mesh: Any, given: Mapping[str | int, str], derived: list[str]) -> list[str]:
     axes: list[str | int] = list(mesh.mesh_dim_names or range(mesh.ndim))
     for axis, role in given.items():
-        if axis not in axes or role not in ROLES:
+        # Frameworks leave out the axes of size 1, so a usual name may be absent.
+        if (axis not in axes and axis not in _USUAL) or role not in ROLES:
             raise InvalidError(
                 f"mesh_axes gives {axis!r} the role {role!r}, but the axes are {axes} and "
                 f"the roles are {list(ROLES)}"
             )
-    meanings: dict[str | int, str] = {**dict(_USUAL.items()), **given}
-    if unknown := [axis for axis in axes if axis not in meanings]:
-        raise InvalidError(
-            f"latentd does not know what mesh axis {unknown[0]!r} means. Pass "
-            f'mesh_axes={{{unknown[0]!r}: "data"}} if its ranks need different rows, or '
-            f'"replica" if they need the same. The usual names are {", ".join(_USUAL)}'
-        )
-    return [meanings[axis] for axis in axes]
+    roles = []
+    for axis, length in zip(axes, mesh.shape, strict=True):
+        usual = _USUAL.get(axis, "replica" if length == 1 else None)
+        if axis in derived and (usual is None or axis in _SHARDING):
+            usual = _MIXED
+        if (meaning := given.get(axis, usual)) is None:
+            raise InvalidError(
+                f"latentd does not know what mesh axis {axis!r} means. Pass "
+                f'mesh_axes={{{axis!r}: "data"}} if its ranks need different rows, or '
+                f'"replica" if they need the same. The usual names are '
+                f"{', '.join(map(str, _USUAL))}"
+            )
+        roles.append(meaning)
+    return roles
 
 
 def _dtensor_maker(mesh: Any, roles: list[str]) -> Maker:
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    placements = [Shard(0) if role == "data" else Replicate() for role in roles]
-    return lambda tensor: DTensor.from_local(tensor, mesh, placements, run_check=False)
+    module = importlib.import_module("torch.distributed.tensor")
+    if not hasattr(module, "DTensor"):  # It is private in PyTorch 2.4.
+        module = importlib.import_module("torch.distributed._tensor")
+    placements = [module.Shard(0) if role == "data" else module.Replicate() for role in roles]
+    return lambda tensor: module.DTensor.from_local(tensor, mesh, placements, run_check=False)
 
 
 def _replicas(mesh: Any, roles: list[str]) -> Replicas | None:
@@ -145,29 +219,75 @@ def _replicas(mesh: Any, roles: list[str]) -> Replicas | None:
     )
 
 
+def _place_in(mesh: Any, given: Mapping[str | int, str], dtensor: bool, broadcast: bool) -> Place:
+    rank = sys.modules["torch.distributed"].get_rank()
+    derived, slices = _derived_axes(mesh)
+    roles = _roles(mesh, given, derived)
+
+    def along(*wanted: str) -> list[int]:
+        return _ranks_along(mesh, [axis for axis, role in enumerate(roles) if role in wanted])
+
+    coordinates = zip(roles, mesh.get_coordinate(), strict=True)
+    replica = tuple(at for role, at in coordinates if role not in ("data", _MIXED))
+    mixed, context = along(_MIXED), along("context")
+    distinct = sorted(set(mixed) & set(slices), key=mixed.index)
+    if len(distinct) == len(mixed):
+        roles = ["data" if role == _MIXED else role for role in roles]
+        # The first axis varies slowest, as it does in a DTensor that is sharded over several.
+        data = along("data").index(rank), len(along("data"))
+    elif dtensor or broadcast:
+        names = [mesh.mesh_dim_names[axis] for axis, role in enumerate(roles) if role == _MIXED]
+        raise InvalidError(
+            f"some ranks along the mesh axes {names} get the same batch, so `dtensor` and "
+            'replicas="broadcast" need a mesh that has its data axes apart from the others, such '
+            'as torchtitan\'s get_mesh(["batch", "tp"])'
+        )
+    else:
+        outer = along("data")
+        data = outer.index(rank) * len(distinct) + distinct.index(rank), len(outer) * len(distinct)
+        replica += (mixed.index(distinct[0]),)
+    return Place(
+        Mesh(data, (context.index(rank), len(context))),
+        replica,
+        _dtensor_maker(mesh, roles) if dtensor else None,
+        _replicas(mesh, roles) if broadcast else None,
+    )
+
+
+def _warn_of_other_tasks() -> None:
+    """They may be the ranks of one job, or a sweep in which each wants all the data."""
+    for rank, size in _LAUNCHERS:
+        if not (os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal()):
+            continue
+        # A batch script is task 0 of the job's many, even if it starts no others.
+        is_script = size == "SLURM_NTASKS" and int(os.environ[rank]) == 0
+        if int(os.environ[size]) > 1 and not is_script:
+            level, package = 1, os.path.dirname(__file__) + os.sep
+            while sys._getframe(level - 1).f_code.co_filename.startswith(package):
+                level += 1
+            warnings.warn(
+                f"this process is one of {os.environ[size]} ({size}), but torch.distributed has "
+                "not started, so each of them gets all the data. Call init_process_group first, or "
+                f'pass mesh=latentd.Mesh(data=(int(os.environ["{rank}"]), {os.environ[size]})). If '
+                "each should get all the data, pass mesh=latentd.Mesh()",
+                DataWarning,
+                stacklevel=level,
+            )
+        return
+
+
 def locate(
     mesh: Any, axes: Mapping[str | int, str] | None, dtensor: bool, broadcast: bool
 ) -> Place:
     if _is_device_mesh(mesh):
-        roles = _roles(mesh, axes or {})
-        coordinates = mesh.get_coordinate()
-        combined = dict.fromkeys(ROLES, (0, 1))
-        # The first axis varies slowest, as it does in a DTensor that is sharded over several.
-        for role, index, length in zip(roles, coordinates, mesh.shape, strict=True):
-            rank, size = combined[role]
-            combined[role] = (rank * length + index, size * length)
-        replica = tuple(
-            index for role, index in zip(roles, coordinates, strict=True) if role != "data"
-        )
-        maker = _dtensor_maker(mesh, roles) if dtensor else None
-        replicas = _replicas(mesh, roles) if broadcast else None
-        return Place(Mesh(combined["data"], combined["context"]), replica, maker, replicas)
+        return _place_in(mesh, axes or {}, dtensor, broadcast)
     check_type(mesh)
     if dtensor or axes or broadcast:
         raise InvalidError(
             '`dtensor`, `mesh_axes` and replicas="broadcast" need a DeviceMesh as `mesh`'
         )
     if mesh is None:
-        distributed = process_group()
+        if (distributed := process_group()) is None:
+            _warn_of_other_tasks()
         mesh = Mesh() if distributed is None else Mesh(data=(distributed.get_rank(), world_size()))
     return Place(mesh)
