@@ -1,10 +1,17 @@
 """Encoding once, on one node, and the views that it gives."""
 
+import contextlib
+import json
 import multiprocessing
 import os
 import pickle
+import re
 import signal
+import threading
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -179,6 +186,97 @@ def test_what_cannot_work_is_refused(cache, encode, options, message):
     with pytest.raises(ValueError, match=message):
         cache.fill("d", **{"keys": [0, 1], "encode": encode, "batch_size": 2} | options)
     assert cache.show("d")["uncommitted"] == 0
+
+
+def test_a_path_is_a_key_wherever_its_string_is(cache):
+    paths = [Path("clips") / name for name in ("a.mp4", "é b.mp4", "c.mp4")]
+    names, given = [str(path) for path in paths], []
+
+    def encode(keys):
+        given.extend(keys)
+        return [(numbered_sample(len(str(key))), {"from": key}) for key in keys]
+
+    dataset = cache.fill("d", paths, encode, stamps=dict.fromkeys(paths, 1))
+    assert cache.fill("d", names, encode, stamps=dict.fromkeys(paths, 1)).digest == dataset.digest
+    assert (given, dataset.keys()) == (paths, sorted(names))
+    assert (paths[1] in dataset, Path("other") in dataset) == (True, False)
+    assert dataset.meta(paths[1]) == {"from": names[1]}
+    assert dataset[paths[1]]["id"].tolist() == dataset[names[1]]["id"].tolist()
+    assert dataset.select([paths[0], names[2]]).keys() == [names[0], names[2]]
+    assert ids(dataset.rows(5, keys=paths[:1])) == ids(dataset.rows(5, keys=names[:1]))
+    with cache.writer("d") as writer:
+        assert writer.add(numbered_sample(1), Path("new")) == "new"
+        assert writer.add_batch({"id": [[1]], "x": np.ones((1, 1, 8), "f4")}, [Path("b")]) == ["b"]
+        writer.replace(numbered_sample(2), Path("new"))
+        writer.remove(paths[0])
+        writer.remove(paths[1:])
+    assert cache.dataset("d").keys() == ["b", "new"]
+
+
+def test_pruning_to_no_keys_warns_before_it_removes(cache, encode, numbers):
+    with warnings.catch_warnings(action="error"), pytest.raises(latentd.DataWarning):
+        cache.fill("numbers", [], encode, prune=True)
+    assert len(cache.dataset("numbers")) == 100
+    with pytest.warns(latentd.DataWarning, match="no keys, so prune=True") as caught:
+        cache.fill("numbers", [], encode, prune=True)
+    assert caught[0].filename == __file__
+    assert (len(cache.dataset("numbers")), len(cache.dataset("numbers", 1))) == (0, 100)
+
+
+def test_only_a_stored_sample_or_an_open_writer_pins_a_fingerprint(cache, encode, daemon):
+    with pytest.raises(latentd.EncodeError):
+        cache.fill("d", [0], lambda keys: 1 / 0, fingerprint={"vae": "failed"})
+    cache.fill("d", [], encode, fingerprint={"vae": "no keys"})
+    daemon.restart()
+    with cache.writer("d"), pytest.raises(latentd.ConflictError, match='"no keys" there'):
+        cache.fill("d", [0], encode, fingerprint={"vae": "right"})
+    assert cache.fill("d", [0], encode, fingerprint={"vae": "right"}).fingerprint["vae"] == "right"
+    daemon.restart()
+    with pytest.raises(latentd.ConflictError, match='"right" there and "late" here'):
+        cache.fill("d", [0], encode, fingerprint={"vae": "late"})
+
+
+def test_of_fills_that_race_with_different_fingerprints_only_one_stores(cache, encode, daemon):
+    start = threading.Barrier(4)
+
+    def fill(name, vae):
+        with daemon.connect() as own, contextlib.suppress(latentd.ConflictError):
+            start.wait(20)
+            return own.fill(name, [vae], encode, fingerprint={"vae": vae}, progress=False).keys()
+
+    with ThreadPoolExecutor(4) as pool:
+        for name in map(str, range(20)):
+            cache.writer(name, {"vae": 0}).close()
+            stored = [keys for keys in pool.map(fill, [name] * 4, range(4)) if keys]
+            dataset = cache.dataset(name)
+            assert stored == [dataset.keys()] == [[dataset.fingerprint["vae"]]]
+
+
+@pytest.mark.parametrize(
+    ("there", "here", "message"),
+    [
+        (
+            {"pad": "x" * 200, "z": {"k": 1}},
+            {"pad": "x" * 200, "z": {"k": 2}},
+            "'vae.z.k' is 1 there and 2 here",
+        ),
+        ([{"a": 1}, {"a": 2}], [{"a": 1}, {}], "'vae[1].a' is 2 there and absent here"),
+        ([1], [1, 5], "'vae[1]' is absent there and 5 here"),
+        (["a", "b", "a"], ["b", "a", "a"], "'vae' has the same items in another order"),
+        (["a", "b", "a"], ["a", "b", "b"], """'vae[2]' is "a" there and "b" here"""),
+        (
+            "é" * 200 + "v1",
+            "é" * 200 + "v2",
+            f'is ...{"é" * 12}v1" there and ...{"é" * 12}v2" here',
+        ),
+        (*(json.loads("[" * 200 + n + "]" * 200) for n in "12"), "[[[[2]]]]"),
+    ],
+    ids=range(7),
+)
+def test_a_refusal_says_what_differs_deep_in_a_fingerprint(cache, encode, there, here, message):
+    cache.fill("d", [0], encode, fingerprint={"vae": there})
+    with pytest.raises(latentd.ConflictError, match=re.escape(message)):
+        cache.fill("d", [0], encode, fingerprint={"vae": here})
 
 
 def test_nan_is_refused_with_key_and_field_unless_it_is_allowed(cache):

@@ -4,6 +4,7 @@ import ctypes as c
 import json
 import math
 import operator
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from latentd import _structs
 from latentd._errors import InvalidError
 
 Key = int | str
+KeyLike = Key | os.PathLike[str]
+"""A path stands for its string."""
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
@@ -83,6 +86,8 @@ def one_or_several(name: str, values: Any) -> list[Any]:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
@@ -113,26 +118,35 @@ def array(element: Any, values: list[Any]) -> Any:
     return result
 
 
+def without_path(value: Any) -> Any:
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else value
+
+
 def key(value: Any) -> _structs.Key:
+    value = without_path(value)
     if isinstance(value, str):
         return _structs.Key(string=text("a key", value))
     return _structs.Key(integer=_integer_key(value))
 
 
 def _integer_key(value: Any) -> int:
-    return integer("a key that is not a string", value, INT64_MIN)
+    return integer("a key that is not a string or a path", value, INT64_MIN)
 
 
 def plain_key(value: Any) -> Key:
+    value = without_path(value)
     return str.__str__(value) if isinstance(value, str) else _integer_key(value)
 
 
 def keys(values: list[Any]) -> _structs.Keys:
-    strings = sum(isinstance(value, str) for value in values)
+    kinds = set(map(type, values))
+    if any(issubclass(kind, os.PathLike) for kind in kinds):
+        return keys([without_path(value) for value in values])
+    strings = sum(issubclass(kind, str) for kind in kinds)
     if not strings:
         return _structs.Keys(
             len(values), integers=array(c.c_int64, [_integer_key(v) for v in values])
         )
-    if strings < len(values):
+    if strings < len(kinds):
         raise InvalidError(f"keys must be all integers or all strings, not {reprlib.repr(values)}")
     return _structs.Keys(len(values), strings=array(c.c_char_p, [text("a key", v) for v in values]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from latentd import _agreement, _arguments, _meeting, _mesh
-from latentd._errors import InvalidError, StorageError
+from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._request import Given
 from latentd._team import Team
 from latentd._work import Encoder, Stamps, Work
@@ -20,6 +21,13 @@ from latentd._writer import Writer
 if TYPE_CHECKING:
     from latentd._cache import Cache
     from latentd._dataset import Dataset
+
+_CALL = _meeting.Task(
+    "call this fill",
+    "Inside main_process_first() or Lightning's prepare_data(), the other ranks cannot come: call "
+    "fill outside it, or in setup(), and all ranks share the work. To fill on one rank alone, pass "
+    "mesh=latentd.Mesh()",
+)
 
 
 def _hash_file(path: str | os.PathLike[str]) -> str:
@@ -44,9 +52,10 @@ def _stamp_text(stamp: Any) -> bytes | None:
     return _arguments.json_text("a stamp", stamp.hex() if isinstance(stamp, bytes) else stamp)
 
 
-def _pair(keys: Any, stamps: Any) -> Stamps:
-    listed = [_arguments.plain_key(key) for key in _arguments.listed("keys", keys)]
+def _pair(keys: list[Any], stamps: Any) -> Stamps:
+    listed = [_arguments.plain_key(key) for key in keys]
     if isinstance(stamps, Mapping):
+        stamps = {_arguments.without_path(key): stamp for key, stamp in stamps.items()}
         if lacking := [key for key in listed if key not in stamps]:
             raise InvalidError(f"`stamps` lacks {len(lacking)} of the keys, such as {lacking[0]!r}")
         stamps = [stamps[key] for key in listed]
@@ -60,8 +69,19 @@ def _pair(keys: Any, stamps: Any) -> Stamps:
     return paired
 
 
+def _with_paths(encode: Encoder, keys: list[Any]) -> Encoder:
+    """Keys that were given as paths reach `encode` as those paths."""
+    paths = {os.fsdecode(key): key for key in keys if isinstance(key, os.PathLike)}
+    return (lambda some: encode([paths.get(key, key) for key in some])) if paths else encode
+
+
 def _summary(values: list[Any]) -> str:
     return f"{len(values)} with the hash {hashlib.sha256(repr(values).encode()).hexdigest()[:16]}"
+
+
+def _hash_fingerprint(fingerprint: Any) -> str:
+    text = _arguments.json_text("the fingerprint", fingerprint)
+    return f"one with the hash {hashlib.sha256(text).hexdigest()[:16]}"
 
 
 class Progress:
@@ -107,15 +127,11 @@ def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
     _mesh.check_type(given["mesh"])
     if not callable(given["encode"]):
         raise InvalidError(f"encode must be a function, not a {type(given['encode']).__name__}")
-    stamps = _pair(given["keys"], given["stamps"])
+    keys = _arguments.listed("keys", given["keys"])
+    stamps = _pair(keys, given["stamps"])
     _arguments.keys(list(stamps))
     batch_size = _arguments.integer("batch_size", given["batch_size"], 1)
-    writer = cache.writer(
-        given["name"],
-        given["fingerprint"],
-        allow_nonfinite=given["allow_nonfinite"],
-        size_limit=given["size_limit"],
-    )
+    writer = cache._open_writer(given, for_fill=True)
     # Closing flushes what is finished, and lets the others have the keys that are not.
     closing.callback(writer._handle.close)
     shown = bool(given["progress"]) and team.rank == team.ranks[0]
@@ -125,7 +141,7 @@ def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
     return Job(
         given["name"],
         stamps,
-        given["encode"],
+        _with_paths(given["encode"], keys),
         batch_size,
         prune,
         partitioned,
@@ -135,7 +151,7 @@ def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
     )
 
 
-def _note(cache: Cache, job: Job) -> dict[str, Any]:
+def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
     if len(job.team.ranks) == 1:
         return {"node": ""}
     keys = sorted(job.stamps)
@@ -144,14 +160,18 @@ def _note(cache: Cache, job: Job) -> dict[str, Any]:
         "name": job.name,
         "keys": _summary(keys),
         "stamps": _summary([job.stamps[key] for key in keys]),
+        "fingerprint": None if fingerprint is None else _hash_fingerprint(fingerprint),
         "prune": job.prune,
         "partitioned": job.partitioned,
     }
 
 
 def _find_nodes(notes: _meeting.Notes) -> list[list[int]]:
-    names = [name for name in next(iter(notes.values())) if name != "node"]
-    _agreement.require_equal(notes, names, "Call fill with the same arguments on every rank")
+    advice = "Call fill with the same arguments on every rank"
+    names = [name for name in next(iter(notes.values())) if name not in ("node", "fingerprint")]
+    _agreement.require_equal(notes, names, advice)
+    stated = {rank: note for rank, note in notes.items() if note.get("fingerprint")}
+    _agreement.require_equal(stated, ["fingerprint"], advice)
     return [sorted(group) for group in _agreement.grouped(notes, "node").values()]
 
 
@@ -175,10 +195,18 @@ def fill(cache: Cache, given: Given) -> Dataset:
 
         def prepare() -> dict[str, Any]:
             jobs.append(_begin(cache, given, team, closing))
-            return _note(cache, jobs[0])
+            return _note(cache, jobs[0], given["fingerprint"])
 
-        nodes = _meeting.meet(team.ranks, team.timeout, prepare, _find_nodes, "call this fill")
+        nodes = _meeting.meet(team.ranks, team.timeout, prepare, _find_nodes, _CALL)
+        team.assemble()
         try:
+            if jobs[0].prune and not jobs[0].stamps:
+                message = (
+                    f"this fill has no keys, so prune=True leaves no sample in the newest version "
+                    f"of dataset {given['name']!r}; if a glob matched nothing, the samples are "
+                    "still in the version before"
+                )
+                warnings.warn(message, DataWarning, stacklevel=3)
             if len(nodes) == 1:
                 return _fill_one_node(jobs[0])
             if given["size_limit"] is not None:

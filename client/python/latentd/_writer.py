@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from latentd import _arguments, _download, _inputs, _library
-from latentd._arguments import Key
+from latentd._arguments import Key, KeyLike
 from latentd._errors import (
     AccessError,
     ConflictError,
@@ -46,7 +46,7 @@ class Writer:
         """The write whose download is under way, if there is one."""
 
     def add(
-        self, fields: Fields, key: Key | None = None, meta: Any = None, *, mask: Any = None
+        self, fields: Fields, key: KeyLike | None = None, meta: Any = None, *, mask: Any = None
     ) -> Key:
         """Copies one sample, and returns its key: without `key`, the next integer.
 
@@ -59,7 +59,7 @@ class Writer:
     def add_batch(
         self,
         fields: Fields,
-        keys: Iterable[Key] | None = None,
+        keys: Iterable[KeyLike] | None = None,
         meta: Iterable[Any] | None = None,
         *,
         mask: Any = None,
@@ -78,11 +78,11 @@ class Writer:
         )
         return self._write(fields, listed_keys, metas, mask, batched=True, replace=bool(replace))
 
-    def replace(self, fields: Fields, key: Key, meta: Any = None, *, mask: Any = None) -> None:
+    def replace(self, fields: Fields, key: KeyLike, meta: Any = None, *, mask: Any = None) -> None:
         """As `add`, but the key may have other bytes already. Committed versions keep those."""
         self._write(fields, [key], [meta], mask, batched=False, replace=True)
 
-    def remove(self, key: Key | Iterable[Key]) -> None:
+    def remove(self, key: KeyLike | Iterable[KeyLike]) -> None:
         """Leaves a sample, or several, out of the versions to come."""
         keys = _arguments.keys(_arguments.one_or_several("keys", key))
         with self._settled() as writer:
@@ -164,6 +164,7 @@ class Writer:
         batched: bool,
         replace: bool,
     ) -> list[Key]:
+        keys = keys and [_arguments.without_path(key) for key in keys]
         if not _download.has_gpu_tensors([fields, mask]):
             prepared = _inputs.prepare(fields, keys, metas, mask, batched=batched, replace=replace)
             with self._settled() as writer:
