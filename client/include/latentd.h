@@ -222,6 +222,10 @@ typedef struct latentd_writer_options {
      * are dropped once every follower has passed them, and until then writes wait for room. Writing
      * a dropped key again does nothing. */
     uint64_t size_limit;
+    /* A dataset that has never had a sample, and has no other writer, takes this fingerprint
+     * instead of refusing it. A fill wants this, so that a run which stored nothing leaves no mark.
+     */
+    bool replace_unused_fingerprint;
 } latentd_writer_options;
 
 latentd_status latentd_writer_open_with(latentd_client *client, const char *name,

@@ -39,6 +39,7 @@ struct latentd_writer {
     latentd_client *client;
     unsigned generation;
     char *name, *fingerprint;
+    bool replace_unused_fingerprint;
     uint8_t id[WRITER_ID_BYTES], dataset_id[DATASET_ID_BYTES];
     struct link link;
     struct mapping ring;
@@ -130,6 +131,7 @@ static int open_and_replay(latentd_writer *writer, struct error *err) {
     request.dataset_id = wire_bytes(writer->dataset_id, again ? sizeof writer->dataset_id : 0);
     request.min_ring_bytes = holds_puts(writer) ? 2 * writer->half_bytes : 0;
     request.size_limit = again ? 0 : writer->size_limit;
+    request.replace_unused_fingerprint = !again && writer->replace_unused_fingerprint;
     Wire__WriterState state;
     struct mapping ring;
     TRY(client_dial(writer->client, &writer->link, err));
@@ -438,6 +440,7 @@ latentd_status latentd_writer_open_with(latentd_client *client, const char *name
     writer->name = strdup(name ? name : "");
     writer->fingerprint = strdup(options.fingerprint ? options.fingerprint : "");
     writer->size_limit = options.size_limit;
+    writer->replace_unused_fingerprint = options.replace_unused_fingerprint;
     int code = writer->name && writer->fingerprint ? CODE_OK : FAIL_MEMORY(err);
     if (code == CODE_OK && getentropy(writer->id, sizeof writer->id) != 0)
         code = FAIL_ERRNO(err, "cannot get random bytes");

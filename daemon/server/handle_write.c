@@ -75,7 +75,9 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
         code = FAIL(err, CODE_CONFLICT, "dataset %s is a mock; write under another name",
                     quote(role.dataset->name).text);
     if (code == CODE_OK)
-        code = fingerprint_match(role.dataset, fingerprint, err);
+        code = request->replace_unused_fingerprint
+                   ? fingerprint_replace_unused(role.dataset, fingerprint, err)
+                   : fingerprint_match(role.dataset, fingerprint, err);
     if (code == CODE_OK)
         code = take_size_limit(session, request, role.dataset, err);
     if (code == CODE_OK)
@@ -87,6 +89,19 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
     return code;
 }
 
+/* The fingerprint can be replaced until the dataset counts this writer, so it is matched again. */
+static int open_writer(struct session *session, const char *fingerprint, struct writer_state *state,
+                       struct error *err) {
+    struct writer *writer;
+    TRY(writer_open(session->role.dataset, session->role.writer_id, &writer, state, err));
+    int code = fingerprint_match(session->role.dataset, fingerprint, err);
+    if (code == CODE_OK)
+        session->writer = writer;
+    else
+        writer_close(writer, NULL);
+    return code;
+}
+
 int handle_open_writer(struct session *session, const Wire__OpenWriter *request,
                        struct error *err) {
     TRY(session_check_no_role(session, err));
@@ -94,10 +109,11 @@ int handle_open_writer(struct session *session, const Wire__OpenWriter *request,
         return FAIL(err, CODE_PROTOCOL, "a writer's id has %d bytes", WRITER_ID_BYTES);
     char *fingerprint = wire_copy_text(request->fingerprint);
     int code = fingerprint ? become_writer(session, request, fingerprint, err) : FAIL_MEMORY(err);
+    struct writer_state state;
+    if (code == CODE_OK)
+        code = open_writer(session, fingerprint, &state, err);
     free(fingerprint);
     TRY(code);
-    struct writer_state state;
-    TRY(writer_open(session->role.dataset, session->role.writer_id, &session->writer, &state, err));
     session_attach(session, session->ring.fd);
     return reply_state(session, &state, err);
 }

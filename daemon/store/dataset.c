@@ -97,8 +97,9 @@ static int load_retention(struct dataset *dataset, struct txn *txn, struct error
 
 static int load_records(struct txn *txn, void *context, struct error *err) {
     struct dataset *dataset = context;
-    TRY(txn_get(txn, TABLE_INFO, DATASET_RECORD_KEY, &record__dataset__descriptor, &dataset->record,
-                err));
+    Record__Dataset *record;
+    TRY(txn_get(txn, TABLE_INFO, DATASET_RECORD_KEY, &record__dataset__descriptor, &record, err));
+    dataset->record = record;
     if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
         return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
     if (dataset->record->format != STORE_FORMAT)
@@ -155,6 +156,9 @@ void dataset_close(struct dataset *dataset) {
     mock_free(dataset->mock);
     index_close(dataset->index);
     record_free(dataset->record);
+    for (size_t i = 0; i < BUFFER_COUNT(dataset->old_records, Record__Dataset *); i++)
+        record_free(((Record__Dataset **)dataset->old_records.data)[i]);
+    buffer_free(&dataset->old_records);
     free(dataset->schema);
     pthread_mutex_destroy(&dataset->write_lock);
     pthread_mutex_destroy(&dataset->table_lock);

@@ -22,7 +22,9 @@ struct dataset {
     int folder;
     _Atomic uint32_t read_directly; /* Streams may bypass the page cache on segments below this. */
     struct index *index;
-    Record__Dataset *record;       /* As it was when opened; its fields may be out of date. */
+    Record__Dataset *_Atomic record; /* Its `fields` may be out of date. */
+    struct buffer
+        old_records; /* With replaced fingerprints, which a thread may still be reading. */
     struct schema *_Atomic schema; /* NULL until the first sample, then fixed. */
     struct segments segments;
     _Atomic unsigned writers, streams;

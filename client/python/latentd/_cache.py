@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self
 
 from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _sharing, _structs
-from latentd._arguments import Key
+from latentd._arguments import KeyLike
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError, NotFoundError, TimedOutError
 from latentd._handle import Handle
@@ -73,27 +73,31 @@ class Cache:
         `size_limit` keeps a new dataset within so many bytes of disk: its oldest samples are
         dropped once every follower has passed them, and until then writes wait for room.
         """
+        return self._open_writer(locals(), for_fill=False)
+
+    def _open_writer(self, given: Mapping[str, Any], *, for_fill: bool) -> Writer:
+        name, fingerprint = given["name"], given["fingerprint"]
         text = None if fingerprint is None else _arguments.json_text("the fingerprint", fingerprint)
         options = _structs.WriterOptions(
-            c.sizeof(_structs.WriterOptions), text, optional_count(locals(), "size_limit")
+            c.sizeof(_structs.WriterOptions), text, optional_count(given, "size_limit"), for_fill
         )
         with self._handle.shared() as client:
             address = _library.call_for_address(
                 lib.latentd_writer_open_with, client, _name(name), c.byref(options)
             )
         writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self)
-        writer._allow_nonfinite(bool(allow_nonfinite))
+        writer._allow_nonfinite(bool(given["allow_nonfinite"]))
         self._adopt(writer)
         return writer
 
     def fill(
         self,
         name: str,
-        keys: Iterable[Key],
+        keys: Iterable[KeyLike],
         encode: Encoder,
         *,
         fingerprint: Mapping[str, Any] | None = None,
-        stamps: Iterable[Any] | Mapping[Key, Any] | None = None,
+        stamps: Iterable[Any] | Mapping[Any, Any] | None = None,
         batch_size: int = 1,
         prune: bool = False,
         allow_nonfinite: bool = False,
@@ -108,9 +112,9 @@ class Cache:
 
         Args:
             name: The dataset, which is made if need be.
-            keys: What it should hold.
+            keys: What it should hold: integers, strings or paths.
             encode: Gets a list of keys, and gives for each a dict of fields, or `(fields, meta)`.
-            fingerprint: As for `writer`.
+            fingerprint: As for `writer`, but it replaces that of a dataset that never had a sample.
             stamps: For each key, JSON data or bytes that change when its source does.
             batch_size: The most keys in a call of `encode`.
             prune: Removes the samples that are not listed.

@@ -277,7 +277,12 @@ class CudaOptions(c.Structure):
 
 
 class WriterOptions(c.Structure):
-    _fields_ = _members(struct_size=c.c_uint32, fingerprint=c.c_char_p, size_limit=c.c_uint64)
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        fingerprint=c.c_char_p,
+        size_limit=c.c_uint64,
+        replace_unused_fingerprint=c.c_bool,
+    )
 
 
 class StatsOptions(c.Structure):
