@@ -241,8 +241,9 @@ def test_fields_with_dots_stay_fields(cache, folder):
 
 def test_a_safetensors_member_keeps_its_metadata(cache, folder):
     write_tar(folder / "a.tar", [("0.safetensors", save({"x": X}, {"caption": "a cat"}))])
-    meta = imported(cache, folder)[0].meta("0")
-    assert meta == {"safetensors.__metadata__": {"caption": "a cat"}}
+    (folder / "a.tar.idx").touch()
+    dataset, told = imported(cache, folder)
+    assert (dataset.meta("0"), told) == ({"safetensors.__metadata__": {"caption": "a cat"}}, "")
 
 
 def test_structs_of_tensors_become_fields(cache, folder):

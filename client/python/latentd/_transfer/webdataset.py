@@ -281,4 +281,7 @@ def recognise(listing: Listing) -> Source | None:
         for file in listing.ending(*SUFFIXES)
         if not file.name.lower().endswith(".pth.tar") or tarfile.is_tarfile(file)
     ]
-    return Source("webdataset", files, _pieces(files, listing.left_out)) if files else None
+    if not files:
+        return None
+    indexes = listing.ending(".tar.idx")  # Energon's
+    return Source("webdataset", files, _pieces(files, listing.left_out), other_files=indexes)
