@@ -192,6 +192,19 @@ def test_a_state_from_after_an_epoch_takes_the_new_data_at_once(resumed):
     assert (loader.epoch, len(loader), ids(loader)) == (1, 10, epoch_of(new, 1))
 
 
+@pytest.mark.parametrize("daemon", ["64M"], indirect=True)
+def test_the_switch_needs_room_for_just_one_window(cache):
+    old = write_numbered(cache, "d", range(40), rows=256, width=1024)
+    new = write_numbered(cache, "d", [40], rows=256, width=1024)
+    with old.rows(64) as loader:
+        state = loader.state_dict(step=158)
+    with new.rows(64, on_new_data="next_epoch") as loader:
+        with pytest.raises(latentd.BudgetError):
+            old.rows(64)
+        loader.load_state_dict(state)
+        assert (len(ids(loader)), sorted(flat(ids(loader)))) == (2, list(range(41 * 256)))
+
+
 def test_a_wrapper_may_have_read_ahead_into_the_new_data(resumed):
     loader, old, _ = resumed
     list(loader)
