@@ -73,7 +73,7 @@ class EncodeError(Error, RuntimeError):
 
 
 class DataWarning(UserWarning):
-    """A loader or an import leaves some samples out, or a follower has nobody to wait for."""
+    """Data is left out, repeated, older or changed by a cast, or a follower waits for nobody."""
 
 
 END = 1
