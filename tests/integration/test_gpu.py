@@ -95,6 +95,16 @@ def test_the_host_stops_four_batches_ahead_of_the_gpu(numbers, monkeypatch):
         require_equal(ours, host)
 
 
+def test_batches_copied_ahead_give_way_to_new_data(cache, numbers):
+    grown = write_numbered(cache, keys=range(100, 130))
+    ours, host = (grown.rows(100, device=d, on_new_data="next_epoch") for d in ("cuda", None))
+    for loader in (ours, host):
+        loader.load_state_dict(numbers.rows(100).state_dict(step=7))
+    for batches in zip(*(itertools.chain(each, each) for each in (ours, host)), strict=True):
+        require_equal(*batches)
+    assert ours.stats()["batches"] == 3 + 13
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_posterior_does_not_wait_for_the_gpu(cache, padded):
     options = {"max_tokens": 40, "patch": (1, 2, 2), "padded": padded, "with_info": True}
