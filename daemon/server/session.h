@@ -56,6 +56,7 @@ struct session {
     struct ucred peer;
     uint64_t number; /* Counts from 1. */
     bool greeted, wants_working;
+    bool asked_to_write;      /* Set under the service's lock, before its ring is sized. */
     struct identity identity; /* This and the budget are set once it is greeted. */
     struct budget *budget;    /* Its user's. Charge this, and not the service's. */
     struct buffer uses;       /* access.c's. */
@@ -63,7 +64,6 @@ struct session {
 
     struct role role;
     struct writer *writer;
-    bool asked_to_write; /* Set under the service's lock, before its ring is sized. */
     struct rewrite *rewrite;
     struct shared ring; /* Of a writer, or for reading samples. */
     _Atomic uint64_t bytes_written;

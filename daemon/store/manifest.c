@@ -227,17 +227,24 @@ static void set_last(struct dataset *dataset, struct manifest *manifest) {
     manifest_release(last);
 }
 
-/* Release `*out` even on failure. Those who waited for the task share its manifest, which matters
+/* Those who waited for the task share its manifest, which matters
  * where the disk has no room to keep the table. */
 static int share_or_load(struct dataset *dataset, const Record__Version *version,
                          struct hash digest, struct manifest **out, struct error *err) {
     if ((*out = take_last(dataset, version->number, digest)))
         return CODE_OK;
-    if (!(*out = manifest_new(dataset_schema(dataset), version->number, digest)))
+    struct manifest *manifest = manifest_new(dataset_schema(dataset), version->number, digest);
+    if (!manifest)
         return FAIL_MEMORY(err);
-    (*out)->is_view = version->picked.len > 0;
-    TRY(load(*out, dataset, version, err));
-    set_last(dataset, *out);
+    manifest->is_view = version->picked.len > 0;
+    int code = load(manifest, dataset, version, err);
+    if (code != CODE_OK) {
+        table_close(&manifest->table);
+        free(manifest);
+        return code;
+    }
+    set_last(dataset, manifest);
+    *out = manifest;
     return CODE_OK;
 }
 

@@ -11,6 +11,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -139,7 +140,8 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
             offset += extent.length;
             if ((uncounted += extent.length) < CHUNK_BYTES)
                 continue;
-            TRY(task_advance(pass->bytes_read += uncounted, eligible->rows * field->in_bytes, err));
+            uint64_t done = atomic_fetch_add(&pass->bytes_read, uncounted) + uncounted;
+            TRY(task_advance(done, eligible->rows * field->in_bytes, err));
             uncounted = 0;
         }
     }
