@@ -70,7 +70,8 @@ def test_ranks_that_differ_or_stay_away_are_named(ranks):
             "keys is '60 .* on ranks 0, 1, 2 but '59 .* on rank 3", rank["other keys"]["result"]
         )
         assert re.search(
-            "fingerprint is .* on ranks 1, 2 but .* on rank 3", rank["other fingerprint"]["result"]
+            "fingerprint is .* on ranks 0, 1, 2 but .* on rank 3",
+            rank["other fingerprint"]["result"],
         )
         assert "encoded on several nodes before" in rank["clash"]["result"]
         assert "max_tokens is 30 on ranks 0, 1, 3 but 31 on rank 2" in rank["budgets"]

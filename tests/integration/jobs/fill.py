@@ -63,9 +63,7 @@ results = {
     "joined": fill("node-0", keys[10:]),
     "split": fill("node-0", keys, partitioned=True),
     "parts": fill("parts", keys, partitioned=True),
-    "other fingerprint": fill(
-        f"vae-{rank}", keys, fingerprint={"vae": rank // 3} if rank else None
-    ),
+    "other fingerprint": fill("vae", keys, fingerprint={"vae": rank // 3}),
     "other keys": fill("all", keys[: 59 + (rank != 3)]),
 }
 with cache.writer("clash") as writer:
