@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,9 +68,11 @@ def writing(cache):
 
 
 def filling(cache):
-    np.save("a.npy", np.ones(3))
-    vae = SimpleNamespace(encode=torch.from_numpy)
-    return {"vae": vae, "read": np.load, "paths": ["a.npy"], "captions": {"a.npy": "a cat"}}
+    from diffusers import AutoencoderKLCogVideoX
+
+    torch.save(torch.randn(1, 3, 1, 16, 16), path := Path("a.pt"))
+    vae = AutoencoderKLCogVideoX(block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2)
+    return {"vae": vae, "read": torch.load, "paths": [path], "captions": {path: "a cat"}}
 
 
 def importing(cache):
@@ -106,8 +109,7 @@ def wan(cache):
 
 
 def distributed(cache):
-    loader = write_acts(cache, "gpt2").rows(64)
-    return {"loader": loader, "weights": {"w": torch.ones(2)}, "folder": "checkpoint"}
+    return gpu(cache)
 
 
 def gpu(cache):
