@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -32,11 +33,45 @@ class Origin:
     """Attributes that these batches lack, with the reason."""
 
 
+class _Source:
+    """The batch that loose tensors came from. Those with the same fields are one structure."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.names = batch, tuple(batch)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Source) and self.names == other.names
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+
+@dataclass
+class _Parts:
+    """A batch as the fields of a dataclass."""
+
+    _items: dict[str, Any]
+    _source: _Source
+
+
+class _FieldsForFsdp:
+    """FSDP's casts turn any dict into a plain one, but keep a dataclass. To all else a batch is
+    none, since Lightning would copy the tensors of one."""
+
+    def __get__(self, batch: object, kind: type) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_globals.get("__name__") == "dataclasses" and frame.f_back is not None:
+            frame = frame.f_back
+        if frame.f_globals.get("__name__") != "torch.distributed.utils":
+            raise AttributeError("__dataclass_fields__")
+        return _Parts.__dataclass_fields__
+
+
 class Batch(dict[str, Any]):
     """Tensors by field. They are yours to keep and to change.
 
-    The attributes are made when first asked for. A batch that a framework has rebuilt from its
-    items has none, which is what the loader's `with_info` is for.
+    The attributes are made when first asked for. Frameworks move and cast a batch by rebuilding it,
+    as `type(batch)(items)`, and it keeps its attributes if its tensors keep their shapes.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_lease", "_origin", "_placed")
@@ -44,6 +79,7 @@ class Batch(dict[str, Any]):
     _origin: Origin
     _placed: dict[int, Any]
     """On a GPU, the tensors of its layouts by address."""
+    _rebuilt = False
     _INFO: ClassVar[tuple[str, ...]] = (
         "sample_ids",
         "positions",
@@ -54,13 +90,70 @@ class Batch(dict[str, Any]):
         "step",
     )
 
+    __dataclass_fields__ = _FieldsForFsdp()
+
+    def __init__(self, items: Any = (), /, **more: Any) -> None:
+        source = more.pop("_source", None)
+        super().__init__(more.pop("_items", items), **more)
+        if source is not None:
+            self._inherit([source.batch])
+        elif self:
+            # Nothing in the items leads back to their batch, but the caller took its type from it.
+            self._inherit(sys._getframe(1).f_locals.values())
+
+    def _inherit(self, candidates: Iterable[Any]) -> None:
+        sources = {
+            id(other): other
+            for other in candidates
+            if type(other) is type(self) and other is not self and self._has_shapes_of(other)
+        }
+        if len(sources) != 1:
+            return
+        (source,) = sources.values()
+        for slot in ("_lease", "_origin", "_placed"):
+            if hasattr(source, slot):
+                setattr(self, slot, getattr(source, slot))
+        vars(self).update(vars(source), _rebuilt=True)
+        for name in _LAYOUTS & vars(self).keys():
+            vars(self)[name] = self._beside_fields(vars(self)[name])
+
+    def _has_shapes_of(self, other: Batch) -> bool:
+        shared = self.keys() & other.keys()
+        return bool(shared) and all(
+            getattr(self[name], "shape", None) == getattr(other[name], "shape", None)
+            for name in shared
+        )
+
+    def _beside_fields(self, layout: dict[str, Any]) -> dict[str, Any]:
+        """With each tensor on the device that its field has been moved to."""
+        return {
+            name: value.to(self[name].device)
+            if hasattr(value, "to") and hasattr(self.get(name), "to")
+            else value
+            for name, value in layout.items()
+        }
+
+    @property
+    def _items(self) -> dict[str, Any]:
+        return dict(self)
+
+    @property
+    def _source(self) -> _Source:
+        return _Source(self)
+
     def __getattr__(self, name: str) -> Any:
         hint = ""
         if name in self._INFO:
+            if f"_{name}" in self:
+                return self[f"_{name}"]
             absent = getattr(getattr(self, "_origin", None), "absent", {})
-            hint = "; " + absent.get(
-                name, "if a framework rebuilt it, make the loader with with_info=True"
-            )
+            reason = "its loader does not give that"
+            if "_step" not in self and "step" not in vars(self):
+                reason = (
+                    "it was rebuilt with other shapes, or from a plain dict. A loader with "
+                    "with_info=True keeps the attributes among the items"
+                )
+            hint = "; " + absent.get(name, reason)
         raise AttributeError(f"the batch has no attribute {name!r}{hint}")
 
     def _unless_absent(self, name: str, value: Any) -> Any:
@@ -147,7 +240,8 @@ class SampleBatch(Batch):
             field: self._lease.layout(index, layout, form, maker)
             for index, field in enumerate(self._origin.names)
         }
-        return {field: value for field, value in found.items() if value is not None}
+        found = {field: value for field, value in found.items() if value is not None}
+        return self._beside_fields(found) if self._rebuilt else found
 
     @cached_property
     def sample_keys(self) -> list[Any]:
@@ -262,13 +356,22 @@ class Pack(SampleBatch):
 BY_KIND: dict[str, type[Batch]] = {"rows": Batch, "samples": SampleBatch, "packs": Pack}
 
 
+def flatten(batch: Batch) -> tuple[list[Any], _Source]:
+    """With `unflatten`, makes a batch a node of PyTorch's pytrees, as a dict is."""
+    return list(batch.values()), batch._source
+
+
+def unflatten(values: Iterable[Any], source: _Source) -> Batch:
+    return type(source.batch)(zip(source.names, values, strict=True), _source=source)
+
+
 def info_of(batch: Mapping[str, Any], name: str) -> Any:
     """An attribute, or the item that `with_info` made of it."""
     if hasattr(batch, name):
         return getattr(batch, name)
     if not isinstance(batch, Mapping) or f"_{name}" not in batch:
         raise InvalidError(
-            f"this needs a batch with `{name}`, from a loader of samples or packs; if a framework "
-            "rebuilds batches, make the loader with with_info=True"
+            f"this needs a batch with `{name}`, from a loader of samples or packs; if it becomes "
+            "a plain dict on the way, make the loader with with_info=True"
         )
     return batch[f"_{name}"]

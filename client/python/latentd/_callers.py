@@ -1,0 +1,35 @@
+"""Which framework is calling.
+
+Frameworks tell a `DataLoader` what they want of it by rebuilding it, and tell any other iterable
+nothing. So a loader looks up the call stack, when it is prepared or saved, and when a pass or an
+epoch begins.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    """Lightning is installed under two names, of which this gives one."""
+    name: str = frame.f_globals.get("__name__") or ""
+    return name.replace("pytorch_lightning.", "lightning.pytorch.").replace(
+        "lightning_fabric.", "lightning.fabric."
+    )
+
+
+def find(module: str, *names: str) -> FrameType | None:
+    """The nearest call of one of a module's functions. "Class." stands for all its methods."""
+    for frame in _frames():
+        if frame.f_code.co_qualname.startswith(names) and module_of(frame) == module:
+            return frame
+    return None
