@@ -20,6 +20,25 @@ def test_ranks_encode_each_clip_once_and_train_as_one_process_does(start_daemon)
     assert losses[0][-5:].mean() < 0.9 * losses[0][:5].mean()
 
 
+def test_cogvideox_reaches_its_last_step_and_resumes_on_two_ranks(daemon, tmp_path):
+    def figures(output):
+        found = re.findall(
+            r"^(step \d+|epoch \d+) (?:loss|validation of 5 clips) (\S+)", output, re.M
+        )
+        return {name: float(value) for name, value in found}
+
+    script = [ROOT / "examples/train_cogvideox.py", "--output", tmp_path, "--steps=11"]
+    environment = job_environment(daemon) | {"ACCELERATE_USE_CPU": "true"}
+    whole = figures(run(sys.executable, *script, env=environment).stdout)
+    assert list(whole)[-3:] == ["step 10", "step 11", "epoch 3"]
+    assert whole["epoch 3"] < 0.95 * whole["epoch 0"]
+    resume = ["--resume", tmp_path / "checkpoint-5"]
+    resumed = figures(torchrun(2, *script, *resume, env=environment).stdout)
+    later = list(whole)[list(whole).index("step 6") :]
+    assert list(resumed) == later
+    np.testing.assert_allclose(list(resumed.values()), [whole[name] for name in later], rtol=1e-3)
+
+
 def test_the_packed_loss_of_distilgpt2_is_the_unpacked_one(daemon):
     flags = ["--paragraphs=60", "--steps=2", "--effective-batch-size=8", "--max-tokens=192"]
     output = run(

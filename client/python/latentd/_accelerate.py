@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from accelerate.state import GradientState  # type: ignore[import-untyped, unused-ignore]
 from accelerate.utils import send_to_device  # type: ignore[import-untyped, unused-ignore]
 
@@ -41,7 +42,8 @@ class Preparation:
 
     def __init__(self, accelerator: Any, device_placement: bool | None) -> None:
         placed = accelerator.device_placement if device_placement is None else device_placement
-        self.device = accelerator.device if placed else None
+        # A tensor's device is "cuda:0" where Accelerate's may be "cuda".
+        self.device = torch.empty(0, device=accelerator.device).device if placed else None
         self.non_blocking = accelerator.non_blocking
         self.is_serving = False
         self.ahead: Batch | None = None
