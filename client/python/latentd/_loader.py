@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -346,8 +347,9 @@ class _Pass(_native.Pass):
         self._use(loader._origin)
 
     def _use(self, origin: Origin) -> None:
-        kind = BY_KIND[self._loader._stream.request.KIND]
-        super().__init__(kind, origin.names, origin.makers.fields, origin.makers.field_form, origin)
+        # A batch's `__init__` is for frameworks that rebuild it, and would slow every batch.
+        make = functools.partial(dict.__new__, BY_KIND[self._loader._stream.request.KIND])
+        super().__init__(make, origin.names, origin.makers.fields, origin.makers.field_form, origin)
 
     def _next_slowly(self) -> Batch:
         loader, handle = self._loader, self._loader._stream.handle

@@ -38,7 +38,7 @@ class Pass:
 
     def __init__(
         self,
-        batch_type: type[Batch],
+        batch_type: Callable[[], Batch],
         names: tuple[str, ...],
         field_makers: tuple[Callable[[Any], Any], ...],
         form: int,
