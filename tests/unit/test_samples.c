@@ -178,9 +178,15 @@ TEST(buckets_of_a_view_resume_after_a_restart) {
     SUCCEEDS(latentd_samples_open(dataset, &options, &stream, &err));
     SUCCEEDS(latentd_stream_save(stream, 0, &state_text, &err));
     latentd_stream_close(stream);
-    latentd_dataset_close(dataset);
 
-    SUCCEEDS(latentd_dataset_open(client, "clips", 0, &dataset, &err));
+    latentd_dataset *whole;
+    SUCCEEDS(latentd_dataset_open(client, "clips", 0, &whole, &err));
+    SUCCEEDS(latentd_samples_open(whole, &options, &stream, &err));
+    latentd_dataset_close(whole);
+    assert_int_equal(latentd_stream_load(stream, state_text, &err), LATENTD_CONFLICT);
+    assert_non_null(strstr(err.message, "another selection"));
+    latentd_stream_close(stream);
+
     SUCCEEDS(latentd_samples_open(dataset, &options, &stream, &err));
     latentd_dataset_close(dataset);
     SUCCEEDS(latentd_stream_load(stream, state_text, &err));
