@@ -10,12 +10,12 @@ endif
 client_objects = static_library(
   'client',
   [
-    'lib/client.c', 'lib/dataset.c', 'lib/draft.c', 'lib/fill.c', 'lib/finite.c', 'lib/flops.c',
-    'lib/inspect.c', 'lib/keyset.c', 'lib/link.c', 'lib/mixture.c', 'lib/mock.c', 'lib/options.c',
-    'lib/parcel.c', 'lib/process.c', 'lib/public.c', 'lib/rewrite.c', 'lib/ring.c', 'lib/sample.c',
-    'lib/selection.c',
-    'lib/share.c', 'lib/slot.c', 'lib/spawn.c', 'lib/state.c', 'lib/statistics.c', 'lib/stream.c',
-    'lib/writer.c', gpu_sources,
+    'lib/core/client.c', 'lib/dataset/dataset.c', 'lib/dataset/request_builder.c', 'lib/write/fill.c', 'lib/write/finite.c', 'lib/dataset/wan.c',
+    'lib/dataset/inspect.c', 'lib/dataset/keyset.c', 'lib/core/connection.c', 'lib/dataset/mixture.c', 'lib/dataset/mock.c', 'lib/stream/options.c',
+    'lib/write/put_request.c', 'lib/core/process.c', 'lib/core/public.c', 'lib/dataset/rewrite.c', 'lib/stream/ring.c', 'lib/dataset/sample.c',
+    'lib/stream/selection.c',
+    'lib/dataset/share.c', 'lib/stream/slot.c', 'lib/core/spawn.c', 'lib/stream/state.c', 'lib/dataset/statistics.c', 'lib/stream/stream.c',
+    'lib/write/writer.c', gpu_sources,
   ],
   include_directories: public,
   dependencies: client_needs,
@@ -27,8 +27,8 @@ client = declare_dependency(link_whole: client_objects, include_directories: pub
 latentctl = executable(
   'latentctl',
   [
-    'cli/bench.c', 'cli/grid.c', 'cli/invocation.c', 'cli/main.c', 'cli/manage.c', 'cli/metrics.c',
-    'cli/preview.c', 'cli/render.c', 'cli/render_loader.c', 'cli/rewrite.c', 'cli/synthetic.c',
+    'cli/bench.c', 'cli/report.c', 'cli/command_line.c', 'cli/main.c', 'cli/manage.c', 'cli/metrics.c',
+    'cli/plan.c', 'cli/inspect.c', 'cli/render_loader.c', 'cli/rewrite.c', 'cli/synthetic.c',
     'cli/transfer.c',
   ],
   dependencies: client,

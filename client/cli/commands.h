@@ -1,8 +1,8 @@
 /* The commands that do more than ask the daemon for a report. Each gives JSON text to free(). */
 #pragma once
 
-#include "client/cli/invocation.h"
-#include "client/lib/public.h"
+#include "client/cli/command_line.h"
+#include "client/lib/core/public.h"
 
 #include <jansson.h>
 

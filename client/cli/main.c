@@ -1,6 +1,6 @@
 /* latentctl: runs a command, and prints its report. */
 #include "client/cli/commands.h"
-#include "client/cli/render.h"
+#include "client/cli/inspect.h"
 #include "proto/address.h"
 #include "proto/json.h"
 #include "proto/text.h"

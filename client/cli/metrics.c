@@ -1,6 +1,6 @@
 /* `metrics`: the status report as families of samples, and those in Prometheus's text format. */
 #include "client/cli/commands.h"
-#include "client/cli/render.h"
+#include "client/cli/inspect.h"
 
 #include <stdio.h>
 #include <string.h>

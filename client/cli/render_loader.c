@@ -1,6 +1,6 @@
 /* The reports of `plan`, `bench` and `flops`. */
-#include "client/cli/grid.h"
-#include "client/cli/render.h"
+#include "client/cli/inspect.h"
+#include "client/cli/report.h"
 
 #include <stdio.h>
 #include <stdlib.h>

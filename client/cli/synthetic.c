@@ -1,6 +1,6 @@
 /* `mock` and `flops`, and the recipes that they share. */
 #include "client/cli/commands.h"
-#include "client/lib/wan.h"
+#include "client/lib/dataset/wan.h"
 #include "proto/bounds.h"
 #include "proto/text.h"
 

@@ -4,7 +4,7 @@
  * fields, which users collect over many steps, are copies. */
 #include "client/python/native.h"
 
-#include "client/lib/slot.h"
+#include "client/lib/stream/slot.h"
 
 #include <dlpack/dlpack.h>
 #include <stdlib.h>

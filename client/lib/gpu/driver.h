@@ -1,7 +1,7 @@
 /* The CUDA driver and NCCL, loaded on first use so that one binary runs with or without them. */
 #pragma once
 
-#include "client/lib/link.h"
+#include "client/lib/core/connection.h"
 
 #include <cuda.h>
 #include <cudaTypedefs.h>

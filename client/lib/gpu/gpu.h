@@ -1,7 +1,7 @@
 /* A stream's way to a CUDA device. absent.c stands in for it in a build without the toolkit. */
 #pragma once
 
-#include "client/lib/stream.h"
+#include "client/lib/stream/stream.h"
 
 /* Gives the stream its `gpu`. */
 int gpu_open(latentd_stream *stream, const latentd_cuda_options *options, struct error *err);

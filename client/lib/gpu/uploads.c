@@ -1,6 +1,6 @@
 #include "client/lib/gpu/uploads.h"
 
-#include "client/lib/slot.h"
+#include "client/lib/stream/slot.h"
 #include "proto/bounds.h"
 
 static struct upload *upload_at(struct uploads *uploads, uint64_t number) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "client/lib/gpu/buffers.h"
-#include "client/lib/ring.h"
+#include "client/lib/stream/ring.h"
 
 struct upload {
     CUevent copied;

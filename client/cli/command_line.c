@@ -1,0 +1,296 @@
+#include "client/cli/command_line.h"
+
+#include "proto/address.h"
+#include "proto/bounds.h"
+#include "proto/dtype.h"
+#include "proto/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#define FIRST_FLAG 256
+#define ON(command) (1U << (command))
+#define ALL (ON(COMMANDS) * 2 - 1)
+#define LOADERS (ON(PLAN) | ON(BENCH))
+#define WAN (ON(MOCK) | ON(FLOPS))
+
+enum kind { FLAG, TEXT, PEOPLE, COUNT, SEED, SIZE, SECONDS, TRIPLE, DTYPE, BALANCE };
+
+static const struct {
+    const char *name, *arguments, *summary;
+} commands[COMMANDS] = {
+    [STATUS] = {"status", "[--watch]", "Datasets, clients, streams, memory and disk"},
+    [LS] = {"ls", "", "List the datasets"},
+    [SHOW] = {"show", "NAME", "A dataset's fields, fingerprint and versions"},
+    [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
+    [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
+    [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
+    [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit"},
+    [RELEASE] = {"release", "NAME CURSOR", "Have a follower's cursor hold up no producer"},
+    [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
+    [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
+    [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
+    [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package"},
+    [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package"},
+    [MOCK] = {"mock", "NAME", "Make a seeded dataset of activations or Wan 2.1 latents"},
+    [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
+    [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
+    [FLOPS] = {"flops", "", "Sequence length and training FLOPs of Wan 2.1; needs no daemon"},
+};
+
+/* What the arguments are, of the commands that take two. */
+static const char *const pairs[COMMANDS] = {
+    [QUOTA] = "the name of a dataset, and a size such as 500G or none",
+    [RELEASE] = "the name of a dataset, and that of a cursor",
+    [SHUFFLE] = "the name of a dataset, and a new name",
+    [IMPORT] = "a file or folder, and a name for the dataset",
+    [EXPORT] = "the name of a dataset, and a folder",
+};
+
+static const struct {
+    const char *name, *placeholder;
+    enum kind kind;
+    unsigned commands;
+    const char *help;
+} options[OPTIONS] = {
+    [OPT_SOCKET] = {"socket", "PATH", TEXT, ALL,
+                    "The daemon's socket. Default: $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET},
+    [OPT_STORE] = {"store", "DIR", TEXT, ALL,
+                   "The daemon of this store, which is started if need be"},
+    [OPT_JSON] = {"json", "", FLAG, ALL, "Print one line of JSON"},
+    [OPT_HELP] = {"help", "", FLAG, ALL, "With a command, its options"},
+    [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
+    [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Again every second"},
+    [OPT_REPAIR] = {"repair", "", FLAG, ON(VERIFY), "Commit a version without the damaged samples"},
+    [OPT_DROP_UNREADABLE] = {"drop-unreadable", "", FLAG, ON(VERIFY),
+                             "With --repair, also without those whose files are lost"},
+    [OPT_FORCE] = {"force", "", FLAG, ON(RM), "Even if it is in use. Its loaders and writers fail"},
+    [OPT_READ] = {"read", "A,B", PEOPLE, ON(SHARE), "Who may read: users, @groups, or everyone"},
+    [OPT_WRITE] = {"write", "A,B", PEOPLE, ON(SHARE), "Who may read and write"},
+    [OPT_REVOKE] = {"revoke", "A,B", PEOPLE, ON(SHARE), "Whose grants to take back"},
+    [OPT_DROP_OLD] = {"drop-old-versions", "", FLAG, ON(COMPACT),
+                      "Keep only the newest. States saved on others will not load"},
+    [OPT_KEEP_MASKED] = {"keep-masked", "", FLAG, ON(IMPORT),
+                         "Also store the rows that llamascopium's mask leaves out"},
+    [OPT_SQUEEZE] = {"squeeze", "", FLAG, ON(IMPORT), "Drop each tensor's first axis if it is 1"},
+    [OPT_SQUEEZE_FIELDS] = {"squeeze-fields", "A,B", TEXT, ON(IMPORT), "The same, only for these"},
+    [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
+                    "To work in. Default: 1G, or half of the free budget"},
+    [OPT_PRESET] = {"preset", "NAME", TEXT, WAN | ON(BENCH),
+                    "A Wan 2.1 14B recipe: h100, b200, gb200 or gb300"},
+    [OPT_SAMPLES] = {"samples", "N", COUNT, ON(MOCK), "Default: 1024"},
+    [OPT_WIDTH] = {"width", "N", COUNT, ON(MOCK), "Of an activation. Default: 768"},
+    [OPT_TOKENS] = {"tokens", "N", COUNT, ON(MOCK), "Activations in a sample. Default: 1024"},
+    [OPT_MODEL] = {"model", "NAME", TEXT, WAN, "wan2.1-1.3b or wan2.1-14b"},
+    [OPT_HIDDEN] = {"hidden", "N", COUNT, ON(FLOPS), "The model's width"},
+    [OPT_FFN] = {"ffn", "N", COUNT, ON(FLOPS), "Its feed-forward width"},
+    [OPT_LAYERS] = {"layers", "N", COUNT, ON(FLOPS), "Its layers"},
+    [OPT_LATENT] = {"latent", "FxHxW", TRIPLE, WAN, "Wan's latent. Default: 24x104x60"},
+    [OPT_PACKED] = {"packed", "N", COUNT, WAN, "Wan samples in a pack. Default: 1"},
+    [OPT_TEXT_TOKENS] = {"text-tokens", "N", COUNT, WAN, "Of each Wan sample. Default: 512"},
+    [OPT_LOADER] = {"loader", "KIND", TEXT, LOADERS,
+                    "rows, samples or packs. Default: what the options and fields suggest"},
+    [OPT_RANKS] = {"ranks", "N", COUNT, LOADERS, "Data ranks. Default: 1"},
+    [OPT_BATCH_SIZE] = {"batch-size", "N", COUNT, LOADERS,
+                        "For each data rank. Default: 4096 rows, or 1 sample"},
+    [OPT_GLOBAL_BATCH_SIZE] = {"global-batch-size", "N", COUNT, LOADERS | ON(FLOPS),
+                               "Over all data ranks; for flops, packs in a step"},
+    [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE) | ON(IMPORT),
+                    "Default: all. An import renames those given as OLD=NEW"},
+    [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK) | ON(SHUFFLE), "Default: 0"},
+    [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK), "Of floating-point fields"},
+    [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "Shuffled together. Default: 4G"},
+    [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Key order"},
+    [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "As drop_last=False"},
+    [OPT_PAD] = {"pad", "A,B", TEXT, LOADERS,
+                 "Samples: pad these fields instead of bucketing on them"},
+    [OPT_MAX_TOKENS] = {"max-tokens", "N", COUNT, LOADERS, "Packs: the budget of each"},
+    [OPT_BY] = {"by", "FIELD", TEXT, LOADERS, "Packs: whose rows are the tokens"},
+    [OPT_PACKS_PER_STEP] = {"packs-per-step", "N", COUNT, LOADERS, "Packs: over all data ranks"},
+    [OPT_EFFECTIVE_BATCH_SIZE] = {"effective-batch-size", "N", COUNT, LOADERS,
+                                  "Packs: derive the budget from the samples of a step"},
+    [OPT_MAX_SAMPLES] = {"max-samples", "N", COUNT, LOADERS, "Packs: in each"},
+    [OPT_PADDED] = {"padded", "", FLAG, LOADERS, "Packs: count the longest sample for each"},
+    [OPT_SKIP_OVERSIZE] = {"skip-oversize", "", FLAG, LOADERS,
+                           "Packs: leave out samples beyond the budget"},
+    [OPT_BALANCE] = {"balance", "COST", BALANCE, LOADERS,
+                     "Packs: tokens, attention, or the length at which both cost alike"},
+    [OPT_STACK] = {"stack", "A,B", TEXT, LOADERS, "Packs: fields that are no sequences"},
+    [OPT_PATCH] = {"patch", "TxHxW", TRIPLE, LOADERS | WAN,
+                   "Latents become tokens. Wan's is 1x2x2"},
+    [OPT_PAD_MULTIPLE] = {"pad-multiple", "N", COUNT, LOADERS,
+                          "Pad each sequence to a multiple of this"},
+    [OPT_CONTEXT_PARALLEL] = {"context-parallel", "N", COUNT, LOADERS | ON(FLOPS),
+                              "Ranks that share each sequence"},
+    [OPT_GPUS] = {"gpus", "N", COUNT, ON(FLOPS), "That share a step. Default: 1"},
+    [OPT_STEP_TIME] = {"step-time", "SECONDS", SECONDS, ON(FLOPS) | ON(BENCH),
+                       "Of a training step"},
+    [OPT_SECONDS] = {"seconds", "SECONDS", SECONDS, ON(BENCH), "How long to measure. Default: 3"},
+};
+
+const char *option_name(enum option_id option) {
+    return options[option].name;
+}
+
+void split_names(char *text, struct names *names) {
+    for (names->count = 0; text && names->count < COUNT_OF(names->items);)
+        names->items[names->count++] = strsep(&text, ",");
+}
+
+void invocation_print_help(enum command_id only) {
+    printf("Usage: latentctl [--socket PATH | --store DIR] %s [--json]\n\n",
+           only < COMMANDS ? commands[only].name : "COMMAND");
+    for (unsigned i = 0; i < COMMANDS; i++)
+        if (only == COMMANDS || only == i)
+            printf("  %s %-*s %s\n", commands[i].name, 25 - (int)strlen(commands[i].name),
+                   commands[i].arguments, commands[i].summary);
+    putchar('\n');
+    for (size_t i = 0; i < OPTIONS; i++)
+        if (options[i].commands & ON(only))
+            printf("  --%s %-*s %s\n", options[i].name, 23 - (int)strlen(options[i].name),
+                   options[i].placeholder, options[i].help);
+    puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
+}
+
+/* Gives the text after it, or NULL. */
+static const char *read_number(const char *text, uint64_t low, uint64_t high, uint64_t *number) {
+    char *end;
+    errno = 0;
+    *number = strtoull(text, &end, 10);
+    return isdigit((unsigned char)*text) && !errno && *number >= low && *number <= high ? end
+                                                                                        : NULL;
+}
+
+static bool read_whole(struct value *value, uint64_t low, uint64_t high) {
+    const char *end = read_number(value->text, low, high, &value->number);
+    return end && !*end;
+}
+
+static bool read_triple(struct value *value) {
+    const char *next = value->text;
+    for (int axis = 0; next && axis < 3; axis++) {
+        if (axis && (!*next || !strchr("xX,", *next++)))
+            return false;
+        next = read_number(next, 1, UINT32_MAX, &value->triple[axis]);
+    }
+    return next && !*next;
+}
+
+static bool read_dtype(struct value *value) {
+    static const char *const shorter[DTYPE_COUNT] = {
+        [DTYPE_F16] = "f16", [DTYPE_BF16] = "bf16", [DTYPE_F32] = "f32", [DTYPE_F64] = "f64"};
+    for (uint32_t dtype = DTYPE_F16; dtype <= DTYPE_F64; dtype++)
+        if (!strcasecmp(value->text, shorter[dtype]) || !strcasecmp(value->text, dtype_name(dtype)))
+            value->number = dtype;
+    return value->number != DTYPE_NONE;
+}
+
+/* Gives what was expected, if the text is not that. */
+static const char *read_value(enum kind kind, struct value *value) {
+    char *end;
+    switch (kind) {
+    case COUNT:
+        return read_whole(value, 1, UINT32_MAX) ? NULL : "a whole number from 1 to 4294967295";
+    case SEED:
+        return read_whole(value, 0, UINT64_MAX) ? NULL : "a whole number from 0";
+    case SIZE:
+        return text_parse_size(value->text, &value->number) && value->number ? NULL
+                                                                             : "a size such as 4G";
+    case SECONDS:
+        value->real = strtod(value->text, &end);
+        return !*end && value->real >= 1e-9 && value->real <= 1e9 ? NULL
+                                                                  : "a positive number of seconds";
+    case TRIPLE:
+        return read_triple(value) ? NULL : "three positive numbers such as 1x2x2";
+    case DTYPE:
+        return read_dtype(value) ? NULL : "float16, bfloat16, float32 or float64";
+    case BALANCE:
+        value->number = strcmp(value->text, "attention") == 0;
+        return value->number || strcmp(value->text, "tokens") == 0 ||
+                       read_whole(value, 1, INT32_MAX)
+                   ? NULL
+                   : "tokens, attention or a length";
+    default:
+        value->number = kind == FLAG;
+        return NULL;
+    }
+}
+
+/* Goes on after a mistake, so that --json is known wherever it stands. */
+static int read_options(struct invocation *call, int argc, char **argv, struct error *err) {
+    struct option known[OPTIONS + 1] = {{0}};
+    for (int i = 0; i < OPTIONS; i++)
+        known[i] = (struct option){options[i].name, options[i].kind != FLAG, NULL, FIRST_FLAG + i};
+    int code = CODE_OK;
+    for (int flag; (flag = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+        if (flag == ':' || flag == '?') {
+            code = FAIL(code ? NULL : err, CODE_INVALID, "%s %s", quote(argv[optind - 1]).text,
+                        flag == ':' ? "needs a value" : "is not an option");
+            continue;
+        }
+        int option = flag == 'h' ? OPT_HELP : flag - FIRST_FLAG;
+        /* Heeding only the last would leave somebody with a right that was meant to be gone. */
+        if (options[option].kind == PEOPLE && call->values[option].given)
+            code = FAIL(code ? NULL : err, CODE_INVALID,
+                        "--%s is given twice; list the names once, with commas between them",
+                        options[option].name);
+        call->values[option] = (struct value){.given = true, .text = optarg};
+        const char *expected = read_value(options[option].kind, &call->values[option]);
+        if (expected)
+            code = FAIL(code ? NULL : err, CODE_INVALID, "--%s takes %s, not %s",
+                        options[option].name, expected, quote(optarg).text);
+    }
+    return code;
+}
+
+static int misplaced(size_t option, struct error *err) {
+    struct phrase takers = {""};
+    for (unsigned i = 0; i < COMMANDS; i++)
+        if (options[option].commands & ON(i))
+            phrase_list_add(&takers, commands[i].name);
+    return FAIL(err, CODE_INVALID, "only %s %s --%s", takers.text,
+                strchr(takers.text, ',') ? "take" : "takes", options[option].name);
+}
+
+int invocation_parse(struct invocation *call, int argc, char **argv, struct error *err) {
+    const struct value *values = call->values;
+    *call = (struct invocation){.command = COMMANDS};
+    TRY(read_options(call, argc, argv, err));
+    for (unsigned i = 0; optind < argc && i < COMMANDS; i++)
+        if (strcmp(argv[optind], commands[i].name) == 0)
+            call->command = i;
+    if (optind < argc && call->command == COMMANDS)
+        return FAIL(err, CODE_INVALID, "%s is not a command", quote(argv[optind]).text);
+    if (values[OPT_HELP].given || values[OPT_VERSION].given)
+        return CODE_OK;
+    if (call->command == COMMANDS)
+        return FAIL(err, CODE_INVALID, "a command is needed");
+    bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
+    bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
+    const char *pair = pairs[call->command];
+    if (pair && argc - optind != 3)
+        return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name, pair);
+    if (!pair && argc - optind != 1 + named)
+        return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name,
+                    named       ? "the name of one dataset"
+                    : by_preset ? "a name or --preset, not both"
+                                : "no name");
+    for (size_t i = 0; i < OPTIONS; i++)
+        if (values[i].given && !(options[i].commands & ON(call->command)))
+            return misplaced(i, err);
+    if (values[OPT_SOCKET].given && values[OPT_STORE].given)
+        return FAIL(err, CODE_INVALID, "give --socket or --store, not both");
+    if (values[OPT_DROP_UNREADABLE].given && !values[OPT_REPAIR].given)
+        return FAIL(err, CODE_INVALID, "--drop-unreadable needs --repair");
+    call->name = argv[optind + 1];
+    call->new_name = pair ? argv[optind + 2] : NULL;
+    if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&
+        !(text_parse_size(argv[optind + 2], &call->quota_bytes) && call->quota_bytes))
+        return FAIL(err, CODE_INVALID, "a quota is a size such as 500G, or none, not %s",
+                    quote(argv[optind + 2]).text);
+    return CODE_OK;
+}

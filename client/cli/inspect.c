@@ -1,0 +1,270 @@
+#include "client/cli/inspect.h"
+
+#include "client/cli/report.h"
+
+#include <grp.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static struct phrase size(const json_t *object, const char *key) {
+    return grid_size(json_object_get(object, key), object);
+}
+
+static struct phrase out_of(const json_t *value, long long total) {
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%lld/%lld", (long long)json_integer_value(value), total);
+    return out;
+}
+
+static struct phrase format_step(const json_t *value, const json_t *row) {
+    return number(row, "steps") ? out_of(value, number(row, "steps")) : grid_plain(value, row);
+}
+
+static struct phrase format_rank(const json_t *value, const json_t *row) {
+    return out_of(value, number(row, "data_size"));
+}
+
+static struct phrase format_rate(const json_t *value, const json_t *row) {
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%.32s/s", grid_size(value, row).text);
+    return out;
+}
+
+static struct phrase format_seconds(const json_t *value, const json_t *row) {
+    (void)row;
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%.2f s", json_number_value(value));
+    return out;
+}
+
+static struct phrase format_done(const json_t *value, const json_t *row) {
+    struct phrase out = {"-"};
+    if (number(row, "total"))
+        snprintf(out.text, sizeof out.text, "%d%%",
+                 (int)(100 * json_number_value(value) / (double)number(row, "total")));
+    return out;
+}
+
+static struct phrase format_time(const json_t *value, const json_t *row) {
+    (void)row;
+    struct phrase out = {"-"};
+    time_t when = json_integer_value(value);
+    struct tm parts;
+    if (localtime_r(&when, &parts))
+        strftime(out.text, sizeof out.text, "%F %T", &parts);
+    return out;
+}
+
+static struct phrase format_user(const json_t *value, const json_t *row) {
+    const struct passwd *user =
+        json_is_integer(value) ? getpwuid((uid_t)json_integer_value(value)) : NULL;
+    return user ? grid_text(user->pw_name) : grid_plain(value, row);
+}
+
+/* As `share` takes it. */
+static struct phrase format_grantee(const json_t *grant) {
+    struct phrase out = plain(grant, "kind");
+    if (strcmp(out.text, "user") == 0)
+        return format_user(json_object_get(grant, "id"), grant);
+    if (strcmp(out.text, "group") == 0) {
+        const struct group *group = getgrgid((gid_t)number(grant, "id"));
+        snprintf(out.text, sizeof out.text, "@%.300s",
+                 (group ? grid_text(group->gr_name) : plain(grant, "id")).text);
+    }
+    return out;
+}
+
+static void print_policy(const json_t *dataset) {
+    const json_t *shared = json_object_get(dataset, "shared");
+    printf("owner        %s\n", format_user(json_object_get(dataset, "owner"), dataset).text);
+    printf("shared with  %s", json_array_size(shared) ? "" : "nobody");
+    for (size_t i = 0; i < json_array_size(shared); i++)
+        printf("%s%s (%s)", i ? ", " : "", format_grantee(json_array_get(shared, i)).text,
+               plain(json_array_get(shared, i), "right").text);
+    if (number(dataset, "quota_bytes"))
+        printf("\ndisk quota   %s, of which %s is taken\n", size(dataset, "quota_bytes").text,
+               size(dataset, "disk_bytes").text);
+    else
+        puts("\ndisk quota   none");
+}
+
+void render_policy(const json_t *dataset) {
+    printf("dataset      %s\n", plain(dataset, "name").text);
+    print_policy(dataset);
+}
+
+void render_list(const json_t *datasets) {
+    if (json_array_size(datasets) == 0) {
+        puts("No datasets.");
+        return;
+    }
+    GRID(datasets, {"DATASET", "name", grid_plain}, {"VERSION", "version", grid_plain},
+         {"SAMPLES", "samples", grid_plain}, {"ROWS", "rows", grid_plain},
+         {"SIZE", "bytes", grid_size}, {"ON DISK", "disk_bytes", grid_size},
+         {"UNCOMMITTED", "uncommitted", grid_plain}, {"OWNER", "owner", format_user});
+    for (size_t i = 0; i < json_array_size(datasets); i++)
+        if (json_object_get(json_array_get(datasets, i), "error"))
+            puts(plain(json_array_get(datasets, i), "error").text);
+}
+
+void render_status(const json_t *status) {
+    const json_t *memory = json_object_get(status, "memory"),
+                 *disk = json_object_get(status, "disk");
+    const json_t *streams = json_object_get(status, "streams"),
+                 *writers = json_object_get(status, "writers");
+    printf("latentd %s, pid %lld, up %.0f s, %lld threads\n", plain(status, "version").text,
+           number(status, "pid"), json_number_value(json_object_get(status, "uptime_seconds")),
+           number(status, "threads"));
+    printf("store    %s\n", plain(status, "store").text);
+    printf("socket   %s\n", plain(status, "socket").text);
+    printf("memory   %s of the %s budget, and %s private\n", size(memory, "used_bytes").text,
+           size(memory, "budget_bytes").text, size(memory, "private_bytes").text);
+    printf("windows  %s reserved, %s held; %s served from the page cache\n",
+           size(memory, "reserved_bytes").text, size(memory, "window_bytes").text,
+           size(memory, "page_cache_bytes").text);
+    printf("disk     %s in datasets, %s free, %s read ahead\n", size(disk, "used_bytes").text,
+           size(disk, "free_bytes").text, size(disk, "read_bytes").text);
+    printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
+    render_list(json_object_get(status, "datasets"));
+    if (json_array_size(streams)) {
+        putchar('\n');
+        GRID(streams, {"STREAM OF", "dataset", grid_plain}, {"VERSION", "version", grid_plain},
+             {"PID", "pid", grid_plain}, {"RANK", "data_rank", format_rank},
+             {"EPOCH", "epoch", grid_plain}, {"STEP", "step", format_step},
+             {"RATE", "bytes_per_second", format_rate},
+             {"WAITED", "waited_seconds", format_seconds}, {"WAITS ON", "bottleneck", grid_plain},
+             {"RING", "ring_bytes", grid_size}, {"PATH", "path", grid_plain},
+             {"REPLICA", "replica_role", grid_plain}, {"USER", "uid", format_user});
+    }
+    if (json_array_size(writers)) {
+        putchar('\n');
+        GRID(writers, {"WRITER OF", "dataset", grid_plain}, {"PID", "pid", grid_plain},
+             {"WRITTEN", "bytes", grid_size}, {"USER", "uid", format_user});
+    }
+    if (json_array_size(json_object_get(status, "tasks"))) {
+        putchar('\n');
+        GRID(json_object_get(status, "tasks"), {"TASK", "what", grid_plain},
+             {"DATASET", "dataset", grid_plain}, {"DONE", "done", format_done},
+             {"TIME", "seconds", format_seconds}, {"CLIENTS", "clients", grid_plain});
+    }
+    putchar('\n');
+    GRID(json_object_get(status, "users"), {"USER", "uid", format_user},
+         {"CONNECTIONS", "connections", grid_plain}, {"MEMORY", "memory_bytes", grid_size},
+         {"QUOTA", "memory_quota_bytes", grid_size});
+}
+
+static void print_following(const json_t *dataset) {
+    if (number(dataset, "size_limit_bytes"))
+        printf("size limit   %s; %lld samples have been dropped\n",
+               size(dataset, "size_limit_bytes").text, number(dataset, "dropped_samples"));
+    if (json_is_true(json_object_get(dataset, "finished")))
+        puts("finished     yes");
+    size_t i;
+    const json_t *cursor;
+    json_array_foreach(json_object_get(dataset, "cursors"), i, cursor) {
+        printf("cursor       ");
+        grid_print_text(json_string_value(json_object_get(cursor, "name")));
+        printf(" of uid %lld, which expires in %.0f s unless it moves\n", number(cursor, "uid"),
+               json_number_value(json_object_get(cursor, "expires_in_seconds")));
+    }
+}
+
+void render_show(const json_t *dataset) {
+    char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
+    printf("dataset      %s%s\n", plain(dataset, "name").text,
+           json_is_true(json_object_get(dataset, "mock")) ? " (a mock)" : "");
+    printf("version      %lld%s\n", number(dataset, "version"),
+           number(dataset, "version") ? "" : " (nothing is committed yet)");
+    printf("digest       %s\n", plain(dataset, "digest").text);
+    printf("fingerprint  ");
+    grid_print_text(fingerprint ? fingerprint : "none");
+    free(fingerprint);
+    printf("\nkeys         %s\n", plain(dataset, "key_kind").text);
+    printf("samples      %lld, with %lld rows\n", number(dataset, "samples"),
+           number(dataset, "rows"));
+    printf("size         %s, and %s on disk\n", size(dataset, "bytes").text,
+           size(dataset, "disk_bytes").text);
+    printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
+    print_policy(dataset);
+    print_following(dataset);
+    if (json_is_true(json_object_get(dataset, "compact_would_help")))
+        printf(
+            "advice       `latentctl compact` would %sfree up to %s%s\n",
+            json_is_true(json_object_get(dataset, "scattered")) ? "speed up reading from disk, and "
+                                                                : "",
+            size(dataset, "unused_bytes").text,
+            json_array_size(json_object_get(dataset, "versions")) > 1 ? ", with --drop-old-versions"
+                                                                      : "");
+    putchar('\n');
+    GRID(json_object_get(dataset, "fields"), {"FIELD", "name", grid_plain},
+         {"DTYPE", "dtype", grid_plain}, {"AXES", "rank", grid_plain}, {"ROWS", "rows", grid_plain},
+         {"SIZE", "bytes", grid_size});
+    putchar('\n');
+    GRID(json_object_get(dataset, "versions"), {"VERSION", "version", grid_plain},
+         {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", grid_plain},
+         {"SIZE", "bytes", grid_size}, {"DIGEST", "digest", grid_plain});
+}
+
+void render_verify(const json_t *report) {
+    const json_t *damaged = json_object_get(report, "damaged");
+    long long count = number(report, "damaged_count"),
+              old = number(report, "damaged_in_old_versions");
+    if (count)
+        GRID(damaged, {"DAMAGED KEY", "key", grid_plain}, {"SINCE VERSION", "version", grid_plain},
+             {"CAUSE", "error", grid_plain});
+    print_unlisted(count, damaged);
+    printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
+           size(report, "bytes").text);
+    bool repaired = json_is_true(json_object_get(report, "repaired"));
+    long long unreadable = number(report, "unreadable_count");
+    if (repaired)
+        printf("%lld damaged. Version %lld is without them, and `fill` will encode them again.\n",
+               number(report, "dropped_count"), number(report, "version"));
+    if (unreadable && !json_is_true(json_object_get(report, "ok")))
+        printf("%lld cannot be read, and may be intact. Put their files back, or give them up with "
+               "--repair --drop-unreadable.\n",
+               unreadable);
+    if (repaired || (count && count == unreadable))
+        return;
+    if (count)
+        printf("%lld damaged. Write them again with `replace`, or drop them with --repair.\n",
+               count - unreadable);
+    else if (!json_is_true(json_object_get(report, "digest_ok")))
+        puts("the index does not add up to the version's digest; --repair keeps what is there.");
+    else if (old)
+        printf("the newest version is intact; %lld that only older versions hold are damaged.\n",
+               old);
+    else
+        puts("all intact.");
+}
+
+void render_released(const json_t *report) {
+    printf("Released cursor %s of %s.\n", plain(report, "released").text,
+           plain(report, "name").text);
+}
+
+void render_removed(const json_t *report) {
+    printf("Removed %s.\n", plain(report, "removed").text);
+}
+
+static struct phrase format_kind(const json_t *value, const json_t *row) {
+    (void)row;
+    return grid_text(json_is_true(value) ? "view" : "version");
+}
+
+void render_compacted(const json_t *report) {
+    const json_t *dropped = json_object_get(report, "dropped");
+    long long count = number(report, "dropped_count"),
+              streams = number(report, "streams_on_old_files");
+    if (count)
+        GRID(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", grid_plain},
+             {"DIGEST", "digest", grid_plain});
+    print_unlisted(count, dropped);
+    printf("Compacted %s from %s to %s.\n", plain(report, "name").text,
+           size(report, "disk_bytes_before").text, size(report, "disk_bytes").text);
+    if (streams)
+        printf("The old files are freed when their %lld loaders close.\n", streams);
+}

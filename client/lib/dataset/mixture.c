@@ -1,0 +1,138 @@
+/* A mixture is a dataset handle that names several. Its parts are named by digest, which is what a
+ * saved state can carry to another node. */
+#include "client/lib/dataset/mixture.h"
+
+#include "client/lib/dataset/dataset.h"
+#include "proto/bounds.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WHOLE_WEIGHT                                                            \
+    1000000000 /* Shares are kept as billionths, so that the order is integers. \
+                */
+#define HEX_BYTES ((size_t)2 * HASH_BYTES)
+
+struct part {
+    Wire__Mixture__Part message;
+    Wire__DatasetRef dataset;
+};
+
+static int describe_parts(struct part *parts, latentd_dataset *const *datasets,
+                          const double *weights, size_t count, struct error *err) {
+    double largest = 0, sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!datasets[i] || datasets[i]->mixture)
+            return FAIL(err, CODE_INVALID,
+                        "part %zu of the mixture is not a dataset; to mix a mixture, list its "
+                        "datasets",
+                        i);
+        if (!isfinite(weights[i]) || weights[i] < 0)
+            return FAIL(err, CODE_INVALID, "a weight is a number from 0, and that of %s is %g",
+                        quote(datasets[i]->info.name).text, weights[i]);
+        largest = weights[i] > largest ? weights[i] : largest;
+    }
+    for (size_t i = 0; largest > 0 && i < count; i++)
+        sum += weights[i] / largest;
+    for (size_t i = 0; i < count; i++) {
+        double share = largest > 0 ? weights[i] / largest / sum * WHOLE_WEIGHT : 0;
+        if (weights[i] > 0 && share < 0.5)
+            return FAIL(err, CODE_INVALID,
+                        "the weight of %s is under a billionth of the whole; make it 0 or larger",
+                        quote(datasets[i]->info.name).text);
+        parts[i] = (struct part){WIRE__MIXTURE__PART__INIT, datasets[i]->reference};
+        parts[i].dataset.digest = datasets[i]->reply->dataset->digest;
+        parts[i].dataset.view = false;
+        parts[i].message.dataset = &parts[i].dataset;
+        parts[i].message.weight = (uint32_t)(share + 0.5);
+    }
+    return CODE_OK;
+}
+
+latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weights, size_t count,
+                           latentd_dataset **out, latentd_error *error) {
+    struct error *err = internal(error);
+    struct part parts[MAX_MIXED];
+    Wire__Mixture__Part *pointers[MAX_MIXED];
+    Wire__Mixture mixture = WIRE__MIXTURE__INIT;
+    struct phrase name = {""};
+    if (count == 0 || count > MAX_MIXED)
+        return FAIL(err, CODE_INVALID, "a mixture has 1 to %d datasets, not %zu", MAX_MIXED, count);
+    TRY(describe_parts(parts, datasets, weights, count, err));
+    for (size_t i = 0; i < count; i++) {
+        pointers[i] = &parts[i].message;
+        phrase_list_add(&name, datasets[i]->info.name);
+    }
+    mixture.n_parts = count;
+    mixture.parts = pointers;
+    latentd_dataset *made;
+    TRY(dataset_request(datasets[0]->client, name.text,
+                        &WIRE_REQUEST(DESCRIBE_MIXTURE, describe_mixture, &mixture), &made, err));
+    if (!(made->mixture = frame_copy_message(&mixture.base))) {
+        latentd_dataset_close(made);
+        return FAIL_MEMORY(err);
+    }
+    for (size_t i = 0; i < count; i++)
+        made->filled[i] = datasets[i]->filled[0];
+    *out = made;
+    return CODE_OK;
+}
+
+/* Lists are strings, because torch.distributed.checkpoint takes a state's lists apart. */
+json_t *mixture_weights_json(const Wire__Mixture *mixture) {
+    char text[MAX_MIXED * sizeof "0.123456789,"] = "", *end = text;
+    for (size_t i = 0; i < mixture->n_parts && i < MAX_MIXED; i++) {
+        uint32_t weight = mixture->parts[i]->weight;
+        end += snprintf(end, sizeof ",0.123456789" + 1, "%s%u.%09u", i ? "," : "",
+                        weight / WHOLE_WEIGHT, weight % WHOLE_WEIGHT);
+        while (end[-1] == '0' && end[-2] != '.')
+            *--end = '\0';
+    }
+    return json_string(text);
+}
+
+json_t *mixture_digests_json(const Wire__Mixture *mixture) {
+    char text[MAX_MIXED * (HEX_BYTES + 1) + 1] = "", *end = text;
+    for (size_t i = 0; i < mixture->n_parts && i < MAX_MIXED; i++) {
+        ProtobufCBinaryData digest = mixture->parts[i]->dataset->digest;
+        end += snprintf(end, HEX_BYTES + 2, "%s%.32s", i ? "," : "",
+                        phrase_hex(digest.data, digest.len).text);
+    }
+    return json_string(text);
+}
+
+bool mixture_set_digests(Wire__Mixture *mixture, const char *text) {
+    if (!text || strlen(text) + 1 != mixture->n_parts * (HEX_BYTES + 1))
+        return false;
+    for (size_t i = 0; i < mixture->n_parts; i++) {
+        ProtobufCBinaryData digest = mixture->parts[i]->dataset->digest;
+        char hex[HEX_BYTES + 1] = "";
+        struct hash hash;
+        memcpy(hex, text + i * (HEX_BYTES + 1), HEX_BYTES);
+        if (!hash_parse(hex, &hash) || digest.len != HASH_BYTES)
+            return false;
+        memcpy(digest.data, hash.bytes, HASH_BYTES);
+    }
+    return true;
+}
+
+json_t *mixture_plan_json(const Wire__Mixture *mixture, const Wire__Stream *plan,
+                          const json_t *served) {
+    json_t *parts = json_array();
+    for (size_t i = 0; i < mixture->n_parts && 2 * i + 1 < plan->n_portions; i++) {
+        const Wire__Mixture__Part *part = mixture->parts[i];
+        json_t *entry =
+            json_pack("{ss% sf sI sI}", "dataset", (const char *)part->dataset->name.data,
+                      part->dataset->name.len, "weight", (double)part->weight / WHOLE_WEIGHT,
+                      "eligible", (json_int_t)plan->portions[2 * i], "served",
+                      served ? json_integer_value(json_array_get(served, i))
+                             : (json_int_t)plan->portions[2 * i + 1]);
+        if (json_array_append_new(parts, entry) != 0) {
+            json_decref(parts);
+            return NULL;
+        }
+    }
+    return parts;
+}

@@ -1,0 +1,26 @@
+/* A request for a stream while it is being put together. */
+#pragma once
+
+#include "client/lib/core/public.h"
+#include "proto/frame.h"
+
+/* It borrows from the options, and owns the arrays that were made for it. */
+struct draft {
+    Wire__OpenStream request;
+    Wire__OpenStream__Shaping shaping;
+    uint32_t patch[3];
+    struct buffer keys, arrays;
+    bool out_of_memory;
+    bool sized_per_rank;
+    Wire__DatasetRef reference;
+    Wire__OpenStream__Following following;
+    char cursor[48]; /* If its name is made up. */
+};
+
+/* These set `out_of_memory` if they fail. */
+void *draft_array(struct draft *draft, size_t count, size_t size);
+ProtobufCBinaryData *draft_names(struct draft *draft, const char *const *names, size_t count);
+/* The request must have its `rows`. */
+void draft_take_ignores(struct draft *draft, const latentd_ignore *given, size_t count);
+
+void draft_destroy(struct draft *draft);

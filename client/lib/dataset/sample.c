@@ -1,0 +1,137 @@
+/* Reading one sample: its payload comes through the channel's ring, a piece at a time. */
+#include "client/lib/dataset/dataset.h"
+#include "proto/bounds.h"
+#include "proto/dtype.h"
+#include "proto/hash.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define ALIGNMENT 64
+
+struct reading {
+    latentd_dataset *dataset;
+    Wire__ReadSample request;
+    latentd_sample *sample; /* One block, with all that it points to. */
+    uint64_t total;
+};
+
+static uint64_t bytes_of(const latentd_tensor *tensor) {
+    uint64_t bytes = 0;
+    tensor_bytes(tensor->dtype, tensor->shape, tensor->rank, &bytes);
+    return bytes;
+}
+
+static void *place(uint8_t **next, const void *bytes, size_t size) {
+    void *start = *next;
+    if (bytes && size)
+        memcpy(start, bytes, size);
+    *next += round_up(size, ALIGNMENT);
+    return start;
+}
+
+static int allocate(struct reading *reading, const Wire__Sample *message, struct error *err) {
+    const latentd_dataset_info *info = &reading->dataset->info;
+    if (message->n_dims != reading->dataset->dim_count)
+        return FAIL(err, CODE_PROTOCOL, "the daemon's sample does not fit the dataset's fields");
+    uint64_t size = sizeof(latentd_sample) + info->field_count * sizeof(latentd_tensor) +
+                    (message->n_dims + message->n_kept) * sizeof(uint64_t) + message->meta.len +
+                    (uint64_t)6 * ALIGNMENT;
+    for (size_t i = 0, dim = 0; i < info->field_count; dim += info->fields[i++].rank) {
+        latentd_tensor field = info->fields[i];
+        field.shape = field.rank ? message->dims + dim : NULL;
+        reading->total += reading->request.payload ? bytes_of(&field) : 0;
+        size += strlen(field.name) + (uint64_t)2 * ALIGNMENT;
+    }
+    uint8_t *next = aligned_alloc(ALIGNMENT, round_up(size + reading->total, ALIGNMENT));
+    if (!next)
+        return FAIL_MEMORY(err);
+    latentd_sample *sample = reading->sample = place(&next, NULL, sizeof *sample);
+    latentd_tensor *fields = place(&next, info->fields, info->field_count * sizeof *fields);
+    const uint64_t *dims = place(&next, message->dims, message->n_dims * sizeof *dims);
+    char *meta = place(&next, NULL, message->meta.len + 1);
+    if (message->meta.len)
+        memcpy(meta, message->meta.data, message->meta.len);
+    meta[message->meta.len] = '\0';
+    for (size_t i = 0; i < info->field_count; dims += fields[i++].rank) {
+        fields[i].name = place(&next, info->fields[i].name, strlen(info->fields[i].name) + 1);
+        fields[i].shape = dims;
+        fields[i].data = reading->request.payload ? place(&next, NULL, bytes_of(&fields[i])) : NULL;
+    }
+    *sample = (latentd_sample){.field_count = info->field_count,
+                               .fields = fields,
+                               .meta = message->meta.len ? meta : NULL,
+                               .kept_runs = message->n_kept / 2,
+                               .kept = place(&next, message->kept, message->n_kept * sizeof *dims)};
+    memcpy(sample->hash, hash_load(message->hash.data, message->hash.len).bytes, HASH_BYTES);
+    memcpy(sample->stamp, hash_load(message->stamp.data, message->stamp.len).bytes, HASH_BYTES);
+    return CODE_OK;
+}
+
+static void scatter(const latentd_sample *sample, uint64_t offset, const uint8_t *bytes,
+                    uint64_t size) {
+    for (size_t i = 0; i < sample->field_count && size; i++) {
+        uint64_t field = bytes_of(&sample->fields[i]), skipped = min_u64(offset, field);
+        uint64_t taken = min_u64(field - skipped, size);
+        if (sample->fields[i].data)
+            memcpy((uint8_t *)sample->fields[i].data + skipped, bytes, taken);
+        offset -= skipped;
+        bytes += taken;
+        size -= taken;
+    }
+}
+
+static int take_piece(struct reading *reading, struct channel *channel, const Wire__Sample *message,
+                      struct error *err) {
+    int fd = link_take_fd(&channel->link);
+    if (fd >= 0) {
+        int code = mapping_open(&channel->ring, fd, err);
+        if (code != CODE_OK)
+            link_close(&channel->link); /* The daemon sends a connection's ring only once. */
+        TRY(code);
+    }
+    if (!reading->sample)
+        TRY(allocate(reading, message, err));
+    if (reading->request.offset == reading->total)
+        return CODE_OK;
+    if (message->length == 0 || message->length > channel->ring.size)
+        return FAIL(err, CODE_PROTOCOL, "the daemon's sample is cut short");
+    scatter(reading->sample, reading->request.offset, channel->ring.base, message->length);
+    reading->request.offset += message->length;
+    return CODE_OK;
+}
+
+static int read_pieces(struct channel *channel, void *context, struct error *err) {
+    struct reading *reading = context;
+    do {
+        Wire__Reply *reply;
+        TRY(link_call(&channel->link, &WIRE_REQUEST(READ_SAMPLE, read_sample, &reading->request),
+                      WIRE__REPLY__BODY_SAMPLE, &reply, err));
+        int code = take_piece(reading, channel, reply->sample, err);
+        frame_free_message(reply);
+        TRY(code);
+    } while (reading->request.offset < reading->total);
+    return CODE_OK;
+}
+
+latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
+                                    latentd_sample **sample, latentd_error *error) {
+    latentd_keys keys = public_single_key(key);
+    struct buffer encoded = {0};
+    struct reading reading = {.dataset = dataset, .request = WIRE__READ_SAMPLE__INIT};
+    Wire__DatasetRef reference = dataset_current(dataset);
+    TRY(dataset_check_single(dataset, internal(error)));
+    int code = public_encode_key(&encoded, &keys, 0, internal(error));
+    reading.request.dataset = &reference;
+    reading.request.key_kind = public_key_kind(&keys);
+    reading.request.key = wire_bytes(encoded.data, encoded.size);
+    reading.request.payload = payload;
+    if (code == CODE_OK)
+        code = client_use_channel(dataset->client, read_pieces, &reading, internal(error));
+    buffer_free(&encoded);
+    if (code == CODE_OK)
+        *sample = reading.sample;
+    else
+        free(reading.sample);
+    return code;
+}

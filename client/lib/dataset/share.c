@@ -1,0 +1,83 @@
+/* Who may use a dataset, and how much disk it may take. Names become numbers here, because the
+ * daemon may be shut off from the directory that knows them. */
+#include "client/lib/core/client.h"
+#include "proto/bounds.h"
+#include "proto/text.h"
+
+#include <errno.h>
+#include <grp.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LARGEST_ENTRY (64 * MIB) /* A group's entry lists all its members. */
+
+/* Gives an errno, which is ENOENT if there is no such name. */
+static int look_up(const char *name, bool is_group, uint32_t *id) {
+    int cause = ERANGE;
+    for (size_t size = 4 * KIB; cause == ERANGE && size <= LARGEST_ENTRY; size *= 4) {
+        char *space = malloc(size);
+        struct passwd user, *found_user = NULL;
+        struct group group, *found_group = NULL;
+        cause = !space     ? ENOMEM
+                : is_group ? getgrnam_r(name, &group, space, size, &found_group)
+                           : getpwnam_r(name, &user, space, size, &found_user);
+        free(space);
+        if (found_user || found_group)
+            *id = found_group ? group.gr_gid : user.pw_uid;
+        else if (!cause)
+            cause = ENOENT;
+    }
+    return cause;
+}
+
+static int resolve(const latentd_grant *given, Wire__Share__Grant *grant, struct error *err) {
+    const char *who = given->who ? given->who : "";
+    bool is_group = *who == '@';
+    const char *name = who + is_group, *noun = is_group ? "group" : "user";
+    wire__share__grant__init(grant);
+    grant->right = given->right;
+    grant->kind = strcmp(who, "everyone") == 0 ? WIRE__SHARE__GRANT__KIND__EVERYONE
+                  : is_group                   ? WIRE__SHARE__GRANT__KIND__GROUP
+                                               : WIRE__SHARE__GRANT__KIND__USER;
+    if (grant->kind == WIRE__SHARE__GRANT__KIND__EVERYONE)
+        return CODE_OK;
+    if (*name && !name[strspn(name, "0123456789")]) {
+        unsigned long long number = strtoull(name, NULL, 10);
+        grant->id = (uint32_t)number;
+        return number < UINT32_MAX ? CODE_OK
+                                   : FAIL(err, CODE_INVALID, "%s is too large a number for a %s",
+                                          quote(name).text, noun);
+    }
+    if ((errno = look_up(name, is_group, &grant->id)) == ENOENT)
+        return FAIL(err, CODE_INVALID,
+                    "there is no %s %s; give a user's name or number, @ and a group's, or everyone",
+                    noun, quote(name).text);
+    return errno ? FAIL_ERRNO(err, "cannot look up %s %s", noun, quote(name).text) : CODE_OK;
+}
+
+latentd_status latentd_share(latentd_client *client, const char *name, const latentd_grant *grants,
+                             size_t count, char **json, latentd_error *error) {
+    Wire__Share__Grant resolved[MAX_GRANTS], *pointers[MAX_GRANTS];
+    if (count > MAX_GRANTS)
+        return FAIL(internal(error), CODE_INVALID,
+                    "there are %zu grants; the limit is %d, so put the users in a group", count,
+                    MAX_GRANTS);
+    for (size_t i = 0; i < count; i++) {
+        pointers[i] = &resolved[i];
+        TRY(resolve(&grants[i], &resolved[i], internal(error)));
+    }
+    Wire__Share request = WIRE__SHARE__INIT;
+    request.name = wire_text(name);
+    request.n_grants = count;
+    request.grants = pointers;
+    return client_report(client, &WIRE_REQUEST(SHARE, share, &request), json, internal(error));
+}
+
+latentd_status latentd_set_quota(latentd_client *client, const char *name, uint64_t disk_bytes,
+                                 char **json, latentd_error *error) {
+    Wire__Quota request = WIRE__QUOTA__INIT;
+    request.name = wire_text(name);
+    request.disk_bytes = disk_bytes;
+    return client_report(client, &WIRE_REQUEST(QUOTA, quota, &request), json, internal(error));
+}

@@ -1,0 +1,366 @@
+/* Saved states. A state names the data by its digest, not by dataset name or version number, which
+ * may differ between nodes that hold the same samples. Released states must keep loading. */
+#include "client/lib/dataset/mixture.h"
+#include "client/lib/stream/selection.h"
+#include "client/lib/stream/stream.h"
+#include "proto/json.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define STATE_FORMAT 1
+
+static struct phrase hex(ProtobufCBinaryData bytes) {
+    return phrase_hex(bytes.data, bytes.len);
+}
+
+static bool is_packs(const latentd_stream *stream) {
+    return stream->request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
+}
+
+static const char *size_name(const latentd_stream *stream) {
+    return is_packs(stream) ? "packs_per_step" : "global_batch_size";
+}
+
+static const char *kind_name(const latentd_stream *stream) {
+    bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
+    return stream_follows(stream) ? "followed rows"
+           : rows                 ? "rows"
+           : is_packs(stream)     ? "packs"
+                                  : "samples";
+}
+
+/* Frees both unless it succeeds. */
+static json_t *merged(json_t *object, json_t *more) {
+    if (json_object_update_new(object, more) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+/* What the user chose. The seed is stored as a signed number, which every JSON reader can hold. */
+static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch) {
+    const Wire__OpenStream *request = stream->request;
+    const Wire__OpenStream__Packs *packs = request->packs;
+    uint64_t window = request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
+                          ? request->rows->window_bytes
+                      : is_packs(stream) ? packs->window_bytes
+                                         : request->samples->window_bytes;
+    json_t *settings =
+        json_pack("{ss sI sI sb sb sI}", "kind", kind_name(stream), size_name(stream),
+                  (json_int_t)global_batch, "seed", (json_int_t)request->seed, "shuffle",
+                  request->shuffle, "drop_last", request->drop_last, "window", (json_int_t)window);
+    if (request->mixture)
+        settings =
+            merged(settings, json_pack("{so}", "weights", mixture_weights_json(request->mixture)));
+    if (!is_packs(stream))
+        return settings;
+    return merged(settings,
+                  json_pack("{sI sI sI sI sb}", "max_tokens", (json_int_t)packs->max_tokens,
+                            "effective_batch_size", (json_int_t)packs->effective_batch,
+                            "max_samples", (json_int_t)packs->max_samples, "balance",
+                            (json_int_t)packs->attention_parity, "padded", packs->padded));
+}
+
+/* What that came to on a version of the data. Its steps are global ones. */
+static json_t *plan_json(const latentd_stream *stream, const struct feed *feed) {
+    const Wire__Stream *plan = ring_plan(feed->ring);
+    bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
+    json_t *json = json_pack(
+        "{ss ss ss si sI sI}", "digest", feed_digest(feed).text, "keys", hex(plan->keys_hash).text,
+        rows ? "ignore" : "shapes", hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
+        (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
+        (json_int_t)(plan->steps / feed_batches_per_step(stream, feed)));
+    if (feed->mixture)
+        return merged(json, json_pack("{so}", "sources", mixture_digests_json(feed->mixture)));
+    return stream_follows(stream)
+               ? merged(json, json_pack("{sI}", "start", (json_int_t)plan->log_start))
+               : json;
+}
+
+/* Frees `value`. */
+static int give_text(json_t *value, char **json, struct error *err) {
+    char *text = value ? json_to_text(value, JSON_COMPACT) : NULL;
+    json_decref(value);
+    if (!text)
+        return FAIL_MEMORY(err);
+    *json = text;
+    return CODE_OK;
+}
+
+latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
+                                        latentd_error *error) {
+    const Wire__Stream *plan = ring_plan(stream->feed->ring);
+    const latentd_stream_info *info = &stream->info;
+    Wire__Reply *preview = NULL;
+    if (stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && !stream_follows(stream))
+        TRY(stream_preview(stream, &preview, internal(error)));
+    ProtobufCBinaryData details = preview ? preview->json : plan->report;
+    json_t *report = json_pack(
+        "{ss ss sI sI sI sI sI sI sI sI sI}", "kind", kind_name(stream), "digest", info->digest,
+        "steps", (json_int_t)(info->steps / info->batches_per_step), "batches",
+        (json_int_t)info->steps, size_name(stream), (json_int_t)info->global_batch_size,
+        "data_size", (json_int_t)stream->request->data_size, "eligible", (json_int_t)info->eligible,
+        "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
+        (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES, "window_bytes",
+        (json_int_t)plan->window_need);
+    if (stream_follows(stream))
+        report = merged(report, json_pack("{sn sn sn}", "steps", "batches", "eligible"));
+    if (details.len)
+        report = merged(report, json_loadb((const char *)details.data, details.len, 0, NULL));
+    if (stream->feed->mixture) {
+        json_t *parts = mixture_plan_json(stream->feed->mixture, plan,
+                                          json_object_get(report, "served_by_dataset"));
+        json_object_del(report, "served_by_dataset");
+        report = merged(report, json_pack("{so}", "mixture", parts));
+    }
+    frame_free_message(preview);
+    return give_text(report, json, internal(error));
+}
+
+/* Between two steps, a state says nothing of the mesh that saved it. */
+latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, char **json,
+                                   latentd_error *error) {
+    const latentd_stream_info *info = &stream->info;
+    if (step != LATENTD_CURRENT_STEP && step > info->steps)
+        return FAIL(internal(error), CODE_INVALID,
+                    "there is no step %" PRIu64 " in an epoch of %" PRIu64, step, info->steps);
+    step = step == LATENTD_CURRENT_STEP ? info->step : step;
+    json_int_t parts = (json_int_t)info->batches_per_step, part = (json_int_t)step % parts;
+    json_t *state = json_pack("{si sI sI}", "latentd_state", STATE_FORMAT, "epoch",
+                              (json_int_t)info->epoch, "step", (json_int_t)step / parts);
+    if (is_packs(stream))
+        state = merged(state, json_pack("{sI sI}", "part", part, "parts", part ? parts : 0));
+    state = merged(state, settings_json(stream, info->global_batch_size));
+    return give_text(merged(state, plan_json(stream, stream->feed)), json, internal(error));
+}
+
+static struct phrase shown(const json_t *value) {
+    struct phrase out;
+    char *text = json_to_text(value, JSON_ENCODE_ANY);
+    const char *plain = !text ? "missing" : strcmp(text, "\"\"") == 0 ? "not set" : text;
+    text_escape(out.text, 48, plain, strlen(plain));
+    free(text);
+    return out;
+}
+
+/* Frees `ours`. */
+static int compare(json_t *ours, const json_t *state, const char *advice, struct error *err) {
+    if (!ours)
+        return FAIL_MEMORY(err);
+    struct phrase differences = {""};
+    const char *name;
+    json_t *value;
+    json_object_foreach(ours, name, value) {
+        char line[160];
+        const json_t *saved = json_object_get(state, name);
+        snprintf(line, sizeof line, "%.20s is %.48s in the state and %.48s here", name,
+                 shown(saved).text, shown(value).text);
+        if (!json_equal(value, saved))
+            phrase_list_add(&differences, line);
+    }
+    json_decref(ours);
+    if (*differences.text)
+        return FAIL(err, CODE_CONFLICT, "the state does not fit this loader: %s; %s",
+                    differences.text, advice);
+    return CODE_OK;
+}
+
+static int compare_settings(const latentd_stream *stream, const json_t *state, uint64_t saved,
+                            struct error *err) {
+    uint32_t ranks = stream->request->data_size;
+    uint64_t ours = stream->info.global_batch_size;
+    char advice[160] = "make the loader with the settings of the state";
+    TRY(compare(json_pack("{ss}", "kind", kind_name(stream)), state, advice, err));
+    if (saved != ours && saved % ranks)
+        snprintf(advice, sizeof advice,
+                 "resume on a number of data ranks that divides %" PRIu64 ", not on %u", saved,
+                 ranks);
+    else if (saved && stream->adopts_packs)
+        ours = saved;
+    else if (saved != ours && stream->sized_per_rank)
+        snprintf(advice, sizeof advice, "on %u data ranks, use batch_size=%" PRIu64, ranks,
+                 saved / ranks);
+    return compare(settings_json(stream, ours), state, advice, err);
+}
+
+static json_int_t integer(const json_t *state, const char *name) {
+    return json_integer_value(json_object_get(state, name));
+}
+
+/* Other ranks would have taken other packs of the step, so nothing of it could count as done. */
+static int check_part(const latentd_stream *stream, const json_t *state, uint64_t global_batch,
+                      struct error *err) {
+    json_int_t part = integer(state, "part"), parts = integer(state, "parts");
+    if (part && (!is_packs(stream) || (uint64_t)parts != global_batch / stream->request->data_size))
+        return FAIL(
+            err, CODE_CONFLICT,
+            "the state was saved after %lld of each rank's %lld packs of a step, so it fits "
+            "only %lld data ranks; save when a batch ends its step, or set the state's "
+            "\"part\" to 0 to begin that step again",
+            (long long)part, (long long)parts, (long long)global_batch / parts);
+    return CODE_OK;
+}
+
+/* What a state says, and what is opened to check it. */
+struct resume {
+    struct pin pin;
+    uint64_t epoch, step, part;
+    struct feed *feed; /* NULL if the stream's will do. */
+    struct key_changes changes;
+};
+
+/* Takes the text of a mixture's digests, if there is one. */
+static int pin_sources(struct pin *pin, const json_t *sources, struct error *err) {
+    const char *text = json_string_value(sources);
+    return !text || (pin->sources = strdup(text)) ? CODE_OK : FAIL_MEMORY(err);
+}
+
+/* Until its first load, a stream is on its own data. */
+static int pin_own_data(latentd_stream *stream, struct error *err) {
+    if (stream->own.steps)
+        return CODE_OK;
+    if (stream->request->mixture) {
+        json_t *sources = mixture_digests_json(stream->request->mixture);
+        int code = sources ? pin_sources(&stream->own, sources, err) : FAIL_MEMORY(err);
+        json_decref(sources);
+        TRY(code);
+    }
+    hash_parse(stream->info.digest, &stream->own.digest);
+    stream->own.steps = stream->info.steps / stream->info.batches_per_step;
+    return CODE_OK;
+}
+
+static int parse(const latentd_stream *stream, json_t *state, struct resume *resume,
+                 struct error *err) {
+    json_int_t format = integer(state, "latentd_state"), part = integer(state, "part"), epoch, step,
+               steps;
+    const char *digest;
+    if (format > STATE_FORMAT)
+        return FAIL(err, CODE_PROTOCOL,
+                    "the state has format %lld, and this client reads %d; upgrade it",
+                    (long long)format, STATE_FORMAT);
+    if (format < 1 ||
+        json_unpack(state, "{sI sI sI ss}", "epoch", &epoch, "step", &step, "steps", &steps,
+                    "digest", &digest) != 0 ||
+        !hash_parse(digest, &resume->pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
+        steps < 0 || step > steps - (part != 0) || part < 0 ||
+        (part && part >= integer(state, "parts")))
+        return FAIL(err, CODE_INVALID, "this is not a state that a latentd loader saved");
+    resume->epoch = (uint64_t)epoch;
+    resume->step = (uint64_t)step;
+    resume->part = (uint64_t)part;
+    resume->pin.steps = (uint64_t)steps;
+    resume->pin.global_batch = (uint64_t)integer(state, size_name(stream));
+    resume->pin.start = (uint64_t)integer(state, "start");
+    return pin_sources(&resume->pin, json_object_get(state, "sources"), err);
+}
+
+static bool has_digest(const struct pin *pin, const char *digest) {
+    return strcmp(phrase_hex(pin->digest.bytes, HASH_BYTES).text, digest) == 0;
+}
+
+static int open_saved_data(latentd_stream *stream, struct resume *resume, struct error *err) {
+    const latentd_stream_info *info = &stream->info;
+    const struct pin *pin = &resume->pin;
+    if (stream_follows(stream) && !has_digest(pin, info->digest))
+        return FAIL(
+            err, CODE_CONFLICT,
+            "the state follows another commit log: that of another dataset or node, or this "
+            "one's before its old versions were dropped; make a new loader");
+    if (has_digest(pin, info->digest) && pin->start == ring_plan(stream->feed->ring)->log_start &&
+        pin->global_batch == info->global_batch_size &&
+        (!stream->request->max_steps || pin->steps == stream->request->max_steps))
+        return CODE_OK;
+    int code = feed_open_instead(stream, pin, &resume->feed, err);
+    if (code != CODE_NOT_FOUND && code != CODE_INVALID)
+        return code;
+    error_prefix(err, "the state is of other data than this loader's, whose digest is %s",
+                 info->digest);
+    if (err)
+        err->code = CODE_CONFLICT;
+    return CODE_CONFLICT;
+}
+
+static int check(latentd_stream *stream, const json_t *state, const latentd_load_options *options,
+                 struct resume *resume, struct error *err) {
+    TRY(compare_settings(stream, state, resume->pin.global_batch, err));
+    TRY(check_part(stream, state, resume->pin.global_batch, err));
+    TRY(open_saved_data(stream, resume, err));
+    const struct feed *feed = resume->feed ? resume->feed : stream->feed;
+    TRY(compare(plan_json(stream, feed), state,
+                stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
+                    ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
+                    : "give the loader the `keys`, and the fields, padding and patch that decide "
+                      "its buckets or lengths, that the state was saved with",
+                err));
+    if (options->any_selection || stream_follows(stream))
+        return CODE_OK;
+    return selection_check(stream, feed, &resume->changes, err);
+}
+
+/* Takes over the feed and the pin. */
+static int go_on(latentd_stream *stream, const latentd_load_options *options, struct resume *resume,
+                 struct error *err) {
+    latentd_stream_info *info = &stream->info;
+    if (resume->feed)
+        stream_adopt(stream, resume->feed);
+    free(stream->saved.sources);
+    stream->saved = resume->pin;
+    resume->feed = NULL;
+    resume->pin.sources = NULL;
+    stream->own.global_batch = stream->saved.global_batch;
+
+    /* A partition's steps also change when only another partition's data has. */
+    info->data_differs = !has_digest(&stream->own, info->digest) ||
+                         (stream->request->max_steps && stream->own.steps != stream->saved.steps);
+    info->keys_added = resume->changes.added;
+    info->keys_removed = resume->changes.removed;
+    info->own_data_epoch = UINT64_MAX;
+    TRY(latentd_seek(stream, resume->epoch, resume->step * info->batches_per_step + resume->part,
+                     (latentd_error *)err));
+    if (!options->own_data_next_epoch || !(info->data_differs || stream->request->max_steps))
+        return CODE_OK;
+    /* Partitions all cross over at one epoch, whichever have changed. The start of an epoch is the
+     * end of the one before, which leaves nothing to finish. */
+    bool finished = resume->epoch > 0 && info->step == 0;
+    info->own_data_epoch = resume->epoch + !finished;
+    if (!finished)
+        return CODE_OK;
+    info->epoch--;
+    info->step = info->steps;
+    return latentd_seek(stream, resume->epoch, 0, (latentd_error *)err);
+}
+
+static int load(latentd_stream *stream, json_t *state, const latentd_load_options *options,
+                struct resume *resume, struct error *err) {
+    TRY(pin_own_data(stream, err));
+    TRY(parse(stream, state, resume, err));
+    TRY(check(stream, state, options, resume, err));
+    return go_on(stream, options, resume, err);
+}
+
+latentd_status latentd_stream_load_with(latentd_stream *stream, const char *json,
+                                        const latentd_load_options *given, latentd_error *error) {
+    latentd_load_options options = {0};
+    struct resume resume = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
+    errno = 0;
+    json_t *state = json ? json_loads(json, 0, NULL) : NULL;
+    int code = load(stream, state, &options, &resume, internal(error));
+    if (code == CODE_INVALID && errno == ENOMEM) /* Jansson fails alike for both. */
+        code = FAIL_MEMORY(internal(error));
+    feed_close(resume.feed);
+    free(resume.pin.sources);
+    json_decref(state);
+    return code;
+}
+
+latentd_status latentd_stream_load(latentd_stream *stream, const char *json, latentd_error *error) {
+    return latentd_stream_load_with(stream, json, NULL, error);
+}

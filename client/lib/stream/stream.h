@@ -1,0 +1,72 @@
+/* A stream is its request and its position. The connection and the ring can be made again from
+ * those at any time, which is all that a restart, a fork or a loaded state needs. */
+#pragma once
+
+#include "client/lib/core/client.h"
+#include "client/lib/stream/ring.h"
+#include "proto/bounds.h"
+#include "proto/hash.h"
+
+/* One opening of the stream at the daemon. */
+struct feed {
+    struct link link;
+    struct ring *ring;
+    Wire__Mixture *mixture; /* With the digests that it was opened on; NULL for one dataset. */
+};
+
+/* Data that a stream can be opened on. */
+struct pin {
+    struct hash digest;
+    uint64_t steps, global_batch;
+    char *sources;  /* A mixture's digests. A pin in a stream owns them. */
+    uint64_t start; /* A follower's. */
+};
+
+struct latentd_stream {
+    latentd_client *client;
+    Wire__OpenStream *request;
+    bool sized_per_rank;
+    bool owns_cursor;
+    bool adopts_packs; /* A state may change its packs per step. */
+    struct feed *feed; /* Its link is closed while the daemon is away. */
+    bool flowing;      /* `ticket` is the batch at our position. */
+    uint64_t ticket;
+    struct outage outage;
+    struct gpu *gpu; /* NULL if batches stay on the host. */
+    struct phrase digest;
+    latentd_stream_info info;
+
+    bool filled[MAX_MIXED]; /* As in the dataset that it was opened on. */
+    /* Set by the first load. Epochs before `info.own_data_epoch` are served from `saved`. */
+    struct pin own, saved;
+};
+
+static inline bool stream_follows(const latentd_stream *stream) {
+    const Wire__OpenStream *request = stream->request;
+    return request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
+}
+
+/* Opens the stream's request, on other data if `pin` is not NULL. */
+int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
+/* The same, but waits for a daemon that is away, and if there is room for only one window, hangs up
+ * the stream's feed. That is opened again when it is needed. */
+int feed_open_instead(latentd_stream *stream, const struct pin *pin, struct feed **out,
+                      struct error *err);
+void feed_close(struct feed *feed);
+/* Of its version or mixture; for a follower, of its commit log. */
+struct phrase feed_digest(const struct feed *feed);
+uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed);
+
+int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err);
+
+/* Makes the stream use this feed and its version from now on. */
+void stream_adopt(latentd_stream *stream, struct feed *feed);
+/* One attempt to give the stream in `context` an open feed, if it has none. */
+int stream_attach(void *context, struct error *err);
+
+/* The steps of taking a batch: have the daemon fill from our position; wait for the slot, as
+ * ring_await() does; and count the batch once it is the caller's. */
+int stream_flow(latentd_stream *stream, struct error *err);
+int stream_await(latentd_stream *stream, uint64_t deadline, unsigned *slot, struct error *err);
+struct position stream_position(const latentd_stream *stream, uint64_t ahead);
+void stream_advance(latentd_stream *stream, const latentd_batch *batch);
