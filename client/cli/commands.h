@@ -17,7 +17,7 @@ command_runner run_bench;                                     /* bench.c */
 command_runner run_rewrite;                                   /* rewrite.c */
 
 /* Becomes the Python program that imports and exports. Returns only if that cannot be. */
-int become_transfer(const struct invocation *call, struct error *err);
+int exec_transfer(const struct invocation *call, struct error *err);
 
 /* A published way to train Wan 2.1 14B, on one default sample a pack. */
 struct preset {
@@ -35,4 +35,4 @@ int open_loader(latentd_client *client, struct invocation *call, latentd_stream 
                 struct error *err);
 
 /* Frees `report`, which may be NULL for want of memory. */
-int give_report(json_t *report, char **json, struct error *err);
+int encode_report(json_t *report, char **json, struct error *err);

@@ -10,7 +10,7 @@
 #include <time.h>
 
 static struct phrase size(const json_t *object, const char *key) {
-    return grid_size(json_object_get(object, key), object);
+    return format_size(json_object_get(object, key), object);
 }
 
 static struct phrase out_of(const json_t *value, long long total) {
@@ -20,7 +20,7 @@ static struct phrase out_of(const json_t *value, long long total) {
 }
 
 static struct phrase format_step(const json_t *value, const json_t *row) {
-    return number(row, "steps") ? out_of(value, number(row, "steps")) : grid_plain(value, row);
+    return number(row, "steps") ? out_of(value, number(row, "steps")) : format_plain(value, row);
 }
 
 static struct phrase format_rank(const json_t *value, const json_t *row) {
@@ -29,7 +29,7 @@ static struct phrase format_rank(const json_t *value, const json_t *row) {
 
 static struct phrase format_rate(const json_t *value, const json_t *row) {
     struct phrase out;
-    snprintf(out.text, sizeof out.text, "%.32s/s", grid_size(value, row).text);
+    snprintf(out.text, sizeof out.text, "%.32s/s", format_size(value, row).text);
     return out;
 }
 
@@ -61,7 +61,7 @@ static struct phrase format_time(const json_t *value, const json_t *row) {
 static struct phrase format_user(const json_t *value, const json_t *row) {
     const struct passwd *user =
         json_is_integer(value) ? getpwuid((uid_t)json_integer_value(value)) : NULL;
-    return user ? grid_text(user->pw_name) : grid_plain(value, row);
+    return user ? format_text(user->pw_name) : format_plain(value, row);
 }
 
 /* As `share` takes it. */
@@ -72,7 +72,7 @@ static struct phrase format_grantee(const json_t *grant) {
     if (strcmp(out.text, "group") == 0) {
         const struct group *group = getgrgid((gid_t)number(grant, "id"));
         snprintf(out.text, sizeof out.text, "@%.300s",
-                 (group ? grid_text(group->gr_name) : plain(grant, "id")).text);
+                 (group ? format_text(group->gr_name) : plain(grant, "id")).text);
     }
     return out;
 }
@@ -101,10 +101,10 @@ void render_list(const json_t *datasets) {
         puts("No datasets.");
         return;
     }
-    GRID(datasets, {"DATASET", "name", grid_plain}, {"VERSION", "version", grid_plain},
-         {"SAMPLES", "samples", grid_plain}, {"ROWS", "rows", grid_plain},
-         {"SIZE", "bytes", grid_size}, {"ON DISK", "disk_bytes", grid_size},
-         {"UNCOMMITTED", "uncommitted", grid_plain}, {"OWNER", "owner", format_user});
+    TABLE(datasets, {"DATASET", "name", format_plain}, {"VERSION", "version", format_plain},
+          {"SAMPLES", "samples", format_plain}, {"ROWS", "rows", format_plain},
+          {"SIZE", "bytes", format_size}, {"ON DISK", "disk_bytes", format_size},
+          {"UNCOMMITTED", "uncommitted", format_plain}, {"OWNER", "owner", format_user});
     for (size_t i = 0; i < json_array_size(datasets); i++)
         if (json_object_get(json_array_get(datasets, i), "error"))
             puts(plain(json_array_get(datasets, i), "error").text);
@@ -131,29 +131,30 @@ void render_status(const json_t *status) {
     render_list(json_object_get(status, "datasets"));
     if (json_array_size(streams)) {
         putchar('\n');
-        GRID(streams, {"STREAM OF", "dataset", grid_plain}, {"VERSION", "version", grid_plain},
-             {"PID", "pid", grid_plain}, {"RANK", "data_rank", format_rank},
-             {"EPOCH", "epoch", grid_plain}, {"STEP", "step", format_step},
-             {"RATE", "bytes_per_second", format_rate},
-             {"WAITED", "waited_seconds", format_seconds}, {"WAITS ON", "bottleneck", grid_plain},
-             {"RING", "ring_bytes", grid_size}, {"PATH", "path", grid_plain},
-             {"REPLICA", "replica_role", grid_plain}, {"USER", "uid", format_user});
+        TABLE(streams, {"STREAM OF", "dataset", format_plain}, {"VERSION", "version", format_plain},
+              {"PID", "pid", format_plain}, {"RANK", "data_rank", format_rank},
+              {"EPOCH", "epoch", format_plain}, {"STEP", "step", format_step},
+              {"RATE", "bytes_per_second", format_rate},
+              {"WAITED", "waited_seconds", format_seconds},
+              {"WAITS ON", "bottleneck", format_plain}, {"RING", "ring_bytes", format_size},
+              {"PATH", "path", format_plain}, {"REPLICA", "replica_role", format_plain},
+              {"USER", "uid", format_user});
     }
     if (json_array_size(writers)) {
         putchar('\n');
-        GRID(writers, {"WRITER OF", "dataset", grid_plain}, {"PID", "pid", grid_plain},
-             {"WRITTEN", "bytes", grid_size}, {"USER", "uid", format_user});
+        TABLE(writers, {"WRITER OF", "dataset", format_plain}, {"PID", "pid", format_plain},
+              {"WRITTEN", "bytes", format_size}, {"USER", "uid", format_user});
     }
     if (json_array_size(json_object_get(status, "tasks"))) {
         putchar('\n');
-        GRID(json_object_get(status, "tasks"), {"TASK", "what", grid_plain},
-             {"DATASET", "dataset", grid_plain}, {"DONE", "done", format_done},
-             {"TIME", "seconds", format_seconds}, {"CLIENTS", "clients", grid_plain});
+        TABLE(json_object_get(status, "tasks"), {"TASK", "what", format_plain},
+              {"DATASET", "dataset", format_plain}, {"DONE", "done", format_done},
+              {"TIME", "seconds", format_seconds}, {"CLIENTS", "clients", format_plain});
     }
     putchar('\n');
-    GRID(json_object_get(status, "users"), {"USER", "uid", format_user},
-         {"CONNECTIONS", "connections", grid_plain}, {"MEMORY", "memory_bytes", grid_size},
-         {"QUOTA", "memory_quota_bytes", grid_size});
+    TABLE(json_object_get(status, "users"), {"USER", "uid", format_user},
+          {"CONNECTIONS", "connections", format_plain}, {"MEMORY", "memory_bytes", format_size},
+          {"QUOTA", "memory_quota_bytes", format_size});
 }
 
 static void print_following(const json_t *dataset) {
@@ -166,7 +167,7 @@ static void print_following(const json_t *dataset) {
     const json_t *cursor;
     json_array_foreach(json_object_get(dataset, "cursors"), i, cursor) {
         printf("cursor       ");
-        grid_print_text(json_string_value(json_object_get(cursor, "name")));
+        print_escaped(json_string_value(json_object_get(cursor, "name")));
         printf(" of uid %lld, which expires in %.0f s unless it moves\n", number(cursor, "uid"),
                json_number_value(json_object_get(cursor, "expires_in_seconds")));
     }
@@ -180,7 +181,7 @@ void render_show(const json_t *dataset) {
            number(dataset, "version") ? "" : " (nothing is committed yet)");
     printf("digest       %s\n", plain(dataset, "digest").text);
     printf("fingerprint  ");
-    grid_print_text(fingerprint ? fingerprint : "none");
+    print_escaped(fingerprint ? fingerprint : "none");
     free(fingerprint);
     printf("\nkeys         %s\n", plain(dataset, "key_kind").text);
     printf("samples      %lld, with %lld rows\n", number(dataset, "samples"),
@@ -199,13 +200,13 @@ void render_show(const json_t *dataset) {
             json_array_size(json_object_get(dataset, "versions")) > 1 ? ", with --drop-old-versions"
                                                                       : "");
     putchar('\n');
-    GRID(json_object_get(dataset, "fields"), {"FIELD", "name", grid_plain},
-         {"DTYPE", "dtype", grid_plain}, {"AXES", "rank", grid_plain}, {"ROWS", "rows", grid_plain},
-         {"SIZE", "bytes", grid_size});
+    TABLE(json_object_get(dataset, "fields"), {"FIELD", "name", format_plain},
+          {"DTYPE", "dtype", format_plain}, {"AXES", "rank", format_plain},
+          {"ROWS", "rows", format_plain}, {"SIZE", "bytes", format_size});
     putchar('\n');
-    GRID(json_object_get(dataset, "versions"), {"VERSION", "version", grid_plain},
-         {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", grid_plain},
-         {"SIZE", "bytes", grid_size}, {"DIGEST", "digest", grid_plain});
+    TABLE(json_object_get(dataset, "versions"), {"VERSION", "version", format_plain},
+          {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", format_plain},
+          {"SIZE", "bytes", format_size}, {"DIGEST", "digest", format_plain});
 }
 
 void render_verify(const json_t *report) {
@@ -213,8 +214,8 @@ void render_verify(const json_t *report) {
     long long count = number(report, "damaged_count"),
               old = number(report, "damaged_in_old_versions");
     if (count)
-        GRID(damaged, {"DAMAGED KEY", "key", grid_plain}, {"SINCE VERSION", "version", grid_plain},
-             {"CAUSE", "error", grid_plain});
+        TABLE(damaged, {"DAMAGED KEY", "key", format_plain},
+              {"SINCE VERSION", "version", format_plain}, {"CAUSE", "error", format_plain});
     print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
            size(report, "bytes").text);
@@ -252,7 +253,7 @@ void render_removed(const json_t *report) {
 
 static struct phrase format_kind(const json_t *value, const json_t *row) {
     (void)row;
-    return grid_text(json_is_true(value) ? "view" : "version");
+    return format_text(json_is_true(value) ? "view" : "version");
 }
 
 void render_compacted(const json_t *report) {
@@ -260,8 +261,8 @@ void render_compacted(const json_t *report) {
     long long count = number(report, "dropped_count"),
               streams = number(report, "streams_on_old_files");
     if (count)
-        GRID(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", grid_plain},
-             {"DIGEST", "digest", grid_plain});
+        TABLE(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", format_plain},
+              {"DIGEST", "digest", format_plain});
     print_unlisted(count, dropped);
     printf("Compacted %s from %s to %s.\n", plain(report, "name").text,
            size(report, "disk_bytes_before").text, size(report, "disk_bytes").text);

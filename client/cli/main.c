@@ -13,7 +13,7 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_NO_DAEMON = 3 };
 
-int give_report(json_t *report, char **json, struct error *err) {
+int encode_report(json_t *report, char **json, struct error *err) {
     *json = report ? json_to_text(report, JSON_COMPACT) : NULL;
     json_decref(report);
     return *json ? CODE_OK : FAIL_MEMORY(err);
@@ -149,7 +149,7 @@ int main(int argc, char **argv) {
     else if (call.values[OPT_VERSION].given)
         print_version();
     else if (call.command == IMPORT || call.command == EXPORT)
-        return become_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
+        return exec_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
     else
         return call.command == FLOPS ? run_once(&call, NULL) : run(&call);
     return EXIT_SUCCESS;

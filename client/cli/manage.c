@@ -7,7 +7,7 @@
 int run_remove(latentd_client *client, struct invocation *call, char **json, struct error *err) {
     TRY((call->values[OPT_FORCE].given ? latentd_force_remove_dataset : latentd_remove_dataset)(
         client, call->name, (latentd_error *)err));
-    return give_report(json_pack("{ss}", "removed", call->name), json, err);
+    return encode_report(json_pack("{ss}", "removed", call->name), json, err);
 }
 
 int run_share(latentd_client *client, struct invocation *call, char **json, struct error *err) {
@@ -24,8 +24,8 @@ int run_share(latentd_client *client, struct invocation *call, char **json, stru
 
 int run_release(latentd_client *client, struct invocation *call, char **json, struct error *err) {
     TRY(latentd_release_cursor(client, call->name, call->new_name, (latentd_error *)err));
-    return give_report(json_pack("{ss ss}", "name", call->name, "released", call->new_name), json,
-                       err);
+    return encode_report(json_pack("{ss ss}", "name", call->name, "released", call->new_name), json,
+                         err);
 }
 
 int run_quota(latentd_client *client, struct invocation *call, char **json, struct error *err) {

@@ -135,7 +135,7 @@ int run_metrics(latentd_client *client, struct invocation *call, char **json, st
     json_decref(status);
     if (failed)
         json_decref(report);
-    return give_report(failed ? NULL : report, json, err);
+    return encode_report(failed ? NULL : report, json, err);
 }
 
 /* These are all the escapes that the format has. No name has a control character. */

@@ -20,12 +20,12 @@ static struct phrase format_shapes(const json_t *value, const json_t *row) {
     json_t *shape;
     json_object_foreach((json_t *)value, name, shape) {
         char text[300];
-        size_t used = (size_t)snprintf(text, 100, "%.96s [", grid_text(name).text);
+        size_t used = (size_t)snprintf(text, 100, "%.96s [", format_text(name).text);
         for (size_t i = 0; i < json_array_size(shape) && used < sizeof text - 32; i++)
             used += (size_t)snprintf(text + used, 32, "%s%.20s", i ? ", " : "",
                                      json_is_null(json_array_get(shape, i))
                                          ? "any"
-                                         : grid_plain(json_array_get(shape, i), NULL).text);
+                                         : format_plain(json_array_get(shape, i), NULL).text);
         snprintf(text + used, sizeof text - used, "]");
         phrase_list_add(&out, text);
     }
@@ -43,9 +43,9 @@ static void render_buckets(const json_t *plan) {
                "their %lld samples",
                number(plan, "unserved_buckets"), number(plan, "unserved_samples"));
     puts("\n");
-    GRID(shown, {"SAMPLES", "samples", grid_plain}, {"STEPS", "steps", grid_plain},
-         {"LEFT OUT", "dropped", grid_plain}, {"FIRST KEY", "first_key", grid_plain},
-         {"SHAPES", "shapes", format_shapes});
+    TABLE(shown, {"SAMPLES", "samples", format_plain}, {"STEPS", "steps", format_plain},
+          {"LEFT OUT", "dropped", format_plain}, {"FIRST KEY", "first_key", format_plain},
+          {"SHAPES", "shapes", format_shapes});
     print_unlisted(number(plan, "bucket_count"), shown);
     json_decref(shown);
 }
@@ -54,7 +54,7 @@ static void render_packs(const json_t *plan) {
     const json_t *keys = json_object_get(plan, "skipped_keys");
     struct phrase skipped = {""};
     for (size_t i = 0; i < json_array_size(keys); i++)
-        phrase_list_add(&skipped, grid_plain(json_array_get(keys, i), NULL).text);
+        phrase_list_add(&skipped, format_plain(json_array_get(keys, i), NULL).text);
     printf("budget    %lld tokens of %s\n", number(plan, "max_tokens"), plain(plan, "by").text);
     printf("fill      %.2f%%, with %lld tokens\n", 100 * real(plan, "fill"),
            number(plan, "tokens"));
@@ -74,8 +74,8 @@ void render_plan(const json_t *plan) {
     printf("eligible  %lld %s\n", number(plan, "eligible"), packs ? "samples" : kind.text);
     printf("left out  %lld in each epoch\n", number(plan, "dropped"));
     printf("memory    %s for each rank's ring, and %s for its window if it shares none\n",
-           grid_size(json_object_get(plan, "ring_bytes"), plan).text,
-           grid_size(json_object_get(plan, "window_bytes"), plan).text);
+           format_size(json_object_get(plan, "ring_bytes"), plan).text,
+           format_size(json_object_get(plan, "window_bytes"), plan).text);
     if (json_object_get(plan, "mixing"))
         printf("mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",
                real(plan, "documents"), real(plan, "mixing"), real(plan, "documents_if_uniform"),
@@ -91,7 +91,7 @@ void render_plan(const json_t *plan) {
 void render_bench(const json_t *report) {
     bool rows = json_object_get(report, "rows_per_second");
     printf("%s/s: %.1f batches and %.0f %s a second, over %.1f s\n",
-           grid_size(json_object_get(report, "bytes_per_second"), report).text,
+           format_size(json_object_get(report, "bytes_per_second"), report).text,
            real(report, "batches_per_second"),
            real(report, rows ? "rows_per_second" : "samples_per_second"), rows ? "rows" : "samples",
            real(report, "seconds"));

@@ -5,7 +5,7 @@
 
 #define MAX_COLUMNS 16
 
-struct phrase grid_plain(const json_t *value, const json_t *row) {
+struct phrase format_plain(const json_t *value, const json_t *row) {
     (void)row;
     struct phrase out = {"-"};
     if (json_is_string(value))
@@ -15,18 +15,18 @@ struct phrase grid_plain(const json_t *value, const json_t *row) {
     return out;
 }
 
-struct phrase grid_size(const json_t *value, const json_t *row) {
+struct phrase format_size(const json_t *value, const json_t *row) {
     return json_is_number(value) ? phrase_size((uint64_t)json_number_value(value))
-                                 : grid_plain(value, row);
+                                 : format_plain(value, row);
 }
 
-struct phrase grid_text(const char *text) {
+struct phrase format_text(const char *text) {
     struct phrase out;
     text_escape(out.text, sizeof out.text, text, strlen(text));
     return out;
 }
 
-void grid_print_text(const char *text) {
+void print_escaped(const char *text) {
     for (size_t left = strlen(text); left;) {
         char escaped[512];
         size_t taken = text_escape(escaped, sizeof escaped, text, left);
@@ -44,7 +44,7 @@ static size_t characters(const char *text) {
 }
 
 /* Row 0 is the titles. */
-static struct phrase cell(const json_t *rows, size_t row, const struct grid_column *column) {
+static struct phrase cell(const json_t *rows, size_t row, const struct table_column *column) {
     struct phrase title;
     const json_t *object = json_array_get(rows, row - 1);
     if (row)
@@ -53,7 +53,7 @@ static struct phrase cell(const json_t *rows, size_t row, const struct grid_colu
     return title;
 }
 
-void grid_print(const json_t *rows, const struct grid_column *columns, size_t count) {
+void print_table(const json_t *rows, const struct table_column *columns, size_t count) {
     size_t widths[MAX_COLUMNS] = {0};
     count = min_u64(count, MAX_COLUMNS);
     for (size_t row = 0; row <= json_array_size(rows); row++)

@@ -23,7 +23,7 @@ static bool has_package(const char *python) {
            waitpid(child, &status, 0) == child && status == 0;
 }
 
-int become_transfer(const struct invocation *call, struct error *err) {
+int exec_transfer(const struct invocation *call, struct error *err) {
     const struct value *values = call->values;
     const char *command = call->command == IMPORT ? "import" : "export";
     const char *python = getenv(PYTHON_VARIABLE);

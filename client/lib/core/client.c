@@ -20,7 +20,7 @@
 static void channel_free(struct channel *channel) {
     if (!channel)
         return;
-    link_close(&channel->link);
+    connection_close(&channel->conn);
     mapping_close(&channel->ring);
     free(channel);
 }
@@ -44,13 +44,14 @@ void client_release(latentd_client *client) {
 }
 
 /* Anyone who can write in the folder could be listening there, and would be handed the data. */
-static int check_store_is_ours(const latentd_client *client, struct link *link, struct error *err) {
+static int check_store_is_ours(const latentd_client *client, struct connection *conn,
+                               struct error *err) {
     struct ucred daemon = {.uid = (uid_t)-1};
     socklen_t size = sizeof daemon;
-    getsockopt(link->socket.fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size);
+    getsockopt(conn->socket.fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size);
     if (daemon.uid == geteuid() || daemon.uid == 0 || geteuid() == 0)
         return CODE_OK;
-    link_close(link);
+    connection_close(conn);
     return FAIL(err, CODE_DENIED,
                 "the daemon of the store %s is run by uid %u; use a store of your own, or name its "
                 "socket if you trust it",
@@ -80,24 +81,24 @@ static int check_store_is_same(const latentd_client *client, struct error *err) 
                 quote(client->store).text);
 }
 
-int client_dial(latentd_client *client, struct link *link, struct error *err) {
+int client_dial(latentd_client *client, struct connection *conn, struct error *err) {
     uint64_t deadline = clock_now() + client->timeout;
     bool shows = client->shows_progress;
     TRY(check_store_is_same(client, err));
-    int code = link_open(link, client->socket, deadline, shows, &client->interrupt, err);
+    int code = connection_open(conn, client->socket, deadline, shows, &client->interrupt, err);
     if (code == CODE_UNAVAILABLE && client->store) {
         TRY(spawn_daemon(client->daemon, client->store, err));
-        code = link_open(link, client->socket, deadline, shows, &client->interrupt, err);
+        code = connection_open(conn, client->socket, deadline, shows, &client->interrupt, err);
     }
     if (code != CODE_OK || !client->store)
         return code;
     if ((code = check_store_is_same(client, err)) == CODE_OK)
-        return check_store_is_ours(client, link, err);
-    link_close(link);
+        return check_store_is_ours(client, conn, err);
+    connection_close(conn);
     return code;
 }
 
-int client_endure(latentd_client *client, struct outage *outage, struct error *err) {
+int client_back_off(latentd_client *client, struct outage *outage, struct error *err) {
     uint64_t now = clock_now();
     if (outage->since == 0) {
         outage->since = now;
@@ -117,13 +118,13 @@ int client_endure(latentd_client *client, struct outage *outage, struct error *e
     return code == CODE_TIMEOUT ? CODE_OK : code;
 }
 
-int client_persist(latentd_client *client, int (*attempt)(void *context, struct error *err),
-                   void *context, struct error *err) {
+int client_retry(latentd_client *client, int (*attempt)(void *context, struct error *err),
+                 void *context, struct error *err) {
     for (struct outage outage = {0};;) {
         int code = attempt(context, err);
         if (code != CODE_UNAVAILABLE)
             return code;
-        TRY(client_endure(client, &outage, err));
+        TRY(client_back_off(client, &outage, err));
     }
 }
 
@@ -140,9 +141,9 @@ static int use_once(void *context, struct error *err) {
     if (!channel && !(channel = calloc(1, sizeof *channel)))
         return FAIL_MEMORY(err);
     int code = CODE_OK;
-    if (!link_is_open(&channel->link)) {
+    if (!connection_is_open(&channel->conn)) {
         mapping_close(&channel->ring);
-        code = client_dial(client, &channel->link, err);
+        code = client_dial(client, &channel->conn, err);
     }
     if (code == CODE_OK && use->attempt)
         code = use->attempt(channel, use->context, err);
@@ -156,7 +157,7 @@ int client_use_channel(latentd_client *client,
                        int (*attempt)(struct channel *channel, void *context, struct error *err),
                        void *context, struct error *err) {
     struct use use = {client, attempt, context};
-    return client_persist(client, use_once, &use, err);
+    return client_retry(client, use_once, &use, err);
 }
 
 struct call {
@@ -167,7 +168,7 @@ struct call {
 
 static int call_once(struct channel *channel, void *context, struct error *err) {
     const struct call *call = context;
-    return link_call(&channel->link, call->request, call->expected, call->reply, err);
+    return connection_call(&channel->conn, call->request, call->expected, call->reply, err);
 }
 
 int client_call(latentd_client *client, const Wire__Request *request,
@@ -219,7 +220,7 @@ static int configure(latentd_client *client, const latentd_options *options, str
 static int first_contact(latentd_client *client, struct error *err) {
     struct use use = {.client = client};
     if (client->store) {
-        TRY(client_persist(client, use_once, &use, err));
+        TRY(client_retry(client, use_once, &use, err));
         stat_store_lock(client, &client->store_lock);
         return CODE_OK;
     }

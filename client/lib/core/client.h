@@ -9,7 +9,7 @@
 
 /* A connection for requests that need no writer or stream. */
 struct channel {
-    struct link link;
+    struct connection conn;
     struct mapping ring; /* For reading samples, once the daemon has sent it. */
 };
 
@@ -30,7 +30,7 @@ latentd_client *client_retain(latentd_client *client);
 void client_release(latentd_client *client);
 
 /* One attempt, which starts an embedded daemon if there is none. */
-int client_dial(latentd_client *client, struct link *link, struct error *err);
+int client_dial(latentd_client *client, struct connection *conn, struct error *err);
 
 /* The time since the daemon was found missing. All zeros while it is there. */
 struct outage {
@@ -38,11 +38,11 @@ struct outage {
 };
 
 /* Call after CODE_UNAVAILABLE. Pauses and returns CODE_OK if another attempt is due. */
-int client_endure(latentd_client *client, struct outage *outage, struct error *err);
+int client_back_off(latentd_client *client, struct outage *outage, struct error *err);
 
 /* Repeats `attempt` for as long as it gives CODE_UNAVAILABLE and the client's timeout allows. */
-int client_persist(latentd_client *client, int (*attempt)(void *context, struct error *err),
-                   void *context, struct error *err);
+int client_retry(latentd_client *client, int (*attempt)(void *context, struct error *err),
+                 void *context, struct error *err);
 /* The same, on an open channel. */
 int client_use_channel(latentd_client *client,
                        int (*attempt)(struct channel *channel, void *context, struct error *err),

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #define INTERRUPT_PERIOD (250 * MILLISECOND) /* The signal may have gone to another thread. */
-#define HANG_UP_PATIENCE (2 * SECOND)
+#define HANG_UP_TIMEOUT (2 * SECOND)
 
 int wait_for(int fd, short events, uint64_t deadline, const struct interrupt *interrupt,
              struct error *err) {
@@ -36,48 +36,48 @@ int wait_for(int fd, short events, uint64_t deadline, const struct interrupt *in
     }
 }
 
-int link_take_fd(struct link *link) {
-    if (link->fd_count == 0)
+int connection_take_fd(struct connection *conn) {
+    if (conn->fd_count == 0)
         return -1;
-    int fd = link->fds[0];
-    memmove(link->fds, link->fds + 1, --link->fd_count * sizeof fd);
+    int fd = conn->fds[0];
+    memmove(conn->fds, conn->fds + 1, --conn->fd_count * sizeof fd);
     return fd;
 }
 
-static void drop_fds(struct link *link) {
-    while (link->fd_count)
-        close(link_take_fd(link));
+static void drop_fds(struct connection *conn) {
+    while (conn->fd_count)
+        close(connection_take_fd(conn));
 }
 
-void link_close(struct link *link) {
-    drop_fds(link);
+void connection_close(struct connection *conn) {
+    drop_fds(conn);
     /* A child that was spawned without our fork handlers may still share the socket. */
-    if (link_is_open(link))
-        shutdown(link->socket.fd, SHUT_RDWR);
-    owned_fd_close(&link->socket);
+    if (connection_is_open(conn))
+        shutdown(conn->socket.fd, SHUT_RDWR);
+    owned_fd_close(&conn->socket);
 }
 
-void link_hang_up(struct link *link) {
-    if (link_is_open(link) && shutdown(link->socket.fd, SHUT_WR) == 0)
-        wait_for(link->socket.fd, POLLRDHUP, clock_now() + HANG_UP_PATIENCE, NULL, NULL);
-    link_close(link);
+void connection_hang_up(struct connection *conn) {
+    if (connection_is_open(conn) && shutdown(conn->socket.fd, SHUT_WR) == 0)
+        wait_for(conn->socket.fd, POLLRDHUP, clock_now() + HANG_UP_TIMEOUT, NULL, NULL);
+    connection_close(conn);
 }
 
-static int wait_on(struct link *link, short events, struct error *err) {
-    int code = wait_for(link->socket.fd, events, link->deadline, link->interrupt, err);
+static int wait_on(struct connection *conn, short events, struct error *err) {
+    int code = wait_for(conn->socket.fd, events, conn->deadline, conn->interrupt, err);
     return code == CODE_TIMEOUT ? FAIL(err, CODE_TIMEOUT, "the daemon does not answer") : code;
 }
 
-/* A failure here shows when reading, after any parting words from the daemon. */
-static int send_all(struct link *link, const uint8_t *bytes, size_t size, struct error *err) {
+/* A failure here shows when reading, after any last error from the daemon. */
+static int send_all(struct connection *conn, const uint8_t *bytes, size_t size, struct error *err) {
     while (size) {
-        ssize_t sent = frame_send(link->socket.fd, bytes, size, NULL, 0);
+        ssize_t sent = frame_send(conn->socket.fd, bytes, size, NULL, 0);
         if (sent < 0 && (errno == EPIPE || errno == ECONNRESET))
             break;
         if (sent < 0 && errno != EAGAIN && errno != EINTR)
             return FAIL_ERRNO(err, "cannot write to the daemon");
         if (sent < 0) {
-            TRY(wait_on(link, POLLOUT, err));
+            TRY(wait_on(conn, POLLOUT, err));
             continue;
         }
         bytes += sent;
@@ -86,16 +86,16 @@ static int send_all(struct link *link, const uint8_t *bytes, size_t size, struct
     return CODE_OK;
 }
 
-static void keep_fds(struct link *link, struct msghdr *message) {
+static void keep_fds(struct connection *conn, struct msghdr *message) {
     struct cmsghdr *header = CMSG_FIRSTHDR(message);
     if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
         return;
-    drop_fds(link);
-    link->fd_count = min_u64((header->cmsg_len - CMSG_LEN(0)) / sizeof(int), FRAME_MAX_FDS);
-    memcpy(link->fds, CMSG_DATA(header), link->fd_count * sizeof(int));
+    drop_fds(conn);
+    conn->fd_count = min_u64((header->cmsg_len - CMSG_LEN(0)) / sizeof(int), FRAME_MAX_FDS);
+    memcpy(conn->fds, CMSG_DATA(header), conn->fd_count * sizeof(int));
 }
 
-static int receive_all(struct link *link, void *bytes, size_t size, struct error *err) {
+static int receive_all(struct connection *conn, void *bytes, size_t size, struct error *err) {
     for (size_t done = 0; done < size;) {
         union {
             struct cmsghdr header;
@@ -106,14 +106,14 @@ static int receive_all(struct link *link, void *bytes, size_t size, struct error
                                  .msg_iovlen = 1,
                                  .msg_control = &control,
                                  .msg_controllen = sizeof control};
-        ssize_t got = recvmsg(link->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+        ssize_t got = recvmsg(conn->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
         if (got < 0 && (errno == EAGAIN || errno == EINTR)) {
-            TRY(wait_on(link, POLLIN, err));
+            TRY(wait_on(conn, POLLIN, err));
             continue;
         }
         if (got <= 0)
             return FAIL(err, CODE_UNAVAILABLE, "the daemon closed the connection");
-        keep_fds(link, &message);
+        keep_fds(conn, &message);
         if (message.msg_flags & MSG_CTRUNC)
             return FAIL(err, CODE_IO, "this process has too many open files; raise `ulimit -n`");
         done += (size_t)got;
@@ -121,13 +121,13 @@ static int receive_all(struct link *link, void *bytes, size_t size, struct error
     return CODE_OK;
 }
 
-static int receive_reply(struct link *link, Wire__Reply **reply, struct error *err) {
+static int receive_reply(struct connection *conn, Wire__Reply **reply, struct error *err) {
     uint32_t length;
-    TRY(receive_all(link, &length, sizeof length, err));
+    TRY(receive_all(conn, &length, sizeof length, err));
     if (length > MAX_FRAME_BYTES)
         return FAIL(err, CODE_PROTOCOL, "what listens there is not latentd");
     void *body = malloc(length + 1);
-    int code = body ? receive_all(link, body, length, err) : FAIL_MEMORY(err);
+    int code = body ? receive_all(conn, body, length, err) : FAIL_MEMORY(err);
     if (code == CODE_OK && !(*reply = frame_unpack(&wire__reply__descriptor, body, length)))
         code = errno == ENOMEM
                    ? FAIL_MEMORY(err)
@@ -149,12 +149,12 @@ static void show_working(const Wire__Working *working) {
             done);
 }
 
-static int exchange(struct link *link, const void *frame, size_t size, Wire__Reply **reply,
+static int exchange(struct connection *conn, const void *frame, size_t size, Wire__Reply **reply,
                     struct error *err) {
-    drop_fds(link);
-    TRY(send_all(link, frame, size, err));
+    drop_fds(conn);
+    TRY(send_all(conn, frame, size, err));
     for (;;) {
-        TRY(receive_reply(link, reply, err));
+        TRY(receive_reply(conn, reply, err));
         if ((*reply)->body_case != WIRE__REPLY__BODY_WORKING)
             return CODE_OK;
         show_working((*reply)->working);
@@ -163,16 +163,16 @@ static int exchange(struct link *link, const void *frame, size_t size, Wire__Rep
     }
 }
 
-int link_call_packed(struct link *link, const void *frame, size_t size,
-                     Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err) {
-    if (!link_is_open(link))
+int connection_call_packed(struct connection *conn, const void *frame, size_t size,
+                           Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err) {
+    if (!connection_is_open(conn))
         return FAIL(err, CODE_UNAVAILABLE, "the connection to the daemon is closed");
     Wire__Reply *got = NULL;
-    int code = exchange(link, frame, size, &got, err);
+    int code = exchange(conn, frame, size, &got, err);
     if (code == CODE_OK && got->code == CODE_OK && got->body_case != expected)
         code = FAIL(err, CODE_PROTOCOL, "the daemon's reply does not fit the request");
     if (code != CODE_OK) {
-        link_close(link);
+        connection_close(conn);
     } else if (got->code != CODE_OK) {
         code = got->code > CODE_END && got->code < CODES ? (int)got->code : CODE_PROTOCOL;
         error_set(err, code, "%.*s", (int)got->message.len,
@@ -185,21 +185,21 @@ int link_call_packed(struct link *link, const void *frame, size_t size,
     return code;
 }
 
-int link_call(struct link *link, const Wire__Request *request, Wire__Reply__BodyCase expected,
-              Wire__Reply **reply, struct error *err) {
+int connection_call(struct connection *conn, const Wire__Request *request,
+                    Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err) {
     struct buffer frame = {0};
     int code = frame_pack(&request->base, &frame, err);
     if (code == CODE_OK)
-        code = link_call_packed(link, frame.data, frame.size, expected, reply, err);
+        code = connection_call_packed(conn, frame.data, frame.size, expected, reply, err);
     buffer_free(&frame);
     return code;
 }
 
-static int connect_to(struct link *link, const char *path, struct error *err) {
+static int connect_to(struct connection *conn, const char *path, struct error *err) {
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot make a socket");
-    owned_fd_adopt(&link->socket, fd);
+    owned_fd_adopt(&conn->socket, fd);
     if (address_connect(fd, path) == 0)
         return CODE_OK;
     if (errno == EACCES || errno == EPERM)
@@ -215,19 +215,19 @@ static int connect_to(struct link *link, const char *path, struct error *err) {
     return CODE_UNAVAILABLE;
 }
 
-int link_open(struct link *link, const char *path, uint64_t deadline, bool shows_progress,
-              const struct interrupt *interrupt, struct error *err) {
-    link_close(link);
-    *link = (struct link){.interrupt = interrupt, .deadline = deadline};
+int connection_open(struct connection *conn, const char *path, uint64_t deadline,
+                    bool shows_progress, const struct interrupt *interrupt, struct error *err) {
+    connection_close(conn);
+    *conn = (struct connection){.interrupt = interrupt, .deadline = deadline};
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
     hello.wants_working = shows_progress;
-    int code = connect_to(link, path, err);
+    int code = connect_to(conn, path, err);
     if (code == CODE_OK)
-        code = link_call(link, &WIRE_REQUEST(HELLO, hello, &hello), WIRE__REPLY__BODY_HELLO, NULL,
-                         err);
+        code = connection_call(conn, &WIRE_REQUEST(HELLO, hello, &hello), WIRE__REPLY__BODY_HELLO,
+                               NULL, err);
     if (code != CODE_OK)
-        link_close(link);
-    link->deadline = NO_DEADLINE;
+        connection_close(conn);
+    conn->deadline = NO_DEADLINE;
     return code;
 }

@@ -38,7 +38,7 @@ void owned_fd_adopt(struct owned_fd *owned, int fd) {
     pthread_mutex_lock(&lock);
     *owned = (struct owned_fd){true, fd, owned_fds, &owned_fds};
     if (owned->next)
-        owned->next->link = &owned->next;
+        owned->next->previous = &owned->next;
     owned_fds = owned;
     pthread_mutex_unlock(&lock);
 }
@@ -47,9 +47,9 @@ void owned_fd_close(struct owned_fd *owned) {
     if (!owned->open)
         return;
     pthread_mutex_lock(&lock);
-    *owned->link = owned->next;
+    *owned->previous = owned->next;
     if (owned->next)
-        owned->next->link = owned->link;
+        owned->next->previous = owned->previous;
     close(owned->fd);
     owned->open = false;
     pthread_mutex_unlock(&lock);

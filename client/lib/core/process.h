@@ -13,7 +13,7 @@
 struct owned_fd {
     bool open;
     int fd;
-    struct owned_fd *next, **link;
+    struct owned_fd *next, **previous;
 };
 
 void owned_fd_adopt(struct owned_fd *owned, int fd);

@@ -10,14 +10,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Returns an errno. The program's complaints go to `complaints`. */
-static int start(const char *program, const char *store, int complaints, pid_t *child) {
+/* Returns an errno. The program's error messages go to `stderr_fd`. */
+static int start(const char *program, const char *store, int stderr_fd, pid_t *child) {
     char *arguments[] = {"latentd", "--embedded", "--store", (char *)store, NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     posix_spawn_file_actions_init(&files);
     posix_spawnattr_init(&attributes);
-    int cause = posix_spawn_file_actions_adddup2(&files, complaints, STDERR_FILENO);
+    int cause = posix_spawn_file_actions_adddup2(&files, stderr_fd, STDERR_FILENO);
     if (!cause)
         cause = posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     if (!cause)
@@ -31,35 +31,35 @@ static int start(const char *program, const char *store, int complaints, pid_t *
     return cause;
 }
 
-/* The exit status is lost if the application ignores SIGCHLD or reaps every child, so a complaint
- * counts as failure too. */
-static int await(pid_t child, int complaints, struct error *err) {
+/* The exit status is lost if the application ignores SIGCHLD or reaps every child, so an error
+ * message counts as failure too. */
+static int await(pid_t child, int stderr_fd, struct error *err) {
     int status = 0;
     while (waitpid(child, &status, 0) < 0 && errno == EINTR)
         continue;
     char text[ERROR_MESSAGE_BYTES] = "";
-    bool complained =
-        pread(complaints, text, sizeof text - 1, 0) > 0 && strncmp(text, "latentd: ", 9) == 0;
-    if (status == 0 && !complained)
+    bool reported =
+        pread(stderr_fd, text, sizeof text - 1, 0) > 0 && strncmp(text, "latentd: ", 9) == 0;
+    if (status == 0 && !reported)
         return CODE_OK;
     text[strcspn(text, "\n")] = '\0';
     return FAIL(err, CODE_IO, "the daemon could not start: %s",
-                complained ? text + 9
-                : *text    ? text
-                           : "it gave no reason");
+                reported ? text + 9
+                : *text  ? text
+                         : "it gave no reason");
 }
 
 int spawn_daemon(const char *program, const char *store, struct error *err) {
-    int complaints = memfd_create("latentd-start", MFD_CLOEXEC);
-    if (complaints < 0)
+    int stderr_fd = memfd_create("latentd-start", MFD_CLOEXEC);
+    if (stderr_fd < 0)
         return FAIL_ERRNO(err, "cannot start the daemon");
     pid_t child = 0;
-    int cause = start(program ? program : "latentd", store, complaints, &child);
+    int cause = start(program ? program : "latentd", store, stderr_fd, &child);
     if (cause == ENOENT && !program)
-        cause = start(LATENTD_BINDIR "/latentd", store, complaints, &child);
+        cause = start(LATENTD_BINDIR "/latentd", store, stderr_fd, &child);
     errno = cause;
     int code = cause ? FAIL_ERRNO(err, "cannot run %s", quote(program ? program : "latentd").text)
-                     : await(child, complaints, err);
-    close(complaints);
+                     : await(child, stderr_fd, err);
+    close(stderr_fd);
     return code;
 }

@@ -5,7 +5,7 @@
 #include "proto/frame.h"
 
 /* It borrows from the options, and owns the arrays that were made for it. */
-struct draft {
+struct request_builder {
     Wire__OpenStream request;
     Wire__OpenStream__Shaping shaping;
     uint32_t patch[3];
@@ -18,9 +18,11 @@ struct draft {
 };
 
 /* These set `out_of_memory` if they fail. */
-void *draft_array(struct draft *draft, size_t count, size_t size);
-ProtobufCBinaryData *draft_names(struct draft *draft, const char *const *names, size_t count);
+void *builder_array(struct request_builder *builder, size_t count, size_t size);
+ProtobufCBinaryData *builder_names(struct request_builder *builder, const char *const *names,
+                                   size_t count);
 /* The request must have its `rows`. */
-void draft_take_ignores(struct draft *draft, const latentd_ignore *given, size_t count);
+void builder_take_ignores(struct request_builder *builder, const latentd_ignore *given,
+                          size_t count);
 
-void draft_destroy(struct draft *draft);
+void builder_destroy(struct request_builder *builder);

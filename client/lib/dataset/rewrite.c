@@ -6,21 +6,21 @@
 
 struct dial {
     latentd_client *client;
-    struct link link;
+    struct connection conn;
 };
 
 static int dial_once(void *context, struct error *err) {
     struct dial *dial = context;
-    return client_dial(dial->client, &dial->link, err);
+    return client_dial(dial->client, &dial->conn, err);
 }
 
-static int follow(struct link *link, Wire__Rewrite *rewrite, const latentd_rewrite_options *options,
-                  char **json, struct error *err) {
+static int await_report(struct connection *conn, Wire__Rewrite *rewrite,
+                        const latentd_rewrite_options *options, char **json, struct error *err) {
     Wire__Follow more = WIRE__FOLLOW__INIT;
     Wire__Request request = WIRE_REQUEST(REWRITE, rewrite, rewrite);
     for (;; request = WIRE_REQUEST(FOLLOW, follow, &more)) {
         Wire__Reply *reply;
-        TRY(link_call(link, &request, WIRE__REPLY__BODY_PROGRESS, &reply, err));
+        TRY(connection_call(conn, &request, WIRE__REPLY__BODY_PROGRESS, &reply, err));
         const Wire__Progress *progress = reply->progress;
         bool over = progress->report.len > 0;
         if (options->on_progress)
@@ -38,9 +38,9 @@ static int run(latentd_client *client, const char *name, Wire__Rewrite *rewrite,
     struct dial dial = {.client = client};
     rewrite->name = wire_text(name);
     rewrite->memory = options->memory;
-    TRY(client_persist(client, dial_once, &dial, err));
-    int code = follow(&dial.link, rewrite, options, json, err);
-    link_hang_up(&dial.link);
+    TRY(client_retry(client, dial_once, &dial, err));
+    int code = await_report(&dial.conn, rewrite, options, json, err);
+    connection_hang_up(&dial.conn);
     if (code == CODE_UNAVAILABLE)
         error_prefix(err, "the work is either whole or undone, as `latentctl ls` will show");
     return code;

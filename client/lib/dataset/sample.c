@@ -83,11 +83,11 @@ static void scatter(const latentd_sample *sample, uint64_t offset, const uint8_t
 
 static int take_piece(struct reading *reading, struct channel *channel, const Wire__Sample *message,
                       struct error *err) {
-    int fd = link_take_fd(&channel->link);
+    int fd = connection_take_fd(&channel->conn);
     if (fd >= 0) {
         int code = mapping_open(&channel->ring, fd, err);
         if (code != CODE_OK)
-            link_close(&channel->link); /* The daemon sends a connection's ring only once. */
+            connection_close(&channel->conn); /* The daemon sends a connection's ring only once. */
         TRY(code);
     }
     if (!reading->sample)
@@ -105,8 +105,9 @@ static int read_pieces(struct channel *channel, void *context, struct error *err
     struct reading *reading = context;
     do {
         Wire__Reply *reply;
-        TRY(link_call(&channel->link, &WIRE_REQUEST(READ_SAMPLE, read_sample, &reading->request),
-                      WIRE__REPLY__BODY_SAMPLE, &reply, err));
+        TRY(connection_call(&channel->conn,
+                            &WIRE_REQUEST(READ_SAMPLE, read_sample, &reading->request),
+                            WIRE__REPLY__BODY_SAMPLE, &reply, err));
         int code = take_piece(reading, channel, reply->sample, err);
         frame_free_message(reply);
         TRY(code);

@@ -31,11 +31,11 @@ latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_sta
     struct error *err = internal(error);
     latentd_stats_options options;
     TRY(public_copy_struct(&options, sizeof options, given, err));
-    struct draft draft = {.request = WIRE__OPEN_STREAM__INIT};
+    struct request_builder builder = {.request = WIRE__OPEN_STREAM__INIT};
     Wire__OpenStream__Rows rows = WIRE__OPEN_STREAM__ROWS__INIT;
     Wire__DatasetRef reference = dataset_current(dataset);
     ProtobufCBinaryData field = wire_text(options.field);
-    Wire__OpenStream *request = &draft.request;
+    Wire__OpenStream *request = &builder.request;
     request->dataset = dataset->mixture ? NULL : &reference;
     request->mixture = dataset->mixture;
     request->n_fields = 1;
@@ -44,15 +44,15 @@ latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_sta
     request->data_size = 1;
     request->kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
     request->rows = &rows;
-    draft_take_ignores(&draft, options.ignore, options.ignore_count);
+    builder_take_ignores(&builder, options.ignore, options.ignore_count);
     Wire__Reply *reply = NULL;
-    int code = draft.out_of_memory
+    int code = builder.out_of_memory
                    ? FAIL_MEMORY(err)
                    : client_call(dataset->client, &WIRE_REQUEST(STATISTICS, statistics, request),
                                  WIRE__REPLY__BODY_STATISTICS, &reply, err);
     if (code == CODE_OK)
         code = copy_stats(reply->statistics, out, err);
     frame_free_message(reply);
-    draft_destroy(&draft);
+    builder_destroy(&builder);
     return code;
 }

@@ -12,7 +12,7 @@ struct tag {
     uint64_t epoch, step;
 };
 
-struct flight {
+struct transfer {
     CUevent over;
     struct tag expected;
     uint64_t since;
@@ -25,8 +25,8 @@ struct broadcast {
     uint64_t timeout;
     struct error failure;
 
-    uint64_t begun, checked; /* Flight n has place n % BROADCASTS_IN_FLIGHT in these three. */
-    struct flight flights[BROADCASTS_IN_FLIGHT];
+    uint64_t begun, checked; /* Transfer n has place n % BROADCASTS_IN_FLIGHT in these three. */
+    struct transfer transfers[BROADCASTS_IN_FLIGHT];
     struct tag *host_tags;
     CUdeviceptr device_tags;
 };
@@ -59,7 +59,7 @@ int broadcast_open(const latentd_cuda_options *options, bool sends, struct broad
     broadcast->timeout =
         options->peer_timeout_ms ? options->peer_timeout_ms * MILLISECOND : DEFAULT_TIMEOUT;
     for (size_t i = 0; i < BROADCASTS_IN_FLIGHT; i++)
-        TRY(CU(EventCreate, &broadcast->flights[i].over, CU_EVENT_DISABLE_TIMING));
+        TRY(CU(EventCreate, &broadcast->transfers[i].over, CU_EVENT_DISABLE_TIMING));
     TRY(CU(MemHostAlloc, (void **)&broadcast->host_tags, sizeof(struct tag[BROADCASTS_IN_FLIGHT]),
            0));
     return CU(MemAlloc, &broadcast->device_tags, sizeof(struct tag[BROADCASTS_IN_FLIGHT]));
@@ -68,9 +68,9 @@ int broadcast_open(const latentd_cuda_options *options, bool sends, struct broad
 void broadcast_close(struct broadcast *broadcast) {
     if (!broadcast)
         return;
-    for (size_t i = 0; i < BROADCASTS_IN_FLIGHT && broadcast->flights[i].over; i++) {
-        cu.EventSynchronize(broadcast->flights[i].over);
-        cu.EventDestroy(broadcast->flights[i].over);
+    for (size_t i = 0; i < BROADCASTS_IN_FLIGHT && broadcast->transfers[i].over; i++) {
+        cu.EventSynchronize(broadcast->transfers[i].over);
+        cu.EventDestroy(broadcast->transfers[i].over);
     }
     if (broadcast->host_tags)
         cu.MemFreeHost(broadcast->host_tags);
@@ -99,44 +99,45 @@ static int timed_out(const struct broadcast *broadcast, struct tag tag, struct e
                 tag.step, tag.epoch, (double)broadcast->timeout / (double)SECOND);
 }
 
-static int check_flights(struct broadcast *broadcast, struct error *err) {
+static int check_pending(struct broadcast *broadcast, struct error *err) {
     ncclResult_t state = ncclSuccess;
     TRY(nccl_check(nccl.CommGetAsyncError(broadcast->communicator, &state), err));
     TRY(nccl_check(state, err));
     for (; broadcast->checked < broadcast->begun; broadcast->checked++) {
-        const struct flight *flight =
-            &broadcast->flights[broadcast->checked % BROADCASTS_IN_FLIGHT];
+        const struct transfer *transfer =
+            &broadcast->transfers[broadcast->checked % BROADCASTS_IN_FLIGHT];
         bool over;
-        TRY(event_poll(flight->over, &over, err));
+        TRY(event_poll(transfer->over, &over, err));
         if (!over)
-            return clock_now() - flight->since < broadcast->timeout
+            return clock_now() - transfer->since < broadcast->timeout
                        ? CODE_OK
-                       : timed_out(broadcast, flight->expected, err);
+                       : timed_out(broadcast, transfer->expected, err);
         struct tag got = broadcast->host_tags[broadcast->checked % BROADCASTS_IN_FLIGHT];
-        if (got.epoch != flight->expected.epoch || got.step != flight->expected.step)
+        if (got.epoch != transfer->expected.epoch || got.step != transfer->expected.step)
             return FAIL(err, CODE_CONFLICT,
                         "at step %" PRIu64 " of epoch %" PRIu64
                         " this replica was sent step %" PRIu64 " of epoch %" PRIu64
                         "; all replicas must seek and load states alike",
-                        flight->expected.step, flight->expected.epoch, got.step, got.epoch);
+                        transfer->expected.step, transfer->expected.epoch, got.step, got.epoch);
     }
     return CODE_OK;
 }
 
-static int settle(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
-                  struct error *err) {
+static int await_broadcasts(struct broadcast *broadcast, unsigned most,
+                            const struct interrupt *interrupt, struct error *err) {
     for (uint64_t start = clock_now();;) {
-        TRY(check_flights(broadcast, err));
+        TRY(check_pending(broadcast, err));
         if (broadcast->begun - broadcast->checked <= most)
             return CODE_OK;
         TRY(pause_polling(start, NO_DEADLINE, interrupt, err));
     }
 }
 
-int broadcast_settle(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
-                     struct error *err) {
+int broadcast_wait(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
+                   struct error *err) {
     int code = broadcast->failure.code;
-    return outcome(broadcast, code ? code : settle(broadcast, most, interrupt, &broadcast->failure),
+    return outcome(broadcast,
+                   code ? code : await_broadcasts(broadcast, most, interrupt, &broadcast->failure),
                    err);
 }
 
@@ -150,11 +151,11 @@ static ncclResult_t send_in_place(const struct broadcast *broadcast, void *memor
 static int issue(struct broadcast *broadcast, const latentd_batch *batch, CUstream stream,
                  struct error *err) {
     size_t place = broadcast->begun % BROADCASTS_IN_FLIGHT;
-    struct flight *flight = &broadcast->flights[place];
+    struct transfer *transfer = &broadcast->transfers[place];
     struct tag *host = &broadcast->host_tags[place];
     CUdeviceptr tag = broadcast->device_tags + place * sizeof *host;
-    flight->expected = *host = (struct tag){batch->epoch, batch->step};
-    flight->since = clock_now();
+    transfer->expected = *host = (struct tag){batch->epoch, batch->step};
+    transfer->since = clock_now();
     if (broadcast->sends)
         TRY(CU(MemcpyHtoDAsync, tag, host, sizeof *host, stream));
 
@@ -168,15 +169,16 @@ static int issue(struct broadcast *broadcast, const latentd_batch *batch, CUstre
     TRY(code);
     /* A communicator that does not block has queued nothing until it stops saying this. */
     while (state == ncclInProgress) {
-        if (pause_polling(flight->since, flight->since + broadcast->timeout, NULL, err) != CODE_OK)
-            return timed_out(broadcast, flight->expected, err);
+        if (pause_polling(transfer->since, transfer->since + broadcast->timeout, NULL, err) !=
+            CODE_OK)
+            return timed_out(broadcast, transfer->expected, err);
         TRY(nccl_check(nccl.CommGetAsyncError(broadcast->communicator, &state), err));
     }
     TRY(nccl_check(state, err));
 
     if (!broadcast->sends)
         TRY(CU(MemcpyDtoHAsync, host, tag, sizeof *host, stream));
-    TRY(CU(EventRecord, flight->over, stream));
+    TRY(CU(EventRecord, transfer->over, stream));
     broadcast->begun++;
     return CODE_OK;
 }

@@ -15,12 +15,12 @@ int broadcast_open(const latentd_cuda_options *options, bool sends, struct broad
                    struct error *err);
 void broadcast_close(struct broadcast *broadcast);
 
-/* Settle first, to fewer than BROADCASTS_IN_FLIGHT. */
+/* Wait first, until fewer than BROADCASTS_IN_FLIGHT are pending. */
 int broadcast_batch(struct broadcast *broadcast, const latentd_batch *batch, CUstream stream,
                     struct error *err);
 /* Checks the broadcasts that are over, and waits until at most `most` are not. */
-int broadcast_settle(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
-                     struct error *err);
+int broadcast_wait(struct broadcast *broadcast, unsigned most, const struct interrupt *interrupt,
+                   struct error *err);
 bool broadcast_has_failed(const struct broadcast *broadcast);
 
 #define BROADCASTS_IN_FLIGHT 64

@@ -8,9 +8,9 @@
 
 struct buffers;
 
-struct buffer_lease {
+struct device_buffer {
     struct buffers *pool;
-    struct buffer_lease *next; /* Among the free ones, oldest first. */
+    struct device_buffer *next; /* Among the free ones, oldest first. */
     CUdeviceptr memory;
     uint64_t size;
     CUevent released;
@@ -21,7 +21,7 @@ int buffers_open(const latentd_cuda_options *options, struct buffers **out, stru
 void buffers_close(struct buffers *pool);
 
 /* Makes `writer` wait, if need be, until the buffer is free. */
-int buffers_take(struct buffers *pool, uint64_t size, CUstream writer, struct buffer_lease **out,
+int buffers_take(struct buffers *pool, uint64_t size, CUstream writer, struct device_buffer **out,
                  struct error *err);
 /* From any thread. */
-void buffer_return(void *lease);
+void buffer_return(void *buffer);

@@ -26,10 +26,10 @@ static uint64_t queued(const struct gpu *gpu) {
 }
 
 /* A seek makes the queue useless, and a restart or a loaded state the ring too. */
-static void follow_stream(latentd_stream *stream) {
+static void match_stream(latentd_stream *stream) {
     struct gpu *gpu = stream->gpu;
-    if (gpu->uploads.ring != stream->feed->ring) {
-        uploads_use_ring(&gpu->uploads, stream->feed->ring, &gpu->pinning);
+    if (gpu->uploads.ring != stream->session->ring) {
+        uploads_use_ring(&gpu->uploads, stream->session->ring, &gpu->pinning);
         stream->info.path_reason = gpu->uploads.pinned ? NULL : gpu->pinning.message;
         latentd_stream_set_path(stream,
                                 gpu->uploads.pinned ? LATENTD_PATH_PINNED : LATENTD_PATH_PAGEABLE);
@@ -70,8 +70,8 @@ static int set_up(latentd_stream *stream, const latentd_cuda_options *options, s
     if (options->communicator)
         TRY(broadcast_open(options, stream->request->replica_role == LATENTD_REPLICA_SENDS,
                            &gpu->broadcast, err));
-    if (ring_header(stream->feed->ring))
-        follow_stream(stream);
+    if (ring_header(stream->session->ring))
+        match_stream(stream);
     return CODE_OK;
 }
 
@@ -103,12 +103,13 @@ void gpu_close(struct gpu *gpu) {
     free(gpu);
 }
 
-static int settle(latentd_stream *stream, unsigned most, struct error *err) {
+static int await_broadcasts(latentd_stream *stream, unsigned most, struct error *err) {
     struct broadcast *broadcast = stream->gpu->broadcast;
-    return broadcast ? broadcast_settle(broadcast, most, &stream->client->interrupt, err) : CODE_OK;
+    return broadcast ? broadcast_wait(broadcast, most, &stream->client->interrupt, err) : CODE_OK;
 }
 
-/* The daemon may be waiting for a slot that a copy still reads, so only then is the bell enough. */
+/* The daemon may be waiting for a slot that a copy still reads, so only then is the doorbell
+ * enough. */
 static int await_slot(latentd_stream *stream, uint64_t deadline, unsigned *slot,
                       struct error *err) {
     struct uploads *uploads = &stream->gpu->uploads;
@@ -120,7 +121,7 @@ static int await_slot(latentd_stream *stream, uint64_t deadline, unsigned *slot,
         if (code == CODE_OK)
             code = uploads_reclaim(uploads, err);
         if (code == CODE_OK)
-            code = settle(stream, BROADCASTS_IN_FLIGHT, err);
+            code = await_broadcasts(stream, BROADCASTS_IN_FLIGHT, err);
     }
     stream->info.waited_ns += clock_now() - start;
     return code == CODE_OK ? stream_await(stream, deadline, slot, err) : code;
@@ -131,21 +132,21 @@ static int next_in_context(latentd_stream *stream, CUstream consumer, uint64_t d
                            latentd_batch **out, struct error *err) {
     struct gpu *gpu = stream->gpu;
     unsigned slot;
-    TRY(stream_flow(stream, err));
+    TRY(stream_start(stream, err));
     context_restore(&gpu->context);
-    follow_stream(stream);
+    match_stream(stream);
     TRY(uploads_reclaim(&gpu->uploads, err));
     if (queued(gpu) == 0) {
         TRY(await_slot(stream, deadline, &slot, err));
         context_restore(&gpu->context);
         int code = uploads_begin(&gpu->uploads, slot, stream_position(stream, 0), err);
-        stream->flowing = code == CODE_OK; /* After a failure, the batch is made again. */
+        stream->started = code == CODE_OK; /* After a failure, the batch is made again. */
         TRY(code);
     }
     latentd_batch *batch;
     TRY(uploads_order(&gpu->uploads, consumer, &batch, err));
     if (gpu->broadcast) {
-        TRY(settle(stream, BROADCASTS_IN_FLIGHT - 1, err));
+        TRY(await_broadcasts(stream, BROADCASTS_IN_FLIGHT - 1, err));
         context_restore(&gpu->context);
         TRY(broadcast_batch(gpu->broadcast, batch, consumer, err));
     }
@@ -173,7 +174,7 @@ int gpu_next(latentd_stream *stream, void *consumer, uint64_t deadline, latentd_
 
 int gpu_synchronize(latentd_stream *stream, struct error *err) {
     TRY(context_enter(&stream->gpu->context, err));
-    int code = settle(stream, 0, err);
+    int code = await_broadcasts(stream, 0, err);
     context_leave();
     return code;
 }

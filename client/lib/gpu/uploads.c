@@ -127,7 +127,7 @@ int uploads_begin(struct uploads *uploads, unsigned slot, struct position positi
         discard(uploads, upload->batch);
         return code;
     }
-    ring_lease(uploads->ring, slot);
+    ring_hold(uploads->ring, slot);
     uploads->begun++;
     return CODE_OK;
 }

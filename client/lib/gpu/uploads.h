@@ -11,8 +11,8 @@
 struct upload {
     CUevent copied;
     unsigned slot;
-    latentd_batch *batch;        /* Until it is handed over or dropped. */
-    struct buffer_lease *buffer; /* NULL if the caller's allocator gave its memory. */
+    latentd_batch *batch;         /* Until it is handed over or dropped. */
+    struct device_buffer *buffer; /* NULL if the caller's allocator gave its memory. */
 };
 
 /* All zeros is closed. */

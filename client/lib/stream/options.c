@@ -20,55 +20,56 @@ static uint32_t node_ranks(void) {
 }
 
 /* The three structs of options give these members the same names. */
-#define TAKE_COMMON(draft, options)                                                      \
-    do {                                                                                 \
-        Wire__OpenStream *common = &(draft).request;                                     \
-        wire__open_stream__init(common);                                                 \
-        common->n_fields = (options).field_count;                                        \
-        common->fields = draft_names(&(draft), (options).fields, (options).field_count); \
-        common->dtype = (options).dtype;                                                 \
-        common->seed = (options).seed;                                                   \
-        common->shuffle = !(options).in_order;                                           \
-        common->drop_last = !(options).keep_last;                                        \
-        common->data_rank = (options).data_rank;                                         \
-        common->data_size = (options).data_size ? (options).data_size : 1;               \
-        common->keep_narrow = (options).keep_narrow;                                     \
-        common->replica_role = (options).replica_role;                                   \
-        common->max_steps = (options).max_steps;                                         \
-        common->node_ranks = node_ranks();                                               \
+#define TAKE_COMMON(builder, options)                                                        \
+    do {                                                                                     \
+        Wire__OpenStream *common = &(builder).request;                                       \
+        wire__open_stream__init(common);                                                     \
+        common->n_fields = (options).field_count;                                            \
+        common->fields = builder_names(&(builder), (options).fields, (options).field_count); \
+        common->dtype = (options).dtype;                                                     \
+        common->seed = (options).seed;                                                       \
+        common->shuffle = !(options).in_order;                                               \
+        common->drop_last = !(options).keep_last;                                            \
+        common->data_rank = (options).data_rank;                                             \
+        common->data_size = (options).data_size ? (options).data_size : 1;                   \
+        common->keep_narrow = (options).keep_narrow;                                         \
+        common->replica_role = (options).replica_role;                                       \
+        common->max_steps = (options).max_steps;                                             \
+        common->node_ranks = node_ranks();                                                   \
     } while (0)
 
 static uint64_t window_bytes(uint64_t window) {
     return window ? min_u64(window, INT64_MAX) : DEFAULT_WINDOW;
 }
 
-static int take_batch_size(struct draft *draft, uint64_t per_rank, uint64_t global, uint64_t *out,
-                           struct error *err) {
+static int take_batch_size(struct request_builder *builder, uint64_t per_rank, uint64_t global,
+                           uint64_t *out, struct error *err) {
     if (!per_rank == !global)
         return FAIL(err, CODE_INVALID, "give exactly one of batch_size and global_batch_size");
-    draft->sized_per_rank = per_rank != 0;
-    if (__builtin_mul_overflow(per_rank, draft->request.data_size, out))
+    builder->sized_per_rank = per_rank != 0;
+    if (__builtin_mul_overflow(per_rank, builder->request.data_size, out))
         *out = UINT64_MAX;
     *out += global;
     return CODE_OK;
 }
 
-static int take_shaping(struct draft *draft, const latentd_shaping *given, struct error *err) {
+static int take_shaping(struct request_builder *builder, const latentd_shaping *given,
+                        struct error *err) {
     latentd_shaping shaping = {0};
     if (given)
         TRY(public_copy_struct(&shaping, sizeof shaping, given, err));
-    Wire__OpenStream__Shaping *message = draft->request.shaping = &draft->shaping;
+    Wire__OpenStream__Shaping *message = builder->request.shaping = &builder->shaping;
     wire__open_stream__shaping__init(message);
-    for (size_t i = 0; i < COUNT_OF(draft->patch); i++)
-        if ((draft->patch[i] = shaping.patch[i]))
-            message->n_patch = COUNT_OF(draft->patch);
-    message->patch = draft->patch;
+    for (size_t i = 0; i < COUNT_OF(builder->patch); i++)
+        if ((builder->patch[i] = shaping.patch[i]))
+            message->n_patch = COUNT_OF(builder->patch);
+    message->patch = builder->patch;
     message->context_rank = shaping.context_rank;
     message->context_size = shaping.context_size;
     message->pad_multiple = shaping.pad_multiple;
     size_t count = message->n_pad_values = shaping.pad_value_count;
-    Wire__OpenStream__PadValue *values = draft_array(draft, count, sizeof *values);
-    message->pad_values = draft_array(draft, count, sizeof(Wire__OpenStream__PadValue *));
+    Wire__OpenStream__PadValue *values = builder_array(builder, count, sizeof *values);
+    message->pad_values = builder_array(builder, count, sizeof(Wire__OpenStream__PadValue *));
     for (size_t i = 0; values && message->pad_values && i < count; i++) {
         wire__open_stream__pad_value__init(message->pad_values[i] = &values[i]);
         values[i].field = wire_text(shaping.pad_values[i].field);
@@ -78,59 +79,60 @@ static int take_shaping(struct draft *draft, const latentd_shaping *given, struc
 }
 
 /* No other rank knows a name that is made up, so that cursor has one rank. */
-static int take_following(struct draft *draft, const latentd_following *given, struct error *err) {
+static int take_following(struct request_builder *builder, const latentd_following *given,
+                          struct error *err) {
     latentd_following following;
     uint8_t random[8];
     TRY(public_copy_struct(&following, sizeof following, given, err));
     if (!following.cursor && getentropy(random, sizeof random) != 0)
         return FAIL_ERRNO(err, "cannot get random bytes");
     if (!following.cursor)
-        snprintf(draft->cursor, sizeof draft->cursor, "pid-%d-%.16s", (int)getpid(),
+        snprintf(builder->cursor, sizeof builder->cursor, "pid-%d-%.16s", (int)getpid(),
                  phrase_hex(random, sizeof random).text);
-    Wire__OpenStream__Following *message = draft->request.rows->following = &draft->following;
+    Wire__OpenStream__Following *message = builder->request.rows->following = &builder->following;
     wire__open_stream__following__init(message);
-    message->cursor = wire_text(following.cursor ? following.cursor : draft->cursor);
-    message->cursor_rank = following.cursor ? draft->request.data_rank : 0;
-    message->cursor_ranks = following.cursor ? draft->request.data_size : 1;
+    message->cursor = wire_text(following.cursor ? following.cursor : builder->cursor);
+    message->cursor_rank = following.cursor ? builder->request.data_rank : 0;
+    message->cursor_ranks = following.cursor ? builder->request.data_size : 1;
     message->expiry_ms = following.expiry_ms ? following.expiry_ms : DEFAULT_EXPIRY_MS;
     message->keep_steps = following.keep_steps;
     return CODE_OK;
 }
 
-static int start(latentd_stream *stream, struct draft *draft, latentd_dataset *dataset,
+static int start(latentd_stream *stream, struct request_builder *builder, latentd_dataset *dataset,
                  const latentd_keys *keys, struct error *err) {
-    Wire__OpenStream *request = &draft->request;
+    Wire__OpenStream *request = &builder->request;
     stream->client = client_retain(dataset->client);
-    stream->sized_per_rank = draft->sized_per_rank;
+    stream->sized_per_rank = builder->sized_per_rank;
     stream->adopts_packs =
         request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS && !request->packs->packs_per_step;
     if (keys)
-        TRY(public_encode_keys(&draft->keys, keys, err));
-    draft->reference = dataset->reference;
-    request->dataset = dataset->mixture ? NULL : &draft->reference;
+        TRY(public_encode_keys(&builder->keys, keys, err));
+    builder->reference = dataset->reference;
+    request->dataset = dataset->mixture ? NULL : &builder->reference;
     request->mixture = dataset->mixture;
     memcpy(stream->filled, dataset->filled, sizeof stream->filled);
-    stream->owns_cursor = *draft->cursor;
+    stream->owns_cursor = *builder->cursor;
     if (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following) {
-        if (draft->reference.view)
+        if (builder->reference.view)
             return FAIL(err, CODE_INVALID,
                         "a view never changes, so it cannot be followed; open the dataset itself");
-        draft->reference.version = 0;
+        builder->reference.version = 0;
     }
     request->key_kind = keys ? public_key_kind(keys) : KEY_NONE;
-    request->keys = wire_bytes(draft->keys.data, draft->keys.size);
-    if (draft->out_of_memory || !(stream->request = frame_copy_message(&request->base)))
+    request->keys = wire_bytes(builder->keys.data, builder->keys.size);
+    if (builder->out_of_memory || !(stream->request = frame_copy_message(&request->base)))
         return FAIL_MEMORY(err);
-    return client_persist(stream->client, stream_attach, stream, err);
+    return client_retry(stream->client, stream_attach, stream, err);
 }
 
-/* `code` is what making the draft gave. */
-static int finish(struct draft *draft, int code, latentd_dataset *dataset, const latentd_keys *keys,
-                  latentd_stream **out, struct error *err) {
+/* `code` is what making the builder gave. */
+static int finish(struct request_builder *builder, int code, latentd_dataset *dataset,
+                  const latentd_keys *keys, latentd_stream **out, struct error *err) {
     latentd_stream *stream = code == CODE_OK ? calloc(1, sizeof *stream) : NULL;
     if (code == CODE_OK)
-        code = stream ? start(stream, draft, dataset, keys, err) : FAIL_MEMORY(err);
-    draft_destroy(draft);
+        code = stream ? start(stream, builder, dataset, keys, err) : FAIL_MEMORY(err);
+    builder_destroy(builder);
     if (code == CODE_OK)
         *out = stream;
     else
@@ -142,51 +144,51 @@ latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_op
                                  latentd_stream **out, latentd_error *error) {
     struct error *err = internal(error);
     latentd_rows_options options;
-    struct draft draft = {0};
+    struct request_builder builder = {0};
     Wire__OpenStream__Rows rows = WIRE__OPEN_STREAM__ROWS__INIT;
     TRY(public_copy_struct(&options, sizeof options, given, err));
-    TAKE_COMMON(draft, options);
-    draft.request.kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
-    draft.request.rows = &rows;
+    TAKE_COMMON(builder, options);
+    builder.request.kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
+    builder.request.rows = &rows;
     rows.window_bytes = window_bytes(options.window);
-    draft_take_ignores(&draft, options.ignore, options.ignore_count);
-    int code = take_batch_size(&draft, options.batch_size, options.global_batch_size,
+    builder_take_ignores(&builder, options.ignore, options.ignore_count);
+    int code = take_batch_size(&builder, options.batch_size, options.global_batch_size,
                                &rows.global_batch, err);
     if (code == CODE_OK && options.follow)
-        code = take_following(&draft, options.follow, err);
-    return finish(&draft, code, dataset, options.keys, out, err);
+        code = take_following(&builder, options.follow, err);
+    return finish(&builder, code, dataset, options.keys, out, err);
 }
 
 latentd_status latentd_samples_open(latentd_dataset *dataset, const latentd_samples_options *given,
                                     latentd_stream **out, latentd_error *error) {
     struct error *err = internal(error);
     latentd_samples_options options;
-    struct draft draft = {0};
+    struct request_builder builder = {0};
     Wire__OpenStream__Samples samples = WIRE__OPEN_STREAM__SAMPLES__INIT;
     TRY(public_copy_struct(&options, sizeof options, given, err));
-    TAKE_COMMON(draft, options);
-    draft.request.kind_case = WIRE__OPEN_STREAM__KIND_SAMPLES;
-    draft.request.samples = &samples;
+    TAKE_COMMON(builder, options);
+    builder.request.kind_case = WIRE__OPEN_STREAM__KIND_SAMPLES;
+    builder.request.samples = &samples;
     samples.window_bytes = window_bytes(options.window);
     samples.n_pad = options.pad_count;
-    samples.pad = draft_names(&draft, options.pad, options.pad_count);
-    int code = take_batch_size(&draft, options.batch_size, options.global_batch_size,
+    samples.pad = builder_names(&builder, options.pad, options.pad_count);
+    int code = take_batch_size(&builder, options.batch_size, options.global_batch_size,
                                &samples.global_batch, err);
     if (code == CODE_OK)
-        code = take_shaping(&draft, options.shaping, err);
-    return finish(&draft, code, dataset, options.keys, out, err);
+        code = take_shaping(&builder, options.shaping, err);
+    return finish(&builder, code, dataset, options.keys, out, err);
 }
 
 latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_options *given,
                                   latentd_stream **out, latentd_error *error) {
     struct error *err = internal(error);
     latentd_packs_options options;
-    struct draft draft = {0};
+    struct request_builder builder = {0};
     Wire__OpenStream__Packs packs = WIRE__OPEN_STREAM__PACKS__INIT;
     TRY(public_copy_struct(&options, sizeof options, given, err));
-    TAKE_COMMON(draft, options);
-    draft.request.kind_case = WIRE__OPEN_STREAM__KIND_PACKS;
-    draft.request.packs = &packs;
+    TAKE_COMMON(builder, options);
+    builder.request.kind_case = WIRE__OPEN_STREAM__KIND_PACKS;
+    builder.request.packs = &packs;
     packs.max_tokens = options.max_tokens;
     packs.window_bytes = window_bytes(options.window);
     packs.packs_per_step = options.packs_per_step;
@@ -196,9 +198,9 @@ latentd_status latentd_packs_open(latentd_dataset *dataset, const latentd_packs_
     packs.by = wire_text(options.by);
     packs.mask = wire_text(options.mask);
     packs.n_stack = options.stack_count;
-    packs.stack = draft_names(&draft, options.stack, options.stack_count);
+    packs.stack = builder_names(&builder, options.stack, options.stack_count);
     packs.padded = options.padded;
     packs.skip_oversize = options.skip_oversize;
-    return finish(&draft, take_shaping(&draft, options.shaping, err), dataset, options.keys, out,
-                  err);
+    return finish(&builder, take_shaping(&builder, options.shaping, err), dataset, options.keys,
+                  out, err);
 }

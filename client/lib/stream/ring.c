@@ -16,8 +16,8 @@
 struct ring {
     _Atomic unsigned references;
     struct mapping mapping;
-    pthread_mutex_t bell_lock; /* Any thread may release a batch while the stream closes. */
-    struct owned_fd bell;
+    pthread_mutex_t doorbell_lock; /* Any thread may release a batch while the stream closes. */
+    struct owned_fd doorbell;
     Wire__Reply *reply;
     unsigned slot_count;
     struct slot_format format;
@@ -43,7 +43,7 @@ void ring_release(struct ring *ring) {
     if (--ring->references)
         return;
     if (mapping_is_live(&ring->mapping))
-        pthread_mutex_destroy(&ring->bell_lock);
+        pthread_mutex_destroy(&ring->doorbell_lock);
     mapping_close(&ring->mapping);
     slot_format_destroy(&ring->format);
     frame_free_message(ring->reply);
@@ -53,22 +53,22 @@ void ring_release(struct ring *ring) {
 void ring_close(struct ring *ring) {
     if (!ring)
         return;
-    if (ring->bell.open) {
-        pthread_mutex_lock(&ring->bell_lock);
-        owned_fd_close(&ring->bell);
-        pthread_mutex_unlock(&ring->bell_lock);
+    if (ring->doorbell.open) {
+        pthread_mutex_lock(&ring->doorbell_lock);
+        owned_fd_close(&ring->doorbell);
+        pthread_mutex_unlock(&ring->doorbell_lock);
     }
     ring_release(ring);
 }
 
-static int set_up(struct ring *ring, struct link *link, struct error *err) {
+static int set_up(struct ring *ring, struct connection *conn, struct error *err) {
     const Wire__Stream *plan = ring_plan(ring);
-    TRY(mapping_open(&ring->mapping, link_take_fd(link), err));
-    pthread_mutex_init(&ring->bell_lock, NULL);
-    int bell = link_take_fd(link);
-    if (bell >= 0)
-        owned_fd_adopt(&ring->bell, bell);
-    if (bell < 0 || !plan->dataset || plan->steps == 0 || plan->slots == 0 ||
+    TRY(mapping_open(&ring->mapping, connection_take_fd(conn), err));
+    pthread_mutex_init(&ring->doorbell_lock, NULL);
+    int doorbell = connection_take_fd(conn);
+    if (doorbell >= 0)
+        owned_fd_adopt(&ring->doorbell, doorbell);
+    if (doorbell < 0 || !plan->dataset || plan->steps == 0 || plan->slots == 0 ||
         plan->slots > RING_MAX_SLOTS || ring->mapping.size < RING_HEADER_BYTES ||
         plan->slot_bytes > (ring->mapping.size - RING_HEADER_BYTES) / plan->slots)
         return FAIL(err, CODE_PROTOCOL, "the daemon's ring does not match its description");
@@ -76,7 +76,7 @@ static int set_up(struct ring *ring, struct link *link, struct error *err) {
     return slot_format_init(&ring->format, plan, err);
 }
 
-int ring_open(struct link *link, Wire__Reply *reply, struct ring **out, struct error *err) {
+int ring_open(struct connection *conn, Wire__Reply *reply, struct ring **out, struct error *err) {
     struct ring *ring = calloc(1, sizeof *ring);
     if (!ring) {
         frame_free_message(reply);
@@ -84,7 +84,7 @@ int ring_open(struct link *link, Wire__Reply *reply, struct ring **out, struct e
     }
     ring->references = 1;
     ring->reply = reply;
-    int code = set_up(ring, link, err);
+    int code = set_up(ring, conn, err);
     if (code == CODE_OK)
         *out = ring;
     else
@@ -110,7 +110,7 @@ uint64_t ring_batch_bytes(const struct ring *ring) {
     return ring_plan(ring)->slot_bytes + ring_plan(ring)->absent_bytes;
 }
 
-void ring_lease(struct ring *ring, unsigned slot) {
+void ring_hold(struct ring *ring, unsigned slot) {
     ring_header(ring)->slots[slot].ticket = RING_LEASED;
 }
 
@@ -121,10 +121,10 @@ void ring_give_back(struct ring *ring, unsigned slot) {
     header->slots[slot].ticket = 0;
     if (!header->daemon_sleeps || !atomic_exchange(&header->daemon_sleeps, 0))
         return;
-    pthread_mutex_lock(&ring->bell_lock);
-    if (ring->bell.open)
-        frame_send(ring->bell.fd, "", 1, NULL, 0);
-    pthread_mutex_unlock(&ring->bell_lock);
+    pthread_mutex_lock(&ring->doorbell_lock);
+    if (ring->doorbell.open)
+        frame_send(ring->doorbell.fd, "", 1, NULL, 0);
+    pthread_mutex_unlock(&ring->doorbell_lock);
 }
 
 void ring_skip_to(struct ring *ring, uint64_t ticket) {
@@ -149,9 +149,9 @@ static int sleep_until(struct ring *ring, uint64_t ticket, uint64_t deadline,
         ring_header(ring)->client_sleeps = 1;
         if (ring_find(ring, ticket, slot))
             return CODE_OK;
-        TRY(wait_for(ring->bell.fd, POLLIN, deadline, interrupt, err));
+        TRY(wait_for(ring->doorbell.fd, POLLIN, deadline, interrupt, err));
         char rings[64];
-        ssize_t got = recv(ring->bell.fd, rings, sizeof rings, MSG_DONTWAIT);
+        ssize_t got = recv(ring->doorbell.fd, rings, sizeof rings, MSG_DONTWAIT);
         if (ring_find(ring, ticket, slot))
             return CODE_OK;
         if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
@@ -241,7 +241,7 @@ int ring_take(struct ring *ring, unsigned slot, struct position position, latent
     *copies += !lend && !receives;
     if (lend) {
         ((struct batch *)*batch)->slot = slot;
-        ring_lease(ring, slot);
+        ring_hold(ring, slot);
     } else {
         ring_give_back(ring, slot);
     }

@@ -9,7 +9,7 @@
 struct ring;
 
 /* Takes over the reply, even on failure, and the descriptors that came with it. */
-int ring_open(struct link *link, Wire__Reply *reply, struct ring **out, struct error *err);
+int ring_open(struct connection *conn, Wire__Reply *reply, struct ring **out, struct error *err);
 /* The stream is done with it. */
 void ring_close(struct ring *ring);
 
@@ -47,7 +47,7 @@ uint64_t ring_dropped_at_end(const struct ring *ring);
  * the copies. */
 int ring_take(struct ring *ring, unsigned slot, struct position position, latentd_batch **batch,
               uint64_t *copies, struct error *err);
-void ring_lease(struct ring *ring, unsigned slot);
+void ring_hold(struct ring *ring, unsigned slot);
 void ring_give_back(struct ring *ring, unsigned slot);
 /* Gives back the slots with older tickets, which a seek has made useless. */
 void ring_skip_to(struct ring *ring, uint64_t ticket);

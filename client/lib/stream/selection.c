@@ -48,7 +48,7 @@ static uint64_t count_shared(const struct listing *a, const struct listing *b) {
 
 /* A fill's list of keys grows and shrinks from run to run without making a version, so its views
  * are older data to each other. But a list that lacks most of the state's keys is another split. */
-static int judge(const struct comparison *comparison, bool filled, struct error *err) {
+static int check_overlap(const struct comparison *comparison, bool filled, struct error *err) {
     const latentd_dataset_info *own = &comparison->own.dataset->info,
                                *whole = &comparison->whole.dataset->info,
                                *saved = &comparison->saved.dataset->info;
@@ -83,10 +83,10 @@ static int compare(struct comparison *comparison, const latentd_stream *stream, 
         changes->added += comparison->own.dataset->info.samples - comparison->shared;
         changes->removed += comparison->saved.dataset->info.samples - comparison->shared;
     }
-    return judge(comparison, stream->filled[part], err);
+    return check_overlap(comparison, stream->filled[part], err);
 }
 
-int selection_check(const latentd_stream *stream, const struct feed *saved,
+int selection_check(const latentd_stream *stream, const struct session *saved,
                     struct key_changes *changes, struct error *err) {
     const Wire__Mixture *mixture = stream->request->mixture;
     for (size_t i = 0; i < (mixture ? mixture->n_parts : 1); i++) {

@@ -10,5 +10,5 @@ struct key_changes {
 };
 
 /* `saved` was opened on the state's data. Another selection is CODE_CONFLICT. */
-int selection_check(const latentd_stream *stream, const struct feed *saved,
+int selection_check(const latentd_stream *stream, const struct session *saved,
                     struct key_changes *changes, struct error *err);

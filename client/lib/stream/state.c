@@ -67,16 +67,17 @@ static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch
 }
 
 /* What that came to on a version of the data. Its steps are global ones. */
-static json_t *plan_json(const latentd_stream *stream, const struct feed *feed) {
-    const Wire__Stream *plan = ring_plan(feed->ring);
+static json_t *plan_json(const latentd_stream *stream, const struct session *session) {
+    const Wire__Stream *plan = ring_plan(session->ring);
     bool rows = stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS;
-    json_t *json = json_pack(
-        "{ss ss ss si sI sI}", "digest", feed_digest(feed).text, "keys", hex(plan->keys_hash).text,
-        rows ? "ignore" : "shapes", hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
-        (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
-        (json_int_t)(plan->steps / feed_batches_per_step(stream, feed)));
-    if (feed->mixture)
-        return merged(json, json_pack("{so}", "sources", mixture_digests_json(feed->mixture)));
+    json_t *json =
+        json_pack("{ss ss ss si sI sI}", "digest", session_digest(session).text, "keys",
+                  hex(plan->keys_hash).text, rows ? "ignore" : "shapes",
+                  hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
+                  (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
+                  (json_int_t)(plan->steps / session_batches_per_step(stream, session)));
+    if (session->mixture)
+        return merged(json, json_pack("{so}", "sources", mixture_digests_json(session->mixture)));
     return stream_follows(stream)
                ? merged(json, json_pack("{sI}", "start", (json_int_t)plan->log_start))
                : json;
@@ -94,7 +95,7 @@ static int give_text(json_t *value, char **json, struct error *err) {
 
 latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
                                         latentd_error *error) {
-    const Wire__Stream *plan = ring_plan(stream->feed->ring);
+    const Wire__Stream *plan = ring_plan(stream->session->ring);
     const latentd_stream_info *info = &stream->info;
     Wire__Reply *preview = NULL;
     if (stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && !stream_follows(stream))
@@ -112,8 +113,8 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         report = merged(report, json_pack("{sn sn sn}", "steps", "batches", "eligible"));
     if (details.len)
         report = merged(report, json_loadb((const char *)details.data, details.len, 0, NULL));
-    if (stream->feed->mixture) {
-        json_t *parts = mixture_plan_json(stream->feed->mixture, plan,
+    if (stream->session->mixture) {
+        json_t *parts = mixture_plan_json(stream->session->mixture, plan,
                                           json_object_get(report, "served_by_dataset"));
         json_object_del(report, "served_by_dataset");
         report = merged(report, json_pack("{so}", "mixture", parts));
@@ -136,7 +137,7 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
     if (is_packs(stream))
         state = merged(state, json_pack("{sI sI}", "part", part, "parts", part ? parts : 0));
     state = merged(state, settings_json(stream, info->global_batch_size));
-    return give_text(merged(state, plan_json(stream, stream->feed)), json, internal(error));
+    return give_text(merged(state, plan_json(stream, stream->session)), json, internal(error));
 }
 
 static struct phrase shown(const json_t *value) {
@@ -208,25 +209,25 @@ static int check_part(const latentd_stream *stream, const json_t *state, uint64_
 
 /* What a state says, and what is opened to check it. */
 struct resume {
-    struct pin pin;
+    struct data_ref ref;
     uint64_t epoch, step, part;
-    struct feed *feed; /* NULL if the stream's will do. */
+    struct session *session; /* NULL if the stream's will do. */
     struct key_changes changes;
 };
 
 /* Takes the text of a mixture's digests, if there is one. */
-static int pin_sources(struct pin *pin, const json_t *sources, struct error *err) {
+static int copy_sources(struct data_ref *ref, const json_t *sources, struct error *err) {
     const char *text = json_string_value(sources);
-    return !text || (pin->sources = strdup(text)) ? CODE_OK : FAIL_MEMORY(err);
+    return !text || (ref->sources = strdup(text)) ? CODE_OK : FAIL_MEMORY(err);
 }
 
 /* Until its first load, a stream is on its own data. */
-static int pin_own_data(latentd_stream *stream, struct error *err) {
+static int record_own_data(latentd_stream *stream, struct error *err) {
     if (stream->own.steps)
         return CODE_OK;
     if (stream->request->mixture) {
         json_t *sources = mixture_digests_json(stream->request->mixture);
-        int code = sources ? pin_sources(&stream->own, sources, err) : FAIL_MEMORY(err);
+        int code = sources ? copy_sources(&stream->own, sources, err) : FAIL_MEMORY(err);
         json_decref(sources);
         TRY(code);
     }
@@ -247,36 +248,37 @@ static int parse(const latentd_stream *stream, json_t *state, struct resume *res
     if (format < 1 ||
         json_unpack(state, "{sI sI sI ss}", "epoch", &epoch, "step", &step, "steps", &steps,
                     "digest", &digest) != 0 ||
-        !hash_parse(digest, &resume->pin.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
+        !hash_parse(digest, &resume->ref.digest) || epoch < 0 || epoch == INT64_MAX || step < 0 ||
         steps < 0 || step > steps - (part != 0) || part < 0 ||
         (part && part >= integer(state, "parts")))
         return FAIL(err, CODE_INVALID, "this is not a state that a latentd loader saved");
     resume->epoch = (uint64_t)epoch;
     resume->step = (uint64_t)step;
     resume->part = (uint64_t)part;
-    resume->pin.steps = (uint64_t)steps;
-    resume->pin.global_batch = (uint64_t)integer(state, size_name(stream));
-    resume->pin.start = (uint64_t)integer(state, "start");
-    return pin_sources(&resume->pin, json_object_get(state, "sources"), err);
+    resume->ref.steps = (uint64_t)steps;
+    resume->ref.global_batch = (uint64_t)integer(state, size_name(stream));
+    resume->ref.start = (uint64_t)integer(state, "start");
+    return copy_sources(&resume->ref, json_object_get(state, "sources"), err);
 }
 
-static bool has_digest(const struct pin *pin, const char *digest) {
-    return strcmp(phrase_hex(pin->digest.bytes, HASH_BYTES).text, digest) == 0;
+static bool has_digest(const struct data_ref *ref, const char *digest) {
+    return strcmp(phrase_hex(ref->digest.bytes, HASH_BYTES).text, digest) == 0;
 }
 
 static int open_saved_data(latentd_stream *stream, struct resume *resume, struct error *err) {
     const latentd_stream_info *info = &stream->info;
-    const struct pin *pin = &resume->pin;
-    if (stream_follows(stream) && !has_digest(pin, info->digest))
+    const struct data_ref *ref = &resume->ref;
+    if (stream_follows(stream) && !has_digest(ref, info->digest))
         return FAIL(
             err, CODE_CONFLICT,
             "the state follows another commit log: that of another dataset or node, or this "
             "one's before its old versions were dropped; make a new loader");
-    if (has_digest(pin, info->digest) && pin->start == ring_plan(stream->feed->ring)->log_start &&
-        pin->global_batch == info->global_batch_size &&
-        (!stream->request->max_steps || pin->steps == stream->request->max_steps))
+    if (has_digest(ref, info->digest) &&
+        ref->start == ring_plan(stream->session->ring)->log_start &&
+        ref->global_batch == info->global_batch_size &&
+        (!stream->request->max_steps || ref->steps == stream->request->max_steps))
         return CODE_OK;
-    int code = feed_open_instead(stream, pin, &resume->feed, err);
+    int code = session_open_instead(stream, ref, &resume->session, err);
     if (code != CODE_NOT_FOUND && code != CODE_INVALID)
         return code;
     error_prefix(err, "the state is of other data than this loader's, whose digest is %s",
@@ -288,11 +290,11 @@ static int open_saved_data(latentd_stream *stream, struct resume *resume, struct
 
 static int check(latentd_stream *stream, const json_t *state, const latentd_load_options *options,
                  struct resume *resume, struct error *err) {
-    TRY(compare_settings(stream, state, resume->pin.global_batch, err));
-    TRY(check_part(stream, state, resume->pin.global_batch, err));
+    TRY(compare_settings(stream, state, resume->ref.global_batch, err));
+    TRY(check_part(stream, state, resume->ref.global_batch, err));
     TRY(open_saved_data(stream, resume, err));
-    const struct feed *feed = resume->feed ? resume->feed : stream->feed;
-    TRY(compare(plan_json(stream, feed), state,
+    const struct session *session = resume->session ? resume->session : stream->session;
+    TRY(compare(plan_json(stream, session), state,
                 stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
                     ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
                     : "give the loader the `keys`, and the fields, padding and patch that decide "
@@ -300,19 +302,19 @@ static int check(latentd_stream *stream, const json_t *state, const latentd_load
                 err));
     if (options->any_selection || stream_follows(stream))
         return CODE_OK;
-    return selection_check(stream, feed, &resume->changes, err);
+    return selection_check(stream, session, &resume->changes, err);
 }
 
-/* Takes over the feed and the pin. */
-static int go_on(latentd_stream *stream, const latentd_load_options *options, struct resume *resume,
+/* Takes over the session and the ref. */
+static int apply(latentd_stream *stream, const latentd_load_options *options, struct resume *resume,
                  struct error *err) {
     latentd_stream_info *info = &stream->info;
-    if (resume->feed)
-        stream_adopt(stream, resume->feed);
+    if (resume->session)
+        stream_adopt(stream, resume->session);
     free(stream->saved.sources);
-    stream->saved = resume->pin;
-    resume->feed = NULL;
-    resume->pin.sources = NULL;
+    stream->saved = resume->ref;
+    resume->session = NULL;
+    resume->ref.sources = NULL;
     stream->own.global_batch = stream->saved.global_batch;
 
     /* A partition's steps also change when only another partition's data has. */
@@ -338,10 +340,10 @@ static int go_on(latentd_stream *stream, const latentd_load_options *options, st
 
 static int load(latentd_stream *stream, json_t *state, const latentd_load_options *options,
                 struct resume *resume, struct error *err) {
-    TRY(pin_own_data(stream, err));
+    TRY(record_own_data(stream, err));
     TRY(parse(stream, state, resume, err));
     TRY(check(stream, state, options, resume, err));
-    return go_on(stream, options, resume, err);
+    return apply(stream, options, resume, err);
 }
 
 latentd_status latentd_stream_load_with(latentd_stream *stream, const char *json,
@@ -355,8 +357,8 @@ latentd_status latentd_stream_load_with(latentd_stream *stream, const char *json
     int code = load(stream, state, &options, &resume, internal(error));
     if (code == CODE_INVALID && errno == ENOMEM) /* Jansson fails alike for both. */
         code = FAIL_MEMORY(internal(error));
-    feed_close(resume.feed);
-    free(resume.pin.sources);
+    session_close(resume.session);
+    free(resume.ref.sources);
     json_decref(state);
     return code;
 }

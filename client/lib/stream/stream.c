@@ -9,28 +9,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define RELEASE_PATIENCE (2 * SECOND)
+#define RELEASE_TIMEOUT (2 * SECOND)
 
-void feed_close(struct feed *feed) {
-    if (!feed)
+void session_close(struct session *session) {
+    if (!session)
         return;
-    link_hang_up(&feed->link);
-    ring_close(feed->ring);
-    frame_free_message(feed->mixture);
-    free(feed);
+    connection_hang_up(&session->conn);
+    ring_close(session->ring);
+    frame_free_message(session->mixture);
+    free(session);
 }
 
 /* The stream's request, for the version that it has been reading. It borrows `dataset`. */
-static Wire__OpenStream pinned_request(const latentd_stream *stream, Wire__DatasetRef *dataset) {
+static Wire__OpenStream current_request(const latentd_stream *stream, Wire__DatasetRef *dataset) {
     Wire__OpenStream request = *stream->request;
     if (request.mixture) {
-        request.mixture = stream->feed ? stream->feed->mixture : request.mixture;
+        request.mixture = stream->session ? stream->session->mixture : request.mixture;
         return request;
     }
     *dataset = *request.dataset;
     request.dataset = dataset;
-    if (stream->feed && !stream_follows(stream)) {
-        const Wire__Dataset *current = ring_plan(stream->feed->ring)->dataset;
+    if (stream->session && !stream_follows(stream)) {
+        const Wire__Dataset *current = ring_plan(stream->session->ring)->dataset;
         dataset->version = current->version;
         dataset->view = current->view;
         dataset->digest = wire_bytes(current->digest.data, current->view ? current->digest.len : 0);
@@ -40,111 +40,113 @@ static Wire__OpenStream pinned_request(const latentd_stream *stream, Wire__Datas
 
 int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err) {
     Wire__DatasetRef dataset;
-    Wire__OpenStream request = pinned_request(stream, &dataset);
+    Wire__OpenStream request = current_request(stream, &dataset);
     return client_call(stream->client, &WIRE_REQUEST(PREVIEW, preview, &request),
                        WIRE__REPLY__BODY_JSON, reply, err);
 }
 
-static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct pin *pin,
-                struct feed *feed, struct error *err) {
+static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct data_ref *ref,
+                struct session *session, struct error *err) {
     Wire__Reply *reply;
     if (request->mixture) {
-        if (!(request->mixture = feed->mixture = frame_copy_message(&request->mixture->base)))
+        if (!(request->mixture = session->mixture = frame_copy_message(&request->mixture->base)))
             return FAIL_MEMORY(err);
-        if (pin && !mixture_set_digests(feed->mixture, pin->sources))
-            return FAIL(err, CODE_INVALID, "it does not name %zu datasets", feed->mixture->n_parts);
+        if (ref && !mixture_set_digests(session->mixture, ref->sources))
+            return FAIL(err, CODE_INVALID, "it does not name %zu datasets",
+                        session->mixture->n_parts);
     }
-    TRY(client_dial(stream->client, &feed->link, err));
-    TRY(link_call(&feed->link, &WIRE_REQUEST(OPEN_STREAM, open_stream, request),
-                  WIRE__REPLY__BODY_STREAM, &reply, err));
-    return ring_open(&feed->link, reply, &feed->ring, err);
+    TRY(client_dial(stream->client, &session->conn, err));
+    TRY(connection_call(&session->conn, &WIRE_REQUEST(OPEN_STREAM, open_stream, request),
+                        WIRE__REPLY__BODY_STREAM, &reply, err));
+    return ring_open(&session->conn, reply, &session->ring, err);
 }
 
-int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err) {
+int session_open(latentd_stream *stream, const struct data_ref *ref, struct session **out,
+                 struct error *err) {
     Wire__DatasetRef dataset = WIRE__DATASET_REF__INIT;
-    Wire__OpenStream request = pinned_request(stream, &dataset);
+    Wire__OpenStream request = current_request(stream, &dataset);
     Wire__OpenStream__Packs packs;
     Wire__OpenStream__Rows rows;
     Wire__OpenStream__Following following;
     if (stream_follows(stream)) {
         rows = *request.rows;
         following = *rows.following;
-        following.resumes = stream->feed != NULL;
-        if (stream->feed)
-            following.start = pin ? pin->start : ring_plan(stream->feed->ring)->log_start;
+        following.resumes = stream->session != NULL;
+        if (stream->session)
+            following.start = ref ? ref->start : ring_plan(stream->session->ring)->log_start;
         rows.following = &following;
         request.rows = &rows;
-    } else if (pin) {
-        dataset.view = dataset.view && !stream->feed;
-        dataset.digest = wire_bytes(&pin->digest, sizeof pin->digest);
-        request.max_steps = request.max_steps ? pin->steps : 0;
+    } else if (ref) {
+        dataset.view = dataset.view && !stream->session;
+        dataset.digest = wire_bytes(&ref->digest, sizeof ref->digest);
+        request.max_steps = request.max_steps ? ref->steps : 0;
     }
-    if (pin && stream->adopts_packs) {
+    if (ref && stream->adopts_packs) {
         packs = *request.packs;
-        packs.packs_per_step = pin->global_batch;
+        packs.packs_per_step = ref->global_batch;
         request.packs = &packs;
     }
-    struct feed *feed = calloc(1, sizeof *feed);
-    int code = feed ? dial(stream, &request, pin, feed, err) : FAIL_MEMORY(err);
+    struct session *session = calloc(1, sizeof *session);
+    int code = session ? dial(stream, &request, ref, session, err) : FAIL_MEMORY(err);
     if (code == CODE_OK)
-        *out = feed;
+        *out = session;
     else
-        feed_close(feed);
+        session_close(session);
     return code;
 }
 
 struct replacement {
     latentd_stream *stream;
-    const struct pin *pin;
-    struct feed **out;
+    const struct data_ref *ref;
+    struct session **out;
 };
 
 static int open_replacement(void *context, struct error *err) {
     const struct replacement *wanted = context;
-    struct link *link = &wanted->stream->feed->link;
-    int code = feed_open(wanted->stream, wanted->pin, wanted->out, err);
-    if (code != CODE_BUDGET || !link_is_open(link))
+    struct connection *conn = &wanted->stream->session->conn;
+    int code = session_open(wanted->stream, wanted->ref, wanted->out, err);
+    if (code != CODE_BUDGET || !connection_is_open(conn))
         return code;
-    link_hang_up(link);
-    return feed_open(wanted->stream, wanted->pin, wanted->out, err);
+    connection_hang_up(conn);
+    return session_open(wanted->stream, wanted->ref, wanted->out, err);
 }
 
-int feed_open_instead(latentd_stream *stream, const struct pin *pin, struct feed **out,
-                      struct error *err) {
-    return client_persist(stream->client, open_replacement, &(struct replacement){stream, pin, out},
-                          err);
+int session_open_instead(latentd_stream *stream, const struct data_ref *ref, struct session **out,
+                         struct error *err) {
+    return client_retry(stream->client, open_replacement, &(struct replacement){stream, ref, out},
+                        err);
 }
 
-struct phrase feed_digest(const struct feed *feed) {
-    const Wire__Stream *plan = ring_plan(feed->ring);
+struct phrase session_digest(const struct session *session) {
+    const Wire__Stream *plan = ring_plan(session->ring);
     ProtobufCBinaryData digest =
         plan->log_identity.len ? plan->log_identity : plan->dataset->digest;
     return phrase_hex(digest.data, digest.len);
 }
 
-uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed) {
+uint64_t session_batches_per_step(const latentd_stream *stream, const struct session *session) {
     if (stream->request->kind_case != WIRE__OPEN_STREAM__KIND_PACKS)
         return 1;
-    return max_u64(ring_plan(feed->ring)->global_batch / stream->request->data_size, 1);
+    return max_u64(ring_plan(session->ring)->global_batch / stream->request->data_size, 1);
 }
 
-void stream_adopt(latentd_stream *stream, struct feed *feed) {
-    const Wire__Stream *plan = ring_plan(feed->ring);
-    feed_close(stream->feed);
-    stream->feed = feed;
-    stream->flowing = false;
-    stream->digest = feed_digest(feed);
+void stream_adopt(latentd_stream *stream, struct session *session) {
+    const Wire__Stream *plan = ring_plan(session->ring);
+    session_close(stream->session);
+    stream->session = session;
+    stream->started = false;
+    stream->digest = session_digest(session);
     latentd_stream_info *info = &stream->info;
     info->version = plan->dataset->version;
     info->digest = stream->digest.text;
     info->steps = plan->steps;
-    info->batches_per_step = feed_batches_per_step(stream, feed);
+    info->batches_per_step = session_batches_per_step(stream, session);
     info->global_batch_size = plan->global_batch;
     info->eligible = plan->eligible;
     info->dropped = plan->dropped;
     info->max_tokens = plan->max_tokens;
     info->skipped = plan->skipped;
-    info->batch_bytes = ring_batch_bytes(feed->ring);
+    info->batch_bytes = ring_batch_bytes(session->ring);
     latentd_stream_set_path(stream, info->path);
     if (stream->request->max_steps)
         stream->request->max_steps = plan->steps / info->batches_per_step;
@@ -154,25 +156,25 @@ void stream_adopt(latentd_stream *stream, struct feed *feed) {
 
 int stream_attach(void *context, struct error *err) {
     latentd_stream *stream = context;
-    if (stream->feed && link_is_open(&stream->feed->link))
+    if (stream->session && connection_is_open(&stream->session->conn))
         return CODE_OK;
-    struct feed *feed;
-    TRY(feed_open(stream, NULL, &feed, err));
-    if (stream->feed &&
-        ring_plan(feed->ring)->order_version != ring_plan(stream->feed->ring)->order_version) {
-        feed_close(feed);
+    struct session *session;
+    TRY(session_open(stream, NULL, &session, err));
+    if (stream->session && ring_plan(session->ring)->order_version !=
+                               ring_plan(stream->session->ring)->order_version) {
+        session_close(session);
         return FAIL(err, CODE_PROTOCOL, "the daemon came back with another version of the order");
     }
-    if (stream->feed && strcmp(feed_digest(feed).text, stream->digest.text) != 0) {
-        feed_close(feed);
+    if (stream->session && strcmp(session_digest(session).text, stream->digest.text) != 0) {
+        session_close(session);
         return FAIL(err, CODE_NOT_FOUND,
                     "the dataset's old versions were dropped while this loader was away, so its "
                     "order is gone; make a new loader");
     }
-    if (!stream->feed)
+    if (!stream->session)
         stream->info.own_data_epoch = UINT64_MAX;
-    stream->info.reconnections += stream->feed != NULL;
-    stream_adopt(stream, feed);
+    stream->info.reconnections += stream->session != NULL;
+    stream_adopt(stream, session);
     return CODE_OK;
 }
 
@@ -185,7 +187,7 @@ static Wire__Seek place_of(const latentd_stream *stream, uint64_t epoch, uint64_
 }
 
 static void show_progress(const latentd_stream *stream) {
-    struct ring_header *header = ring_header(stream->feed->ring);
+    struct ring_header *header = ring_header(stream->session->ring);
     if (!header)
         return;
     atomic_store_explicit(&header->epoch, stream->info.epoch, memory_order_relaxed);
@@ -193,29 +195,29 @@ static void show_progress(const latentd_stream *stream) {
     atomic_store_explicit(&header->waited_ns, stream->info.waited_ns, memory_order_relaxed);
 }
 
-static int start_flow(latentd_stream *stream, struct error *err) {
-    if (stream->flowing)
+static int send_position(latentd_stream *stream, struct error *err) {
+    if (stream->started)
         return CODE_OK;
     Wire__Seek place = place_of(stream, stream->info.epoch, stream->info.step);
     Wire__Reply *reply;
     show_progress(stream);
-    TRY(link_call(&stream->feed->link, &WIRE_REQUEST(SEEK, seek, &place),
-                  WIRE__REPLY__BODY_FIRST_TICKET, &reply, err));
+    TRY(connection_call(&stream->session->conn, &WIRE_REQUEST(SEEK, seek, &place),
+                        WIRE__REPLY__BODY_FIRST_TICKET, &reply, err));
     stream->ticket = reply->first_ticket;
-    stream->flowing = true;
+    stream->started = true;
     frame_free_message(reply);
-    ring_skip_to(stream->feed->ring, stream->ticket);
+    ring_skip_to(stream->session->ring, stream->ticket);
     return CODE_OK;
 }
 
 /* Gives NULL if that epoch has the data of the current one. */
-static int open_for_epoch(latentd_stream *stream, uint64_t epoch, struct feed **feed,
+static int open_for_epoch(latentd_stream *stream, uint64_t epoch, struct session **session,
                           struct error *err) {
     bool own = epoch >= stream->info.own_data_epoch;
-    *feed = NULL;
+    *session = NULL;
     if (!stream->info.data_differs || own == (stream->info.epoch >= stream->info.own_data_epoch))
         return CODE_OK;
-    int code = feed_open_instead(stream, own ? &stream->own : &stream->saved, feed, err);
+    int code = session_open_instead(stream, own ? &stream->own : &stream->saved, session, err);
     if (code != CODE_OK)
         error_prefix(err, "epoch %" PRIu64 " cannot take up %s data", epoch,
                      own ? "the loader's own" : "the saved state's");
@@ -225,39 +227,39 @@ static int open_for_epoch(latentd_stream *stream, uint64_t epoch, struct feed **
 latentd_status latentd_seek(latentd_stream *stream, uint64_t epoch, uint64_t step,
                             latentd_error *error) {
     latentd_stream_info *info = &stream->info;
-    struct feed *feed = NULL;
+    struct session *session = NULL;
     if (epoch < INT64_MAX)
-        TRY(open_for_epoch(stream, epoch, &feed, internal(error)));
-    uint64_t steps = feed ? ring_plan(feed->ring)->steps : info->steps;
+        TRY(open_for_epoch(stream, epoch, &session, internal(error)));
+    uint64_t steps = session ? ring_plan(session->ring)->steps : info->steps;
     if (step > steps || epoch >= INT64_MAX) {
-        feed_close(feed);
+        session_close(session);
         return FAIL(internal(error), CODE_INVALID,
                     "cannot seek to step %" PRIu64 " of epoch %" PRIu64 ": an epoch has %" PRIu64
                     " steps, and its number is below 2^63",
                     step, epoch, steps);
     }
-    if (feed)
-        stream_adopt(stream, feed);
+    if (session)
+        stream_adopt(stream, session);
     Wire__Seek from = place_of(stream, info->epoch, info->step), to = place_of(stream, epoch, step);
-    stream->flowing &= from.epoch == to.epoch && from.step == to.step;
+    stream->started &= from.epoch == to.epoch && from.step == to.step;
     info->epoch = epoch;
     info->step = step;
     show_progress(stream);
     /* This only gives the daemon a head start. If it is away, latentd_next() waits for it. */
-    int code = start_flow(stream, internal(error));
+    int code = send_position(stream, internal(error));
     return code == CODE_UNAVAILABLE ? CODE_OK : code;
 }
 
-int stream_flow(latentd_stream *stream, struct error *err) {
+int stream_start(latentd_stream *stream, struct error *err) {
     TRY(stream_attach(stream, err));
-    return start_flow(stream, err);
+    return send_position(stream, err);
 }
 
 int stream_await(latentd_stream *stream, uint64_t deadline, unsigned *slot, struct error *err) {
-    int code = ring_await(stream->feed->ring, stream->ticket, deadline, &stream->client->interrupt,
-                          slot, &stream->info.waited_ns, err);
+    int code = ring_await(stream->session->ring, stream->ticket, deadline,
+                          &stream->client->interrupt, slot, &stream->info.waited_ns, err);
     if (code == CODE_UNAVAILABLE)
-        link_close(&stream->feed->link);
+        connection_close(&stream->session->conn);
     return code;
 }
 
@@ -271,34 +273,36 @@ void stream_advance(latentd_stream *stream, const latentd_batch *batch) {
     stream->info.step++;
     stream->info.batches++;
     stream->info.bytes += ((const struct slot_view *)batch)->field_bytes;
-    atomic_fetch_add_explicit(&ring_header(stream->feed->ring)->batches, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&ring_header(stream->session->ring)->batches, 1,
+                              memory_order_relaxed);
     show_progress(stream);
 }
 
 static int next_on_host(latentd_stream *stream, uint64_t deadline, latentd_batch **batch,
                         struct error *err) {
     unsigned slot;
-    TRY(stream_flow(stream, err));
+    TRY(stream_start(stream, err));
     TRY(stream_await(stream, deadline, &slot, err));
-    int code = ring_take(stream->feed->ring, slot, stream_position(stream, 0), batch,
+    int code = ring_take(stream->session->ring, slot, stream_position(stream, 0), batch,
                          &stream->info.copies, err);
-    stream->flowing = code == CODE_OK; /* After a failure, the batch is made again. */
+    stream->started = code == CODE_OK; /* After a failure, the batch is made again. */
     if (code == CODE_OK)
         stream_advance(stream, *batch);
     return code;
 }
 
 bool latentd_ready(const latentd_stream *stream) {
-    return !stream->gpu && stream->flowing && stream->info.step < stream->info.steps &&
-           link_is_open(&stream->feed->link) && ring_can_lend(stream->feed->ring, stream->ticket);
+    return !stream->gpu && stream->started && stream->info.step < stream->info.steps &&
+           connection_is_open(&stream->session->conn) &&
+           ring_can_lend(stream->session->ring, stream->ticket);
 }
 
 static int end_epoch(latentd_stream *stream, struct error *err) {
-    struct feed *feed;
+    struct session *session;
     TRY(latentd_stream_synchronize(stream, (latentd_error *)err));
-    TRY(open_for_epoch(stream, stream->info.epoch + 1, &feed, err));
-    if (feed)
-        stream_adopt(stream, feed);
+    TRY(open_for_epoch(stream, stream->info.epoch + 1, &session, err));
+    if (session)
+        stream_adopt(stream, session);
     stream->info.epoch++;
     stream->info.step = 0;
     show_progress(stream);
@@ -318,7 +322,7 @@ latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeo
                                : next_on_host(stream, deadline, batch, err);
         if (code == CODE_END) {
             stream->outage = (struct outage){0};
-            info->dropped = ring_dropped_at_end(stream->feed->ring);
+            info->dropped = ring_dropped_at_end(stream->session->ring);
             return end_epoch(stream, err);
         }
         if (code != CODE_UNAVAILABLE &&
@@ -328,7 +332,7 @@ latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeo
         }
         uint64_t before = clock_now();
         if (code == CODE_UNAVAILABLE)
-            TRY(client_endure(stream->client, &stream->outage, err));
+            TRY(client_back_off(stream->client, &stream->outage, err));
         uint64_t now = clock_now();
         info->waited_ns += now - before;
         if (now >= deadline)
@@ -354,14 +358,14 @@ latentd_status latentd_stream_synchronize(latentd_stream *stream, latentd_error 
 }
 
 void latentd_stream_set_path(latentd_stream *stream, latentd_path path) {
-    struct ring_header *header = ring_header(stream->feed->ring);
+    struct ring_header *header = ring_header(stream->session->ring);
     stream->info.path = path;
     if (header)
         header->path = path;
 }
 
 const char *latentd_stream_bottleneck(const latentd_stream *stream) {
-    const struct ring_header *header = ring_header(stream->feed->ring);
+    const struct ring_header *header = ring_header(stream->session->ring);
     if (header && header->awaited == stream->info.step + 1)
         return bottleneck_name(BOTTLENECK_PRODUCER);
     return bottleneck_name(header ? header->bottleneck : BOTTLENECK_TRAINER);
@@ -375,25 +379,25 @@ static int release_cursor(void *context, struct error *err) {
     latentd_stream *stream = context;
     Wire__Release release = WIRE__RELEASE__INIT;
     TRY(stream_attach(stream, err));
-    return link_call(&stream->feed->link, &WIRE_REQUEST(RELEASE, release, &release),
-                     WIRE__REPLY__BODY__NOT_SET, NULL, err);
+    return connection_call(&stream->session->conn, &WIRE_REQUEST(RELEASE, release, &release),
+                           WIRE__REPLY__BODY__NOT_SET, NULL, err);
 }
 
 latentd_status latentd_stream_release_cursor(latentd_stream *stream, latentd_error *error) {
-    return client_persist(stream->client, release_cursor, stream, internal(error));
+    return client_retry(stream->client, release_cursor, stream, internal(error));
 }
 
 void latentd_stream_close(latentd_stream *stream) {
     if (!stream)
         return;
     /* Failing that, the cursor expires. A forked child has no connection, and leaves it alone. */
-    if (stream->owns_cursor && stream->feed && link_is_open(&stream->feed->link)) {
-        stream->feed->link.deadline = clock_now() + RELEASE_PATIENCE;
-        stream->feed->link.interrupt = NULL;
+    if (stream->owns_cursor && stream->session && connection_is_open(&stream->session->conn)) {
+        stream->session->conn.deadline = clock_now() + RELEASE_TIMEOUT;
+        stream->session->conn.interrupt = NULL;
         release_cursor(stream, NULL);
     }
     gpu_close(stream->gpu);
-    feed_close(stream->feed);
+    session_close(stream->session);
     free(stream->own.sources);
     free(stream->saved.sources);
     frame_free_message(stream->request);

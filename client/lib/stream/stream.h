@@ -8,17 +8,17 @@
 #include "proto/hash.h"
 
 /* One opening of the stream at the daemon. */
-struct feed {
-    struct link link;
+struct session {
+    struct connection conn;
     struct ring *ring;
     Wire__Mixture *mixture; /* With the digests that it was opened on; NULL for one dataset. */
 };
 
 /* Data that a stream can be opened on. */
-struct pin {
+struct data_ref {
     struct hash digest;
     uint64_t steps, global_batch;
-    char *sources;  /* A mixture's digests. A pin in a stream owns them. */
+    char *sources;  /* A mixture's digests. A ref in a stream owns them. */
     uint64_t start; /* A follower's. */
 };
 
@@ -27,9 +27,9 @@ struct latentd_stream {
     Wire__OpenStream *request;
     bool sized_per_rank;
     bool owns_cursor;
-    bool adopts_packs; /* A state may change its packs per step. */
-    struct feed *feed; /* Its link is closed while the daemon is away. */
-    bool flowing;      /* `ticket` is the batch at our position. */
+    bool adopts_packs;       /* A state may change its packs per step. */
+    struct session *session; /* Its connection is closed while the daemon is away. */
+    bool started;            /* `ticket` is the batch at our position. */
     uint64_t ticket;
     struct outage outage;
     struct gpu *gpu; /* NULL if batches stay on the host. */
@@ -38,7 +38,7 @@ struct latentd_stream {
 
     bool filled[MAX_MIXED]; /* As in the dataset that it was opened on. */
     /* Set by the first load. Epochs before `info.own_data_epoch` are served from `saved`. */
-    struct pin own, saved;
+    struct data_ref own, saved;
 };
 
 static inline bool stream_follows(const latentd_stream *stream) {
@@ -46,27 +46,28 @@ static inline bool stream_follows(const latentd_stream *stream) {
     return request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
 }
 
-/* Opens the stream's request, on other data if `pin` is not NULL. */
-int feed_open(latentd_stream *stream, const struct pin *pin, struct feed **out, struct error *err);
+/* Opens the stream's request, on other data if `ref` is not NULL. */
+int session_open(latentd_stream *stream, const struct data_ref *ref, struct session **out,
+                 struct error *err);
 /* The same, but waits for a daemon that is away, and if there is room for only one window, hangs up
- * the stream's feed. That is opened again when it is needed. */
-int feed_open_instead(latentd_stream *stream, const struct pin *pin, struct feed **out,
-                      struct error *err);
-void feed_close(struct feed *feed);
+ * the stream's session. That is opened again when it is needed. */
+int session_open_instead(latentd_stream *stream, const struct data_ref *ref, struct session **out,
+                         struct error *err);
+void session_close(struct session *session);
 /* Of its version or mixture; for a follower, of its commit log. */
-struct phrase feed_digest(const struct feed *feed);
-uint64_t feed_batches_per_step(const latentd_stream *stream, const struct feed *feed);
+struct phrase session_digest(const struct session *session);
+uint64_t session_batches_per_step(const latentd_stream *stream, const struct session *session);
 
 int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct error *err);
 
-/* Makes the stream use this feed and its version from now on. */
-void stream_adopt(latentd_stream *stream, struct feed *feed);
-/* One attempt to give the stream in `context` an open feed, if it has none. */
+/* Makes the stream use this session and its version from now on. */
+void stream_adopt(latentd_stream *stream, struct session *session);
+/* One attempt to give the stream in `context` an open session, if it has none. */
 int stream_attach(void *context, struct error *err);
 
 /* The steps of taking a batch: have the daemon fill from our position; wait for the slot, as
  * ring_await() does; and count the batch once it is the caller's. */
-int stream_flow(latentd_stream *stream, struct error *err);
+int stream_start(latentd_stream *stream, struct error *err);
 int stream_await(latentd_stream *stream, uint64_t deadline, unsigned *slot, struct error *err);
 struct position stream_position(const latentd_stream *stream, uint64_t ahead);
 void stream_advance(latentd_stream *stream, const latentd_batch *batch);

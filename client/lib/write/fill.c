@@ -97,7 +97,7 @@ static void begin_round(latentd_fill *fill) {
 }
 
 /* Leaves open the entries that a version lacks. */
-static int survey(latentd_fill *fill, uint64_t version, struct error *err) {
+static int find_missing(latentd_fill *fill, uint64_t version, struct error *err) {
     Wire__Lease request = WIRE__LEASE__INIT;
     request.version = version;
     for (fill->kept = 0; fill->kept < fill->set.count; fill->kept++)
@@ -137,8 +137,8 @@ static int set_up(latentd_fill *fill, const latentd_fill_options *options, struc
     if (!fill->stamps || !fill->open || !fill->missing)
         return FAIL_MEMORY(err);
     TRY(take_stamps(fill, options, err));
-    TRY(survey(fill, 0, err));
-    /* Keys go out in the caller's order, which may keep alike or dear ones together. */
+    TRY(find_missing(fill, 0, err));
+    /* Keys go out in the caller's order, which may keep alike or costly ones together. */
     qsort_r(fill->open, fill->end, sizeof *fill->open, by_place, &fill->set);
     for (size_t i = 0; i < fill->end; i++)
         fill->missing[fill->set.entries[fill->open[i]].place] = 1;
@@ -272,7 +272,7 @@ static int commit(latentd_fill *fill, latentd_dataset **dataset, struct error *e
     latentd_dataset_close(*dataset);
     *dataset = NULL;
     TRY(latentd_commit(fill->writer, &version, (latentd_error *)err));
-    TRY(survey(fill, version, err));
+    TRY(find_missing(fill, version, err));
     if (fill->end)
         return FAIL(
             err, CODE_CONFLICT,

@@ -6,8 +6,8 @@
 #include "proto/frame.h"
 #include "proto/hash.h"
 
-/* Destroy a parcel even if making it fails. It must not move. */
-struct parcel {
+/* Destroy a request even if making it fails. It must not move. */
+struct put_request {
     Wire__Put put;
     Wire__Payload payload;
     uint64_t bytes; /* Of all its payload. */
@@ -22,13 +22,16 @@ struct parcel {
     uint64_t span_done; /* ...and this far into it. */
 };
 
-int parcel_of_samples(struct parcel *parcel, const latentd_samples *samples, struct error *err);
-int parcel_of_removals(struct parcel *parcel, const latentd_keys *keys, struct error *err);
-void parcel_destroy(struct parcel *parcel);
+int put_request_of_samples(struct put_request *request, const latentd_samples *samples,
+                           struct error *err);
+int put_request_of_removals(struct put_request *request, const latentd_keys *keys,
+                            struct error *err);
+void put_request_destroy(struct put_request *request);
 
 /* Gives automatic keys their numbers from `next_key` on, and checks and hashes every sample. */
-int parcel_seal(struct parcel *parcel, int64_t next_key, bool allow_nonfinite, struct error *err);
+int put_request_seal(struct put_request *request, int64_t next_key, bool allow_nonfinite,
+                     struct error *err);
 
-void parcel_rewind(struct parcel *parcel);
+void put_request_rewind(struct put_request *request);
 /* Copies the next `size` bytes of payload. */
-void parcel_copy(struct parcel *parcel, uint8_t *out, uint64_t size);
+void put_request_copy(struct put_request *request, uint8_t *out, uint64_t size);

@@ -18,7 +18,7 @@
 /* A writer flushes by itself when its half of the ring is full, or past any of these. */
 #define JOURNAL_BYTES (4 * MIB)
 #define JOURNAL_AGE (10 * SECOND)
-/* The samples of a fill are dear, and every rank waits for the last flush, so that is kept short.
+/* The samples of a fill are costly, and every rank waits for the last flush, so that is kept short.
  */
 #define SHARED_JOURNAL_AGE (100 * MILLISECOND)
 #define PIECE_BYTES (4 * MIB)
@@ -41,7 +41,7 @@ struct latentd_writer {
     char *name, *fingerprint;
     bool replace_unused_fingerprint;
     uint8_t id[WRITER_ID_BYTES], dataset_id[DATASET_ID_BYTES];
-    struct link link;
+    struct connection conn;
     struct mapping ring;
     uint64_t half_bytes;
     struct journal journals[2];
@@ -64,15 +64,15 @@ static bool holds_puts(const latentd_writer *writer) {
  * forgotten what was not flushed. */
 static int after_call(latentd_writer *writer, int code) {
     if (code != CODE_OK && code != CODE_INVALID && code != CODE_CONFLICT && code != CODE_NOT_FOUND)
-        link_close(&writer->link);
+        connection_close(&writer->conn);
     return code;
 }
 
 static int call_once(latentd_writer *writer, const void *frame, size_t size,
                      Wire__WriterState *state, struct error *err) {
     Wire__Reply *reply;
-    TRY(after_call(writer, link_call_packed(&writer->link, frame, size, WIRE__REPLY__BODY_WRITER,
-                                            &reply, err)));
+    TRY(after_call(writer, connection_call_packed(&writer->conn, frame, size,
+                                                  WIRE__REPLY__BODY_WRITER, &reply, err)));
     *state = *reply->writer;
     if (state->dataset_id.len == DATASET_ID_BYTES)
         memcpy(writer->dataset_id, state->dataset_id.data, DATASET_ID_BYTES);
@@ -111,7 +111,7 @@ static int replay(latentd_writer *writer, const struct journal *journal, struct 
             continue;
         int code = call_packed(writer, (uint8_t *)journal->frames.data + entries[i].offset,
                                entries[i].size, &state, err);
-        if (code != CODE_OK && link_is_open(&writer->link)) {
+        if (code != CODE_OK && connection_is_open(&writer->conn)) {
             entries[i].size = 0;
             error_prefix(err,
                          "an earlier write was refused when it was sent again after a restart");
@@ -134,10 +134,10 @@ static int open_and_replay(latentd_writer *writer, struct error *err) {
     request.replace_unused_fingerprint = !again && writer->replace_unused_fingerprint;
     Wire__WriterState state;
     struct mapping ring;
-    TRY(client_dial(writer->client, &writer->link, err));
+    TRY(client_dial(writer->client, &writer->conn, err));
     int code = call(writer, &WIRE_REQUEST(OPEN_WRITER, open_writer, &request), &state, err);
     TRY(code == CODE_BUSY ? CODE_UNAVAILABLE : code);
-    TRY(mapping_open(&ring, link_take_fd(&writer->link), err));
+    TRY(mapping_open(&ring, connection_take_fd(&writer->conn), err));
     if (ring.size < max_u64(request.min_ring_bytes, 2)) {
         mapping_close(&ring);
         return FAIL(err, CODE_PROTOCOL, "the daemon's ring is too small");
@@ -162,11 +162,11 @@ static int attach(void *context, struct error *err) {
         return FAIL(err, CODE_FORKED,
                     "this writer belongs to the process that opened it; open "
                     "another one after fork");
-    if (link_is_open(&writer->link))
+    if (connection_is_open(&writer->conn))
         return CODE_OK;
     int code = open_and_replay(writer, err);
     if (code != CODE_OK)
-        link_close(&writer->link);
+        connection_close(&writer->conn);
     return code;
 }
 
@@ -207,7 +207,7 @@ static int turn_to_other_half(latentd_writer *writer, struct error *err) {
 
 struct delivery {
     latentd_writer *writer;
-    struct parcel parcel;
+    struct put_request request;
     bool sealed; /* Its keys are final, because a daemon may have taken it. */
 };
 
@@ -215,46 +215,46 @@ struct delivery {
 static int send_put(struct delivery *delivery, uint64_t offset, uint64_t length,
                     Wire__WriterState *state, struct error *err) {
     latentd_writer *writer = delivery->writer;
-    struct parcel *parcel = &delivery->parcel;
-    parcel->payload.offset = offset;
-    parcel->payload.length = length;
-    parcel_rewind(parcel);
-    parcel_copy(parcel, writer->ring.base + offset, length);
+    struct put_request *request = &delivery->request;
+    request->payload.offset = offset;
+    request->payload.length = length;
+    put_request_rewind(request);
+    put_request_copy(request, writer->ring.base + offset, length);
     int code;
     do {
         if (!delivery->sealed)
-            TRY(parcel_seal(parcel, writer->next_key, writer->allows_nonfinite, err));
-        code = call(writer, &WIRE_REQUEST(PUT, put, &parcel->put), state, err);
+            TRY(put_request_seal(request, writer->next_key, writer->allows_nonfinite, err));
+        code = call(writer, &WIRE_REQUEST(PUT, put, &request->put), state, err);
         if (code == CODE_OK)
             writer->next_key = state->next_key;
     } while (code == CODE_OK && state->stale_keys);
     delivery->sealed = true;
-    parcel->put.automatic_keys = false;
+    request->put.automatic_keys = false;
     return code;
 }
 
 static int send_whole(struct delivery *delivery, struct error *err) {
     latentd_writer *writer = delivery->writer;
-    struct parcel *parcel = &delivery->parcel;
-    const Wire__Request *request = &WIRE_REQUEST(PUT, put, &parcel->put);
+    struct put_request *request = &delivery->request;
+    const Wire__Request *message = &WIRE_REQUEST(PUT, put, &request->put);
     struct journal *journal = &writer->journals[writer->half];
     /* Once the daemon has accepted it, journalling must not fail. */
     if (!buffer_reserve(&journal->entries, sizeof(struct journal_entry)) ||
-        !buffer_reserve(&journal->frames, wire__request__get_packed_size(request) + 64))
+        !buffer_reserve(&journal->frames, wire__request__get_packed_size(message) + 64))
         return FAIL_MEMORY(err);
     Wire__WriterState state;
-    TRY(send_put(delivery, writer->half * writer->half_bytes + journal->used, parcel->bytes, &state,
-                 err));
+    TRY(send_put(delivery, writer->half * writer->half_bytes + journal->used, request->bytes,
+                 &state, err));
     if (state.unchanged)
         return CODE_OK;
-    struct journal_entry entry = {parcel->put.sequence, journal->frames.size, 0};
-    TRY(frame_pack(&request->base, &journal->frames, err));
+    struct journal_entry entry = {request->put.sequence, journal->frames.size, 0};
+    TRY(frame_pack(&message->base, &journal->frames, err));
     entry.size = journal->frames.size - entry.offset;
     if (journal->entries.size == 0)
         journal->since = clock_now();
     buffer_append(&journal->entries, &entry, sizeof entry);
     journal->last_sequence = entry.sequence;
-    journal->used += parcel->bytes;
+    journal->used += request->bytes;
     return CODE_OK;
 }
 
@@ -269,10 +269,10 @@ static int send_in_pieces(struct delivery *delivery, struct error *err) {
     TRY(send_put(delivery, 0, piece, &state, err));
     if (state.unchanged)
         return CODE_OK;
-    for (uint64_t left = delivery->parcel.bytes - piece; left; left -= more.length) {
+    for (uint64_t left = delivery->request.bytes - piece; left; left -= more.length) {
         more.offset = piece - more.offset;
         more.length = min_u64(left, piece);
-        parcel_copy(&delivery->parcel, writer->ring.base + more.offset, more.length);
+        put_request_copy(&delivery->request, writer->ring.base + more.offset, more.length);
         TRY(call(writer, &WIRE_REQUEST(PUT_MORE, put_more, &more), &state, err));
     }
     return flush_now(writer, err);
@@ -281,9 +281,9 @@ static int send_in_pieces(struct delivery *delivery, struct error *err) {
 static int deliver_once(void *context, struct error *err) {
     struct delivery *delivery = context;
     latentd_writer *writer = delivery->writer;
-    uint64_t bytes = delivery->parcel.bytes;
+    uint64_t bytes = delivery->request.bytes;
     TRY(attach(writer, err));
-    if (delivery->parcel.put.sequence <= writer->durable_sequence)
+    if (delivery->request.put.sequence <= writer->durable_sequence)
         return CODE_OK;
     if (bytes > writer->half_bytes)
         return send_in_pieces(delivery, err);
@@ -291,60 +291,60 @@ static int deliver_once(void *context, struct error *err) {
     if (journal->entries.size &&
         (bytes > writer->half_bytes - journal->used || journal->frames.size > JOURNAL_BYTES ||
          clock_now() - journal->since >
-             (delivery->parcel.put.shared ? SHARED_JOURNAL_AGE : JOURNAL_AGE)))
+             (delivery->request.put.shared ? SHARED_JOURNAL_AGE : JOURNAL_AGE)))
         TRY(turn_to_other_half(writer, err));
     return send_whole(delivery, err);
 }
 
-/* `code` is what making the parcel gave. */
+/* `code` is what making the request gave. */
 static int deliver(struct delivery *delivery, int code, struct error *err) {
-    if (code == CODE_OK && delivery->parcel.put.n_entries) {
-        delivery->parcel.put.sequence = ++delivery->writer->sequence;
-        code = client_persist(delivery->writer->client, deliver_once, delivery, err);
+    if (code == CODE_OK && delivery->request.put.n_entries) {
+        delivery->request.put.sequence = ++delivery->writer->sequence;
+        code = client_retry(delivery->writer->client, deliver_once, delivery, err);
     }
-    parcel_destroy(&delivery->parcel);
+    put_request_destroy(&delivery->request);
     return code;
 }
 
 int writer_put(latentd_writer *writer, const latentd_samples *samples, const struct hash *stamps,
                struct error *err) {
     struct delivery delivery = {.writer = writer};
-    int code = parcel_of_samples(&delivery.parcel, samples, err);
-    delivery.parcel.put.shared = stamps != NULL;
+    int code = put_request_of_samples(&delivery.request, samples, err);
+    delivery.request.put.shared = stamps != NULL;
     stamps = stamps ? stamps : (const struct hash *)samples->stamps;
     for (size_t i = 0; code == CODE_OK && stamps && i < samples->count; i++)
         if (!hash_equal(stamps[i], (struct hash){0}))
-            delivery.parcel.entries[i].stamp = wire_bytes(&stamps[i], sizeof *stamps);
+            delivery.request.entries[i].stamp = wire_bytes(&stamps[i], sizeof *stamps);
     return deliver(&delivery, code, err);
 }
 
 int writer_remove(latentd_writer *writer, const latentd_keys *keys, bool shared,
                   struct error *err) {
     struct delivery delivery = {.writer = writer};
-    int code = parcel_of_removals(&delivery.parcel, keys, err);
-    delivery.parcel.put.shared = shared;
+    int code = put_request_of_removals(&delivery.request, keys, err);
+    delivery.request.put.shared = shared;
     return deliver(&delivery, code, err);
 }
 
-struct leasing {
+struct lease_call {
     latentd_writer *writer;
     Wire__Lease *request;
     Wire__Reply **reply;
 };
 
 static int lease_once(void *context, struct error *err) {
-    const struct leasing *leasing = context;
-    latentd_writer *writer = leasing->writer;
+    const struct lease_call *lease = context;
+    latentd_writer *writer = lease->writer;
     TRY(attach(writer, err));
     return after_call(writer,
-                      link_call(&writer->link, &WIRE_REQUEST(LEASE, lease, leasing->request),
-                                WIRE__REPLY__BODY_LEASED, leasing->reply, err));
+                      connection_call(&writer->conn, &WIRE_REQUEST(LEASE, lease, lease->request),
+                                      WIRE__REPLY__BODY_LEASED, lease->reply, err));
 }
 
 int writer_lease(latentd_writer *writer, Wire__Lease *request, Wire__Reply **reply,
                  struct error *err) {
-    return client_persist(writer->client, lease_once, &(struct leasing){writer, request, reply},
-                          err);
+    return client_retry(writer->client, lease_once, &(struct lease_call){writer, request, reply},
+                        err);
 }
 
 latentd_client *writer_client(const latentd_writer *writer) {
@@ -398,14 +398,14 @@ int64_t latentd_writer_next_key(const latentd_writer *writer) {
 
 latentd_status latentd_flush(latentd_writer *writer, latentd_error *error) {
     struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
-    return client_persist(writer->client, flush_once, &flush, internal(error));
+    return client_retry(writer->client, flush_once, &flush, internal(error));
 }
 
 static int commit(latentd_writer *writer, bool finish, uint64_t *version, struct error *err) {
     struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
     flush.request.commit = true;
     flush.request.finish = finish;
-    TRY(client_persist(writer->client, flush_once, &flush, err));
+    TRY(client_retry(writer->client, flush_once, &flush, err));
     if (version)
         *version = flush.version;
     return CODE_OK;
@@ -445,7 +445,7 @@ latentd_status latentd_writer_open_with(latentd_client *client, const char *name
     if (code == CODE_OK && getentropy(writer->id, sizeof writer->id) != 0)
         code = FAIL_ERRNO(err, "cannot get random bytes");
     if (code == CODE_OK)
-        code = client_persist(client, attach, writer, err);
+        code = client_retry(client, attach, writer, err);
     if (code == CODE_OK)
         *out = writer;
     else
@@ -458,9 +458,9 @@ void latentd_writer_close(latentd_writer *writer) {
         return;
     struct flush flush = {writer, WIRE__FLUSH__INIT, 0};
     flush.request.last = true;
-    if (link_is_open(&writer->link) || holds_puts(writer))
+    if (connection_is_open(&writer->conn) || holds_puts(writer))
         flush_once(&flush, NULL);
-    link_hang_up(&writer->link);
+    connection_hang_up(&writer->conn);
     mapping_close(&writer->ring);
     for (size_t half = 0; half < 2; half++) {
         buffer_free(&writer->journals[half].entries);
