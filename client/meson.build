@@ -10,12 +10,15 @@ endif
 client_objects = static_library(
   'client',
   [
-    'lib/core/client.c', 'lib/dataset/dataset.c', 'lib/dataset/request_builder.c', 'lib/write/fill.c', 'lib/write/finite.c', 'lib/dataset/wan.c',
-    'lib/dataset/inspect.c', 'lib/dataset/keyset.c', 'lib/core/connection.c', 'lib/dataset/mixture.c', 'lib/dataset/mock.c', 'lib/stream/options.c',
-    'lib/write/put_request.c', 'lib/core/process.c', 'lib/core/public.c', 'lib/dataset/rewrite.c', 'lib/stream/ring.c', 'lib/dataset/sample.c',
-    'lib/stream/selection.c',
-    'lib/dataset/share.c', 'lib/stream/slot.c', 'lib/core/spawn.c', 'lib/stream/state.c', 'lib/dataset/statistics.c', 'lib/stream/stream.c',
-    'lib/write/writer.c', gpu_sources,
+    'lib/core/client.c', 'lib/core/connection.c', 'lib/core/process.c', 'lib/core/public.c',
+    'lib/dataset/dataset.c', 'lib/dataset/keyset.c', 'lib/dataset/manage.c',
+    'lib/dataset/mixture.c', 'lib/dataset/mock.c', 'lib/dataset/request_builder.c',
+    'lib/dataset/rewrite.c', 'lib/dataset/sample.c', 'lib/dataset/statistics.c',
+    'lib/dataset/wan.c',
+    'lib/write/fill.c', 'lib/write/put_request.c', 'lib/write/writer.c',
+    'lib/stream/options.c', 'lib/stream/ring.c', 'lib/stream/selection.c', 'lib/stream/slot.c',
+    'lib/stream/state.c', 'lib/stream/stream.c',
+    gpu_sources,
   ],
   include_directories: public,
   dependencies: client_needs,
@@ -27,9 +30,8 @@ client = declare_dependency(link_whole: client_objects, include_directories: pub
 latentctl = executable(
   'latentctl',
   [
-    'cli/bench.c', 'cli/report.c', 'cli/command_line.c', 'cli/main.c', 'cli/manage.c', 'cli/metrics.c',
-    'cli/plan.c', 'cli/inspect.c', 'cli/render_loader.c', 'cli/rewrite.c', 'cli/synthetic.c',
-    'cli/transfer.c',
+    'cli/bench.c', 'cli/command_line.c', 'cli/inspect.c', 'cli/main.c', 'cli/manage.c',
+    'cli/metrics.c', 'cli/plan.c', 'cli/report.c', 'cli/synthetic.c', 'cli/transfer.c',
   ],
   dependencies: client,
   install: true,

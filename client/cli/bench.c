@@ -1,11 +1,10 @@
-/* `bench` takes one rank's batches as fast as they come. The daemon's threads do the same work for
- * one rank as for many, so that rate is the node's. */
-#include "client/cli/commands.h"
-#include "proto/bounds.h"
+#include "client/cli/bench.h"
+
+#include "client/cli/plan.h"
+#include "client/cli/synthetic.h"
 #include "proto/clock.h"
 #include "proto/ring.h"
 
-#include <stdio.h>
 #include <unistd.h>
 
 /* Each user has their own, because a dataset is its creator's. */
@@ -101,4 +100,16 @@ int run_bench(latentd_client *client, struct invocation *call, char **json, stru
     if (preset && call->name)
         latentd_remove_dataset(client, preset_dataset(), NULL);
     return code;
+}
+
+void render_bench(const json_t *report) {
+    bool rows = json_object_get(report, "rows_per_second");
+    printf("%s/s: %.1f batches and %.0f %s a second, over %.1f s\n",
+           sized(report, "bytes_per_second").text, real(report, "batches_per_second"),
+           real(report, rows ? "rows_per_second" : "samples_per_second"), rows ? "rows" : "samples",
+           real(report, "seconds"));
+    printf("That feeds %lld GPUs that each take %lld of these batches every %.3g s%s.\n",
+           number(report, "gpus"), number(report, "batches_per_step"), real(report, "step_seconds"),
+           json_is_true(json_object_get(report, "step_assumed")) ? "; give your own --step-time"
+                                                                 : "");
 }

@@ -1,16 +1,27 @@
 #include "client/cli/inspect.h"
 
-#include "client/cli/report.h"
-
 #include <grp.h>
 #include <pwd.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-static struct phrase size(const json_t *object, const char *key) {
-    return format_size(json_object_get(object, key), object);
+int run_inspection(latentd_client *client, struct invocation *call, char **json,
+                   struct error *err) {
+    latentd_error *error = (latentd_error *)err;
+    switch (call->command) {
+    case STATUS:
+        return latentd_status_json(client, json, error);
+    case LS:
+        return latentd_list_json(client, json, error);
+    case SHOW:
+        return latentd_show_json(client, call->name, json, error);
+    default:
+        return (call->values[OPT_DROP_UNREADABLE].given ? latentd_force_repair
+                : call->values[OPT_REPAIR].given
+                    ? latentd_repair
+                    : latentd_verify_json)(client, call->name, json, error);
+    }
 }
 
 static struct phrase out_of(const json_t *value, long long total) {
@@ -85,8 +96,8 @@ static void print_policy(const json_t *dataset) {
         printf("%s%s (%s)", i ? ", " : "", format_grantee(json_array_get(shared, i)).text,
                plain(json_array_get(shared, i), "right").text);
     if (number(dataset, "quota_bytes"))
-        printf("\ndisk quota   %s, of which %s is taken\n", size(dataset, "quota_bytes").text,
-               size(dataset, "disk_bytes").text);
+        printf("\ndisk quota   %s, of which %s is taken\n", sized(dataset, "quota_bytes").text,
+               sized(dataset, "disk_bytes").text);
     else
         puts("\ndisk quota   none");
 }
@@ -116,17 +127,16 @@ void render_status(const json_t *status) {
     const json_t *streams = json_object_get(status, "streams"),
                  *writers = json_object_get(status, "writers");
     printf("latentd %s, pid %lld, up %.0f s, %lld threads\n", plain(status, "version").text,
-           number(status, "pid"), json_number_value(json_object_get(status, "uptime_seconds")),
-           number(status, "threads"));
+           number(status, "pid"), real(status, "uptime_seconds"), number(status, "threads"));
     printf("store    %s\n", plain(status, "store").text);
     printf("socket   %s\n", plain(status, "socket").text);
-    printf("memory   %s of the %s budget, and %s private\n", size(memory, "used_bytes").text,
-           size(memory, "budget_bytes").text, size(memory, "private_bytes").text);
+    printf("memory   %s of the %s budget, and %s private\n", sized(memory, "used_bytes").text,
+           sized(memory, "budget_bytes").text, sized(memory, "private_bytes").text);
     printf("windows  %s reserved, %s held; %s served from the page cache\n",
-           size(memory, "reserved_bytes").text, size(memory, "window_bytes").text,
-           size(memory, "page_cache_bytes").text);
-    printf("disk     %s in datasets, %s free, %s read ahead\n", size(disk, "used_bytes").text,
-           size(disk, "free_bytes").text, size(disk, "read_bytes").text);
+           sized(memory, "reserved_bytes").text, sized(memory, "window_bytes").text,
+           sized(memory, "page_cache_bytes").text);
+    printf("disk     %s in datasets, %s free, %s read ahead\n", sized(disk, "used_bytes").text,
+           sized(disk, "free_bytes").text, sized(disk, "read_bytes").text);
     printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
     render_list(json_object_get(status, "datasets"));
     if (json_array_size(streams)) {
@@ -160,7 +170,7 @@ void render_status(const json_t *status) {
 static void print_following(const json_t *dataset) {
     if (number(dataset, "size_limit_bytes"))
         printf("size limit   %s; %lld samples have been dropped\n",
-               size(dataset, "size_limit_bytes").text, number(dataset, "dropped_samples"));
+               sized(dataset, "size_limit_bytes").text, number(dataset, "dropped_samples"));
     if (json_is_true(json_object_get(dataset, "finished")))
         puts("finished     yes");
     size_t i;
@@ -169,7 +179,7 @@ static void print_following(const json_t *dataset) {
         printf("cursor       ");
         print_escaped(json_string_value(json_object_get(cursor, "name")));
         printf(" of uid %lld, which expires in %.0f s unless it moves\n", number(cursor, "uid"),
-               json_number_value(json_object_get(cursor, "expires_in_seconds")));
+               real(cursor, "expires_in_seconds"));
     }
 }
 
@@ -186,8 +196,8 @@ void render_show(const json_t *dataset) {
     printf("\nkeys         %s\n", plain(dataset, "key_kind").text);
     printf("samples      %lld, with %lld rows\n", number(dataset, "samples"),
            number(dataset, "rows"));
-    printf("size         %s, and %s on disk\n", size(dataset, "bytes").text,
-           size(dataset, "disk_bytes").text);
+    printf("size         %s, and %s on disk\n", sized(dataset, "bytes").text,
+           sized(dataset, "disk_bytes").text);
     printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
     print_policy(dataset);
     print_following(dataset);
@@ -196,7 +206,7 @@ void render_show(const json_t *dataset) {
             "advice       `latentctl compact` would %sfree up to %s%s\n",
             json_is_true(json_object_get(dataset, "scattered")) ? "speed up reading from disk, and "
                                                                 : "",
-            size(dataset, "unused_bytes").text,
+            sized(dataset, "unused_bytes").text,
             json_array_size(json_object_get(dataset, "versions")) > 1 ? ", with --drop-old-versions"
                                                                       : "");
     putchar('\n');
@@ -218,7 +228,7 @@ void render_verify(const json_t *report) {
               {"SINCE VERSION", "version", format_plain}, {"CAUSE", "error", format_plain});
     print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),
-           size(report, "bytes").text);
+           sized(report, "bytes").text);
     bool repaired = json_is_true(json_object_get(report, "repaired"));
     long long unreadable = number(report, "unreadable_count");
     if (repaired)
@@ -240,32 +250,4 @@ void render_verify(const json_t *report) {
                old);
     else
         puts("all intact.");
-}
-
-void render_released(const json_t *report) {
-    printf("Released cursor %s of %s.\n", plain(report, "released").text,
-           plain(report, "name").text);
-}
-
-void render_removed(const json_t *report) {
-    printf("Removed %s.\n", plain(report, "removed").text);
-}
-
-static struct phrase format_kind(const json_t *value, const json_t *row) {
-    (void)row;
-    return format_text(json_is_true(value) ? "view" : "version");
-}
-
-void render_compacted(const json_t *report) {
-    const json_t *dropped = json_object_get(report, "dropped");
-    long long count = number(report, "dropped_count"),
-              streams = number(report, "streams_on_old_files");
-    if (count)
-        TABLE(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", format_plain},
-              {"DIGEST", "digest", format_plain});
-    print_unlisted(count, dropped);
-    printf("Compacted %s from %s to %s.\n", plain(report, "name").text,
-           size(report, "disk_bytes_before").text, size(report, "disk_bytes").text);
-    if (streams)
-        printf("The old files are freed when their %lld loaders close.\n", streams);
 }

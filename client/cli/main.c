@@ -1,45 +1,23 @@
 /* latentctl: runs a command, and prints its report. */
-#include "client/cli/commands.h"
+#include "client/cli/bench.h"
 #include "client/cli/inspect.h"
+#include "client/cli/manage.h"
+#include "client/cli/metrics.h"
+#include "client/cli/plan.h"
+#include "client/cli/synthetic.h"
+#include "client/cli/transfer.h"
 #include "proto/address.h"
-#include "proto/json.h"
-#include "proto/text.h"
 
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_NO_DAEMON = 3 };
 
-int encode_report(json_t *report, char **json, struct error *err) {
-    *json = report ? json_to_text(report, JSON_COMPACT) : NULL;
-    json_decref(report);
-    return *json ? CODE_OK : FAIL_MEMORY(err);
-}
-
-static int run_inspection(latentd_client *client, struct invocation *call, char **json,
-                          struct error *err) {
-    latentd_error *error = (latentd_error *)err;
-    switch (call->command) {
-    case STATUS:
-        return latentd_status_json(client, json, error);
-    case LS:
-        return latentd_list_json(client, json, error);
-    case SHOW:
-        return latentd_show_json(client, call->name, json, error);
-    default:
-        return (call->values[OPT_DROP_UNREADABLE].given ? latentd_force_repair
-                : call->values[OPT_REPAIR].given
-                    ? latentd_repair
-                    : latentd_verify_json)(client, call->name, json, error);
-    }
-}
-
 static const struct {
     command_runner *run;
-    void (*render)(const json_t *report);
+    report_printer *render;
 } commands[COMMANDS] = {
     [STATUS] = {run_inspection, render_status}, [LS] = {run_inspection, render_list},
     [SHOW] = {run_inspection, render_show},     [VERIFY] = {run_inspection, render_verify},

@@ -1,8 +1,5 @@
-/* `metrics`: the status report as families of samples, and those in Prometheus's text format. */
-#include "client/cli/commands.h"
-#include "client/cli/inspect.h"
+#include "client/cli/metrics.h"
 
-#include <stdio.h>
 #include <string.h>
 
 enum scope { DAEMON, MEMORY, DISK, COUNTERS, FAILURES, DATASETS, USERS, STREAMS, SCOPES };

@@ -1,9 +1,9 @@
-/* Opens the loader that the options describe, which is all that `plan` has to do. */
-#include "client/cli/commands.h"
-#include "proto/bounds.h"
-#include "proto/text.h"
+#include "client/cli/plan.h"
 
 #include <string.h>
+
+#define LINES_SHOWN 20
+#define WELL_MIXED 0.9
 
 enum loader { ROWS, SAMPLES, PACKS, LOADERS };
 
@@ -127,4 +127,78 @@ int run_plan(latentd_client *client, struct invocation *call, char **json, struc
     int code = latentd_stream_plan_json(stream, json, (latentd_error *)err);
     latentd_stream_close(stream);
     return code;
+}
+
+static struct phrase format_shapes(const json_t *value, const json_t *row) {
+    (void)row;
+    struct phrase out = {""};
+    const char *name;
+    json_t *shape;
+    json_object_foreach((json_t *)value, name, shape) {
+        char text[300];
+        size_t used = (size_t)snprintf(text, 100, "%.96s [", format_text(name).text);
+        for (size_t i = 0; i < json_array_size(shape) && used < sizeof text - 32; i++)
+            used += (size_t)snprintf(text + used, 32, "%s%.20s", i ? ", " : "",
+                                     json_is_null(json_array_get(shape, i))
+                                         ? "any"
+                                         : format_plain(json_array_get(shape, i), NULL).text);
+        snprintf(text + used, sizeof text - used, "]");
+        phrase_list_add(&out, text);
+    }
+    return out;
+}
+
+static void render_buckets(const json_t *plan) {
+    json_t *shown = json_array();
+    const json_t *buckets = json_object_get(plan, "buckets");
+    for (size_t i = 0; i < json_array_size(buckets) && i < LINES_SHOWN; i++)
+        json_array_append(shown, json_array_get(buckets, i));
+    printf("buckets   %lld", number(plan, "bucket_count"));
+    if (number(plan, "unserved_buckets"))
+        printf(", of which %lld are smaller than a batch and never served; --keep-last serves "
+               "their %lld samples",
+               number(plan, "unserved_buckets"), number(plan, "unserved_samples"));
+    puts("\n");
+    TABLE(shown, {"SAMPLES", "samples", format_plain}, {"STEPS", "steps", format_plain},
+          {"LEFT OUT", "dropped", format_plain}, {"FIRST KEY", "first_key", format_plain},
+          {"SHAPES", "shapes", format_shapes});
+    print_unlisted(number(plan, "bucket_count"), shown);
+    json_decref(shown);
+}
+
+static void render_packs(const json_t *plan) {
+    const json_t *keys = json_object_get(plan, "skipped_keys");
+    struct phrase skipped = {""};
+    for (size_t i = 0; i < json_array_size(keys); i++)
+        phrase_list_add(&skipped, format_plain(json_array_get(keys, i), NULL).text);
+    printf("budget    %lld tokens of %s\n", number(plan, "max_tokens"), plain(plan, "by").text);
+    printf("fill      %.2f%%, with %lld tokens\n", 100 * real(plan, "fill"),
+           number(plan, "tokens"));
+    printf("balance   %.2f%% of each step's dearest pack\n", 100 * real(plan, "balance"));
+    if (number(plan, "skipped"))
+        printf("skipped   %lld beyond the budget: %s\n", number(plan, "skipped"), skipped.text);
+}
+
+void render_plan(const json_t *plan) {
+    struct phrase kind = plain(plan, "kind");
+    bool packs = strcmp(kind.text, "packs") == 0;
+    long long size = number(plan, packs ? "packs_per_step" : "global_batch_size"),
+              ranks = number(plan, "data_size");
+    printf("steps     %lld in each epoch\n", number(plan, "steps"));
+    printf("batch     %lld %s, or %lld for each of %lld data ranks\n", size, kind.text,
+           ranks ? size / ranks : 0, ranks);
+    printf("eligible  %lld %s\n", number(plan, "eligible"), packs ? "samples" : kind.text);
+    printf("left out  %lld in each epoch\n", number(plan, "dropped"));
+    printf("memory    %s for each rank's ring, and %s for its window if it shares none\n",
+           sized(plan, "ring_bytes").text, sized(plan, "window_bytes").text);
+    if (json_object_get(plan, "mixing"))
+        printf("mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",
+               real(plan, "documents"), real(plan, "mixing"), real(plan, "documents_if_uniform"),
+               real(plan, "mixing") < WELL_MIXED
+                   ? "; a larger --window or `latentctl shuffle` would mix better"
+                   : "");
+    if (packs)
+        render_packs(plan);
+    else if (json_object_get(plan, "buckets"))
+        render_buckets(plan);
 }

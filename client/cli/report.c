@@ -1,6 +1,7 @@
 #include "client/cli/report.h"
 
-#include <stdio.h>
+#include "proto/json.h"
+
 #include <string.h>
 
 #define MAX_COLUMNS 16
@@ -67,4 +68,10 @@ void print_table(const json_t *rows, const struct table_column *columns, size_t 
         }
         putchar('\n');
     }
+}
+
+int encode_report(json_t *report, char **json, struct error *err) {
+    *json = report ? json_to_text(report, JSON_COMPACT) : NULL;
+    json_decref(report);
+    return *json ? CODE_OK : FAIL_MEMORY(err);
 }

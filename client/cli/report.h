@@ -1,11 +1,21 @@
-/* Prints a JSON array of objects as aligned columns. Text from the daemon is escaped. */
+/* Each command makes a JSON report, and can print it for people. Text from the daemon is escaped.
+ */
 #pragma once
 
-#include "proto/bounds.h"
+#include "client/cli/command_line.h"
+#include "client/lib/core/public.h"
 #include "proto/text.h"
 
 #include <jansson.h>
 #include <stdio.h>
+
+/* Gives the report as text to free(). */
+typedef int command_runner(latentd_client *client, struct invocation *call, char **json,
+                           struct error *err);
+typedef void report_printer(const json_t *report);
+
+/* Frees `report`, which may be NULL for want of memory. */
+int encode_report(json_t *report, char **json, struct error *err);
 
 struct table_column {
     const char *title;
@@ -34,6 +44,14 @@ static inline struct phrase plain(const json_t *object, const char *key) {
 
 static inline long long number(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
+}
+
+static inline double real(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+static inline struct phrase sized(const json_t *object, const char *key) {
+    return format_size(json_object_get(object, key), object);
 }
 
 static inline void print_unlisted(long long count, const json_t *listed) {

@@ -1,8 +1,6 @@
-/* `mock` and `flops`, and the recipes that they share. */
-#include "client/cli/commands.h"
+#include "client/cli/synthetic.h"
+
 #include "client/lib/dataset/wan.h"
-#include "proto/bounds.h"
-#include "proto/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -149,4 +147,26 @@ int run_flops(latentd_client *client, struct invocation *call, char **json, stru
         return encode_report(report, json, err);
     json_decref(report);
     return FAIL_MEMORY(err);
+}
+
+void render_flops(const json_t *report) {
+    printf("model        %s: width %lld, FFN %lld, %lld layers\n",
+           json_is_null(json_object_get(report, "model")) ? "as given"
+                                                          : plain(report, "model").text,
+           number(report, "hidden"), number(report, "ffn"), number(report, "layers"));
+    printf("sequence     %lld tokens, %lld with padding, and %lld of text\n",
+           number(report, "seq_len"), number(report, "seq_len_padded"), number(report, "text_len"));
+    printf("train FLOPs  %lld for each pack of %lld\n", number(report, "train_flops"),
+           number(report, "packed"));
+    if (json_object_get(report, "preset"))
+        printf("recipe       %s: %lld GPUs, tp %lld, cp %lld, batch %lld; its %.2f TFLOP/s per GPU "
+               "is %.2f s a step\n",
+               plain(report, "preset").text, number(report, "gpus"),
+               number(report, "tensor_parallel"), number(report, "context_parallel"),
+               number(report, "global_batch_size"), real(report, "published_tflops_per_gpu"),
+               real(report, "step_seconds_at_published_speed"));
+    if (json_object_get(report, "tflops_per_gpu"))
+        printf("speed        %.2f TFLOP/s per GPU, for %lld packs on %lld GPUs in %g s\n",
+               real(report, "tflops_per_gpu"), number(report, "global_batch_size"),
+               number(report, "gpus"), real(report, "step_seconds"));
 }

@@ -1,11 +1,7 @@
-/* `import` and `export` read and write other projects' formats with those projects' own Python
- * libraries, so latentctl hands over to the Python package. */
-#include "client/cli/commands.h"
-#include "proto/text.h"
+#include "client/cli/transfer.h"
 
 #include <errno.h>
 #include <spawn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>

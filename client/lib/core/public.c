@@ -99,3 +99,11 @@ int public_encode_keys(struct buffer *out, const latentd_keys *keys, struct erro
 latentd_keys public_single_key(const latentd_key *key) {
     return (latentd_keys){1, key->string ? &key->string : NULL, &key->integer};
 }
+
+uint64_t tensor_size(const latentd_tensor *tensor) {
+    uint64_t size = dtype_size(tensor->dtype);
+    bool overflows = false;
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        overflows |= __builtin_mul_overflow(size, tensor->shape[axis], &size);
+    return overflows ? UINT64_MAX : size;
+}

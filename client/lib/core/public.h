@@ -20,3 +20,6 @@ int public_encode_key(struct buffer *out, const latentd_keys *keys, size_t index
                       struct error *err);
 int public_encode_keys(struct buffer *out, const latentd_keys *keys, struct error *err);
 latentd_keys public_single_key(const latentd_key *key);
+
+/* UINT64_MAX if it overflows. */
+uint64_t tensor_size(const latentd_tensor *tensor);

@@ -106,9 +106,10 @@ void latentd_dataset_close(latentd_dataset *dataset) {
 }
 
 int dataset_check_single(const latentd_dataset *dataset, struct error *err) {
-    return dataset->mixture ? FAIL(err, CODE_INVALID,
-                                   "a mixture has only streams and statistics; ask its datasets")
-                            : CODE_OK;
+    return dataset->mixture
+               ? FAIL(err, CODE_INVALID,
+                      "a mixture has no keys or samples of its own; use one of its datasets")
+               : CODE_OK;
 }
 
 Wire__DatasetRef dataset_current(const latentd_dataset *dataset) {

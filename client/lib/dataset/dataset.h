@@ -1,5 +1,4 @@
-/* A dataset handle is only a description: the daemon keeps nothing for it, so it survives restarts.
- */
+/* A dataset handle is a description. The daemon keeps nothing for it, so it survives restarts. */
 #pragma once
 
 #include "client/lib/core/client.h"

@@ -10,9 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WHOLE_WEIGHT                                                            \
-    1000000000 /* Shares are kept as billionths, so that the order is integers. \
-                */
+#define WHOLE_WEIGHT 1000000000 /* Shares are billionths, so that the order needs only integers. \
+                                 */
 #define HEX_BYTES ((size_t)2 * HASH_BYTES)
 
 struct part {
@@ -30,7 +29,7 @@ static int describe_parts(struct part *parts, latentd_dataset *const *datasets,
                         "datasets",
                         i);
         if (!isfinite(weights[i]) || weights[i] < 0)
-            return FAIL(err, CODE_INVALID, "a weight is a number from 0, and that of %s is %g",
+            return FAIL(err, CODE_INVALID, "a weight must be 0 or more, but that of %s is %g",
                         quote(datasets[i]->info.name).text, weights[i]);
         largest = weights[i] > largest ? weights[i] : largest;
     }

@@ -1,4 +1,4 @@
-/* A request for a stream while it is being put together. */
+/* A request for a stream, or for statistics over its rows, while it is being put together. */
 #pragma once
 
 #include "client/lib/core/public.h"

@@ -1,6 +1,5 @@
 #include "client/lib/dataset/dataset.h"
 #include "client/lib/dataset/request_builder.h"
-#include "client/lib/stream/slot.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,6 @@
 /* Tokens and FLOPs of Wan 2.1. docs/wan.md explains the formula. */
 #include "client/lib/dataset/wan.h"
+
 #include "client/lib/core/public.h"
 #include "proto/bounds.h"
 #include "proto/text.h"

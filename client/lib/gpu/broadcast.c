@@ -1,6 +1,6 @@
 #include "client/lib/gpu/broadcast.h"
 
-#include "client/lib/stream/slot.h"
+#include "client/lib/core/public.h"
 #include "proto/clock.h"
 
 #include <inttypes.h>

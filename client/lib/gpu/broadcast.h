@@ -2,7 +2,11 @@
  *
  * The receivers have the shapes from their own daemons, so nobody waits for the device to learn
  * them. A tag with the sender's position travels along, and is compared once it has arrived. Calls
- * need the context. After a failure, every call reports it again. */
+ * need the context. After a failure, every call reports it again.
+ *
+ * This serves C programs, which own an NCCL communicator. Python's replicas have a broadcast of
+ * their own: PyTorch hands out a process group and no public communicator, and that group may be
+ * Gloo's, or span several mesh axes. */
 #pragma once
 
 #include "client/lib/gpu/driver.h"

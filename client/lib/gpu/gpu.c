@@ -1,10 +1,9 @@
 /* Each call hands over the first upload, and starts those after it as far as the ring has them, so
  * that they are copied during the caller's step. There is no thread. The stream's position counts
  * only what was handed over. */
-#include "client/lib/gpu/gpu.h"
-
 #include "client/lib/gpu/broadcast.h"
 #include "client/lib/gpu/uploads.h"
+#include "client/lib/stream/stream.h"
 #include "proto/clock.h"
 
 #include <stdlib.h>
@@ -75,22 +74,9 @@ static int set_up(latentd_stream *stream, const latentd_cuda_options *options, s
     return CODE_OK;
 }
 
-int gpu_open(latentd_stream *stream, const latentd_cuda_options *options, struct error *err) {
-    TRY(check_options(stream, options, err));
-    struct gpu *gpu = stream->gpu = calloc(1, sizeof *gpu);
-    int code = gpu ? context_retain(&gpu->context, options->device, err) : FAIL_MEMORY(err);
-    if (code == CODE_OK && (code = context_enter(&gpu->context, err)) == CODE_OK) {
-        code = set_up(stream, options, err);
-        context_leave();
-    }
-    if (code != CODE_OK) {
-        gpu_close(gpu);
-        stream->gpu = NULL;
-    }
-    return code;
-}
-
-void gpu_close(struct gpu *gpu) {
+static void gpu_close(latentd_stream *stream) {
+    struct gpu *gpu = stream->gpu;
+    stream->gpu = NULL;
     if (!gpu)
         return;
     /* A forked child leaves all that it inherited alone. */
@@ -164,21 +150,41 @@ static int next_in_context(latentd_stream *stream, CUstream consumer, uint64_t d
     return CODE_OK;
 }
 
-int gpu_next(latentd_stream *stream, void *consumer, uint64_t deadline, latentd_batch **batch,
-             struct error *err) {
+static int gpu_next(latentd_stream *stream, void *consumer, uint64_t deadline,
+                    latentd_batch **batch, struct error *err) {
     TRY(context_enter(&stream->gpu->context, err));
     int code = next_in_context(stream, consumer, deadline, batch, err);
     context_leave();
     return code;
 }
 
-int gpu_synchronize(latentd_stream *stream, struct error *err) {
+static int gpu_synchronize(latentd_stream *stream, struct error *err) {
     TRY(context_enter(&stream->gpu->context, err));
     int code = await_broadcasts(stream, 0, err);
     context_leave();
     return code;
 }
 
-bool gpu_is_broken(const struct gpu *gpu) {
-    return gpu && broadcast_has_failed(gpu->broadcast);
+static bool gpu_is_broken(const latentd_stream *stream) {
+    return broadcast_has_failed(stream->gpu->broadcast);
+}
+
+latentd_status latentd_stream_use_cuda(latentd_stream *stream, const latentd_cuda_options *given,
+                                       latentd_error *error) {
+    static const struct gpu_ops ops = {gpu_next, gpu_synchronize, gpu_is_broken, gpu_close};
+    struct error *err = internal(error);
+    latentd_cuda_options options = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, err));
+    TRY(check_options(stream, &options, err));
+    stream->gpu_ops = &ops;
+    struct gpu *gpu = stream->gpu = calloc(1, sizeof *gpu);
+    int code = gpu ? context_retain(&gpu->context, options.device, err) : FAIL_MEMORY(err);
+    if (code == CODE_OK && (code = context_enter(&gpu->context, err)) == CODE_OK) {
+        code = set_up(stream, &options, err);
+        context_leave();
+    }
+    if (code != CODE_OK)
+        gpu_close(stream);
+    return code;
 }

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
 #include <unistd.h>
 
 #define DEFAULT_WINDOW (4 * GIB)
@@ -126,7 +125,7 @@ static int start(latentd_stream *stream, struct request_builder *builder, latent
     return client_retry(stream->client, stream_attach, stream, err);
 }
 
-/* `code` is what making the builder gave. */
+/* `code` is what building the request gave. */
 static int finish(struct request_builder *builder, int code, latentd_dataset *dataset,
                   const latentd_keys *keys, latentd_stream **out, struct error *err) {
     latentd_stream *stream = code == CODE_OK ? calloc(1, sizeof *stream) : NULL;

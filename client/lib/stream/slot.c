@@ -57,14 +57,6 @@ size_t slot_room(const struct slot_format *format, uint64_t rows) {
            (format->has_keys ? 2 * rows * sizeof(char *) : 0);
 }
 
-uint64_t tensor_size(const latentd_tensor *tensor) {
-    uint64_t size = dtype_size(tensor->dtype);
-    bool overflows = false;
-    for (size_t axis = 0; axis < tensor->rank; axis++)
-        overflows |= __builtin_mul_overflow(size, tensor->shape[axis], &size);
-    return overflows ? UINT64_MAX : size;
-}
-
 static bool copy_out(struct slot_view *view, bool all) {
     const struct slot_format *format = view->format;
     uint64_t total = SLOT_ALIGNMENT;

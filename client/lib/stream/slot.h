@@ -44,6 +44,3 @@ size_t slot_room(const struct slot_format *format, uint64_t rows);
  * failure. */
 int slot_read(struct slot_view *view, const struct slot_format *format, uint8_t *slot, void *room,
               enum slot_copying copying, struct error *err);
-
-/* UINT64_MAX if it overflows. */
-uint64_t tensor_size(const latentd_tensor *tensor);

@@ -297,15 +297,15 @@ static int check(latentd_stream *stream, const json_t *state, const latentd_load
     TRY(compare(plan_json(stream, session), state,
                 stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
                     ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
-                    : "give the loader the `keys`, and the fields, padding and patch that decide "
-                      "its buckets or lengths, that the state was saved with",
+                    : "give the loader the `keys`, `fields`, padding and `patch` that the state "
+                      "was saved with",
                 err));
     if (options->any_selection || stream_follows(stream))
         return CODE_OK;
     return selection_check(stream, session, &resume->changes, err);
 }
 
-/* Takes over the session and the ref. */
+/* Takes over the session and the data of `resume`. */
 static int apply(latentd_stream *stream, const latentd_load_options *options, struct resume *resume,
                  struct error *err) {
     latentd_stream_info *info = &stream->info;

@@ -1,7 +1,6 @@
 #include "client/lib/stream/stream.h"
 
 #include "client/lib/dataset/mixture.h"
-#include "client/lib/gpu/gpu.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 
@@ -52,7 +51,7 @@ static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct 
         if (!(request->mixture = session->mixture = frame_copy_message(&request->mixture->base)))
             return FAIL_MEMORY(err);
         if (ref && !mixture_set_digests(session->mixture, ref->sources))
-            return FAIL(err, CODE_INVALID, "it does not name %zu datasets",
+            return FAIL(err, CODE_INVALID, "it is not of a mixture of %zu datasets",
                         session->mixture->n_parts);
     }
     TRY(client_dial(stream->client, &session->conn, err));
@@ -163,7 +162,8 @@ int stream_attach(void *context, struct error *err) {
     if (stream->session && ring_plan(session->ring)->order_version !=
                                ring_plan(stream->session->ring)->order_version) {
         session_close(session);
-        return FAIL(err, CODE_PROTOCOL, "the daemon came back with another version of the order");
+        return FAIL(err, CODE_PROTOCOL,
+                    "the daemon was restarted as a release that shuffles differently");
     }
     if (stream->session && strcmp(session_digest(session).text, stream->digest.text) != 0) {
         session_close(session);
@@ -219,7 +219,7 @@ static int open_for_epoch(latentd_stream *stream, uint64_t epoch, struct session
         return CODE_OK;
     int code = session_open_instead(stream, own ? &stream->own : &stream->saved, session, err);
     if (code != CODE_OK)
-        error_prefix(err, "epoch %" PRIu64 " cannot take up %s data", epoch,
+        error_prefix(err, "epoch %" PRIu64 " cannot open %s data", epoch,
                      own ? "the loader's own" : "the saved state's");
     return code;
 }
@@ -318,15 +318,15 @@ latentd_status latentd_next_on(latentd_stream *stream, void *consumer, int timeo
     uint64_t deadline =
         timeout_ms < 0 ? NO_DEADLINE : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
     for (;;) {
-        int code = stream->gpu ? gpu_next(stream, consumer, deadline, batch, err)
+        int code = stream->gpu ? stream->gpu_ops->next(stream, consumer, deadline, batch, err)
                                : next_on_host(stream, deadline, batch, err);
         if (code == CODE_END) {
             stream->outage = (struct outage){0};
             info->dropped = ring_dropped_at_end(stream->session->ring);
             return end_epoch(stream, err);
         }
-        if (code != CODE_UNAVAILABLE &&
-            (code != CODE_TIMEOUT || timeout_ms < 0 || gpu_is_broken(stream->gpu))) {
+        if (code != CODE_UNAVAILABLE && (code != CODE_TIMEOUT || timeout_ms < 0 ||
+                                         (stream->gpu && stream->gpu_ops->is_broken(stream)))) {
             stream->outage = (struct outage){0};
             return code;
         }
@@ -345,16 +345,8 @@ latentd_status latentd_next(latentd_stream *stream, int timeout_ms, latentd_batc
     return latentd_next_on(stream, NULL, timeout_ms, batch, error);
 }
 
-latentd_status latentd_stream_use_cuda(latentd_stream *stream, const latentd_cuda_options *given,
-                                       latentd_error *error) {
-    latentd_cuda_options options = {0};
-    if (given)
-        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
-    return gpu_open(stream, &options, internal(error));
-}
-
 latentd_status latentd_stream_synchronize(latentd_stream *stream, latentd_error *error) {
-    return stream->gpu ? gpu_synchronize(stream, internal(error)) : CODE_OK;
+    return stream->gpu ? stream->gpu_ops->synchronize(stream, internal(error)) : CODE_OK;
 }
 
 void latentd_stream_set_path(latentd_stream *stream, latentd_path path) {
@@ -396,7 +388,8 @@ void latentd_stream_close(latentd_stream *stream) {
         stream->session->conn.interrupt = NULL;
         release_cursor(stream, NULL);
     }
-    gpu_close(stream->gpu);
+    if (stream->gpu)
+        stream->gpu_ops->close(stream);
     session_close(stream->session);
     free(stream->own.sources);
     free(stream->saved.sources);

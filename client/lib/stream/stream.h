@@ -18,8 +18,18 @@ struct session {
 struct data_ref {
     struct hash digest;
     uint64_t steps, global_batch;
-    char *sources;  /* A mixture's digests. A ref in a stream owns them. */
+    char *sources;  /* A mixture's digests. A stream owns those of its two. */
     uint64_t start; /* A follower's. */
+};
+
+/* How a stream's batches reach a device. gpu/gpu.c sets these. */
+struct gpu_ops {
+    /* One attempt at the next batch, which fails as ring_await() does. */
+    int (*next)(latentd_stream *stream, void *consumer, uint64_t deadline, latentd_batch **batch,
+                struct error *err);
+    int (*synchronize)(latentd_stream *stream, struct error *err); /* Waits for the broadcasts. */
+    bool (*is_broken)(const latentd_stream *stream); /* A broadcast has failed, for good. */
+    void (*close)(latentd_stream *stream);           /* Waits for the copies. Batches stay valid. */
 };
 
 struct latentd_stream {
@@ -33,6 +43,7 @@ struct latentd_stream {
     uint64_t ticket;
     struct outage outage;
     struct gpu *gpu; /* NULL if batches stay on the host. */
+    const struct gpu_ops *gpu_ops;
     struct phrase digest;
     latentd_stream_info info;
 

@@ -61,8 +61,7 @@ static size_t granted_count(const latentd_fill *fill) {
     return BUFFER_COUNT(fill->granted, size_t);
 }
 
-/* Moves on through the round until it ends or has granted `most` keys. With `most` 0, only looks.
- */
+/* Moves on through the round until it ends or has granted `most` keys. With 0, it only looks. */
 static int advance(latentd_fill *fill, Wire__Lease request, size_t most, struct error *err) {
     const uint32_t kept_before = request.keep;
     fill->granted.size = fill->given = 0;

@@ -1,6 +1,5 @@
 #include "client/lib/write/put_request.h"
 
-#include "client/lib/write/finite.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
 
@@ -215,6 +214,28 @@ void put_request_destroy(struct put_request *request) {
     buffer_free(&request->spans);
 }
 
+/* An element is not finite if all of some bits are set. Adding the lowest of those bits then
+ * carries into its sign, so whole words of any floating-point dtype are tested alike. */
+static bool all_finite(uint32_t dtype, const uint8_t *bytes, size_t size) {
+    static const uint64_t patterns[DTYPE_COUNT] = {
+        [DTYPE_F16] = 0x7c007c007c007c00,     [DTYPE_BF16] = 0x7f807f807f807f80,
+        [DTYPE_F32] = 0x7f8000007f800000,     [DTYPE_F64] = 0x7ff0000000000000,
+        [DTYPE_F8_E4M3] = 0x7f7f7f7f7f7f7f7f, [DTYPE_F8_E5M2] = 0x7c7c7c7c7c7c7c7c,
+    };
+    if (!dtype_is_float(dtype))
+        return true;
+    const uint64_t bits = patterns[dtype], lowest = bits & ~(bits << 1);
+    uint64_t sums = 0, word;
+    size_t at = 0;
+    for (; at + sizeof word <= size; at += sizeof word) {
+        memcpy(&word, bytes + at, sizeof word);
+        sums |= (word & bits) + lowest;
+    }
+    word = 0;
+    memcpy(&word, bytes + at, size - at);
+    return ((sums | ((word & bits) + lowest)) & ~bits) == 0;
+}
+
 /* Both read each step while it is in the cache. False if it has a NaN or an infinity. */
 static bool hash_span(struct hasher *hasher, const struct span *span, uint32_t checked_dtype) {
     for (uint64_t done = 0; done < span->size; done += CHECK_STEP) {
@@ -242,11 +263,11 @@ static int hash_samples(struct put_request *request, struct hasher *hasher, bool
             hasher_begin_field(hasher, column->name, column->dtype, dims, column->rank);
             for (; left; left -= span++->size)
                 if (!hash_span(hasher, span, allow_nonfinite ? DTYPE_NONE : column->dtype))
-                    return FAIL(
-                        err, CODE_INVALID,
-                        "field %s of sample %s holds NaN or infinity; mend what made it, or "
-                        "write with allow_nonfinite",
-                        quote(column->name).text, key_phrase(put->key_kind, key).text);
+                    return FAIL(err, CODE_INVALID,
+                                "field %s of sample %s holds NaN or infinity; fix the code that "
+                                "made it, or "
+                                "write with allow_nonfinite",
+                                quote(column->name).text, key_phrase(put->key_kind, key).text);
         }
         request->hashes[i] = hasher_finish(hasher);
     }

@@ -18,8 +18,7 @@
 /* A writer flushes by itself when its half of the ring is full, or past any of these. */
 #define JOURNAL_BYTES (4 * MIB)
 #define JOURNAL_AGE (10 * SECOND)
-/* The samples of a fill are costly, and every rank waits for the last flush, so that is kept short.
- */
+/* A fill's samples are costly, and every rank waits for the last flush, so that is kept short. */
 #define SHARED_JOURNAL_AGE (100 * MILLISECOND)
 #define PIECE_BYTES (4 * MIB)
 #define LONGEST_PAUSE (32 * MILLISECOND)

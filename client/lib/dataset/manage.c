@@ -1,5 +1,4 @@
-/* Who may use a dataset, and how much disk it may take. Names become numbers here, because the
- * daemon may be shut off from the directory that knows them. */
+/* Reports on the daemon and its datasets, and repairing, removing, sharing or limiting one. */
 #include "client/lib/core/client.h"
 #include "proto/bounds.h"
 #include "proto/text.h"
@@ -10,9 +9,77 @@
 #include <stdlib.h>
 #include <string.h>
 
+static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const char *name,
+                   char **json, struct error *err) {
+    Wire__Inspect request = WIRE__INSPECT__INIT;
+    request.topic = topic;
+    request.name = wire_text(name);
+    return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, err);
+}
+
+latentd_status latentd_status_json(latentd_client *client, char **json, latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__STATUS, NULL, json, internal(error));
+}
+
+latentd_status latentd_list_json(latentd_client *client, char **json, latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__LIST, NULL, json, internal(error));
+}
+
+latentd_status latentd_show_json(latentd_client *client, const char *name, char **json,
+                                 latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__SHOW, name, json, internal(error));
+}
+
+latentd_status latentd_verify_json(latentd_client *client, const char *name, char **json,
+                                   latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__VERIFY, name, json, internal(error));
+}
+
+latentd_status latentd_repair(latentd_client *client, const char *name, char **json,
+                              latentd_error *error) {
+    return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, json, internal(error));
+}
+
+latentd_status latentd_force_repair(latentd_client *client, const char *name, char **json,
+                                    latentd_error *error) {
+    Wire__Inspect request = WIRE__INSPECT__INIT;
+    request.topic = WIRE__INSPECT__TOPIC__REPAIR;
+    request.name = wire_text(name);
+    request.drop_unreadable = true;
+    return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, internal(error));
+}
+
+latentd_status latentd_release_cursor(latentd_client *client, const char *name, const char *cursor,
+                                      latentd_error *error) {
+    Wire__DeleteCursor request = WIRE__DELETE_CURSOR__INIT;
+    request.name = wire_text(name);
+    request.cursor = wire_text(cursor);
+    return client_call(client, &WIRE_REQUEST(DELETE_CURSOR, delete_cursor, &request),
+                       WIRE__REPLY__BODY__NOT_SET, NULL, internal(error));
+}
+
+static int remove_dataset(latentd_client *client, const char *name, bool force, struct error *err) {
+    Wire__Remove request = WIRE__REMOVE__INIT;
+    request.name = wire_text(name);
+    request.force = force;
+    return client_call(client, &WIRE_REQUEST(REMOVE, remove, &request), WIRE__REPLY__BODY__NOT_SET,
+                       NULL, err);
+}
+
+latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
+                                      latentd_error *error) {
+    return remove_dataset(client, name, false, internal(error));
+}
+
+latentd_status latentd_force_remove_dataset(latentd_client *client, const char *name,
+                                            latentd_error *error) {
+    return remove_dataset(client, name, true, internal(error));
+}
+
 #define LARGEST_ENTRY (64 * MIB) /* A group's entry lists all its members. */
 
-/* Gives an errno, which is ENOENT if there is no such name. */
+/* Names become numbers here, because the daemon may be shut off from the directory that knows them.
+ * Gives an errno, which is ENOENT if there is no such name. */
 static int look_up(const char *name, bool is_group, uint32_t *id) {
     int cause = ERANGE;
     for (size_t size = 4 * KIB; cause == ERANGE && size <= LARGEST_ENTRY; size *= 4) {

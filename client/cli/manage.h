@@ -1,0 +1,7 @@
+/* `rm`, `share`, `quota`, `release`, `compact` and `shuffle`. */
+#pragma once
+
+#include "client/cli/report.h"
+
+command_runner run_remove, run_share, run_quota, run_release, run_rewrite;
+report_printer render_removed, render_released, render_compacted;
