@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint
+import trainers
 from support import PROGRAMS, ROOT, run, stop_embedded
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -115,6 +116,10 @@ def distributed(cache):
 def gpu(cache):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return loading(cache) | {"init_device_mesh": init_device_mesh}
+
+
+def transformers(cache):
+    return {"tokenizer": trainers.tokenizer()}
 
 
 def large(cache):
