@@ -24,6 +24,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import latentd
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+# Each of these is one whole program, from an empty folder to a resumed run.
+GUIDES = [ROOT / f"docs/{name}.md" for name in ("autoencoders", "video", "finetuning")]
 # Accounts and folders that a test machine lacks, and its lack of GPUs.
 STAND_INS = {"@lab": "@60100", "carol": "60003", "bob": "60002", "/mnt/transfer": "transfer"}
 WITHOUT_GPU = {'"cuda"': '"cpu"', "(2, 4)": "(1, 1)"}
@@ -105,10 +107,6 @@ def samples(cache):
     }
 
 
-def wan(cache):
-    return {"pack": next(iter(cache.mock("small", latent=(2, 4, 4)).packs()))}
-
-
 def distributed(cache):
     return gpu(cache)
 
@@ -120,10 +118,6 @@ def gpu(cache):
 
 def transformers(cache):
     return {"tokenizer": trainers.tokenizer()}
-
-
-def large(cache):
-    write_acts(cache, "acts")
 
 
 def operating(cache):
@@ -147,7 +141,7 @@ def scene(page, daemon, cache, tmp_path, monkeypatch):
 
 
 def with_blocks(find):
-    pages = [page for page in PAGES if find(page)]
+    pages = [page for page in PAGES if find(page) and page not in GUIDES]
     return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
 
 
@@ -165,6 +159,28 @@ def test_the_examples_run(page, scene):
             shutil.rmtree(words[-1], ignore_errors=True)
         quick = ["--seconds=0.1"] if words[0] == "bench" else []
         assert run(PROGRAMS / "latentctl", *words, *quick).stdout
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_two_runs_of_a_guide_are_one_long_run(page, tmp_path, monkeypatch, capsys):
+    def steps_of(program):
+        names = {}
+        exec(compile(program, page.name, "exec"), names)
+        names["cache"].close()
+        assert names["dataset"].version == 1
+        return re.findall(r"epoch \d+ step \d+ loss \d+\.\d+", capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    program = "\n".join(blocks(page, "python"))
+    try:
+        resumed = steps_of(program) + steps_of(program)
+        (checkpoint,) = tmp_path.glob("*.pt")
+        checkpoint.unlink()
+        unbroken = steps_of(program.replace("STEPS = ", "STEPS = 2 * "))
+    finally:
+        stop_embedded(tmp_path / "cache")
+    assert len(unbroken) >= 6
+    assert resumed == unbroken
 
 
 @with_blocks(lambda page: blocks(page, "c"))
