@@ -73,6 +73,8 @@ def steps_can_be_repeated(case):
     averaging over the ranks. It also sums the batches of a step, where ranks are averaged."""
     accumulations = (case.accumulation, case.resumed_accumulation)
     divides = not any(case.batches % each for each in accumulations)
+    if case.change == "accumulation":
+        divides &= case.checkpoint[1] % case.resumed_accumulation == 0
     regrouped = case.kind == "packs" and case.change == "ranks"
     return not OLDEST or (divides and not regrouped) or (case.ranks == 1 and not case.change)
 
