@@ -2,7 +2,7 @@
  * one rank as for many, so that rate is the node's. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/cli/command_line.h"
 
 command_runner run_bench;
 report_printer render_bench;

@@ -1,14 +1,11 @@
 #include "client/cli/command_line.h"
 
 #include "proto/address.h"
-#include "proto/bounds.h"
 #include "proto/dtype.h"
-#include "proto/text.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -30,7 +27,8 @@ static const struct {
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
     [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
     [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit"},
-    [RELEASE] = {"release", "NAME CURSOR", "Have a follower's cursor hold up no producer"},
+    [RELEASE] = {"release", "NAME CURSOR",
+                 "Delete a follower's cursor, so that writers stop waiting for it"},
     [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
     [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
@@ -58,13 +56,14 @@ static const struct {
     const char *help;
 } options[OPTIONS] = {
     [OPT_SOCKET] = {"socket", "PATH", TEXT, ALL,
-                    "The daemon's socket. Default: $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET},
+                    "The daemon's socket. The default is $" SOCKET_VARIABLE
+                    ", else " SYSTEM_SOCKET},
     [OPT_STORE] = {"store", "DIR", TEXT, ALL,
                    "The daemon of this store, which is started if need be"},
     [OPT_JSON] = {"json", "", FLAG, ALL, "Print one line of JSON"},
     [OPT_HELP] = {"help", "", FLAG, ALL, "With a command, its options"},
     [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
-    [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Again every second"},
+    [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Print it again every second"},
     [OPT_REPAIR] = {"repair", "", FLAG, ON(VERIFY), "Commit a version without the damaged samples"},
     [OPT_DROP_UNREADABLE] = {"drop-unreadable", "", FLAG, ON(VERIFY),
                              "With --repair, also without those whose files are lost"},
@@ -79,11 +78,11 @@ static const struct {
     [OPT_SQUEEZE] = {"squeeze", "", FLAG, ON(IMPORT), "Drop each tensor's first axis if it is 1"},
     [OPT_SQUEEZE_FIELDS] = {"squeeze-fields", "A,B", TEXT, ON(IMPORT), "The same, only for these"},
     [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
-                    "To work in. Default: 1G, or half of the free budget"},
+                    "Memory to work in. Default: 1G, or half of the free budget"},
     [OPT_PRESET] = {"preset", "NAME", TEXT, WAN | ON(BENCH),
                     "A Wan 2.1 14B recipe: h100, b200, gb200 or gb300"},
-    [OPT_SAMPLES] = {"samples", "N", COUNT, ON(MOCK), "Default: 1024"},
-    [OPT_WIDTH] = {"width", "N", COUNT, ON(MOCK), "Of an activation. Default: 768"},
+    [OPT_SAMPLES] = {"samples", "N", COUNT, ON(MOCK), "How many. Default: 1024"},
+    [OPT_WIDTH] = {"width", "N", COUNT, ON(MOCK), "Values in an activation. Default: 768"},
     [OPT_TOKENS] = {"tokens", "N", COUNT, ON(MOCK), "Activations in a sample. Default: 1024"},
     [OPT_MODEL] = {"model", "NAME", TEXT, WAN, "wan2.1-1.3b or wan2.1-14b"},
     [OPT_HIDDEN] = {"hidden", "N", COUNT, ON(FLOPS), "The model's width"},
@@ -91,7 +90,8 @@ static const struct {
     [OPT_LAYERS] = {"layers", "N", COUNT, ON(FLOPS), "Its layers"},
     [OPT_LATENT] = {"latent", "FxHxW", TRIPLE, WAN, "Wan's latent. Default: 24x104x60"},
     [OPT_PACKED] = {"packed", "N", COUNT, WAN, "Wan samples in a pack. Default: 1"},
-    [OPT_TEXT_TOKENS] = {"text-tokens", "N", COUNT, WAN, "Of each Wan sample. Default: 512"},
+    [OPT_TEXT_TOKENS] = {"text-tokens", "N", COUNT, WAN,
+                         "Text tokens of each Wan sample. Default: 512"},
     [OPT_LOADER] = {"loader", "KIND", TEXT, LOADERS,
                     "rows, samples or packs. Default: what the options and fields suggest"},
     [OPT_RANKS] = {"ranks", "N", COUNT, LOADERS, "Data ranks. Default: 1"},
@@ -102,33 +102,35 @@ static const struct {
     [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE) | ON(IMPORT),
                     "Default: all. An import renames those given as OLD=NEW"},
     [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK) | ON(SHUFFLE), "Default: 0"},
-    [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK), "Of floating-point fields"},
-    [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "Shuffled together. Default: 4G"},
-    [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Key order"},
-    [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "As drop_last=False"},
+    [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK),
+                   "The dtype of floating-point fields"},
+    [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "How much is shuffled together. Default: 4G"},
+    [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Serve in key order"},
+    [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "Keep an epoch's last, smaller batch"},
     [OPT_PAD] = {"pad", "A,B", TEXT, LOADERS,
                  "Samples: pad these fields instead of bucketing on them"},
-    [OPT_MAX_TOKENS] = {"max-tokens", "N", COUNT, LOADERS, "Packs: the budget of each"},
-    [OPT_BY] = {"by", "FIELD", TEXT, LOADERS, "Packs: whose rows are the tokens"},
-    [OPT_PACKS_PER_STEP] = {"packs-per-step", "N", COUNT, LOADERS, "Packs: over all data ranks"},
+    [OPT_MAX_TOKENS] = {"max-tokens", "N", COUNT, LOADERS, "Packs: the most tokens in each"},
+    [OPT_BY] = {"by", "FIELD", TEXT, LOADERS, "Packs: the field whose rows are the tokens"},
+    [OPT_PACKS_PER_STEP] = {"packs-per-step", "N", COUNT, LOADERS,
+                            "Packs: how many, over all data ranks"},
     [OPT_EFFECTIVE_BATCH_SIZE] = {"effective-batch-size", "N", COUNT, LOADERS,
                                   "Packs: derive the budget from the samples of a step"},
-    [OPT_MAX_SAMPLES] = {"max-samples", "N", COUNT, LOADERS, "Packs: in each"},
+    [OPT_MAX_SAMPLES] = {"max-samples", "N", COUNT, LOADERS, "Packs: the most samples in each"},
     [OPT_PADDED] = {"padded", "", FLAG, LOADERS, "Packs: count the longest sample for each"},
     [OPT_SKIP_OVERSIZE] = {"skip-oversize", "", FLAG, LOADERS,
                            "Packs: leave out samples beyond the budget"},
     [OPT_BALANCE] = {"balance", "COST", BALANCE, LOADERS,
                      "Packs: tokens, attention, or the length at which both cost alike"},
-    [OPT_STACK] = {"stack", "A,B", TEXT, LOADERS, "Packs: fields that are no sequences"},
+    [OPT_STACK] = {"stack", "A,B", TEXT, LOADERS, "Packs: fields that are not sequences"},
     [OPT_PATCH] = {"patch", "TxHxW", TRIPLE, LOADERS | WAN,
                    "Latents become tokens. Wan's is 1x2x2"},
     [OPT_PAD_MULTIPLE] = {"pad-multiple", "N", COUNT, LOADERS,
                           "Pad each sequence to a multiple of this"},
     [OPT_CONTEXT_PARALLEL] = {"context-parallel", "N", COUNT, LOADERS | ON(FLOPS),
                               "Ranks that share each sequence"},
-    [OPT_GPUS] = {"gpus", "N", COUNT, ON(FLOPS), "That share a step. Default: 1"},
+    [OPT_GPUS] = {"gpus", "N", COUNT, ON(FLOPS), "GPUs that share a step. Default: 1"},
     [OPT_STEP_TIME] = {"step-time", "SECONDS", SECONDS, ON(FLOPS) | ON(BENCH),
-                       "Of a training step"},
+                       "How long a training step takes"},
     [OPT_SECONDS] = {"seconds", "SECONDS", SECONDS, ON(BENCH), "How long to measure. Default: 3"},
 };
 
@@ -141,18 +143,22 @@ void split_names(char *text, struct names *names) {
         names->items[names->count++] = strsep(&text, ",");
 }
 
+static void print_entry(const char *dashes, const char *name, const char *values,
+                        const char *help) {
+    int width = 25 - (int)(strlen(dashes) + strlen(name));
+    print_wrapped(help, (size_t)printf("  %s%s %-*s ", dashes, name, width, values));
+}
+
 void invocation_print_help(enum command_id only) {
     printf("Usage: latentctl [--socket PATH | --store DIR] %s [--json]\n\n",
            only < COMMANDS ? commands[only].name : "COMMAND");
     for (unsigned i = 0; i < COMMANDS; i++)
         if (only == COMMANDS || only == i)
-            printf("  %s %-*s %s\n", commands[i].name, 25 - (int)strlen(commands[i].name),
-                   commands[i].arguments, commands[i].summary);
+            print_entry("", commands[i].name, commands[i].arguments, commands[i].summary);
     putchar('\n');
     for (size_t i = 0; i < OPTIONS; i++)
         if (options[i].commands & ON(only))
-            printf("  --%s %-*s %s\n", options[i].name, 23 - (int)strlen(options[i].name),
-                   options[i].placeholder, options[i].help);
+            print_entry("--", options[i].name, options[i].placeholder, options[i].help);
     puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
 }
 
@@ -293,4 +299,45 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "a quota is a size such as 500G, or none, not %s",
                     quote(argv[optind + 2]).text);
     return CODE_OK;
+}
+
+/* What to say for those of Python's options that have no flag of the same name. */
+static const char *const rewordings[][2] = {{"set drop_last to false", "give --keep-last"},
+                                            {"oversize=\"skip\"", "--skip-oversize"},
+                                            {"the context axis", "--context-parallel"},
+                                            {"force the removal", "give --force"},
+                                            {"name a store", "give --store"},
+                                            {"`keys` or ", ""},
+                                            {", or leave the sample out with `keys`", ""},
+                                            {"one out with `keys`, or the field", "the field out"},
+                                            {"with follow=True", "that follow it"},
+                                            {"rows(follow=True)", "a loader that follows it"},
+                                            {"samples()", "a loader of samples"}};
+
+/* Takes one word, rewording or quoted name, and gives its size. An option stands in backquotes,
+ * before an equals sign, or bare if it has an underscore. */
+static size_t reword_next(const char *text, char *out, size_t room) {
+    for (size_t i = 0; i < COUNT_OF(rewordings); i++)
+        if (strncmp(text, rewordings[i][0], strlen(rewordings[i][0])) == 0) {
+            snprintf(out, room, "%s", rewordings[i][1]);
+            return strlen(rewordings[i][0]);
+        }
+    size_t size = *text == '\'' ? 1 + strcspn(text + 1, "'") : 0;
+    size = max_u64(size + strspn(text + size, "abcdefghijklmnopqrstuvwxyz_-`'"), 1);
+    size_t marks = *text == '`' && size > 2 && text[size - 1] == '`';
+    char name[32];
+    snprintf(name, sizeof name, "%.*s", (int)(size - 2 * marks), text + marks);
+    bool is_option = marks || text[size] == '=' || strchr(name, '_');
+    for (char *joint; (joint = strchr(name, '_'));)
+        *joint = '-';
+    snprintf(out, room, "%.*s", (int)size, text);
+    for (size_t i = 0; is_option && i < OPTIONS; i++)
+        if (strcmp(name, options[i].name) == 0)
+            snprintf(out, room, "--%s", name);
+    return size;
+}
+
+void reword_with_flags(const char *message, char *out, size_t capacity) {
+    for (*out = '\0'; *message;)
+        message += reword_next(message, out + strlen(out), capacity - strlen(out));
 }

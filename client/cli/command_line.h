@@ -1,11 +1,7 @@
 /* The command line: which options there are, which commands take them, and their values. */
 #pragma once
 
-#include "proto/bounds.h"
-#include "proto/error.h"
-
-#include <stdbool.h>
-#include <stdint.h>
+#include "client/cli/report.h"
 
 enum command_id {
     STATUS,
@@ -101,6 +97,10 @@ struct invocation {
     struct value values[OPTIONS];
 };
 
+/* Runs a command, and gives its report as text to free(). */
+typedef int command_runner(latentd_client *client, struct invocation *call, char **json,
+                           struct error *err);
+
 /* Fills in as much as it can even on failure. */
 int invocation_parse(struct invocation *call, int argc, char **argv, struct error *err);
 void invocation_print_help(enum command_id only);
@@ -114,6 +114,8 @@ struct names {
 void split_names(char *text, struct names *names);
 
 const char *option_name(enum option_id option);
+/* The daemon and the library name options as Python does. This puts our flags in their place. */
+void reword_with_flags(const char *message, char *out, size_t capacity);
 
 /* Gives an option a number unless the user did. */
 static inline void invocation_default(struct invocation *call, enum option_id option,

@@ -65,7 +65,7 @@ static struct phrase format_time(const json_t *value, const json_t *row) {
     time_t when = json_integer_value(value);
     struct tm parts;
     if (localtime_r(&when, &parts))
-        strftime(out.text, sizeof out.text, "%F %T", &parts);
+        strftime(out.text, sizeof out.text, "%F %R", &parts);
     return out;
 }
 
@@ -112,13 +112,17 @@ void render_list(const json_t *datasets) {
         puts("No datasets.");
         return;
     }
-    TABLE(datasets, {"DATASET", "name", format_plain}, {"VERSION", "version", format_plain},
+    TABLE(datasets, 1, {"DATASET", "name", format_plain}, {"VERSION", "version", format_plain},
           {"SAMPLES", "samples", format_plain}, {"ROWS", "rows", format_plain},
           {"SIZE", "bytes", format_size}, {"ON DISK", "disk_bytes", format_size},
           {"UNCOMMITTED", "uncommitted", format_plain}, {"OWNER", "owner", format_user});
     for (size_t i = 0; i < json_array_size(datasets); i++)
         if (json_object_get(json_array_get(datasets, i), "error"))
-            puts(plain(json_array_get(datasets, i), "error").text);
+            print_wrapped(plain(json_array_get(datasets, i), "error").text, 0);
+}
+
+static bool begin_section(const json_t *rows) {
+    return json_array_size(rows) && putchar('\n') != EOF;
 }
 
 void render_status(const json_t *status) {
@@ -139,30 +143,23 @@ void render_status(const json_t *status) {
            sized(disk, "free_bytes").text, sized(disk, "read_bytes").text);
     printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
     render_list(json_object_get(status, "datasets"));
-    if (json_array_size(streams)) {
-        putchar('\n');
-        TABLE(streams, {"STREAM OF", "dataset", format_plain}, {"VERSION", "version", format_plain},
-              {"PID", "pid", format_plain}, {"RANK", "data_rank", format_rank},
-              {"EPOCH", "epoch", format_plain}, {"STEP", "step", format_step},
-              {"RATE", "bytes_per_second", format_rate},
-              {"WAITED", "waited_seconds", format_seconds},
-              {"WAITS ON", "bottleneck", format_plain}, {"RING", "ring_bytes", format_size},
-              {"PATH", "path", format_plain}, {"REPLICA", "replica_role", format_plain},
+    if (begin_section(streams))
+        TABLE(streams, 2, {"STREAM OF", "dataset", format_plain}, {"PID", "pid", format_plain},
+              {"STEP", "step", format_step}, {"WAITED", "waited_seconds", format_seconds},
+              {"WAITS ON", "bottleneck", format_plain}, {"PATH", "path", format_plain},
+              {"RATE", "bytes_per_second", format_rate}, {"RANK", "data_rank", format_rank},
+              {"EPOCH", "epoch", format_plain}, {"VERSION", "version", format_plain},
+              {"BUFFERS", "ring_bytes", format_size}, {"REPLICA", "replica_role", format_plain},
               {"USER", "uid", format_user});
-    }
-    if (json_array_size(writers)) {
-        putchar('\n');
-        TABLE(writers, {"WRITER OF", "dataset", format_plain}, {"PID", "pid", format_plain},
+    if (begin_section(writers))
+        TABLE(writers, 1, {"WRITER OF", "dataset", format_plain}, {"PID", "pid", format_plain},
               {"WRITTEN", "bytes", format_size}, {"USER", "uid", format_user});
-    }
-    if (json_array_size(json_object_get(status, "tasks"))) {
-        putchar('\n');
-        TABLE(json_object_get(status, "tasks"), {"TASK", "what", format_plain},
+    if (begin_section(json_object_get(status, "tasks")))
+        TABLE(json_object_get(status, "tasks"), 1, {"TASK", "what", format_plain},
               {"DATASET", "dataset", format_plain}, {"DONE", "done", format_done},
               {"TIME", "seconds", format_seconds}, {"CLIENTS", "clients", format_plain});
-    }
     putchar('\n');
-    TABLE(json_object_get(status, "users"), {"USER", "uid", format_user},
+    TABLE(json_object_get(status, "users"), 1, {"USER", "uid", format_user},
           {"CONNECTIONS", "connections", format_plain}, {"MEMORY", "memory_bytes", format_size},
           {"QUOTA", "memory_quota_bytes", format_size});
 }
@@ -210,11 +207,11 @@ void render_show(const json_t *dataset) {
             json_array_size(json_object_get(dataset, "versions")) > 1 ? ", with --drop-old-versions"
                                                                       : "");
     putchar('\n');
-    TABLE(json_object_get(dataset, "fields"), {"FIELD", "name", format_plain},
+    TABLE(json_object_get(dataset, "fields"), 1, {"FIELD", "name", format_plain},
           {"DTYPE", "dtype", format_plain}, {"AXES", "rank", format_plain},
           {"ROWS", "rows", format_plain}, {"SIZE", "bytes", format_size});
     putchar('\n');
-    TABLE(json_object_get(dataset, "versions"), {"VERSION", "version", format_plain},
+    TABLE(json_object_get(dataset, "versions"), 1, {"VERSION", "version", format_plain},
           {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", format_plain},
           {"SIZE", "bytes", format_size}, {"DIGEST", "digest", format_plain});
 }
@@ -224,7 +221,7 @@ void render_verify(const json_t *report) {
     long long count = number(report, "damaged_count"),
               old = number(report, "damaged_in_old_versions");
     if (count)
-        TABLE(damaged, {"DAMAGED KEY", "key", format_plain},
+        TABLE(damaged, 1, {"DAMAGED KEY", "key", format_plain},
               {"SINCE VERSION", "version", format_plain}, {"CAUSE", "error", format_plain});
     print_unlisted(count, damaged);
     printf("%s: checked %lld samples, %s: ", plain(report, "name").text, number(report, "samples"),

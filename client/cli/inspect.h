@@ -1,7 +1,7 @@
 /* `status`, `ls`, `show` and `verify`. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/cli/command_line.h"
 
 command_runner run_inspection;
 report_printer render_status, render_list, render_show, render_verify, render_policy;

@@ -30,8 +30,9 @@ static const struct {
 };
 
 static int fail(const struct invocation *call, int exit_code, const char *message) {
-    char escaped[4 * ERROR_MESSAGE_BYTES];
-    text_escape(escaped, sizeof escaped, message, strlen(message));
+    char reworded[2 * ERROR_MESSAGE_BYTES], escaped[4 * ERROR_MESSAGE_BYTES];
+    reword_with_flags(message, reworded, sizeof reworded);
+    text_escape(escaped, sizeof escaped, reworded, strlen(reworded));
     fprintf(stderr, "latentctl: %s%s\n", escaped,
             exit_code == EXIT_USAGE ? "; see `latentctl --help`" : "");
     json_t *report = call->values[OPT_JSON].given ? json_pack("{ss}", "error", escaped) : NULL;

@@ -8,7 +8,7 @@
 int run_remove(latentd_client *client, struct invocation *call, char **json, struct error *err) {
     TRY((call->values[OPT_FORCE].given ? latentd_force_remove_dataset : latentd_remove_dataset)(
         client, call->name, (latentd_error *)err));
-    return encode_report(json_pack("{ss}", "removed", call->name), json, err);
+    return public_give_json(json_pack("{ss}", "removed", call->name), json, err);
 }
 
 int run_share(latentd_client *client, struct invocation *call, char **json, struct error *err) {
@@ -25,8 +25,8 @@ int run_share(latentd_client *client, struct invocation *call, char **json, stru
 
 int run_release(latentd_client *client, struct invocation *call, char **json, struct error *err) {
     TRY(latentd_release_cursor(client, call->name, call->new_name, (latentd_error *)err));
-    return encode_report(json_pack("{ss ss}", "name", call->name, "released", call->new_name), json,
-                         err);
+    return public_give_json(json_pack("{ss ss}", "name", call->name, "released", call->new_name),
+                            json, err);
 }
 
 int run_quota(latentd_client *client, struct invocation *call, char **json, struct error *err) {
@@ -95,7 +95,7 @@ void render_compacted(const json_t *report) {
     long long count = number(report, "dropped_count"),
               streams = number(report, "streams_on_old_files");
     if (count)
-        TABLE(dropped, {"DROPPED", "view", format_kind}, {"NUMBER", "version", format_plain},
+        TABLE(dropped, 1, {"DROPPED", "view", format_kind}, {"NUMBER", "version", format_plain},
               {"DIGEST", "digest", format_plain});
     print_unlisted(count, dropped);
     printf("Compacted %s from %s to %s.\n", plain(report, "name").text,

@@ -27,7 +27,7 @@ static const struct family {
     {COUNTERS, "requests", "requests_total", "Requests received"},
     {FAILURES, NULL, "failures_total", "Requests and streams that failed, by cause"},
     {COUNTERS, "written_bytes", "written_bytes_total", "Payload received from writers"},
-    {MEMORY, "budget_bytes", "memory_budget_bytes", "The budget for rings, windows and plans"},
+    {MEMORY, "budget_bytes", "memory_budget_bytes", "The budget for batches, windows and plans"},
     {MEMORY, "used_bytes", "memory_used_bytes", "What is charged to the budget"},
     {MEMORY, "private_bytes", "memory_private_bytes", "The daemon's anonymous memory"},
     {MEMORY, "reserved_bytes", "memory_reserved_bytes", "Reserved for windows"},
@@ -132,7 +132,7 @@ int run_metrics(latentd_client *client, struct invocation *call, char **json, st
     json_decref(status);
     if (failed)
         json_decref(report);
-    return encode_report(failed ? NULL : report, json, err);
+    return public_give_json(failed ? NULL : report, json, err);
 }
 
 /* These are all the escapes that the format has. No name has a control character. */

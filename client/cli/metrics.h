@@ -1,7 +1,7 @@
 /* `metrics`: the status report as families of samples, and those in Prometheus's text format. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/cli/command_line.h"
 
 command_runner run_metrics;
 report_printer render_metrics;

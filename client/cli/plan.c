@@ -159,8 +159,8 @@ static void render_buckets(const json_t *plan) {
                "their %lld samples",
                number(plan, "unserved_buckets"), number(plan, "unserved_samples"));
     puts("\n");
-    TABLE(shown, {"SAMPLES", "samples", format_plain}, {"STEPS", "steps", format_plain},
-          {"LEFT OUT", "dropped", format_plain}, {"FIRST KEY", "first_key", format_plain},
+    TABLE(shown, 1, {"FIRST KEY", "first_key", format_plain}, {"SAMPLES", "samples", format_plain},
+          {"STEPS", "steps", format_plain}, {"LEFT OUT", "dropped", format_plain},
           {"SHAPES", "shapes", format_shapes});
     print_unlisted(number(plan, "bucket_count"), shown);
     json_decref(shown);
@@ -174,7 +174,7 @@ static void render_packs(const json_t *plan) {
     printf("budget    %lld tokens of %s\n", number(plan, "max_tokens"), plain(plan, "by").text);
     printf("fill      %.2f%%, with %lld tokens\n", 100 * real(plan, "fill"),
            number(plan, "tokens"));
-    printf("balance   %.2f%% of each step's dearest pack\n", 100 * real(plan, "balance"));
+    printf("balance   %.2f%% of each step's costliest pack\n", 100 * real(plan, "balance"));
     if (number(plan, "skipped"))
         printf("skipped   %lld beyond the budget: %s\n", number(plan, "skipped"), skipped.text);
 }
@@ -189,7 +189,7 @@ void render_plan(const json_t *plan) {
            ranks ? size / ranks : 0, ranks);
     printf("eligible  %lld %s\n", number(plan, "eligible"), packs ? "samples" : kind.text);
     printf("left out  %lld in each epoch\n", number(plan, "dropped"));
-    printf("memory    %s for each rank's ring, and %s for its window if it shares none\n",
+    printf("memory    %s for each rank's batches, and %s for its window, unless shared\n",
            sized(plan, "ring_bytes").text, sized(plan, "window_bytes").text);
     if (json_object_get(plan, "mixing"))
         printf("mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",

@@ -1,7 +1,7 @@
 /* `plan` opens the loader that the options describe, and reports on it. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/cli/command_line.h"
 
 command_runner run_plan;
 report_printer render_plan;

@@ -1,10 +1,9 @@
 #include "client/cli/report.h"
 
-#include "proto/json.h"
-
 #include <string.h>
 
 #define MAX_COLUMNS 16
+#define LINE_WIDTH 80
 
 struct phrase format_plain(const json_t *value, const json_t *row) {
     (void)row;
@@ -37,11 +36,28 @@ void print_escaped(const char *text) {
     }
 }
 
-static size_t characters(const char *text) {
+static size_t characters(const char *text, size_t size) {
     size_t count = 0;
-    for (; *text; text++)
-        count += (*text & 0xc0) != 0x80;
+    while (size--)
+        count += (text[size] & 0xc0) != 0x80;
     return count;
+}
+
+static size_t width_of(struct phrase phrase) {
+    return characters(phrase.text, strlen(phrase.text));
+}
+
+void print_wrapped(const char *text, size_t indent) {
+    for (size_t column = indent; *text;) {
+        size_t size = 1 + strcspn(text + 1, " "); /* A word, with the space before it. */
+        bool wraps = column > indent && column + characters(text, size) > LINE_WIDTH;
+        if (wraps)
+            printf("\n%*s", (int)indent, "");
+        fwrite(text + wraps, 1, size - wraps, stdout);
+        column = (wraps ? indent : column) + characters(text + wraps, size - wraps);
+        text += size;
+    }
+    putchar('\n');
 }
 
 /* Row 0 is the titles. */
@@ -54,24 +70,25 @@ static struct phrase cell(const json_t *rows, size_t row, const struct table_col
     return title;
 }
 
-void print_table(const json_t *rows, const struct table_column *columns, size_t count) {
-    size_t widths[MAX_COLUMNS] = {0};
+void print_table(const json_t *rows, size_t keys, const struct table_column *columns,
+                 size_t count) {
+    size_t widths[MAX_COLUMNS] = {0}, keys_width = 0;
     count = min_u64(count, MAX_COLUMNS);
-    for (size_t row = 0; row <= json_array_size(rows); row++)
-        for (size_t i = 0; i < count; i++)
-            widths[i] = max_u64(widths[i], characters(cell(rows, row, &columns[i]).text));
-    for (size_t row = 0; row <= json_array_size(rows); row++) {
-        for (size_t i = 0; i < count; i++) {
-            struct phrase text = cell(rows, row, &columns[i]);
-            printf("%s%*s", text.text,
-                   i + 1 < count ? (int)(widths[i] - characters(text.text)) + 2 : 0, "");
+    for (size_t i = 0; i < count; keys_width += i < keys ? widths[i] + 2 : 0, i++)
+        for (size_t row = 0; row <= json_array_size(rows); row++)
+            widths[i] = max_u64(widths[i], width_of(cell(rows, row, &columns[i])));
+    for (size_t first = keys, last; first < count; first = last + 1) {
+        size_t indent = keys_width;
+        for (last = first;
+             last + 1 < count && indent + widths[last] + 2 + widths[last + 1] <= LINE_WIDTH;)
+            indent += widths[last++] + 2;
+        fputs(first > keys ? "\n" : "", stdout);
+        for (size_t row = 0; row <= json_array_size(rows); row++) {
+            for (size_t i = 0; i < last; i = i + 1 == keys ? first : i + 1) {
+                struct phrase text = cell(rows, row, &columns[i]);
+                printf("%s%*s", text.text, (int)(widths[i] - width_of(text)) + 2, "");
+            }
+            print_wrapped(cell(rows, row, &columns[last]).text, indent);
         }
-        putchar('\n');
     }
-}
-
-int encode_report(json_t *report, char **json, struct error *err) {
-    *json = report ? json_to_text(report, JSON_COMPACT) : NULL;
-    json_decref(report);
-    return *json ? CODE_OK : FAIL_MEMORY(err);
 }

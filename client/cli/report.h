@@ -2,20 +2,13 @@
  */
 #pragma once
 
-#include "client/cli/command_line.h"
 #include "client/lib/core/public.h"
+#include "proto/bounds.h"
 #include "proto/text.h"
 
-#include <jansson.h>
 #include <stdio.h>
 
-/* Gives the report as text to free(). */
-typedef int command_runner(latentd_client *client, struct invocation *call, char **json,
-                           struct error *err);
 typedef void report_printer(const json_t *report);
-
-/* Frees `report`, which may be NULL for want of memory. */
-int encode_report(json_t *report, char **json, struct error *err);
 
 struct table_column {
     const char *title;
@@ -24,15 +17,19 @@ struct table_column {
     struct phrase (*format)(const json_t *value, const json_t *row);
 };
 
-void print_table(const json_t *rows, const struct table_column *columns, size_t count);
-#define TABLE(rows, ...)                                            \
+/* Prints an array of objects. Columns past the 80th character go on in another table below, which
+ * repeats the first `keys` of them. */
+void print_table(const json_t *rows, size_t keys, const struct table_column *columns, size_t count);
+#define TABLE(rows, keys, ...)                                      \
     do {                                                            \
         static const struct table_column columns[] = {__VA_ARGS__}; \
-        print_table(rows, columns, COUNT_OF(columns));              \
+        print_table(rows, keys, columns, COUNT_OF(columns));        \
     } while (0)
 
 /* All of the text, however long. */
 void print_escaped(const char *text);
+/* Ends a line that has reached `indent`. Words past the 80th character go on below, at `indent`. */
+void print_wrapped(const char *text, size_t indent);
 
 struct phrase format_plain(const json_t *value, const json_t *row);
 struct phrase format_size(const json_t *value, const json_t *row);

@@ -144,7 +144,7 @@ int run_flops(latentd_client *client, struct invocation *call, char **json, stru
         "text_len", (json_int_t)pack.count * (json_int_t)pack.text, "train_flops",
         (json_int_t)pack.flops);
     if (add_speed(report, call, preset, pack.flops) == 0)
-        return encode_report(report, json, err);
+        return public_give_json(report, json, err);
     json_decref(report);
     return FAIL_MEMORY(err);
 }

@@ -1,7 +1,7 @@
 /* `mock` and `flops`, and the recipes that they share with `bench`. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/cli/command_line.h"
 
 command_runner run_mock, run_flops;
 report_printer render_flops;

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <spawn.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -31,38 +32,25 @@ int exec_transfer(const struct invocation *call, struct error *err) {
                     "install the package with pip, or set $" PYTHON_VARIABLE
                     " to a Python that has it",
                     command, quote(python).text);
-    const char *arguments[16] = {python, "-P", "-m", "latentd._transfer"};
+    const char *arguments[OPTIONS + 9] = {python, "-P", "-m", "latentd._transfer"};
+    char *flags[OPTIONS] = {NULL};
     size_t count = 4;
-    if (values[OPT_SOCKET].given || values[OPT_STORE].given) {
-        arguments[count++] = values[OPT_SOCKET].given ? "--socket" : "--store";
-        arguments[count++] = values[values[OPT_SOCKET].given ? OPT_SOCKET : OPT_STORE].text;
-    }
-    if (values[OPT_JSON].given)
-        arguments[count++] = "--json";
-    if (values[OPT_KEEP_MASKED].given)
-        arguments[count++] = "--keep-masked";
-    if (values[OPT_SQUEEZE].given)
-        arguments[count++] = "--squeeze";
-    /* Joined to its option, a name that starts with a dash is not taken for another option. */
-    static const enum option_id lists[] = {OPT_FIELDS, OPT_SQUEEZE_FIELDS};
-    char *joined[COUNT_OF(lists)] = {NULL};
     bool whole = true;
-    for (size_t i = 0; whole && i < COUNT_OF(lists); i++) {
-        if (!values[lists[i]].given)
+    /* Joined to its option, a value that starts with a dash is not taken for another option. */
+    for (size_t i = 0; whole && i < OPTIONS; i++) {
+        const char *text = values[i].text;
+        if (!values[i].given)
             continue;
-        whole = asprintf(&joined[i], "--%s=%s", option_name(lists[i]), values[lists[i]].text) >= 0;
-        if (!whole)
-            joined[i] = NULL;
-        arguments[count++] = joined[i];
+        whole =
+            asprintf(&flags[i], "--%s%s%s", option_name(i), text ? "=" : "", text ? text : "") >= 0;
+        arguments[count++] = flags[i] = whole ? flags[i] : NULL;
     }
-    arguments[count++] = command;
-    arguments[count++] = "--";
-    arguments[count++] = call->name;
-    arguments[count] = call->new_name;
+    memcpy(arguments + count, (const char *[]){command, "--", call->name, call->new_name},
+           4 * sizeof *arguments);
     if (whole)
         execvp(python, (char **)arguments);
     int code = FAIL_ERRNO(err, "cannot run %s", quote(python).text);
-    for (size_t i = 0; i < COUNT_OF(joined); i++)
-        free(joined[i]);
+    for (size_t i = 0; i < OPTIONS; i++)
+        free(flags[i]);
     return code;
 }

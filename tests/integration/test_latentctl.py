@@ -1,9 +1,11 @@
 import json
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import PROGRAMS, flip_byte_after, latentctl, numbered_sample, write_numbered
 
@@ -101,6 +103,60 @@ def test_a_missing_daemon_or_store_is_not_made_up(tmp_path):
 def test_each_command_has_help(command):
     result = latentctl(command, "--help")
     assert (result.returncode, f"\n  {command} " in result.stdout) == (0, True)
+
+
+def too_wide(text):
+    return [line for line in text.splitlines() if len(line) > 80]
+
+
+def test_help_fits_80_columns():
+    general = latentctl("--help").stdout
+    commands = re.findall(r"^  ([a-z]+)", general, re.M)
+    assert "flops" in commands
+    assert too_wide(general + "".join(latentctl(name, "--help").stdout for name in commands)) == []
+
+
+def test_tables_fit_80_columns_and_lose_nothing(daemon, cache):
+    name = "llama-3.1-8b-layer-19-residual-stream"
+    with cache.writer(name) as writer:
+        for key in "ab":
+            writer.add({f"field_{i}": np.full((4, 2), b"m"[0], "u1") for i in range(6)}, key)
+    batches = iter(cache.dataset(name).rows(2))
+    next(batches)
+    status, show = daemon.ctl("status").stdout, daemon.ctl("show", name).stdout
+    buckets = daemon.ctl("plan", name, "--loader=samples").stdout.partition("\n\n")[2]
+    flip_byte_after(daemon.segments(name)[0], b"mmmm")
+    damage = daemon.ctl("verify", name).stdout.rpartition(f"{name}: checked")[0]
+    tables = status.partition("\n\n")[2] + daemon.ctl("ls").stdout + show + buckets + damage
+    assert too_wide(tables) == []
+    assert {"OWNER", "WAITED", "PATH", "RATE", "REPLICA", "DIGEST", "CAUSE"} <= set(tables.split())
+    assert "field_5 [4, 2]" in " ".join(buckets.split())
+    assert len(re.findall(rf"^{name}  {os.getpid()} ", status, re.M)) > 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("--batch-size=99", "or give --keep-last"),
+        (
+            "--loader=samples --batch-size=9",
+            "--pad the fields whose lengths differ, or give --keep",
+        ),
+        ("--loader=packs", "give --max-tokens, the budget"),
+        ("--max-tokens=2 --by=max_tokens", "use --max-tokens=4 or more, or --skip-oversize"),
+        ("--max-tokens=9 --packs-per-step=9 --by=max_tokens", "--packs-per-step=2 or less"),
+        ("--batch-size=1 --global-batch-size=1", "one of --batch-size and --global-batch-size"),
+        ("--fields=max_tokens,max_tokens", "--fields names 'max_tokens' twice"),
+        ("--patch=1x2x2", "--patch is for fields"),
+    ],
+)
+def test_messages_name_flags_and_leave_users_names_alone(daemon, cache, arguments, advice):
+    with cache.writer("d") as writer:
+        for length in (3, 4):
+            writer.add({"max_tokens": np.zeros((length, 2), "f4")})
+    message = daemon.ctl("plan", "d", *arguments.split()).stderr
+    assert advice in message
+    assert not re.search("[_`]", message.replace("'max_tokens'", ""))
 
 
 def test_users_text_cannot_drive_the_terminal(daemon, cache):

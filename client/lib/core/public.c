@@ -2,6 +2,7 @@
 
 #include "proto/bounds.h"
 #include "proto/dtype.h"
+#include "proto/json.h"
 #include "proto/key.h"
 #include "proto/ring.h"
 
@@ -106,4 +107,13 @@ uint64_t tensor_size(const latentd_tensor *tensor) {
     for (size_t axis = 0; axis < tensor->rank; axis++)
         overflows |= __builtin_mul_overflow(size, tensor->shape[axis], &size);
     return overflows ? UINT64_MAX : size;
+}
+
+int public_give_json(json_t *value, char **json, struct error *err) {
+    char *text = value ? json_to_text(value, JSON_COMPACT) : NULL;
+    json_decref(value);
+    if (!text)
+        return FAIL_MEMORY(err);
+    *json = text;
+    return CODE_OK;
 }

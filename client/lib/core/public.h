@@ -5,6 +5,8 @@
 #include "proto/buffer.h"
 #include "proto/error.h"
 
+#include <jansson.h>
+
 /* The two structs have one layout, which public.c asserts. */
 static inline struct error *internal(latentd_error *error) {
     return (struct error *)error;
@@ -23,3 +25,6 @@ latentd_keys public_single_key(const latentd_key *key);
 
 /* UINT64_MAX if it overflows. */
 uint64_t tensor_size(const latentd_tensor *tensor);
+
+/* Gives text to free(), and frees `value`, which may be NULL for want of memory. */
+int public_give_json(json_t *value, char **json, struct error *err);

@@ -1,6 +1,5 @@
 #include "client/lib/dataset/dataset.h"
 
-#include "proto/bounds.h"
 #include "proto/dtype.h"
 
 #include <stdlib.h>

@@ -9,44 +9,41 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const char *name,
+static int inspect(latentd_client *client, Wire__Inspect__Topic topic, const char *name, bool force,
                    char **json, struct error *err) {
     Wire__Inspect request = WIRE__INSPECT__INIT;
     request.topic = topic;
+    request.drop_unreadable = force;
     request.name = wire_text(name);
     return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, err);
 }
 
 latentd_status latentd_status_json(latentd_client *client, char **json, latentd_error *error) {
-    return inspect(client, WIRE__INSPECT__TOPIC__STATUS, NULL, json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__STATUS, NULL, false, json, internal(error));
 }
 
 latentd_status latentd_list_json(latentd_client *client, char **json, latentd_error *error) {
-    return inspect(client, WIRE__INSPECT__TOPIC__LIST, NULL, json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__LIST, NULL, false, json, internal(error));
 }
 
 latentd_status latentd_show_json(latentd_client *client, const char *name, char **json,
                                  latentd_error *error) {
-    return inspect(client, WIRE__INSPECT__TOPIC__SHOW, name, json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__SHOW, name, false, json, internal(error));
 }
 
 latentd_status latentd_verify_json(latentd_client *client, const char *name, char **json,
                                    latentd_error *error) {
-    return inspect(client, WIRE__INSPECT__TOPIC__VERIFY, name, json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__VERIFY, name, false, json, internal(error));
 }
 
 latentd_status latentd_repair(latentd_client *client, const char *name, char **json,
                               latentd_error *error) {
-    return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, false, json, internal(error));
 }
 
 latentd_status latentd_force_repair(latentd_client *client, const char *name, char **json,
                                     latentd_error *error) {
-    Wire__Inspect request = WIRE__INSPECT__INIT;
-    request.topic = WIRE__INSPECT__TOPIC__REPAIR;
-    request.name = wire_text(name);
-    request.drop_unreadable = true;
-    return client_report(client, &WIRE_REQUEST(INSPECT, inspect, &request), json, internal(error));
+    return inspect(client, WIRE__INSPECT__TOPIC__REPAIR, name, true, json, internal(error));
 }
 
 latentd_status latentd_release_cursor(latentd_client *client, const char *name, const char *cursor,

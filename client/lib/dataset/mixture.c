@@ -10,8 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WHOLE_WEIGHT 1000000000 /* Shares are billionths, so that the order needs only integers. \
-                                 */
+#define WHOLE_WEIGHT                                                            \
+    1000000000 /* Shares are billionths, so that the order needs only integers. \
+                */
 #define HEX_BYTES ((size_t)2 * HASH_BYTES)
 
 struct part {

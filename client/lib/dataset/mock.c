@@ -4,7 +4,6 @@
 #include "proto/dtype.h"
 #include "proto/json.h"
 
-#include <jansson.h>
 #include <stdlib.h>
 
 #define PARTS 2

@@ -46,17 +46,12 @@ static int run(latentd_client *client, const char *name, Wire__Rewrite *rewrite,
     return code;
 }
 
-static int take_options(latentd_rewrite_options *options, const latentd_rewrite_options *given,
-                        struct error *err) {
-    *options = (latentd_rewrite_options){0};
-    return given ? public_copy_struct(options, sizeof *options, given, err) : CODE_OK;
-}
-
 latentd_status latentd_compact(latentd_client *client, const char *name,
                                const latentd_rewrite_options *given, char **json,
                                latentd_error *error) {
-    latentd_rewrite_options options;
-    TRY(take_options(&options, given, internal(error)));
+    latentd_rewrite_options options = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
     Wire__Rewrite__Compact compact = WIRE__REWRITE__COMPACT__INIT;
     Wire__Rewrite rewrite = WIRE__REWRITE__INIT;
     compact.drop_old_versions = options.drop_old_versions;
@@ -68,8 +63,9 @@ latentd_status latentd_compact(latentd_client *client, const char *name,
 latentd_status latentd_shuffle(latentd_client *client, const char *name, const char *new_name,
                                const latentd_rewrite_options *given, char **json,
                                latentd_error *error) {
-    latentd_rewrite_options options;
-    TRY(take_options(&options, given, internal(error)));
+    latentd_rewrite_options options = {0};
+    if (given)
+        TRY(public_copy_struct(&options, sizeof options, given, internal(error)));
     ProtobufCBinaryData fields[MAX_FIELDS + 1]; /* One too many, for the daemon to refuse. */
     Wire__Rewrite__Shuffle shuffle = WIRE__REWRITE__SHUFFLE__INIT;
     Wire__Rewrite rewrite = WIRE__REWRITE__INIT;

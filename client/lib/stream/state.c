@@ -1,13 +1,12 @@
 /* Saved states. A state names the data by its digest, not by dataset name or version number, which
  * may differ between nodes that hold the same samples. Released states must keep loading. */
+#include "client/lib/dataset/dataset.h"
 #include "client/lib/dataset/mixture.h"
-#include "client/lib/stream/selection.h"
 #include "client/lib/stream/stream.h"
 #include "proto/json.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,16 +82,6 @@ static json_t *plan_json(const latentd_stream *stream, const struct session *ses
                : json;
 }
 
-/* Frees `value`. */
-static int give_text(json_t *value, char **json, struct error *err) {
-    char *text = value ? json_to_text(value, JSON_COMPACT) : NULL;
-    json_decref(value);
-    if (!text)
-        return FAIL_MEMORY(err);
-    *json = text;
-    return CODE_OK;
-}
-
 latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **json,
                                         latentd_error *error) {
     const Wire__Stream *plan = ring_plan(stream->session->ring);
@@ -120,7 +109,7 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         report = merged(report, json_pack("{so}", "mixture", parts));
     }
     frame_free_message(preview);
-    return give_text(report, json, internal(error));
+    return public_give_json(report, json, internal(error));
 }
 
 /* Between two steps, a state says nothing of the mesh that saved it. */
@@ -137,7 +126,8 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
     if (is_packs(stream))
         state = merged(state, json_pack("{sI sI}", "part", part, "parts", part ? parts : 0));
     state = merged(state, settings_json(stream, info->global_batch_size));
-    return give_text(merged(state, plan_json(stream, stream->session)), json, internal(error));
+    return public_give_json(merged(state, plan_json(stream, stream->session)), json,
+                            internal(error));
 }
 
 static struct phrase shown(const json_t *value) {
@@ -204,6 +194,116 @@ static int check_part(const latentd_stream *stream, const json_t *state, uint64_
             "only %lld data ranks; save when a batch ends its step, or set the state's "
             "\"part\" to 0 to begin that step again",
             (long long)part, (long long)parts, (long long)global_batch / parts);
+    return CODE_OK;
+}
+
+/* From the state's data to the stream's own, over all its datasets. */
+struct key_changes {
+    uint64_t added, removed;
+};
+
+struct listing {
+    latentd_dataset *dataset;
+    struct buffer keys;
+};
+
+/* One dataset: what the stream was opened on, the whole version of that, and the state's data. */
+struct comparison {
+    struct listing own, whole, saved;
+    uint64_t shared;   /* The state's keys that are the stream's own too. */
+    uint64_t left_out; /* Those that only the whole version has. */
+};
+
+static int listing_open(struct listing *listing, latentd_client *client, Wire__DatasetRef reference,
+                        ProtobufCBinaryData digest, struct error *err) {
+    reference.digest = digest;
+    reference.view = false;
+    struct phrase name;
+    snprintf(name.text, sizeof name.text, "%.*s", (int)reference.name.len, reference.name.data);
+    TRY(dataset_request(client, name.text, &WIRE_REQUEST(DESCRIBE, describe, &reference),
+                        &listing->dataset, err));
+    return dataset_fetch_keys(listing->dataset, &listing->keys, err);
+}
+
+static void listing_close(struct listing *listing) {
+    latentd_dataset_close(listing->dataset);
+    buffer_free(&listing->keys);
+}
+
+static uint64_t count_shared(const struct listing *a, const struct listing *b) {
+    uint32_t kind = dataset_key_kind(a->dataset);
+    struct key left = {a->keys.data, a->keys.size}, right = {b->keys.data, b->keys.size}, x, y;
+    uint64_t shared = 0;
+    for (int order = 0; (order > 0 || key_list_pop(kind, &left, &x)) &&
+                        (order < 0 || key_list_pop(kind, &right, &y));) {
+        order = key_compare(x, y);
+        shared += order == 0;
+    }
+    return shared;
+}
+
+/* A fill's list of keys grows and shrinks from run to run without making a version, so its views
+ * are older data to each other. But a list that lacks most of the state's keys is another split. */
+static int check_overlap(const struct comparison *comparison, bool filled, struct error *err) {
+    const latentd_dataset_info *own = &comparison->own.dataset->info,
+                               *whole = &comparison->whole.dataset->info,
+                               *saved = &comparison->saved.dataset->info;
+    bool listed = filled && own->samples < whole->samples;
+    bool same_version =
+        saved->version == whole->version || strcmp(saved->digest, whole->digest) == 0;
+    if (listed ? comparison->left_out <= saved->samples / 2
+               : !comparison->left_out && !same_version)
+        return CODE_OK;
+    return FAIL(err, CODE_CONFLICT,
+                "the state is of another selection of dataset %s: it has %" PRIu64
+                " samples, of which this loader leaves out %" PRIu64 ", and lacks %" PRIu64
+                " of this loader's %" PRIu64
+                "; load the state that this loader saved, or make the loader with the keys that "
+                "the state was saved with",
+                quote(own->name).text, saved->samples, saved->samples - comparison->shared,
+                own->samples - comparison->shared, own->samples);
+}
+
+static int compare_keys(struct comparison *comparison, const latentd_stream *stream, size_t part,
+                        const Wire__DatasetRef *own, ProtobufCBinaryData own_digest,
+                        ProtobufCBinaryData saved_digest, struct key_changes *changes,
+                        struct error *err) {
+    TRY(listing_open(&comparison->own, stream->client, *own, own_digest, err));
+    TRY(listing_open(&comparison->whole, stream->client, *own, wire_bytes(NULL, 0), err));
+    TRY(listing_open(&comparison->saved, stream->client, *own, saved_digest, err));
+    comparison->shared = count_shared(&comparison->saved, &comparison->own);
+    /* With `keys`, both serve just those. */
+    if (stream->request->key_kind == KEY_NONE) {
+        comparison->left_out =
+            count_shared(&comparison->saved, &comparison->whole) - comparison->shared;
+        changes->added += comparison->own.dataset->info.samples - comparison->shared;
+        changes->removed += comparison->saved.dataset->info.samples - comparison->shared;
+    }
+    return check_overlap(comparison, stream->filled[part], err);
+}
+
+/* Tells a state of older data from one of another selection, such as the training split's in the
+ * validation loader, which is CODE_CONFLICT. A state has only digests, so the keys come from the
+ * daemon. `saved` was opened on the state's data. */
+static int check_selection(const latentd_stream *stream, const struct session *saved,
+                           struct key_changes *changes, struct error *err) {
+    const Wire__Mixture *mixture = stream->request->mixture;
+    for (size_t i = 0; i < (mixture ? mixture->n_parts : 1); i++) {
+        const Wire__DatasetRef *own =
+            mixture ? mixture->parts[i]->dataset : stream->request->dataset;
+        ProtobufCBinaryData ours =
+            mixture ? own->digest : wire_bytes(&stream->own.digest, HASH_BYTES);
+        ProtobufCBinaryData theirs = mixture ? saved->mixture->parts[i]->dataset->digest
+                                             : ring_plan(saved->ring)->dataset->digest;
+        if (ours.len == theirs.len && memcmp(ours.data, theirs.data, ours.len) == 0)
+            continue;
+        struct comparison comparison = {0};
+        int code = compare_keys(&comparison, stream, i, own, ours, theirs, changes, err);
+        listing_close(&comparison.own);
+        listing_close(&comparison.whole);
+        listing_close(&comparison.saved);
+        TRY(code);
+    }
     return CODE_OK;
 }
 
@@ -302,7 +402,7 @@ static int check(latentd_stream *stream, const json_t *state, const latentd_load
                 err));
     if (options->any_selection || stream_follows(stream))
         return CODE_OK;
-    return selection_check(stream, session, &resume->changes, err);
+    return check_selection(stream, session, &resume->changes, err);
 }
 
 /* Takes over the session and the data of `resume`. */

@@ -1,7 +1,6 @@
 #include "client/lib/stream/stream.h"
 
 #include "client/lib/dataset/mixture.h"
-#include "proto/bounds.h"
 #include "proto/clock.h"
 
 #include <inttypes.h>
@@ -60,8 +59,9 @@ static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct 
     return ring_open(&session->conn, reply, &session->ring, err);
 }
 
-int session_open(latentd_stream *stream, const struct data_ref *ref, struct session **out,
-                 struct error *err) {
+/* Opens the stream's request, on other data if `ref` is not NULL. */
+static int session_open(latentd_stream *stream, const struct data_ref *ref, struct session **out,
+                        struct error *err) {
     Wire__DatasetRef dataset = WIRE__DATASET_REF__INIT;
     Wire__OpenStream request = current_request(stream, &dataset);
     Wire__OpenStream__Packs packs;

@@ -57,11 +57,8 @@ static inline bool stream_follows(const latentd_stream *stream) {
     return request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
 }
 
-/* Opens the stream's request, on other data if `ref` is not NULL. */
-int session_open(latentd_stream *stream, const struct data_ref *ref, struct session **out,
-                 struct error *err);
-/* The same, but waits for a daemon that is away, and if there is room for only one window, hangs up
- * the stream's session. That is opened again when it is needed. */
+/* Opens the stream's request on other data, waiting for a daemon that is away. With room for only
+ * one window, it hangs up the stream's session, which is opened again when it is needed. */
 int session_open_instead(latentd_stream *stream, const struct data_ref *ref, struct session **out,
                          struct error *err);
 void session_close(struct session *session);
