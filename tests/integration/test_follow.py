@@ -161,7 +161,7 @@ def test_a_state_outlives_compacting_but_not_the_loss_of_old_versions(daemon, ca
     loader = follow(write_finished(cache, keys=range(50)))
     batches = ids(islice(loader, 20))
     state = loader.state_dict(step=10)
-    assert "follow=True" in daemon.ctl("compact", "log").stderr
+    assert "loaders that follow it" in daemon.ctl("compact", "log").stderr
     loader.close()
     assert daemon.ctl("compact", "log").returncode == 0
     with follow(cache.dataset("log")) as loader:

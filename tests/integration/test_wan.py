@@ -107,7 +107,7 @@ def test_presets_have_the_published_speeds(preset, speed, seconds):
         ("mock m --width 4000000000", 1, "1 byte to 1.0 GiB"),
         ("mock numbers", 1, "is there already"),
         ("plan numbers --max-tokens 5 --pad x", 1, "--max-tokens is not for a loader of samples"),
-        ("plan numbers --max-tokens 5", 1, "use max_tokens=10"),
+        ("plan numbers --max-tokens 5", 1, "use --max-tokens=10"),
         ("bench absent", 1, "no dataset 'absent'"),
     ],
 )
