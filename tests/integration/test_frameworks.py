@@ -147,20 +147,26 @@ def test_skipped_batches_are_not_read(numbers, accelerator):
     assert ids(loader) == ids(reference)
 
 
+@pytest.mark.parametrize("kind", ["rows", "follower"])
 @pytest.mark.parametrize("loop", ["the loader's epoch", "set_epoch", "skip"])
-def test_a_checkpoint_on_the_last_step_suits_every_loop(numbers, accelerator, tmp_path, loop):
-    reference, loader = numbers.rows(100), accelerator.prepare(numbers.rows(100))
+def test_a_checkpoint_on_the_last_step_suits_every_loop(
+    texts, cache, accelerator, tmp_path, loop, kind
+):
+    reference = differential.training_loader(cache, kind, framework="numpy")
+    loader = accelerator.prepare(differential.training_loader(cache, kind))
     accelerator.register_for_checkpointing(loader)
     for batch in loader:
-        if batch.step == 9:
-            accelerator.save_state(tmp_path / "last")
+        with accelerator.accumulate():
+            if batch.step == 5:
+                accelerator.save_state(tmp_path / "last")
+                reference.load_state_dict(loader.state_dict())
     accelerator.load_state(tmp_path / "last")
     if loop == "set_epoch":
         loader.set_epoch(0)
         assert ids(loader) == []
     elif loop == "skip":
-        assert ids(accelerator.skip_first_batches(loader, 10)) == []
-    reference.set_epoch(1)
+        assert ids(accelerator.skip_first_batches(loader, 6)) == []
+    assert ids(reference) == []
     assert (loader.epoch, ids(loader)) == (1, ids(reference))
 
 

@@ -52,8 +52,10 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
     use_stateful_dataloader = True
     """Accelerate's `save_state` and `load_state` include a prepared loader."""
     _preparation: Preparation | None = None
-    _ended_epoch: int | None = None
-    """The epoch at whose end a state was saved, from which a prepared loader has moved on."""
+    _ended: tuple[int, int] | None = None
+    """The position of a state from an epoch's end, from which a prepared loader has moved on."""
+    _state_ends_epoch = False
+    """The position is that of a follower's state which says so, since it has no length."""
     _fetch: Callable[[], Batch] | None = None
 
     @property  # type: ignore[misc]
@@ -132,7 +134,7 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_wrappers()
         self._meet_lightning()
-        self._ended_epoch = None
+        self._ended = None
         preparation = self._preparation
         if preparation is None:
             batches = super().__iter__()
@@ -148,12 +150,14 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
         return preparation.serve(self, batches)
 
     def set_epoch(self, epoch: int) -> None:
-        if self._ended_epoch is not None and epoch == self._ended_epoch:
-            self._move(self._ended_epoch, 0, sought=False)
-            self.seek(len(self))
+        if self._ended is not None and epoch == self._ended[0]:
+            self._move(*self._ended, sought=True)
         super().set_epoch(epoch)
 
     def state_dict(self, step: int | None = None) -> State:
+        preparation = self._preparation
+        if step is None and preparation and preparation.trained and preparation.ahead is None:
+            return super().state_dict(preparation.trained) | {"ends_epoch": True}
         if step is None:
             step = self._trained() or _lightning.trained_batches(self)
             saving = _callers.find("accelerate.checkpointing", "save_accelerator_state")
@@ -163,6 +167,7 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self._state_ends_epoch = "ends_epoch" in state
         if self._stream.request.KIND == "packs":
             _lightning.count_packs_again(self)
         if self._preparation is not None:
@@ -181,16 +186,16 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
 
     def _move(self, epoch: int, step: int, *, sought: bool) -> None:
         super()._move(epoch, step, sought=sought)
-        self._ended_epoch = None
+        self._ended, self._state_ends_epoch = None, False
         if self._preparation is not None:
             self._preparation.ahead = self._preparation.trained = None
 
     def _leave_ended_epoch(self) -> None:
         """Accelerate's loops work out the epoch from the step, so they expect no empty pass."""
-        if self._sought and not self._stream.request.follows and self.step == len(self):
-            epoch = self.epoch
+        follows, (epoch, step) = self._stream.request.follows, self._position()
+        if self._sought and (self._state_ends_epoch if follows else step == len(self)):
             self.set_epoch(epoch + 1)
-            self._ended_epoch = epoch
+            self._ended = epoch, step
 
     def _meet_lightning(self) -> None:
         if (strategy := _lightning.strategy_for(self)) is not None:
@@ -306,6 +311,8 @@ class _BatchSampler:
         def fetch() -> Batch:
             nonlocal batches
             if batches is None:
+                if loader._ended is not None and step == loader._ended[1]:
+                    raise StopIteration
                 # A loaded state that is further on knows better than the user's arithmetic.
                 if step > loader.step or not (loader._sought or loader._stream.request.follows):
                     if not loader._stream.request.follows and loader.step == len(loader):
@@ -322,7 +329,7 @@ class _BatchSampler:
                 step += 1
             if batches is not None:
                 next(batches, None)
-            elif loader._ended_epoch is None:
+            elif loader._ended is None:
                 loader.set_epoch(loader.epoch + 1)
         finally:
             if loader._fetch is fetch:

@@ -110,8 +110,6 @@ def with_accelerate(run):
         accelerator.load_state(run.checkpoint)
         if not run.ours:
             training.set_epoch(first)
-        elif run.case.kind == "follower":
-            first, skip = training.epoch, run.skip
     for epoch in range(first, EPOCHS):
         model.train()
         batches, skipped = training, skip if epoch == first else 0
