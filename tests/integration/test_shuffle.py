@@ -64,7 +64,7 @@ def test_what_cannot_work_is_refused(daemon, cache, numbers):
         (["numbers", "clips"], "there is a dataset 'clips' already"),
         (["numbers", "../up"], "name"),
         (["nothing", "new"], "there is no dataset"),
-        (["clips", "new"], "use `fields`"),
+        (["clips", "new"], "use --fields"),
         (["clash", "new"], "has one of that name"),
         (["large", "new", "--memory=1G"], "a shuffle needs"),
         (["numbers"], "and a new name"),
