@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import warnings
 
 import accelerate
 import differential
@@ -368,10 +369,10 @@ def test_a_dataloader_serves_each_batch_once_in_every_epoch(numbers, options):
 def use_in_child(cache, loader, results):
     with cache.writer("child") as writer:
         writer.add(numbered_sample(0))
+    warnings.filterwarnings("ignore", "this pass starts epoch 0 again")
     results.put([ids(loader), loader.dataset[3]["id"].tolist()])
 
 
-@pytest.mark.filterwarnings("ignore:this pass starts epoch 0 again")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_child_reconnects_and_the_parent_is_unharmed(cache, numbers, method):
     expected, loader = ids(numbers.rows(10)), numbers.rows(10, framework="numpy")
