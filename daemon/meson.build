@@ -17,7 +17,7 @@ stream = declare_dependency(
   link_with: static_library(
     'stream',
     [
-      'stream/activity.c', 'stream/allowance.c', 'stream/arena.c', 'stream/crates.c',
+      'stream/activity.c', 'stream/budget.c', 'stream/reservation.c', 'stream/arena.c', 'stream/crates.c',
       'stream/depot.c', 'stream/eligible.c', 'stream/follow_open.c', 'stream/follow_windows.c',
       'stream/form.c', 'stream/gather.c', 'stream/gather_avx2.c', 'stream/lineup.c',
       'stream/loading.c', 'stream/mixing.c', 'stream/moments.c', 'stream/patch.c', 'stream/pump.c',

@@ -32,6 +32,7 @@
 #define DATASET_ID_BYTES 16
 #define WRITER_ID_BYTES 16
 
+#define UNUSED __attribute__((unused))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b) {

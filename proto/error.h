@@ -21,7 +21,13 @@ enum code {
     CODE_FORKED = 14,
     CODE_DENIED = 15,
     CODE_QUOTA = 16,
-    CODES
+    CODES,
+
+    /* Outcomes inside the daemon. They have no message, and never reach a client. */
+    CODE_NOT_CACHED,  /* Too much of the data is out of the page cache to go on mapping it. */
+    CODE_LOADING,     /* A block is still being read. */
+    CODE_UNCOMMITTED, /* A follower's next window is not whole yet. */
+    CODE_NO_ROOM,     /* A size limit has no room until followers move on. */
 };
 
 #define ERROR_MESSAGE_BYTES 1020

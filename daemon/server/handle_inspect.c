@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"

@@ -1,6 +1,8 @@
 #include "daemon/server/handlers.h"
 #include "daemon/server/view.h"
-#include "daemon/store/manifest.h"
+#include "daemon/store/mock.h"
+#include "daemon/store/retention.h"
+#include "daemon/store/stored.h"
 #include "daemon/store/reader.h"
 #include "daemon/store/views.h"
 
@@ -36,15 +38,15 @@ int handle_select(struct session *session, const Wire__Select *request, struct e
     return handle_describe(session, &made, err);
 }
 
-static int reply_keys(struct session *session, const struct manifest *manifest, uint64_t sample,
+static int reply_keys(struct session *session, const struct snapshot *snapshot, uint64_t sample,
                       struct error *err) {
     struct buffer page = {0};
     bool kept = true;
-    /* A string in the manifest ends in its NUL. */
-    for (; kept && sample < manifest->samples && page.size < KEYS_PER_REPLY_BYTES; sample++) {
-        struct key key = MANIFEST_KEY(manifest, sample);
+    /* A string in the snapshot ends in its NUL. */
+    for (; kept && sample < snapshot->samples && page.size < KEYS_PER_REPLY_BYTES; sample++) {
+        struct key key = SNAPSHOT_KEY(snapshot, sample);
         kept =
-            buffer_append(&page, key.bytes, key.size + (manifest->schema->key_kind == KEY_STRING));
+            buffer_append(&page, key.bytes, key.size + (snapshot->schema->key_kind == KEY_STRING));
     }
     int code = kept ? session_reply(session,
                                     &WIRE_REPLY(KEYS, keys, wire_bytes(page.data, page.size)), err)
@@ -55,13 +57,13 @@ static int reply_keys(struct session *session, const struct manifest *manifest, 
 
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
     struct view view;
-    struct manifest *manifest = NULL;
+    struct snapshot *snapshot = NULL;
     int code = view_open(&view, session, request->dataset, err);
     if (code == CODE_OK)
-        code = manifest_acquire(view.dataset, view.version, &manifest, err);
+        code = stored_snapshot(view.dataset, view.version, &snapshot, err);
     if (code == CODE_OK)
-        code = reply_keys(session, manifest, request->first, err);
-    manifest_release(manifest);
+        code = reply_keys(session, snapshot, request->first, err);
+    snapshot_release(snapshot);
     view_close(&view);
     return code;
 }
@@ -86,16 +88,19 @@ static int copy_payload(struct session *session, struct dataset *dataset,
 
 static int find_sample(const struct view *view, uint32_t key_kind, struct key key,
                        Record__Sample **record, struct error *err) {
-    TRY(reader_find(view->dataset, key_kind, key, view->version->number, record, err));
+    if (view->dataset->mock && key_kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
+        TRY(mock_find(view->dataset, key, record, err));
+    if (!*record)
+        TRY(reader_find(view->dataset, key_kind, key, view->version->number, record, err));
     if (!view->version->picked.len)
         return CODE_OK;
-    struct manifest *manifest;
+    struct snapshot *snapshot;
     uint64_t sample;
-    TRY(manifest_acquire(view->dataset, view->version, &manifest, err));
-    bool picked = manifest_find(manifest, key, &sample);
-    manifest_release(manifest);
+    TRY(stored_snapshot(view->dataset, view->version, &snapshot, err));
+    bool picked = snapshot_find(snapshot, key, &sample);
+    snapshot_release(snapshot);
     return picked ? CODE_OK
-                  : reader_no_key(view->dataset, view->version->number, true, key_kind, key, err);
+                  : reader_no_key(view->dataset->name, view->version->number, true, key_kind, key, err);
 }
 
 int handle_read_sample(struct session *session, const Wire__ReadSample *request,
@@ -110,7 +115,7 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
         if (code == CODE_OK && request->payload)
             code =
                 copy_payload(session, view.dataset, record, request->offset, &sample.length, err);
-        reader_blame(view.dataset, key, code, err);
+        reader_blame(view.dataset->name, dataset_schema(view.dataset), key, code, err);
     }
     if (code == CODE_OK) {
         if (request->offset == 0) {

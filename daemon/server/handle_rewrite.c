@@ -1,10 +1,12 @@
 /* A compaction or shuffle runs on a thread of its own, which its connection asks for progress. It
  * stops when the connection ends. */
+#include "daemon/store/retention.h"
 #include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 #include "daemon/store/compact.h"
 #include "daemon/store/pulse.h"
+#include "daemon/store/task.h"
 #include "daemon/store/versions.h"
 #include "daemon/stream/shuffle.h"
 #include "proto/clock.h"
@@ -57,7 +59,7 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
                                     .memory = max_u64(memory, COMPACT_LEAST_MEMORY),
                                     .progress = &rewrite->progress};
     struct receipt receipt;
-    TRY(shared_charge(rewrite->session->budget, compaction.memory, "compacting", &receipt, err));
+    TRY(budget_charge(rewrite->session->budget, compaction.memory, "compacting", &receipt, err));
     int code = compact_run(dataset, &compaction, err);
     budget_refund(&receipt);
     size_t dropped = BUFFER_COUNT(compaction.dropped, struct dropped);
@@ -126,6 +128,8 @@ static void *run(void *context) {
     json_t *report = NULL;
     pthread_setname_np(pthread_self(), "latentd-rewrite");
     pulse_begin("rewrites a dataset");
+    struct requester requester = {&rewrite->progress.cancelled, rewrite->session->peer.uid, NULL, NULL};
+    task_work_for(&requester);
     int code = (request->kind_case == WIRE__REWRITE__KIND_COMPACT ? compact : shuffle)(
         rewrite, dataset, &report, err);
     int stopped_with = rewrite->stopped_with;
@@ -139,6 +143,7 @@ static void *run(void *context) {
         code = FAIL_MEMORY(err);
     json_decref(report);
     err->code = code;
+    task_work_for(NULL);
     pulse_end();
     return NULL;
 }

@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 #include "daemon/server/subject.h"
@@ -29,13 +30,11 @@ static Wire__Stream__Column *make_column(struct column_message *message,
     return &message->column;
 }
 
-static int reply_stream(struct session *session, const struct view *view,
+static int reply_stream(struct session *session, struct description *description,
                         const struct source *source, const char *details, struct error *err) {
-    struct description description;
-    view_describe(view, &description);
     struct stream_report report = stream_report(session->role.stream);
     Wire__Stream message = source->plan;
-    message.dataset = &description.message;
+    message.dataset = &description->message;
     message.slots = report.slots;
     message.slot_bytes = report.slot_bytes;
     message.steps = report.steps;
@@ -84,7 +83,7 @@ static int open_follower(struct session *session, struct dataset *dataset,
 }
 
 /* `*details` is JSON to free(), or stays NULL. */
-static int open_source(struct session *session, const struct view *view, Wire__OpenStream *request,
+static int open_source(struct session *session, const struct subject *subject, Wire__OpenStream *request,
                        struct source **source, char **details, struct error *err) {
     unsigned threads = session->service->threads;
     struct rows *rows;
@@ -93,17 +92,17 @@ static int open_source(struct session *session, const struct view *view, Wire__O
     switch (request->kind_case) {
     case WIRE__OPEN_STREAM__KIND_ROWS:
         if (request->rows->following) {
-            TRY(open_follower(session, view->dataset, request, source, &report, err));
+            TRY(open_follower(session, subject->view.dataset, request, source, &report, err));
             *details = report ? json_to_text(report, JSON_COMPACT) : NULL;
             json_decref(report);
             break;
         }
-        TRY(rows_open(view->dataset, view->version, request, session->budget, threads, &rows, err));
+        TRY(rows_open(subject->snapshot, request, session->budget, threads, &rows, err));
         *source = &rows->source;
         return CODE_OK;
     case WIRE__OPEN_STREAM__KIND_SAMPLES:
     case WIRE__OPEN_STREAM__KIND_PACKS:
-        TRY(samples_open(view->dataset, view->version, request, session->budget, threads, &samples,
+        TRY(samples_open(subject->snapshot, request, session->budget, threads, &samples,
                          err));
         *source = &samples->source;
         *details = report_plan(samples);
@@ -127,8 +126,10 @@ static uint32_t node_ranks(const Wire__OpenStream *request) {
 
 static int start_stream(struct session *session, struct subject *subject, Wire__OpenStream *request,
                         char **details, struct error *err) {
-    struct view view = subject_view(subject);
+    struct description description;
+    subject_describe(subject, &description);
     struct role role = {.dataset = subject->view.dataset,
+                        .blend = subject->blend,
                         .version = subject->view.version->number,
                         .data_rank = request->data_rank,
                         .data_size = request->data_size,
@@ -138,18 +139,18 @@ static int start_stream(struct session *session, struct subject *subject, Wire__
     if (!follows)
         TRY(retention_check_still(role.dataset, "other loaders", err));
     TRY(make_bell(session, err));
-    TRY(open_source(session, &view, request, &source, details, err));
+    TRY(open_source(session, subject, request, &source, details, err));
     source->node_ranks = node_ranks(request);
-    source->blend = subject->blend;
-    subject->blend = NULL;
-    blend_count_streams(source->blend, 1);
+    
     TRY(stream_open(session->service->pump, source, session->budget, session->bell, &role.stream,
                     err));
     if (follows)
         follow_confirm(source);
     role.dataset->streams++;
+    blend_count_streams(role.blend, 1);
+    subject->blend = NULL;
     TRY(session_set_role(session, &role, err));
-    int code = reply_stream(session, &view, source, *details, err);
+    int code = reply_stream(session, &description, source, *details, err);
     view_hand_over(&subject->view);
     return code;
 }

@@ -9,22 +9,22 @@
 int handle_describe_mixture(struct session *session, const Wire__Mixture *request,
                             struct error *err) {
     struct subject subject;
-    int code = subject_open_mixture(&subject, session, request, false, err);
+    int code = subject_open_mixture(&subject, session, request, err);
     if (code == CODE_OK) {
-        struct view view = subject_view(&subject);
+
         struct description description;
-        view_describe(&view, &description);
+        subject_describe(&subject, &description);
         code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
     }
     subject_close(&subject);
     return code;
 }
 
-static int preview(struct session *session, struct view view, Wire__OpenStream *request,
+static int preview(struct session *session, struct snapshot *snapshot, Wire__OpenStream *request,
                    struct error *err) {
     struct rows *rows;
     struct mixing mixing;
-    TRY(rows_open(view.dataset, view.version, request, session->budget, 1, &rows, err));
+    TRY(rows_open(snapshot, request, session->budget, 1, &rows, err));
     int code = mixing_measure(rows, &mixing, err);
     json_t *served = code == CODE_OK ? report_served_rows(rows) : NULL;
     source_free(&rows->source);
@@ -39,7 +39,7 @@ static int preview(struct session *session, struct view view, Wire__OpenStream *
 static int reply_moments(struct session *session, const struct rows *rows,
                          const struct table *table, struct error *err) {
     const struct moments *moments = table->data;
-    uint32_t rank = rows->manifest->schema->fields[rows->fields[0].field].rank;
+    uint32_t rank = rows->snapshot->schema->fields[rows->fields[0].field].rank;
     uint64_t elements = rows->fields[0].elements;
     if (table->size != sizeof *moments + 2 * elements * sizeof(double))
         return FAIL(err, CODE_DAMAGED, "the stored statistics do not fit the field");
@@ -55,12 +55,12 @@ static int reply_moments(struct session *session, const struct rows *rows,
     return session_reply(session, &WIRE_REPLY(STATISTICS, statistics, &message), err);
 }
 
-static int gather_statistics(struct session *session, struct view view, Wire__OpenStream *request,
+static int gather_statistics(struct session *session, struct snapshot *snapshot, Wire__OpenStream *request,
                              struct error *err) {
     struct rows *rows;
     struct table table;
-    TRY(request_check(request, view.dataset, view.version, 1, err));
-    TRY(rows_select(view.dataset, view.version, request, &rows, err));
+    TRY(request_check(request, snapshot, 1, err));
+    TRY(rows_select(snapshot, request, &rows, err));
     int code = moments_open(&table, rows, session->service->threads, session->budget, err);
     if (code == CODE_OK)
         code = reply_moments(session, rows, &table, err);
@@ -70,15 +70,16 @@ static int gather_statistics(struct session *session, struct view view, Wire__Op
 }
 
 static int survey_rows(struct session *session, Wire__OpenStream *request,
-                       int (*survey)(struct session *, struct view, Wire__OpenStream *,
+                       int (*survey)(struct session *, struct snapshot *, Wire__OpenStream *,
                                      struct error *),
                        struct error *err) {
-    if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS)
+    if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS || request->rows->following)
         return FAIL(err, CODE_PROTOCOL, "only rows have a preview and statistics");
+
     struct subject subject;
     int code = subject_open(&subject, session, request, err);
     if (code == CODE_OK)
-        code = survey(session, subject_view(&subject), request, err);
+        code = survey(session, subject.snapshot, request, err);
     subject_close(&subject);
     return code;
 }

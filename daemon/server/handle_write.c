@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/view.h"
 #include "daemon/store/fingerprint.h"

@@ -1,6 +1,7 @@
 #include "daemon/server/jobs.h"
 
 #include "daemon/store/pulse.h"
+#include "daemon/store/threads.h"
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -23,15 +24,12 @@ struct sleeper {
 
 struct jobs {
     uv_async_t finished_signal;
-    pthread_mutex_t lock;
-    pthread_cond_t all_gone;
+    struct thread_pool pool;
     struct queue waiting, finished;
     /* The last to sleep is the first to wake, so threads that a burst left over stay idle, and go.
      */
     struct sleeper *sleepers;
-    bool stopping, any_gone;
-    unsigned thread_count;
-    pthread_t last_gone; /* The next to go joins it. */
+    
 };
 
 static void push(struct queue *queue, struct job *job) {
@@ -57,9 +55,9 @@ static bool sleep_until_needed(struct jobs *jobs) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += IDLE_SECONDS;
-    for (bool late = false; !self.woken && !(late && jobs->thread_count > 1);)
-        late = (late ? pthread_cond_wait(&self.wake, &jobs->lock)
-                     : pthread_cond_timedwait(&self.wake, &jobs->lock, &deadline)) != 0;
+    for (bool late = false; !self.woken && !(late && jobs->pool.count > 1);)
+        late = (late ? pthread_cond_wait(&self.wake, &jobs->pool.lock)
+                     : pthread_cond_timedwait(&self.wake, &jobs->pool.lock, &deadline)) != 0;
     struct sleeper **link = &jobs->sleepers;
     while (!self.woken && *link != &self)
         link = &(*link)->next;
@@ -74,52 +72,30 @@ static void run_first(struct jobs *jobs) {
     struct job *job = jobs->waiting.first;
     jobs->waiting.first = job->next;
     jobs->waiting.length--;
-    pthread_mutex_unlock(&jobs->lock);
+    pthread_mutex_unlock(&jobs->pool.lock);
     pulse_begin("answers a request");
     job->run(job);
     pulse_end();
-    pthread_mutex_lock(&jobs->lock);
+    pthread_mutex_lock(&jobs->pool.lock);
     push(&jobs->finished, job);
     /* Under the lock, so that this thread sleeps before the loop can submit the next job. */
     uv_async_send(&jobs->finished_signal);
 }
 
-static void *work(void *context) {
+static void work(void *context) {
     struct jobs *jobs = context;
-    pthread_setname_np(pthread_self(), "latentd-job");
-    pthread_mutex_lock(&jobs->lock);
-    while (!jobs->stopping && (jobs->waiting.length || sleep_until_needed(jobs)))
+    while (!jobs->pool.stopping && (jobs->waiting.length || sleep_until_needed(jobs)))
         if (jobs->waiting.length)
             run_first(jobs);
-    pthread_t previous = jobs->last_gone;
-    bool joins = jobs->any_gone;
-    jobs->last_gone = pthread_self();
-    jobs->any_gone = true;
-    if (--jobs->thread_count == 0)
-        pthread_cond_signal(&jobs->all_gone);
-    pthread_mutex_unlock(&jobs->lock);
-    if (joins)
-        pthread_join(previous, NULL);
-    return NULL;
-}
-
-static bool add_thread(struct jobs *jobs) {
-    pthread_t thread;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    bool added = pthread_create(&thread, &attributes, work, jobs) == 0;
-    pthread_attr_destroy(&attributes);
-    jobs->thread_count += added;
-    return added;
+    
 }
 
 static void on_finished(uv_async_t *signal) {
     struct jobs *jobs = signal->data;
-    pthread_mutex_lock(&jobs->lock);
+    pthread_mutex_lock(&jobs->pool.lock);
     struct job *job = jobs->finished.first;
     jobs->finished = (struct queue){0};
-    pthread_mutex_unlock(&jobs->lock);
+    pthread_mutex_unlock(&jobs->pool.lock);
     while (job) {
         struct job *next = job->next;
         job->done(job);
@@ -134,11 +110,10 @@ int jobs_start(uv_loop_t *loop, struct jobs **out, struct error *err) {
         return FAIL_MEMORY(err);
     }
     jobs->finished_signal.data = jobs;
-    pthread_mutex_init(&jobs->lock, NULL);
-    pthread_cond_init(&jobs->all_gone, NULL);
-    pthread_mutex_lock(&jobs->lock);
-    bool started = add_thread(jobs);
-    pthread_mutex_unlock(&jobs->lock);
+    thread_pool_init(&jobs->pool, "latentd-job", STACK_BYTES, work, jobs);
+    pthread_mutex_lock(&jobs->pool.lock);
+    bool started = thread_pool_add(&jobs->pool);
+    pthread_mutex_unlock(&jobs->pool.lock);
     if (!started) {
         jobs_stop(jobs);
         return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
@@ -148,12 +123,12 @@ int jobs_start(uv_loop_t *loop, struct jobs **out, struct error *err) {
 }
 
 void jobs_submit(struct jobs *jobs, struct job *job) {
-    pthread_mutex_lock(&jobs->lock);
+    pthread_mutex_lock(&jobs->pool.lock);
     push(&jobs->waiting, job);
     /* If no thread can be added, the job waits for one of the others. */
     if (!wake_one(jobs))
-        add_thread(jobs);
-    pthread_mutex_unlock(&jobs->lock);
+        thread_pool_add(&jobs->pool);
+    pthread_mutex_unlock(&jobs->pool.lock);
 }
 
 static void on_closed(uv_handle_t *signal) {
@@ -163,16 +138,11 @@ static void on_closed(uv_handle_t *signal) {
 void jobs_stop(struct jobs *jobs) {
     if (!jobs)
         return;
-    pthread_mutex_lock(&jobs->lock);
-    jobs->stopping = true;
+    pthread_mutex_lock(&jobs->pool.lock);
+    jobs->pool.stopping = true;
     while (wake_one(jobs))
         continue;
-    while (jobs->thread_count)
-        pthread_cond_wait(&jobs->all_gone, &jobs->lock);
-    pthread_mutex_unlock(&jobs->lock);
-    if (jobs->any_gone)
-        pthread_join(jobs->last_gone, NULL);
-    pthread_cond_destroy(&jobs->all_gone);
-    pthread_mutex_destroy(&jobs->lock);
+    pthread_mutex_unlock(&jobs->pool.lock);
+    thread_pool_stop(&jobs->pool);
     uv_close((uv_handle_t *)&jobs->finished_signal, on_closed);
 }

@@ -1,6 +1,5 @@
 /* What a stream will do, as of its first epoch. */
 #include "daemon/server/report.h"
-#include "daemon/store/blend.h"
 #include "daemon/stream/rows.h"
 #include "daemon/stream/samples.h"
 #include "proto/json.h"
@@ -9,7 +8,7 @@
 #define MOST_DIMS_LISTED 100000
 
 static json_t *sample_key(const struct samples *samples, uint64_t sample) {
-    return report_key(samples->manifest->schema->key_kind, MANIFEST_KEY(samples->manifest, sample));
+    return report_key(samples->snapshot->schema->key_kind, SNAPSHOT_KEY(samples->snapshot, sample));
 }
 
 /* An axis that the bucket leaves free is null. */
@@ -18,8 +17,8 @@ static json_t *shapes_json(const struct samples *samples, uint64_t sample) {
     int failed = 0;
     for (size_t i = 0; i < samples->field_count; i++) {
         const struct form *form = &samples->fields[i].form;
-        const struct field *field = &samples->manifest->schema->fields[form->field];
-        const uint64_t *dims = manifest_shape(samples->manifest, form->field, sample);
+        const struct field *field = &samples->snapshot->schema->fields[form->field];
+        const uint64_t *dims = snapshot_shape(samples->snapshot, form->field, sample);
         size_t count;
         const uint64_t *fixed = form_fixed_dims(form, &samples->shaping, sample, &count);
         json_t *shape = json_array();
@@ -37,7 +36,7 @@ static json_t *shapes_json(const struct samples *samples, uint64_t sample) {
 
 /* Buckets that get no step are listed first, so that no limit hides them. */
 static json_t *buckets_json(const struct samples *samples, const struct bucketing *bucketing) {
-    const struct schema *schema = samples->manifest->schema;
+    const struct schema *schema = samples->snapshot->schema;
     size_t most =
         min_u64(BUCKETS_LISTED, MOST_DIMS_LISTED / (schema->dim_count + 4 * schema->field_count));
     json_t *list = json_array();
@@ -81,7 +80,7 @@ static json_t *packs_json(const struct samples *samples, const struct packing *p
     json_t *report =
         failed ? NULL
                : json_pack("{ss sI sI sI sI sf sf sO}", "by",
-                           samples->manifest->schema->fields[samples->by.field].name, "max_tokens",
+                           samples->snapshot->schema->fields[samples->by.field].name, "max_tokens",
                            report_count(packing->budget), "packs_per_step",
                            report_count(packing->packs_per_step), "accumulation_steps",
                            report_count(samples->per_rank), "tokens", report_count(tokens), "fill",
@@ -91,10 +90,10 @@ static json_t *packs_json(const struct samples *samples, const struct packing *p
     return report;
 }
 
-static size_t dataset_of(const struct blend *blend, uint64_t sample) {
+static size_t dataset_of(const struct snapshot_origin *origin, uint64_t sample) {
     size_t index = 0;
-    for (size_t count = blend->count; count > 1; count -= count / 2)
-        if (blend->ingredients[index + count / 2].first_sample <= sample)
+    for (size_t count = origin->range_count; count > 1; count -= count / 2)
+        if (origin->ranges[index + count / 2].first <= sample)
             index += count / 2;
     return index;
 }
@@ -111,23 +110,23 @@ static json_t *counts_json(const uint64_t *counts, size_t count) {
 
 /* A mixture's shares, less what is skipped or dropped. */
 static json_t *served_samples_json(const struct samples *samples) {
-    const struct blend *blend = samples->dataset->blend;
+    const struct snapshot_origin *origin = &samples->snapshot->origin;
     uint64_t served[MAX_MIXED] = {0};
     for (uint64_t i = 0; i < samples->count - samples->source.plan.dropped; i++)
-        served[dataset_of(blend, samples_id(samples, samples->schedule->samples[i]))]++;
-    return counts_json(served, blend->count);
+        served[dataset_of(origin, samples_id(samples, samples->schedule->samples[i]))]++;
+    return counts_json(served, origin->range_count);
 }
 
 json_t *report_served_rows(const struct rows *rows) {
-    const struct blend *blend = rows->dataset->blend;
-    if (!blend)
+    const struct snapshot_origin *origin = &rows->snapshot->origin;
+    if (!origin->range_count)
         return NULL;
     const uint64_t *portions = (const uint64_t *)rows->source.portions.data;
     uint64_t served[MAX_MIXED];
-    for (size_t i = 0; i < blend->count; i++)
+    for (size_t i = 0; i < origin->range_count; i++)
         served[i] = portions[2 * i + 1];
     if (!rows->order.settings.drop_last || !rows->order.tail)
-        return counts_json(served, blend->count);
+        return counts_json(served, origin->range_count);
 
     struct epoch epoch;
     struct window tail;
@@ -138,11 +137,11 @@ json_t *report_served_rows(const struct rows *rows) {
         for (uint64_t row = span.row + span.begin, end = span.row + span.end; row < end;) {
             const struct run *run = run_holding(rows->eligible.runs, rows->eligible.run_count, row);
             uint64_t next = min_u64(run[1].start, end);
-            served[dataset_of(blend, run->sample)] -= next - row;
+            served[dataset_of(origin, run->sample)] -= next - row;
             row = next;
         }
     }
-    return counts_json(served, blend->count);
+    return counts_json(served, origin->range_count);
 }
 
 char *report_plan(const struct samples *samples) {
@@ -153,7 +152,7 @@ char *report_plan(const struct samples *samples) {
     int failed = json_object_set_new(
         report, "patch",
         patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null());
-    if (samples->dataset->blend)
+    if (samples->snapshot->origin.range_count)
         failed |= json_object_set_new(report, "served_by_dataset", served_samples_json(samples));
     char *text = failed ? NULL : json_to_text(report, JSON_COMPACT);
     json_decref(report);

@@ -128,7 +128,7 @@ static int audit_all(struct dataset *dataset, struct repair *repair, bool drops_
                           .damaged = json_array(),
                           .drops_unreadable = drops_unreadable,
                           .repair = repair};
-    disk_open(&audit.disk, &dataset->segments, true);
+    disk_open(&audit.disk, dataset->blocks, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
     disk_close(&audit.disk);
     json_decref(audit.damaged);

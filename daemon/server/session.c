@@ -3,6 +3,7 @@
 #include "daemon/server/admission.h"
 #include "daemon/server/handle_manage.h"
 #include "daemon/server/handlers.h"
+#include "daemon/store/blend.h"
 #include "daemon/store/task.h"
 #include "proto/clock.h"
 
@@ -273,6 +274,8 @@ void session_end(struct session *session) {
     if (session->role.stream) {
         stream_close(session->role.stream);
         session->role.dataset->streams--;
+        blend_count_streams(session->role.blend, -1);
+        blend_release(session->role.blend);
     }
     store_release(session->role.dataset);
     pthread_mutex_lock(&service->lock);

@@ -42,6 +42,7 @@ struct service {
 /* What `status` shows of a session that holds a writer or a stream. */
 struct role {
     struct dataset *dataset;
+    struct blend *blend; /* If its stream is of a mixture, whose first dataset that is. */
     uint64_t version;
     struct stream *stream;
     uint32_t data_rank, data_size, replica_role;

@@ -8,13 +8,13 @@
 struct subject {
     struct view view;    /* Of a mixture, its first dataset. */
     struct blend *blend; /* NULL unless it is a mixture. */
+    struct snapshot *snapshot; /* NULL for a follower, which makes one of each window. */
 };
 
 int subject_open(struct subject *subject, struct session *session, const Wire__OpenStream *request,
                  struct error *err);
 int subject_open_mixture(struct subject *subject, struct session *session,
-                         const Wire__Mixture *mixture, bool in_turns, struct error *err);
+                         const Wire__Mixture *mixture, struct error *err);
 void subject_close(struct subject *subject);
 
-/* What to read. It is borrowed, so do not close it. */
-struct view subject_view(const struct subject *subject);
+void subject_describe(const struct subject *subject, struct description *description);

@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/server/view.h"
 
 #include "daemon/store/versions.h"
@@ -62,20 +63,26 @@ void view_close(struct view *view) {
 }
 
 void view_describe(const struct view *view, struct description *description) {
-    const struct schema *schema = dataset_schema(view->dataset);
+    Wire__Dataset *message = &description->message;
+    describe_samples(dataset_schema(view->dataset), view->version, description);
+    message->id = wire_bytes(view->dataset->id, sizeof view->dataset->id);
+    message->fingerprint = view->dataset->record->fingerprint;
+    message->size_limit = view->dataset->retention.size_limit;
+}
+
+void describe_samples(const struct schema *schema, const Record__Version *version,
+                      struct description *description) {
+    static const uint8_t no_id[DATASET_ID_BYTES];
     Wire__Dataset *message = &description->message;
     wire__dataset__init(message);
-    description->digest = hash_load(view->version->digest.data, view->version->digest.len);
-    message->id = wire_bytes(view->dataset->id, sizeof view->dataset->id);
-    message->version = view->version->number;
+    description->digest = hash_load(version->digest.data, version->digest.len);
+    message->id = wire_bytes(no_id, sizeof no_id);
+    message->version = version->number;
     message->digest = wire_bytes(&description->digest, sizeof description->digest);
-    message->view = view->version->picked.len > 0;
-    message->samples = view->version->samples;
-    message->rows = version_widest(view->version).rows;
+    message->view = version->picked.len > 0;
+    message->samples = version->samples;
+    message->rows = version_widest(version).rows;
     message->key_kind = schema->key_kind;
-    if (view->dataset->record)
-        message->fingerprint = view->dataset->record->fingerprint;
-    message->size_limit = view->dataset->retention.size_limit;
     message->n_fields = schema->field_count;
     message->fields = description->pointers;
     for (size_t i = 0; i < schema->field_count; i++) {

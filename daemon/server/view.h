@@ -26,4 +26,6 @@ struct description {
     Wire__Field fields[MAX_FIELDS], *pointers[MAX_FIELDS];
 };
 
+void describe_samples(const struct schema *schema, const Record__Version *version,
+                      struct description *description);
 void view_describe(const struct view *view, struct description *description);

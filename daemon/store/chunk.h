@@ -36,6 +36,14 @@ static inline uint64_t extent_file_offset(const struct extent *extent) {
     return ((uint64_t)extent->page + 1) * CHUNK_PAGE + extent->offset;
 }
 
+static inline uint64_t extent_pages_start(const struct extent *extent) {
+    return extent_file_offset(extent) / CHUNK_PAGE * CHUNK_PAGE;
+}
+
+static inline uint64_t extent_pages_size(const struct extent *extent) {
+    return round_up(extent->offset % CHUNK_PAGE + extent->length, CHUNK_PAGE);
+}
+
 /* The seed ties a page to its dataset, segment and place, so that a misplaced file is damage. */
 static inline uint64_t chunk_page_sum(const void *page, uint64_t dataset_seed, uint32_t segment,
                                       uint64_t page_in_chunk) {

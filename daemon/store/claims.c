@@ -1,7 +1,9 @@
 #include "daemon/store/claims.h"
 
 #include "daemon/store/reader.h"
+#include "daemon/store/spent.h"
 #include "daemon/store/task.h"
+#include "daemon/store/versions.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -310,4 +312,54 @@ void claims_drop(struct dataset *dataset, struct change *change) {
 
 bool claims_has(struct dataset *dataset, struct key key) {
     return find_claim(dataset, key) != NULL;
+}
+
+struct log_check {
+    struct dataset *dataset;
+    const Wire__Put *put;
+    struct change *changes;
+};
+
+static int check_logged_change(struct txn *txn, struct dataset *dataset, bool finished,
+                        struct change *change, struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    struct key key = change_key(change);
+    bool limited = dataset->retention.size_limit, spent;
+    Record__Sample *record;
+    TRY(spent_has(txn, dataset, key, &spent, err));
+    TRY(samples_get(txn, schema, key, VERSION_DRAFT, &record, err));
+    bool exists = record != NULL;
+    record_free(record);
+    change->needed = !spent;
+    if (limited && !spent && (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
+        return FAIL(err, CODE_CONFLICT,
+                    "dataset %s has a size limit, so key %s can be neither replaced nor removed; "
+                    "only add new keys",
+                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
+    /* A fill may still make again what a repair has removed. */
+    if (finished && !spent && !exists && (limited || !change->shared))
+        return FAIL(err, CODE_CONFLICT,
+                    "dataset %s is finished, so its followers would never get the new key %s; "
+                    "write it to another dataset",
+                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
+    return CODE_OK;
+}
+
+static int check_log_in(struct txn *txn, void *context, struct error *err) {
+    const struct log_check *check = context;
+    Record__Version *draft;
+    TRY(versions_get_draft(txn, &draft, err));
+    bool finished = draft->finished;
+    record_free(draft);
+    if (!finished && !check->dataset->retention.size_limit)
+        return CODE_OK;
+    for (size_t i = 0; i < check->put->n_entries; i++)
+        if (check->changes[i].needed)
+            TRY(check_logged_change(txn, check->dataset, finished, &check->changes[i], err));
+    return CODE_OK;
+}
+
+int claims_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                     struct error *err) {
+    return index_read(dataset->index, check_log_in, &(struct log_check){dataset, put, changes}, err);
 }

@@ -35,6 +35,9 @@ int claims_prepare(struct dataset *dataset, const Wire__Put *put, struct change 
 /* Completes the changes, or refuses the put. The dataset stays as it is. */
 int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                   struct change *changes, struct error *err);
+/* Refuses what a size limit or the log's end forbids, and passes over dropped keys. */
+int claims_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                     struct error *err);
 int claims_take(struct dataset *dataset, const void *writer, struct change *change,
                 struct error *err);
 void claims_drop(struct dataset *dataset, struct change *change);

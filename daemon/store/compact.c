@@ -26,7 +26,7 @@ static int blame(struct copy *copy, const struct errand *failed, bool current, i
                  struct error *err) {
     struct key key = builder_key(&copy->builder, failed->owner);
     if (current || code != CODE_DAMAGED)
-        return reader_blame(copy->old, key, code, err);
+        return reader_blame(copy->old->name, dataset_schema(copy->old), key, code, err);
     error_prefix(err,
                  "sample %s is damaged as version %" PRIu64
                  " wrote it; --drop-old-versions would leave that out",
@@ -214,7 +214,7 @@ int compact_run(struct dataset *dataset, struct compaction *compaction, struct e
     TRY(dataset_freeze(dataset, err));
     compaction->bytes_before = files_disk_bytes(dataset->folder, "");
     struct copy copy = {.old = dataset, .compaction = compaction};
-    disk_open(&copy.disk, &dataset->segments, true);
+    disk_open(&copy.disk, dataset->blocks, true);
     int code = copy_all(&copy, err);
     disk_close(&copy.disk);
     builder_destroy(&copy.builder);

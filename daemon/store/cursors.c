@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/store/cursors.h"
 
 #include "daemon/store/ledger.h"

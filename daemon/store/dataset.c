@@ -1,10 +1,5 @@
 #include "daemon/store/dataset.h"
 
-#include "daemon/store/cursors.h"
-#include "daemon/store/ledger.h"
-#include "daemon/store/manifest.h"
-#include "daemon/store/mock.h"
-#include "daemon/store/versions.h"
 #include "proto/frame.h"
 
 #include <stdlib.h>
@@ -15,164 +10,9 @@ static int put_record(struct txn *txn, void *record, struct error *err) {
     return txn_put(txn, TABLE_INFO, DATASET_RECORD_KEY, record, err);
 }
 
-struct first_records {
-    Record__Dataset *dataset;
-    const struct mock *mock;
-};
-
-static int put_first_records(struct txn *txn, void *context, struct error *err) {
-    const struct first_records *first = context;
-    Record__Version draft = RECORD__VERSION__INIT;
-    draft.number = 1;
-    TRY(put_record(txn, first->dataset, err));
-    if (!first->mock)
-        return versions_put_draft(txn, &draft, err);
-    struct totals totals;
-    totals_init(&totals, first->mock->schema, &draft);
-    mock_count(first->mock, &totals);
-    TRY(versions_put_draft(txn, &totals.version, err));
-    return versions_commit(txn, &draft.number, err);
-}
-
-int dataset_format(int folder, const struct birth *birth, struct error *err) {
-    uint8_t id[DATASET_ID_BYTES];
-    TRY(files_random(id, sizeof id, err));
-    Record__Dataset record = RECORD__DATASET__INIT;
-    record.format = STORE_FORMAT;
-    record.id = wire_bytes(id, sizeof id);
-    record.fingerprint = wire_text(birth->fingerprint);
-    record.creator_uid = birth->creator_uid;
-    if (birth->mock)
-        record.mock = birth->mock->recipe;
-    if (birth->heir_of) {
-        record = *birth->heir_of;
-        record.n_fields = 0;
-    }
-
-    struct index *index;
-    TRY(index_open(folder, &index, err));
-    int code =
-        index_write(index, put_first_records, &(struct first_records){&record, birth->mock}, err);
-    index_close(index);
-    return code == CODE_OK ? files_sync(folder, err) : code;
-}
-
-static int load_schema(struct dataset *dataset, struct error *err) {
-    const Record__Dataset *record = dataset->record;
-    if (record->mock.len)
-        return mock_load(record->mock, &dataset->mock, err);
-    if (record->n_fields == 0)
-        return CODE_OK;
-    dataset->schema = schema_new(record->key_kind, record->n_fields);
-    if (!dataset->schema)
-        return FAIL_MEMORY(err);
-    for (size_t i = 0; i < record->n_fields; i++) {
-        const Record__Field *field = record->fields[i];
-        TRY(schema_add(dataset->schema, field->name.data, field->name.len, field->dtype,
-                       field->rank, err));
-    }
-    return CODE_OK;
-}
-
-/* Numbers continue past every file, even one that a crash left before the index named it. */
-static int note_segment(int folder, const char *name, void *next_segment) {
-    (void)folder;
-    uint32_t *next = next_segment;
-    size_t prefix = strlen(SEGMENT_PREFIX);
-    if (strncmp(name, SEGMENT_PREFIX, prefix) == 0)
-        *next =
-            (uint32_t)max_u64(*next, min_u64(strtoul(name + prefix, NULL, 10), MAX_SEGMENTS) + 1);
-    return CODE_OK;
-}
-
-static int load_retention(struct dataset *dataset, struct txn *txn, struct error *err) {
-    struct ledger_head head;
-    TRY(ledger_get_head(txn, &head, err));
-    dataset->retention.size_limit = head.size_limit;
-    dataset->retention.dropped_samples = head.dropped_samples;
-    dataset->retention.was_followed = head.dropped_version > 0;
-    dataset->segment_bytes = retention_segment_bytes(head.size_limit);
-    return cursors_load(dataset, txn, err);
-}
-
-static int load_records(struct txn *txn, void *context, struct error *err) {
-    struct dataset *dataset = context;
-    Record__Dataset *record;
-    TRY(txn_get(txn, TABLE_INFO, DATASET_RECORD_KEY, &record__dataset__descriptor, &record, err));
-    dataset->record = record;
-    if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
-        return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
-    if (dataset->record->format != STORE_FORMAT)
-        return FAIL(err, CODE_PROTOCOL,
-                    "it has format %u, and this latentd reads %d; upgrade latentd",
-                    dataset->record->format, STORE_FORMAT);
-    memcpy(dataset->id, dataset->record->id.data, sizeof dataset->id);
-    memcpy(&dataset->seed, dataset->id, sizeof dataset->seed);
-
-    Record__Version *draft;
-    TRY(versions_get_draft(txn, &draft, err));
-    dataset->next_key = draft->next_key;
-    dataset->next_segment = draft->next_segment;
-    record_free(draft);
-    TRY(files_each(dataset->folder, note_segment, &dataset->next_segment, err));
-    TRY(load_retention(dataset, txn, err));
-    return load_schema(dataset, err);
-}
-
-int dataset_open(int folder, const char *name, struct dataset **out, struct error *err) {
-    struct dataset *dataset = calloc(1, sizeof *dataset);
-    if (!dataset) {
-        close(folder);
-        return FAIL_MEMORY(err);
-    }
-    snprintf(dataset->name, sizeof dataset->name, "%s", name);
-    dataset->folder = folder;
-
-    pthread_mutex_init(&dataset->write_lock, NULL);
-    pthread_mutex_init(&dataset->table_lock, NULL);
-    pthread_mutex_init(&dataset->survey_lock, NULL);
-    pthread_mutex_init(&dataset->retention.lock, NULL);
-
-    int code = index_open(folder, &dataset->index, err);
-    if (code == CODE_OK)
-        code = index_read(dataset->index, load_records, dataset, err);
-    segments_init(&dataset->segments, folder, dataset->seed);
-    if (code != CODE_OK) {
-        dataset_close(dataset);
-        error_prefix(err, "cannot open dataset %s", quote(name).text);
-        return code;
-    }
-    *out = dataset;
-    return CODE_OK;
-}
-
-void dataset_close(struct dataset *dataset) {
-    struct appender **spares = dataset->spare_appenders.data;
-    for (size_t i = 0; i < BUFFER_COUNT(dataset->spare_appenders, struct appender *); i++)
-        appender_close(spares[i]);
-    buffer_free(&dataset->spare_appenders);
-    manifest_release(dataset->manifest);
-    segments_destroy(&dataset->segments);
-    mock_free(dataset->mock);
-    index_close(dataset->index);
-    record_free(dataset->record);
-    for (size_t i = 0; i < BUFFER_COUNT(dataset->old_records, Record__Dataset *); i++)
-        record_free(((Record__Dataset **)dataset->old_records.data)[i]);
-    buffer_free(&dataset->old_records);
-    free(dataset->schema);
-    pthread_mutex_destroy(&dataset->write_lock);
-    pthread_mutex_destroy(&dataset->table_lock);
-    pthread_mutex_destroy(&dataset->survey_lock);
-    cursors_free(dataset);
-    buffer_free(&dataset->retention.writing);
-    pthread_mutex_destroy(&dataset->retention.lock);
-    close(dataset->folder);
-    free(dataset);
-}
-
 const struct schema *dataset_schema(struct dataset *dataset) {
     static const struct schema none;
-    const struct schema *schema = dataset->mock ? dataset->mock->schema : dataset->schema;
+    const struct schema *schema = dataset->schema;
     return schema ? schema : &none;
 }
 
@@ -202,6 +42,24 @@ int dataset_check_not_frozen(const struct dataset *dataset, struct error *err) {
                : CODE_OK;
 }
 
+/* A rewritten index would lose its commit log. */
+static int check_rewrite(struct dataset *dataset, struct error *err) {
+    if (dataset->retention.size_limit)
+        return FAIL(err, CODE_INVALID,
+                    "dataset %s has a size limit, so its samples only ever leave in the order in "
+                    "which they came; to change it otherwise, export it and import it again",
+                    quote(dataset->name).text);
+    pthread_mutex_lock(&dataset->retention.lock);
+    bool followed = dataset->retention.followers != NULL;
+    pthread_mutex_unlock(&dataset->retention.lock);
+    return followed
+               ? FAIL(err, CODE_BUSY,
+                      "dataset %s has loaders with follow=True; close them first, or see whose "
+                      "they are with `latentctl status`",
+                      quote(dataset->name).text)
+               : CODE_OK;
+}
+
 int dataset_freeze(struct dataset *dataset, struct error *err) {
     pthread_mutex_lock(&dataset->write_lock);
     int code = dataset_check_not_frozen(dataset, err);
@@ -211,58 +69,9 @@ int dataset_freeze(struct dataset *dataset, struct error *err) {
                     "with `latentctl status`",
                     quote(dataset->name).text, dataset->writers);
     if (code == CODE_OK)
-        code = retention_check_rewrite(dataset, err);
+        code = check_rewrite(dataset, err);
     if (code == CODE_OK)
         dataset->frozen = true;
     pthread_mutex_unlock(&dataset->write_lock);
     return code;
-}
-
-/* Under a size limit the numbers wrap around, past those that are still in use. */
-static int start_segment(struct dataset *dataset, const void *owner, struct appender **out,
-                         struct error *err) {
-    bool limited = dataset->retention.size_limit;
-    for (uint32_t tries = 0; limited && tries < MAX_SEGMENTS; tries++, dataset->next_segment++) {
-        dataset->next_segment %= MAX_SEGMENTS;
-        if (faccessat(dataset->folder, segment_name(dataset->next_segment).text, F_OK, 0) != 0)
-            break;
-    }
-    if (dataset->next_segment >= MAX_SEGMENTS)
-        return FAIL(err, CODE_INVALID, "the dataset has %u segments, the limit; start another",
-                    MAX_SEGMENTS);
-    if (limited && !retention_begin_segment(dataset, owner, dataset->next_segment))
-        return FAIL_MEMORY(err);
-    return appender_create(dataset->folder, dataset->next_segment++, dataset->seed,
-                           dataset->segment_bytes, out, err);
-}
-
-int dataset_take_appender(struct dataset *dataset, const void *owner, struct appender **out,
-                          struct error *err) {
-    struct buffer *spares = &dataset->spare_appenders;
-    int code = CODE_OK;
-    pthread_mutex_lock(&dataset->write_lock);
-    for (*out = NULL; spares->size && !*out;) {
-        spares->size -= sizeof(struct appender *);
-        struct appender *spare =
-            ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
-        if (appender_is_in_place(spare))
-            *out = spare;
-        else
-            appender_close(spare);
-    }
-    if (!*out)
-        code = start_segment(dataset, owner, out, err);
-    pthread_mutex_unlock(&dataset->write_lock);
-    return code;
-}
-
-void dataset_return_appender(struct dataset *dataset, struct appender *appender) {
-    enum { MAX_SPARES = 8 };
-    pthread_mutex_lock(&dataset->write_lock);
-    bool kept = appender_has_room(appender) && !dataset->retention.size_limit &&
-                BUFFER_COUNT(dataset->spare_appenders, struct appender *) < MAX_SPARES &&
-                buffer_append(&dataset->spare_appenders, &appender, sizeof(struct appender *));
-    pthread_mutex_unlock(&dataset->write_lock);
-    if (!kept)
-        appender_close(appender);
 }

@@ -1,8 +1,8 @@
-/* Reads payload from segment files, and verifies every page each time. It maps nothing and has one
- * file open, so it costs the same on a dataset of any size. Use each from one thread at a time. */
+/* One thread's reads from a block source. It joins neighbouring extents into one read, and has one
+ * file open, so it costs the same on a dataset of any size. */
 #pragma once
 
-#include "daemon/store/segments.h"
+#include "daemon/store/block_source.h"
 
 /* Bytes to fetch, and where to put them. `owner` is the caller's. */
 struct errand {
@@ -11,23 +11,35 @@ struct errand {
     uint64_t owner;
 };
 
+/* What segments.c keeps between reads. */
+struct open_segment {
+    const struct block_source *source; /* NULL for none. */
+    uint32_t id;
+    int fd;
+    bool is_direct;
+    uint32_t sums_page, prefetched_page; /* Of chunks. */
+    uint64_t sums[CHUNK_BYTES / CHUNK_PAGE];
+};
+
 struct disk {
-    struct segments *segments;
+    struct block_source *source;
     bool bypass;         /* Long reads go past the page cache. */
     uint64_t bytes_read; /* Of payload pages. */
     bool unreadable;     /* The last pages could not be read, so no checksum has judged them. */
 
-    int fd;
-    struct route file; /* That `fd` is of. */
-    bool is_direct;
     uint8_t *spare;
-    struct extent last; /* With a length once `sums` are its chunk's. */
-    bool foreseen;      /* The rest of that chunk has been asked for. */
-    uint64_t sums[CHUNK_BYTES / CHUNK_PAGE];
+    struct extent last;
+    bool prefetched; /* The rest of its chunk has been asked for. */
+    struct open_segment file;
 };
 
+/* Checksums and narrow fields share their pages with other reads, so the kernel may keep them. */
+static inline bool disk_goes_direct(const struct disk *disk, uint64_t size) {
+    return disk->bypass && size >= 32 * KIB;
+}
+
 /* All zeros is closed too. Opening again keeps the buffer, which only disk_close() frees. */
-void disk_open(struct disk *disk, struct segments *segments, bool bypass);
+void disk_open(struct disk *disk, struct block_source *source, bool bypass);
 void disk_close_file(struct disk *disk);
 void disk_close(struct disk *disk);
 

@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/store/draft.h"
 
 #include "daemon/store/ledger.h"

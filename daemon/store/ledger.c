@@ -1,10 +1,8 @@
 #include "daemon/store/ledger.h"
 
-#include "daemon/store/policy.h"
 
-#include "daemon/store/claims.h"
-#include "daemon/store/spent.h"
 
+#include "daemon/store/task.h"
 #include "daemon/store/versions.h"
 #include "proto/frame.h"
 
@@ -193,7 +191,8 @@ static int list_all(struct start *start, struct error *err) {
             return FAIL_MEMORY(err);
         if (start->listed.size < LISTED_AT_ONCE)
             continue;
-        if (!policy_has_room(dataset, 8 * start->listed.size))
+        TRY(task_advance(0, 0, err));
+        if (!table_folder_has_room(&dataset->tables, 8 * start->listed.size))
             return FAIL(err, CODE_QUOTA,
                         "the first loader with follow=True adds a list of the samples to dataset "
                         "%s, and its disk quota has no room for that; have it raised",
@@ -208,63 +207,16 @@ static int list_all(struct start *start, struct error *err) {
 int ledger_start(struct dataset *dataset, struct error *err) {
     struct start start = {.dataset = dataset};
     struct ledger_head head;
-    pthread_mutex_lock(&dataset->survey_lock);
+    struct task task = {.owner = &dataset->retention,
+                        .what = "starting the commit log",
+                        .dataset = dataset->name};
+    TRY(task_begin(&task, err));
     int code = ledger_read_head(dataset, &head, err);
     if (code == CODE_OK && !head.complete)
         code = list_all(&start, err);
-    pthread_mutex_unlock(&dataset->survey_lock);
+    task_end(&task);
     buffer_free(&start.listed);
     return code;
-}
-
-/* ---- Checking puts --------------------------------------------------------------------------- */
-
-struct check {
-    struct dataset *dataset;
-    const Wire__Put *put;
-    struct change *changes;
-};
-
-static int check_change(struct txn *txn, struct dataset *dataset, bool finished,
-                        struct change *change, struct error *err) {
-    const struct schema *schema = dataset_schema(dataset);
-    struct key key = change_key(change);
-    bool limited = dataset->retention.size_limit, spent;
-    Record__Sample *record;
-    TRY(spent_has(txn, dataset, key, &spent, err));
-    TRY(samples_get(txn, schema, key, VERSION_DRAFT, &record, err));
-    bool exists = record != NULL;
-    record_free(record);
-    change->needed = !spent;
-    if (limited && !spent && (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
-        return FAIL(err, CODE_CONFLICT,
-                    "dataset %s has a size limit, so key %s can be neither replaced nor removed; "
-                    "only add new keys",
-                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
-    /* A fill may still make again what a repair has removed. */
-    if (finished && !spent && !exists && (limited || !change->shared))
-        return FAIL(err, CODE_CONFLICT,
-                    "dataset %s is finished, so its followers would never get the new key %s; "
-                    "write it to another dataset",
-                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
-    return CODE_OK;
-}
-
-static int check_in(struct txn *txn, void *context, struct error *err) {
-    const struct check *check = context;
-    struct horizon horizon;
-    TRY(find_horizon(txn, &horizon, err));
-    if (!horizon.finished && !check->dataset->retention.size_limit)
-        return CODE_OK;
-    for (size_t i = 0; i < check->put->n_entries; i++)
-        if (check->changes[i].needed)
-            TRY(check_change(txn, check->dataset, horizon.finished, &check->changes[i], err));
-    return CODE_OK;
-}
-
-int ledger_check_put(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                     struct error *err) {
-    return index_read(dataset->index, check_in, &(struct check){dataset, put, changes}, err);
 }
 
 /* ---- Walking --------------------------------------------------------------------------------- */

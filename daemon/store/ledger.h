@@ -59,12 +59,6 @@ int ledger_list(struct txn *txn, const struct ledger_head *head, struct key key,
 int ledger_finish(struct txn *txn, struct error *err);
 int ledger_is_finished(struct dataset *dataset, bool *finished, struct error *err);
 
-struct change;
-/* Refuses what a size limit or an end forbids, and passes over dropped keys. Needs the write lock.
- */
-int ledger_check_put(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                     struct error *err);
-
 struct ledger_place {
     struct ledger_name entry; /* At or before a sample. */
     uint64_t sample;          /* The number before it. */

@@ -1,6 +1,5 @@
 #include "daemon/store/marks.h"
 
-#include "daemon/store/policy.h"
 
 #include "proto/frame.h"
 
@@ -71,7 +70,7 @@ int marks_keep(struct dataset *dataset, struct hash order, const struct mark *ma
     TRY(marks_find(dataset, order, mark->window, &known, &found, err));
     if (found && known.window == mark->window)
         return CODE_OK;
-    if (!dataset->retention.size_limit && !policy_has_room(dataset, 64 * KIB))
+    if (!dataset->retention.size_limit && !table_folder_has_room(&dataset->tables, 64 * KIB))
         return CODE_OK;
     struct keeping keeping = {name_of(order, mark->window), RECORD__MARK__INIT};
     keeping.record.entry = wire_bytes(mark->place.entry.bytes, mark->place.entry.size);

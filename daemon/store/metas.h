@@ -1,15 +1,15 @@
 /* A derived table of each sample's meta, for the streams whose batches carry it. */
 #pragma once
 
-#include "daemon/store/manifest.h"
+#include "daemon/store/snapshot.h"
 
 /* All zeros gives no sample any meta. Close it with table_close(). */
 struct metas {
     struct table table; /* Where each sample's text starts, and the last one ends; then the text. */
 };
 
-int metas_open(struct metas *metas, struct dataset *dataset, const Record__Version *version,
-               const struct manifest *manifest, struct error *err);
+int metas_open(struct metas *metas, 
+               const struct snapshot *snapshot, struct error *err);
 
 static inline struct key metas_text(const struct metas *metas, uint64_t sample) {
     const uint64_t *starts = metas->table.data;

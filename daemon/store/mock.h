@@ -1,13 +1,13 @@
 /* Mock datasets. The index holds only the recipe. The first reader has a block of values made from
- * it, which then stands in for the segments. */
+ * it, which is then its block source. */
 #pragma once
 
-#include "daemon/store/cycle.h"
-#include "daemon/store/table.h"
+#include "daemon/store/snapshot.h"
 #include "daemon/store/totals.h"
 #include "proto/wire.pb-c.h"
 
 struct mock {
+    struct block_source blocks;
     ProtobufCBinaryData recipe; /* Borrowed. */
     Wire__Mock *message;
     struct schema *schema;
@@ -26,5 +26,5 @@ void mock_count(const struct mock *mock, struct totals *totals);
 /* As samples_get(). */
 int mock_find(struct dataset *dataset, struct key key, Record__Sample **record, struct error *err);
 
-/* Does nothing the second time. Needs the dataset's table lock. */
-int mock_make_values(struct dataset *dataset, struct error *err);
+/* Makes a new snapshot of it uniform. */
+int mock_describe(struct dataset *dataset, struct snapshot *snapshot, struct error *err);

@@ -1,6 +1,10 @@
 #include "daemon/store/packer.h"
 
+#include "daemon/store/appender.h"
+#include "daemon/store/retention.h"
+
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -28,6 +32,57 @@ struct packer {
     struct open_chunk chunks[];
 };
 
+/* Under a size limit the numbers wrap around, past those that are still in use. */
+static int start_segment(struct dataset *dataset, const void *owner, struct appender **out,
+                         struct error *err) {
+    bool limited = dataset->retention.size_limit;
+    for (uint32_t tries = 0; limited && tries < MAX_SEGMENTS; tries++, dataset->next_segment++) {
+        dataset->next_segment %= MAX_SEGMENTS;
+        if (faccessat(dataset->folder, segment_name(dataset->next_segment).text, F_OK, 0) != 0)
+            break;
+    }
+    if (dataset->next_segment >= MAX_SEGMENTS)
+        return FAIL(err, CODE_INVALID, "the dataset has %u segments, the limit; start another",
+                    MAX_SEGMENTS);
+    if (limited && !retention_begin_segment(dataset, owner, dataset->next_segment))
+        return FAIL_MEMORY(err);
+    return appender_create(dataset->folder, dataset->next_segment++, dataset->seed,
+                           dataset->segment_bytes, out, err);
+}
+
+/* Takes a spare appender, or starts a segment. */
+static int take_appender(struct dataset *dataset, const void *owner, struct appender **out,
+                          struct error *err) {
+    struct buffer *spares = &dataset->spare_appenders;
+    int code = CODE_OK;
+    pthread_mutex_lock(&dataset->write_lock);
+    for (*out = NULL; spares->size && !*out;) {
+        spares->size -= sizeof(struct appender *);
+        struct appender *spare =
+            ((struct appender **)spares->data)[BUFFER_COUNT(*spares, struct appender *)];
+        if (appender_is_in_place(spare))
+            *out = spare;
+        else
+            appender_close(spare);
+    }
+    if (!*out)
+        code = start_segment(dataset, owner, out, err);
+    pthread_mutex_unlock(&dataset->write_lock);
+    return code;
+}
+
+/* It must be synced. */
+static void return_appender(struct dataset *dataset, struct appender *appender) {
+    enum { MAX_SPARES = 8 };
+    pthread_mutex_lock(&dataset->write_lock);
+    bool kept = appender_has_room(appender) && !dataset->retention.size_limit &&
+                BUFFER_COUNT(dataset->spare_appenders, struct appender *) < MAX_SPARES &&
+                buffer_append(&dataset->spare_appenders, &appender, sizeof(struct appender *));
+    pthread_mutex_unlock(&dataset->write_lock);
+    if (!kept)
+        appender_close(appender);
+}
+
 int packer_new(struct dataset *dataset, struct packer **out, struct error *err) {
     size_t fields = dataset_schema(dataset)->field_count;
     struct packer *packer = calloc(1, sizeof *packer + fields * sizeof *packer->chunks);
@@ -46,7 +101,7 @@ void packer_free(struct packer *packer, bool synced) {
     if (!packer)
         return;
     if (packer->appender && synced)
-        dataset_return_appender(packer->dataset, packer->appender);
+        return_appender(packer->dataset, packer->appender);
     else
         appender_close(packer->appender);
     retention_end_segments(packer->dataset, packer, NULL);
@@ -62,7 +117,7 @@ void packer_free(struct packer *packer, bool synced) {
 static bool can_go_on(const struct packer *packer) {
     const struct appender *appender = packer->appender;
     return appender && appender_has_room(appender) &&
-           (appender_segment(appender) >= packer->dataset->read_directly ||
+           (appender_segment(appender) >= packer->dataset->files.source.read_directly ||
             appender_size(appender) < SMALLEST_SEGMENT_LEFT);
 }
 
@@ -75,7 +130,7 @@ static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct e
             TRY(appender_sync(packer->appender, err));
         appender_close(packer->appender);
         packer->appender = NULL;
-        TRY(dataset_take_appender(packer->dataset, packer, &packer->appender, err));
+        TRY(take_appender(packer->dataset, packer, &packer->appender, err));
     }
     struct extent *place = (struct extent *)packer->places.data + chunk->number;
     TRY(appender_append(packer->appender, chunk->bytes.data, chunk->bytes.size, place, err));

@@ -35,6 +35,7 @@ int policy_load(struct dataset *dataset, struct error *err) {
         return FAIL_MEMORY(err);
     pthread_mutex_init(&dataset->policy->lock, NULL);
     int code = index_read(dataset->index, get_rules, &dataset->policy->rules, err);
+    dataset->tables.quota_bytes = dataset->policy->rules.quota_bytes;
     return code == CODE_DAMAGED ? CODE_OK : code;
 }
 
@@ -69,15 +70,6 @@ enum right policy_right(const struct dataset *dataset, const struct identity *id
     enum right right = rules_right(&dataset->policy->rules, dataset->record->creator_uid, identity);
     pthread_mutex_unlock(&dataset->policy->lock);
     return right;
-}
-
-bool policy_has_room(const struct dataset *dataset, uint64_t bytes) {
-    if (!dataset->policy)
-        return true;
-    pthread_mutex_lock(&dataset->policy->lock);
-    uint64_t quota = dataset->policy->rules.quota_bytes;
-    pthread_mutex_unlock(&dataset->policy->lock);
-    return !quota || span_fits(files_disk_bytes(dataset->folder, ""), bytes, quota);
 }
 
 void policy_rules(const struct dataset *dataset, struct rules *rules) {
@@ -123,6 +115,7 @@ static int change_locked(struct dataset *dataset, const struct grant *grants, si
     TRY(index_write(dataset->index, put_rules, &rules, err));
     pthread_mutex_lock(&dataset->policy->lock);
     dataset->policy->rules = rules;
+    dataset->tables.quota_bytes = rules.quota_bytes;
     dataset->policy->disk_estimate = 0;
     pthread_mutex_unlock(&dataset->policy->lock);
     return CODE_OK;

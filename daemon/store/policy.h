@@ -42,8 +42,7 @@ void policy_free(struct policy *policy);
 enum right rules_right(const struct rules *rules, uint32_t owner, const struct identity *identity);
 enum right policy_right(const struct dataset *dataset, const struct identity *identity);
 void policy_rules(const struct dataset *dataset, struct rules *rules);
-/* True if the dataset's disk quota allows this much more. */
-bool policy_has_room(const struct dataset *dataset, uint64_t bytes);
+
 
 /* These are durable on return, and fail with CODE_BUSY while the dataset is frozen. */
 int policy_grant(struct dataset *dataset, const struct grant *grants, size_t count,

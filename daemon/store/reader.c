@@ -1,6 +1,6 @@
 #include "daemon/store/reader.h"
 
-#include "daemon/store/mock.h"
+
 
 #include <inttypes.h>
 #include <string.h>
@@ -17,10 +17,10 @@ static int look_up(struct txn *txn, void *context, struct error *err) {
     return samples_get(txn, lookup->schema, lookup->key, lookup->version, lookup->record, err);
 }
 
-int reader_no_key(struct dataset *dataset, uint64_t version, bool is_view, uint32_t key_kind,
+int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key_kind,
                   struct key key, struct error *err) {
     return FAIL(err, CODE_NOT_FOUND, "%sversion %" PRIu64 " of dataset %s has no key %s",
-                is_view ? "this view of " : "", version, quote(dataset->name).text,
+                is_view ? "this view of " : "", version, quote(name).text,
                 key_phrase(key_kind, key).text);
 }
 
@@ -30,15 +30,14 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
     *record = NULL;
     TRY(key_check(key_kind, key, err));
     if (key_kind == lookup.schema->key_kind)
-        TRY(dataset->mock ? mock_find(dataset, key, record, err)
-                          : index_read(dataset->index, look_up, &lookup, err));
-    return *record ? CODE_OK : reader_no_key(dataset, version, false, key_kind, key, err);
+        TRY(index_read(dataset->index, look_up, &lookup, err));
+    return *record ? CODE_OK : reader_no_key(dataset->name, version, false, key_kind, key, err);
 }
 
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err) {
     struct disk disk = {0};
-    disk_open(&disk, &dataset->segments, false);
+    disk_open(&disk, dataset->blocks, false);
     uint64_t done = 0;
     int code = CODE_OK;
     for (size_t i = 0; code == CODE_OK && i < sample_extent_count(record) && done < *size; i++) {
@@ -82,7 +81,7 @@ int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
     if (!hasher)
         return FAIL_MEMORY(err);
     struct disk own = {0};
-    disk_open(&own, &dataset->segments, false);
+    disk_open(&own, dataset->blocks, false);
     hasher_begin_sample(hasher, schema->key_kind, key, record->meta.data, record->meta.len);
     int code = hash_fields(disk ? disk : &own, schema, record, hasher, err);
     disk_close(&own);
@@ -90,12 +89,11 @@ int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
     return code;
 }
 
-int reader_blame(struct dataset *dataset, struct key key, int code, struct error *err) {
+int reader_blame(const char *name, const struct schema *schema, struct key key, int code, struct error *err) {
     if (code == CODE_DAMAGED)
         error_prefix(err,
                      "sample %s of dataset %s is damaged (`latentctl verify` lists all that are; "
                      "write them again with `replace`, or drop them with `--repair`)",
-                     key_phrase(dataset_schema(dataset)->key_kind, key).text,
-                     quote(dataset->name).text);
+                     key_phrase(schema->key_kind, key).text, quote(name).text);
     return code;
 }

@@ -9,7 +9,7 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
                 Record__Sample **record, struct error *err);
 
 /* That failure, for a version or a view of it. */
-int reader_no_key(struct dataset *dataset, uint64_t version, bool is_view, uint32_t key_kind,
+int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key_kind,
                   struct key key, struct error *err);
 
 /* Copies the payload from `offset` on, until it ends or `*size` bytes are copied. Sets `*size`. */
@@ -21,4 +21,4 @@ int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
                   const Record__Sample *record, struct error *err);
 
 /* If `code` is CODE_DAMAGED, names the sample and the way out in the error. Returns `code`. */
-int reader_blame(struct dataset *dataset, struct key key, int code, struct error *err);
+int reader_blame(const char *name, const struct schema *schema, struct key key, int code, struct error *err);

@@ -104,23 +104,6 @@ void retention_unpin(struct dataset *dataset) {
     pthread_mutex_unlock(&dataset->retention.lock);
 }
 
-int retention_check_rewrite(struct dataset *dataset, struct error *err) {
-    if (dataset->retention.size_limit)
-        return FAIL(err, CODE_INVALID,
-                    "dataset %s has a size limit, so its samples only ever leave in the order in "
-                    "which they came; to change it otherwise, export it and import it again",
-                    quote(dataset->name).text);
-    pthread_mutex_lock(&dataset->retention.lock);
-    bool followed = dataset->retention.followers != NULL;
-    pthread_mutex_unlock(&dataset->retention.lock);
-    return followed
-               ? FAIL(err, CODE_BUSY,
-                      "dataset %s has loaders with follow=True; close them first, or see whose "
-                      "they are with `latentctl status`",
-                      quote(dataset->name).text)
-               : CODE_OK;
-}
-
 int retention_check_still(struct dataset *dataset, const char *what, struct error *err) {
     bool finished = true;
     if (dataset->retention.size_limit)
@@ -269,7 +252,7 @@ static int make_room(struct dataset *dataset, uint64_t cost, bool settled, struc
         if (retention->credit >= cost)
             return CODE_OK;
         if (retention->pins)
-            return CODE_BUSY;
+            return CODE_NO_ROOM;
         uint64_t needed = cursors_oldest_needed(dataset);
         struct victim victim = {.dataset = dataset, .err = err};
         TRY(index_read(dataset->index, choose_victim, &victim, err));
@@ -285,7 +268,7 @@ static int make_room(struct dataset *dataset, uint64_t cost, bool settled, struc
                         quote(dataset->name).text, phrase_size(used).text, phrase_size(limit).text);
         if (victim.found && settled && !promised)
             cursors_tell_stuck(dataset, victim.version);
-        return CODE_BUSY;
+        return CODE_NO_ROOM;
     }
 }
 

@@ -1,5 +1,7 @@
 #include "daemon/store/segments.h"
 
+#include "daemon/store/disk.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -11,39 +13,42 @@
 
 #define PATIENCE_PER_WAIT 8
 
-void segments_init(struct segments *segments, int folder, uint64_t seed) {
-    segments->folder = folder;
-    segments->seed = seed;
-    pthread_mutex_init(&segments->lock, NULL);
-}
+struct segment {
+    const uint8_t *base;
+    struct timespec modified;
+    _Atomic uint64_t checked[SEGMENT_BYTES / CHUNK_PAGE / 64];
+};
+
+struct map_group {
+    struct segment *_Atomic segments[SEGMENTS_PER_GROUP];
+};
 
 static struct segment *find(struct segments *segments, uint32_t id) {
-    struct shelf *shelf = segments->shelves[id / SEGMENTS_PER_SHELF];
-    return shelf ? shelf->segments[id % SEGMENTS_PER_SHELF] : NULL;
+    struct map_group *group = segments->groups[id / SEGMENTS_PER_GROUP];
+    return group ? group->segments[id % SEGMENTS_PER_GROUP] : NULL;
 }
 
 static void each_mapped(struct segments *segments,
                         void (*visit)(struct segments *, uint32_t, struct segment *)) {
-    for (uint32_t first = 0; first < MAX_SEGMENTS; first += SEGMENTS_PER_SHELF) {
-        struct shelf *shelf = segments->shelves[first / SEGMENTS_PER_SHELF];
-        for (uint32_t i = 0; shelf && i < SEGMENTS_PER_SHELF; i++)
-            if (shelf->segments[i])
-                visit(segments, first + i, shelf->segments[i]);
+    for (uint32_t first = 0; first < MAX_SEGMENTS; first += SEGMENTS_PER_GROUP) {
+        struct map_group *group = segments->groups[first / SEGMENTS_PER_GROUP];
+        for (uint32_t i = 0; group && i < SEGMENTS_PER_GROUP; i++)
+            if (group->segments[i])
+                visit(segments, first + i, group->segments[i]);
     }
 }
 
 static void unmap(struct segments *segments, uint32_t id, struct segment *segment) {
-    if (!segments->borrowed)
-        munmap((void *)segment->base, SEGMENT_BYTES);
-    segments->shelves[id / SEGMENTS_PER_SHELF]->segments[id % SEGMENTS_PER_SHELF] = NULL;
+    munmap((void *)segment->base, SEGMENT_BYTES);
+    segments->groups[id / SEGMENTS_PER_GROUP]->segments[id % SEGMENTS_PER_GROUP] = NULL;
     segments->mapped--;
     free(segment);
 }
 
 void segments_destroy(struct segments *segments) {
     each_mapped(segments, unmap);
-    for (size_t i = 0; i < COUNT_OF(segments->shelves); i++)
-        free(segments->shelves[i]);
+    for (size_t i = 0; i < COUNT_OF(segments->groups); i++)
+        free(segments->groups[i]);
     pthread_mutex_destroy(&segments->lock);
 }
 
@@ -58,40 +63,24 @@ static void forget_if_changed(struct segments *segments, uint32_t id, struct seg
         segment->checked[i] = 0;
 }
 
-static void begin_use(struct segments *segments) {
+/* Each user forgets the checks of files that were written since. */
+static void begin_maps(struct block_source *source) {
+    struct segments *segments = (struct segments *)source;
     pthread_mutex_lock(&segments->lock);
     segments->users++;
     each_mapped(segments, forget_if_changed);
     pthread_mutex_unlock(&segments->lock);
 }
 
-static void end_use(struct segments *segments, uint64_t worth_keeping) {
+static void end_maps(struct block_source *source, uint64_t worth_keeping) {
+    struct segments *segments = (struct segments *)source;
     pthread_mutex_lock(&segments->lock);
     if (--segments->users == 0 && segments->mapped > divide_up(worth_keeping, SEGMENT_BYTES) + 1)
         each_mapped(segments, unmap);
     pthread_mutex_unlock(&segments->lock);
 }
 
-void segments_set_routes(struct segments *segments, const struct route *routes, uint32_t count) {
-    segments->routes = routes;
-    segments->route_count = count;
-}
-
-void segments_begin_use(struct segments *segments) {
-    begin_use(segments);
-    for (uint32_t i = 0; i < segments->route_count; i++)
-        if (segments->routes[i].id == 0)
-            begin_use(segments->routes[i].segments);
-}
-
-void segments_end_use(struct segments *segments, uint64_t worth_keeping) {
-    end_use(segments, worth_keeping);
-    for (uint32_t i = 0; i < segments->route_count; i++)
-        if (segments->routes[i].id == 0)
-            end_use(segments->routes[i].segments, worth_keeping);
-}
-
-int segments_open_file(const struct segments *segments, uint32_t id, int *fd, struct error *err) {
+static int open_segment(const struct segments *segments, uint32_t id, int *fd, struct error *err) {
     *fd = openat(segments->folder, segment_name(id).text, O_RDONLY | O_CLOEXEC);
     if (*fd < 0 && errno == ENOENT)
         return FAIL(err, CODE_DAMAGED, "%s is missing", segment_name(id).text);
@@ -106,12 +95,12 @@ int extent_check(const struct extent *extent, struct error *err) {
     return CODE_OK;
 }
 
-int segments_fail_checksum(uint32_t id, uint64_t offset, struct error *err) {
+static int fail_checksum(uint32_t id, uint64_t offset, struct error *err) {
     return FAIL(err, CODE_DAMAGED, "%s fails its checksum at byte %" PRIu64, segment_name(id).text,
                 offset);
 }
 
-int segments_fail_unreadable(uint32_t id, uint64_t offset, struct error *err) {
+static int fail_unreadable(uint32_t id, uint64_t offset, struct error *err) {
     return FAIL(err, CODE_DAMAGED, "%s is truncated or unreadable at byte %" PRIu64,
                 segment_name(id).text, offset);
 }
@@ -119,7 +108,7 @@ int segments_fail_unreadable(uint32_t id, uint64_t offset, struct error *err) {
 static int map_file(const struct segments *segments, uint32_t id, struct segment *segment,
                     struct error *err) {
     int fd;
-    TRY(segments_open_file(segments, id, &fd, err));
+    TRY(open_segment(segments, id, &fd, err));
     struct stat file;
     void *base =
         fstat(fd, &file) ? MAP_FAILED : mmap(NULL, SEGMENT_BYTES, PROT_READ, MAP_SHARED, fd, 0);
@@ -134,31 +123,21 @@ static int map_file(const struct segments *segments, uint32_t id, struct segment
     return CODE_OK;
 }
 
-static int map_locked(struct segments *segments, uint32_t id, const void *memory,
-                      struct error *err) {
-    struct shelf *_Atomic *shelf = &segments->shelves[id / SEGMENTS_PER_SHELF];
+static int map_locked(struct segments *segments, uint32_t id, struct error *err) {
+    struct map_group *_Atomic *group = &segments->groups[id / SEGMENTS_PER_GROUP];
     if (find(segments, id))
         return CODE_OK;
-    if (!*shelf)
-        *shelf = calloc(1, sizeof(struct shelf));
-    struct segment *segment = *shelf ? calloc(1, sizeof *segment) : NULL;
+    if (!*group)
+        *group = calloc(1, sizeof(struct map_group));
+    struct segment *segment = *group ? calloc(1, sizeof *segment) : NULL;
     if (!segment)
         return FAIL_MEMORY(err);
-    segment->base = memory;
-    int code = memory ? CODE_OK : map_file(segments, id, segment, err);
+    int code = map_file(segments, id, segment, err);
     if (code == CODE_OK)
-        (*shelf)->segments[id % SEGMENTS_PER_SHELF] = segment;
+        (*group)->segments[id % SEGMENTS_PER_GROUP] = segment;
     else
         free(segment);
     segments->mapped += code == CODE_OK;
-    return code;
-}
-
-int segments_borrow(struct segments *segments, const void *memory, struct error *err) {
-    pthread_mutex_lock(&segments->lock);
-    segments->borrowed = true;
-    int code = map_locked(segments, 0, memory, err);
-    pthread_mutex_unlock(&segments->lock);
     return code;
 }
 
@@ -170,7 +149,8 @@ static bool is_checked(struct segment *segment, uint64_t page) {
     return segment->checked[page / 64] & page_bit(page);
 }
 
-void segments_forget(struct segments *segments, uint32_t id, uint64_t start, uint64_t size) {
+/* Call before anything else reads these bytes of a file, which may bring them in unchecked. */
+static void forget_checks(struct segments *segments, uint32_t id, uint64_t start, uint64_t size) {
     if (!find(segments, id))
         return;
     pthread_mutex_lock(&segments->lock);
@@ -221,21 +201,20 @@ static int check_pages(struct segments *segments, struct segment *segment,
         memcpy(&sum, sums + in_chunk * sizeof sum, sizeof sum);
         if (sum != chunk_page_sum(segment->base + page * CHUNK_PAGE, segments->seed,
                                   extent->segment, in_chunk))
-            return segments_fail_checksum(extent->segment, page * CHUNK_PAGE, err);
+            return fail_checksum(extent->segment, page * CHUNK_PAGE, err);
         segment->checked[page / 64] |= page_bit(page);
     }
     return CODE_OK;
 }
 
-static int admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
+static int map_extent(struct block_source *source, const struct extent *extent, _Atomic int *patience,
                  struct error *err) {
     uint64_t offset = extent_file_offset(extent);
-    if (segments->borrowed)
-        return CODE_OK;
+    struct segments *segments = (struct segments *)source;
     TRY(extent_check(extent, err));
     if (!find(segments, extent->segment)) {
         pthread_mutex_lock(&segments->lock);
-        int code = map_locked(segments, extent->segment, NULL, err);
+        int code = map_locked(segments, extent->segment, err);
         pthread_mutex_unlock(&segments->lock);
         TRY(code);
     }
@@ -246,7 +225,7 @@ static int admit(struct segments *segments, const struct extent *extent, _Atomic
     void *address = (void *)(segment->base + start);
     if (forget_evicted(segment, start, stop, system_page)) {
         if (atomic_fetch_sub(patience, PATIENCE_PER_WAIT) <= 0)
-            return FAIL(err, CODE_BUSY, "it is not in memory");
+            return CODE_NOT_CACHED;
         madvise(address, stop - start, MADV_WILLNEED);
     } else if (*patience < FULL_PATIENCE) {
         ++*patience;
@@ -258,14 +237,101 @@ static int admit(struct segments *segments, const struct extent *extent, _Atomic
         return CODE_OK;
     /* One call instead of a fault per page. Kernels before 5.14 lack it, and rely on the guard. */
     if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)
-        return segments_fail_unreadable(extent->segment, offset, err);
+        return fail_unreadable(extent->segment, offset, err);
     return check_pages(segments, segment, extent, first, end, err);
 }
 
-int segments_admit(struct segments *segments, const struct extent *extent, _Atomic int *patience,
-                   struct error *err) {
-    struct route route = segments_route(segments, extent->segment);
-    struct extent real = *extent;
-    real.segment = route.id;
-    return admit(route.segments, &real, patience, err);
+static void locate(struct block_source *source, const struct extent *extents, size_t count,
+                   const uint8_t **addresses) {
+    for (size_t i = 0; i < count; i++)
+        addresses[i] = find((struct segments *)source, extents[i].segment)->base +
+                       extent_file_offset(&extents[i]);
+}
+
+/* ---- Reading --------------------------------------------------------------------------------- */
+
+static int open_file(struct segments *segments, struct disk *disk, const struct extent *extent,
+                     struct error *err) {
+    struct open_segment *file = &disk->file;
+    if (file->source == &segments->source && file->id == extent->segment)
+        return CODE_OK;
+    disk_close_file(disk);
+    TRY(open_segment(segments, extent->segment, &file->fd, err));
+    posix_fadvise(file->fd, 0, 0, POSIX_FADV_RANDOM);
+    file->source = &segments->source;
+    file->id = extent->segment;
+    file->is_direct = false;
+    file->sums_page = file->prefetched_page = UINT32_MAX;
+    return CODE_OK;
+}
+
+static int read_file(struct disk *disk, void *out, uint64_t size, uint64_t offset,
+                     struct error *err) {
+    struct open_segment *file = &disk->file;
+    for (uint64_t done = 0; done < size;) {
+        bool direct = disk_goes_direct(disk, size);
+        if (direct != file->is_direct && fcntl(file->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
+            file->is_direct = direct;
+        ssize_t got = pread(file->fd, (uint8_t *)out + done, size - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (uint64_t)got;
+        else if (got < 0 && errno == EINVAL && direct)
+            disk->bypass = false; /* The file system wants another alignment. */
+        else if (got == 0 || errno == EIO)
+            return fail_unreadable(file->id, offset + done, err);
+        else if (errno != EINTR)
+            return FAIL_ERRNO(err, "cannot read %s", segment_name(file->id).text);
+    }
+    return CODE_OK;
+}
+
+static int read_extent(struct block_source *source, struct disk *disk, const struct extent *extent,
+                       uint8_t *pages, const uint8_t **bytes, struct error *err) {
+    struct segments *segments = (struct segments *)source;
+    struct open_segment *file = &disk->file;
+    TRY(extent_check(extent, err));
+    disk->unreadable = true;
+    TRY(open_file(segments, disk, extent, err));
+    if (file->sums_page != extent->page) {
+        file->sums_page = UINT32_MAX;
+        TRY(read_file(disk, file->sums, sizeof file->sums,
+                      extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET, err));
+        file->sums_page = extent->page;
+    }
+    uint64_t start = extent_pages_start(extent), size = extent_pages_size(extent);
+    disk->bytes_read += size;
+    forget_checks(segments, file->id, start, size);
+    TRY(read_file(disk, pages, size, start, err));
+    disk->unreadable = false;
+    for (uint64_t at = 0, page = extent->offset / CHUNK_PAGE; at < size; at += CHUNK_PAGE, page++)
+        if (file->sums[page] != chunk_page_sum(pages + at, segments->seed, file->id, page))
+            return fail_checksum(file->id, start + at, err);
+    *bytes = pages + extent->offset % CHUNK_PAGE;
+    return CODE_OK;
+}
+
+static void advise(struct segments *segments, const struct open_segment *file, uint64_t start,
+                   uint64_t size) {
+    forget_checks(segments, file->id, start, size);
+    posix_fadvise(file->fd, (off_t)start, (off_t)size, POSIX_FADV_WILLNEED);
+}
+
+static void prefetch(struct block_source *source, struct disk *disk, const struct extent *extent) {
+    struct segments *segments = (struct segments *)source;
+    struct open_segment *file = &disk->file;
+    if (extent_check(extent, NULL) != CODE_OK || open_file(segments, disk, extent, NULL) != CODE_OK)
+        return;
+    if (extent->page != file->prefetched_page && extent->page != file->sums_page)
+        advise(segments, file, extent->page * CHUNK_PAGE, CHUNK_PAGE);
+    file->prefetched_page = extent->page;
+    advise(segments, file, extent_pages_start(extent), extent_pages_size(extent));
+}
+
+void segments_init(struct segments *segments, int folder, uint64_t seed) {
+    static const struct block_source_ops ops = {read_extent, prefetch,   map_extent,
+                                                locate,      begin_maps, end_maps};
+    segments->source.ops = &ops;
+    segments->folder = folder;
+    segments->seed = seed;
+    pthread_mutex_init(&segments->lock, NULL);
 }

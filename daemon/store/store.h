@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/store/card.h"
+#include "daemon/store/dataset_open.h"
 
 struct store;
 

@@ -1,9 +1,11 @@
 #include "daemon/store/table.h"
 
-#include "daemon/store/policy.h"
 #include "daemon/store/task.h"
+#include "proto/bounds.h"
+#include "proto/text.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -26,10 +28,10 @@ static uint64_t *header(const struct table *table) {
     return (uint64_t *)table->data - HEADER_BYTES / sizeof(uint64_t);
 }
 
-static uint64_t checksum(const struct table *table, const struct dataset *dataset,
+static uint64_t checksum(const struct table *table, const struct table_folder *tables,
                          struct hash recipe) {
     return hash_checksum(table->data, table->size,
-                         hash_checksum(&recipe, sizeof recipe, dataset->seed));
+                         hash_checksum(&recipe, sizeof recipe, tables->seed));
 }
 
 static bool map(struct table *table, int fd, size_t size, int protection) {
@@ -43,15 +45,15 @@ static bool map(struct table *table, int fd, size_t size, int protection) {
     return true;
 }
 
-static bool table_open(struct table *table, const struct dataset *dataset, struct hash recipe) {
+static bool table_open(struct table *table, const struct table_folder *tables, struct hash recipe) {
     *table = (struct table){0};
-    int fd = openat(dataset->folder, table_name(recipe).text, O_RDONLY | O_CLOEXEC);
+    int fd = openat(tables->folder, table_name(recipe).text, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     struct stat file;
     bool good = fstat(fd, &file) == 0 && file.st_size >= HEADER_BYTES &&
                 map(table, fd, (size_t)file.st_size - HEADER_BYTES, PROT_READ) &&
-                *header(table) == checksum(table, dataset, recipe);
+                *header(table) == checksum(table, tables, recipe);
     if (good)
         futimens(fd, NULL);
     else
@@ -93,9 +95,9 @@ int table_resize(struct table *table, size_t size, struct error *err) {
     return CODE_OK;
 }
 
-int table_create(struct table *table, const struct dataset *dataset, size_t size,
+int table_create(struct table *table, const struct table_folder *tables, size_t size,
                  struct error *err) {
-    int fd = files_open_unnamed(dataset->folder);
+    int fd = files_open_unnamed(tables->folder);
     *table = (struct table){.fd = fd, .building = fd >= 0};
     return table_resize(table, size, err);
 }
@@ -120,6 +122,11 @@ static bool keep_copy(struct table *table, int folder, const char *name) {
     return done == size;
 }
 
+bool table_folder_has_room(const struct table_folder *tables, uint64_t bytes) {
+    uint64_t quota = tables->quota_bytes;
+    return !quota || span_fits(files_disk_bytes(tables->folder, ""), bytes, quota);
+}
+
 void tables_trim(int folder, unsigned kept) {
     struct file_usage usage;
     do
@@ -128,36 +135,36 @@ void tables_trim(int folder, unsigned kept) {
 }
 
 /* Ends the building, and keeps the file for later if it can. */
-static void table_keep(struct table *table, const struct dataset *dataset, struct hash recipe) {
-    *header(table) = checksum(table, dataset, recipe);
+static void table_keep(struct table *table, const struct table_folder *tables, struct hash recipe) {
+    *header(table) = checksum(table, tables, recipe);
     struct path name = table_name(recipe);
-    unlinkat(dataset->folder, name.text, 0);
+    unlinkat(tables->folder, name.text, 0);
     futimens(table->fd, NULL); /* However long it took, it is the one used last. */
-    if (policy_has_room(dataset, round_up(HEADER_BYTES + table->size, 64 * KIB)) &&
-        (linkat(AT_FDCWD, files_path(table->fd, "").text, dataset->folder, name.text,
+    if (table_folder_has_room(tables, round_up(HEADER_BYTES + table->size, 64 * KIB)) &&
+        (linkat(AT_FDCWD, files_path(table->fd, "").text, tables->folder, name.text,
                 AT_SYMLINK_FOLLOW) == 0 ||
-         keep_copy(table, dataset->folder, name.text)))
-        tables_trim(dataset->folder, TABLES_KEPT);
+         keep_copy(table, tables->folder, name.text)))
+        tables_trim(tables->folder, TABLES_KEPT);
     close(table->fd);
     table->building = false;
 }
 
-int table_open_or_build(struct table *table, struct dataset *dataset, struct hash recipe,
+int table_open_or_build(struct table *table, const struct table_folder *tables, struct hash recipe,
                         table_builder *build, void *context, struct error *err) {
-    if (table_open(table, dataset, recipe))
+    if (table_open(table, tables, recipe))
         return CODE_OK;
     TRY(build(context, err));
-    table_keep(table, dataset, recipe);
+    table_keep(table, tables, recipe);
     return CODE_OK;
 }
 
-int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe, const char *what,
+int table_obtain(struct table *table, const struct table_folder *tables, struct hash recipe, const char *what,
                  table_builder *build, void *context, struct error *err) {
-    if (table_open(table, dataset, recipe))
+    if (table_open(table, tables, recipe))
         return CODE_OK;
-    struct task task = {.owner = dataset, .recipe = recipe, .what = what, .dataset = dataset->name};
+    struct task task = {.owner = tables, .recipe = recipe, .what = what, .dataset = tables->name};
     TRY(task_begin(&task, err));
-    int code = table_open_or_build(table, dataset, recipe, build, context, err);
+    int code = table_open_or_build(table, tables, recipe, build, context, err);
     task_end(&task);
     return code;
 }

@@ -3,7 +3,17 @@
  * recently used are kept, and where the disk has no room those up to 1 GiB live in memory. */
 #pragma once
 
-#include "daemon/store/dataset.h"
+#include "daemon/store/files.h"
+#include "proto/hash.h"
+
+struct table_folder {
+    int folder; /* -1 keeps them all in memory. */
+    uint64_t seed;
+    const char *name;             /* Of their dataset. */
+    _Atomic uint64_t quota_bytes; /* For all that the folder holds; 0 for none. */
+};
+
+bool table_folder_has_room(const struct table_folder *tables, uint64_t bytes);
 
 /* All zeros is a closed table. */
 struct table {
@@ -14,7 +24,7 @@ struct table {
 };
 
 /* Starts a table of zeros, to be filled through `data`. Resizing moves it. */
-int table_create(struct table *table, const struct dataset *dataset, size_t size,
+int table_create(struct table *table, const struct table_folder *tables, size_t size,
                  struct error *err);
 int table_resize(struct table *table, size_t size, struct error *err);
 
@@ -22,10 +32,10 @@ typedef int table_builder(void *context, struct error *err);
 
 /* Opens the table, or has `build` create and fill it; it may move afterwards. `recipe` must be a
  * hash of everything that the content depends on, its layout included. Close it even on failure. */
-int table_open_or_build(struct table *table, struct dataset *dataset, struct hash recipe,
+int table_open_or_build(struct table *table, const struct table_folder *tables, struct hash recipe,
                         table_builder *build, void *context, struct error *err);
 /* The same as a task, which `what` describes, so that all who ask together get one build. */
-int table_obtain(struct table *table, struct dataset *dataset, struct hash recipe, const char *what,
+int table_obtain(struct table *table, const struct table_folder *tables, struct hash recipe, const char *what,
                  table_builder *build, void *context, struct error *err);
 
 void table_close(struct table *table);

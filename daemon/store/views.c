@@ -1,6 +1,7 @@
 #include "daemon/store/views.h"
 
 #include "daemon/store/samples.h"
+#include "daemon/store/task.h"
 #include "daemon/store/totals.h"
 #include "daemon/store/view_files.h"
 #include "proto/frame.h"
@@ -52,16 +53,16 @@ int views_find(struct dataset *dataset, struct hash digest, Record__Version **vi
 
 static int count_sample(struct key key, const Record__Sample *record, void *totals,
                         struct error *err) {
-    (void)key, (void)err;
+    (void)key;
     totals_count(totals, record, 1);
-    return CODE_OK;
+    return task_advance(((struct totals *)totals)->version.samples, 0, err);
 }
 
 /* A view stands on the newest version that it was made from, where damage may have been mended. */
 static int keep(struct dataset *dataset, struct totals *totals, const struct identity *maker,
                 struct error *err) {
     bool in_index = policy_right(dataset, maker) >= RIGHT_WRITE &&
-                    policy_has_room(dataset, 2 * totals->version.picked.len + INDEX_WRITE_BYTES);
+                    table_folder_has_room(&dataset->tables, 2 * totals->version.picked.len + INDEX_WRITE_BYTES);
     struct access found = access_to(totals->digest, NULL);
     TRY(in_index ? index_read(dataset->index, get_in, &found, err)
                  : views_find(dataset, totals->digest, &found.view, err));
@@ -103,7 +104,12 @@ int views_make(struct dataset *dataset, const Record__Version *from, ProtobufCBi
     empty.picked = wire_bytes(bits, size);
     struct totals totals;
     totals_init(&totals, dataset_schema(dataset), &empty);
-    int code = samples_each(dataset, &empty, count_sample, &totals, err);
+    struct task task = {.owner = &totals, .what = "selecting samples", .dataset = dataset->name};
+    int code = task_begin(&task, err);
+    if (code == CODE_OK) {
+        code = samples_each(dataset, &empty, count_sample, &totals, err);
+        task_end(&task);
+    }
     if (code == CODE_OK)
         code = keep(dataset, &totals, maker, err);
     *digest = totals.digest;

@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/store/writer.h"
 
 #include "daemon/store/backlog.h"
@@ -246,7 +247,7 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
     if (state->stale_keys)
         return CODE_OK;
     TRY(claims_decide(dataset, writer, put, changes, err));
-    TRY(ledger_check_put(dataset, put, changes, err));
+    TRY(claims_check_log(dataset, put, changes, err));
     state->unchanged = true;
     for (size_t i = 0; i < put->n_entries; i++)
         state->unchanged &= !changes[i].needed;
@@ -255,7 +256,7 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
                    ? CODE_OK
                    : retention_admit(dataset, *offered, payload_bytes(*offered, put),
                                      put->n_entries, !writer->packer, &writer->open.promised, err);
-    if ((state->no_room = code == CODE_BUSY))
+    if ((state->no_room = code == CODE_NO_ROOM))
         return CODE_OK;
     TRY(code);
     if (schema->field_count == 0) {

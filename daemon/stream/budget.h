@@ -7,6 +7,8 @@
 
 #include "proto/bounds.h"
 #include "proto/buffer.h"
+#include "proto/error.h"
+#include "proto/text.h"
 
 #include <stdatomic.h>
 
@@ -20,7 +22,7 @@ struct budget {
     /* Only a user's has these. */
     struct budget *parent;
     uint64_t quota;        /* UINT64_MAX for none. */
-    struct buffer windows; /* This and the next are allowance.c's. */
+    struct buffer windows; /* This and the next are reservation.c's. */
     uint64_t window_bytes;
 };
 
@@ -47,46 +49,12 @@ static inline uint64_t budget_free(const struct budget *budget) {
 }
 
 /* Leaves the parent alone. */
-static inline bool budget_take(struct budget *budget, uint64_t bytes) {
-    uint64_t used = budget->used;
-    do {
-        if (bytes > budget_own_free(budget, used))
-            return false;
-    } while (!atomic_compare_exchange_weak(&budget->used, &used, used + bytes));
-    return true;
-}
-
-/* The user's comes last, because it may be freed as soon as it is empty. */
-static inline void budget_give(struct budget *budget, uint64_t bytes) {
-    if (budget->parent)
-        budget->parent->used -= bytes;
-    budget->used -= bytes;
-}
-
-static inline bool budget_charge(struct budget *budget, uint64_t bytes, struct receipt *receipt) {
-    if (!budget_take(budget, bytes))
-        return false;
-    if (budget->parent && !budget_take(budget->parent, bytes)) {
-        budget->used -= bytes;
-        return false;
-    }
-    *receipt = (struct receipt){budget, bytes};
-    return true;
-}
-
+bool budget_take(struct budget *budget, uint64_t bytes);
+/* Charges the budget, or explains why it cannot. `purpose` completes "... needs 2 GiB". */
+int budget_charge(struct budget *budget, uint64_t bytes, const char *purpose,
+                  struct receipt *receipt, struct error *err);
 /* Makes a receipt of this budget, or one for nothing, larger or smaller. */
-static inline bool budget_adjust(struct budget *budget, uint64_t bytes, struct receipt *receipt) {
-    struct receipt more;
-    if (bytes > receipt->bytes && !budget_charge(budget, bytes - receipt->bytes, &more))
-        return false;
-    if (bytes < receipt->bytes)
-        budget_give(budget, receipt->bytes - bytes);
-    *receipt = (struct receipt){budget, bytes};
-    return true;
-}
-
-static inline void budget_refund(struct receipt *receipt) {
-    if (receipt->bytes)
-        budget_give(receipt->budget, receipt->bytes);
-    *receipt = (struct receipt){0};
-}
+bool budget_adjust(struct budget *budget, uint64_t bytes, struct receipt *receipt);
+void budget_refund(struct receipt *receipt);
+int budget_refuse_quota(const struct budget *budget, const char *purpose, uint64_t bytes,
+                        uint64_t free_bytes, const char *remedy, struct error *err);

@@ -84,10 +84,10 @@ static void load(struct supply *supply, struct crate *crate, struct loading *loa
     crate->state = CRATE_LOADING;
     crate->frame = arena_take(&depot->arena, crate->room);
     depot_rouse(depot);
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
 
     struct error err;
-    disk_open(&loading->disk, &terms->dataset->segments, !supply->fits_cache);
+    disk_open(&loading->disk, terms->blocks, !supply->fits_cache);
     loading_begin(loading, crate->frame, crate->room);
     err.code =
         crate->frame ? terms->load(terms->context, index, crate, loading, &err) : FAIL_MEMORY(&err);
@@ -96,7 +96,7 @@ static void load(struct supply *supply, struct crate *crate, struct loading *loa
     if (err.code != CODE_OK && (crate->failure = malloc(sizeof err)))
         *crate->failure = err;
 
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     crate->state = err.code == CODE_OK ? CRATE_READY : CRATE_FAILED;
     if (err.code != CODE_OK)
         crate_unlist(depot, crate);
@@ -105,60 +105,44 @@ static void load(struct supply *supply, struct crate *crate, struct loading *loa
     supply->read_bytes += loading->disk.bytes_read;
     depot->read_bytes += loading->disk.bytes_read;
     if (--supply->loads == 0)
-        pthread_cond_broadcast(&depot->quiet);
+        pthread_cond_broadcast(&depot->pool.quiet);
 }
 
-static void *read_crates(void *context) {
+static void read_crates(void *context) {
     struct depot *depot = context;
     struct loading loading = {0};
-    pthread_setname_np(pthread_self(), "latentd-read");
-    pthread_mutex_lock(&depot->lock);
-    while (!depot->stopping) {
+    while (!depot->pool.stopping) {
         struct supply *supply = next_in_turn(depot);
         if (!supply) {
-            pthread_cond_wait(&depot->work, &depot->lock);
+            pthread_cond_wait(&depot->pool.work, &depot->pool.lock);
             continue;
         }
         struct crate *crate = pop(supply);
-        depot->idle_readers--;
+        depot->busy_readers++;
         pulse_begin("reads ahead");
         if (crate->state == CRATE_WANTED && crate->holds)
             load(supply, crate, &loading);
         pulse_end();
-        depot->idle_readers++;
+        depot->busy_readers--;
         crate_end_entry(depot, crate);
     }
-    pthread_mutex_unlock(&depot->lock);
     loading_destroy(&loading);
-    return NULL;
-}
-
-static bool add_reader(struct depot *depot) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, READER_STACK);
-    bool added =
-        pthread_create(&depot->readers[depot->reader_count], &attributes, read_crates, depot) == 0;
-    pthread_attr_destroy(&attributes);
-    depot->reader_count += added;
-    depot->idle_readers += added;
-    return added;
 }
 
 void depot_rouse(struct depot *depot) {
     if (!next_in_turn(depot))
         return;
-    if (depot->idle_readers)
-        pthread_cond_signal(&depot->work);
-    else if (depot->reader_count < DEPOT_READERS)
-        add_reader(depot);
+    if (depot->busy_readers < depot->pool.count)
+        pthread_cond_signal(&depot->pool.work);
+    else if (depot->pool.count < DEPOT_READERS)
+        thread_pool_add(&depot->pool);
 }
 
 static void relieve(void *context, uint64_t bytes) {
     struct depot *depot = context;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     crates_relieve(depot, bytes);
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
 }
 
 int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
@@ -166,16 +150,14 @@ int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *c
     struct depot *depot = malloc(sizeof *depot);
     if (!depot)
         return FAIL_MEMORY(err);
-    *depot = (struct depot){.lock = PTHREAD_MUTEX_INITIALIZER,
-                            .work = PTHREAD_COND_INITIALIZER,
-                            .quiet = PTHREAD_COND_INITIALIZER,
-                            .budget = budget,
+    *depot = (struct depot){.budget = budget,
                             .page_cache = page_cache,
                             .wake = wake,
                             .context = context};
-    pthread_mutex_lock(&depot->lock);
-    bool started = add_reader(depot);
-    pthread_mutex_unlock(&depot->lock);
+    thread_pool_init(&depot->pool, "latentd-read", READER_STACK, read_crates, depot);
+    pthread_mutex_lock(&depot->pool.lock);
+    bool started = thread_pool_add(&depot->pool);
+    pthread_mutex_unlock(&depot->pool.lock);
     if (!started) {
         depot_stop(depot);
         return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
@@ -188,26 +170,18 @@ int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *c
 void depot_stop(struct depot *depot) {
     if (!depot)
         return;
-    pthread_mutex_lock(&depot->lock);
-    depot->stopping = true;
-    pthread_cond_broadcast(&depot->work);
-    pthread_mutex_unlock(&depot->lock);
-    for (unsigned i = 0; i < depot->reader_count; i++)
-        pthread_join(depot->readers[i], NULL);
+    thread_pool_stop(&depot->pool);
     depot->budget->relieve = NULL;
     arena_destroy(&depot->arena);
-    pthread_cond_destroy(&depot->work);
-    pthread_cond_destroy(&depot->quiet);
-    pthread_mutex_destroy(&depot->lock);
     free(depot->table);
     free(depot);
 }
 
 struct depot_report depot_report(struct depot *depot) {
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     struct depot_report report = {depot->reserved, depot->held + depot->kept,
                                   stocks_in_page_cache(depot), depot->page_cache,
                                   depot->read_bytes};
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     return report;
 }

@@ -3,7 +3,9 @@
  * supply.c each stream's standing among the others. */
 #pragma once
 
+#include "daemon/store/threads.h"
 #include "daemon/stream/arena.h"
+#include "daemon/stream/budget.h"
 #include "daemon/stream/supply.h"
 
 #define DEPOT_READERS 32
@@ -12,10 +14,9 @@
 struct stock {
     struct stock *next;
     struct hash cutting;
-    const struct dataset *dataset;
+    const struct block_source *blocks;
     size_t field;
     struct share *shares;
-    uint64_t reserved;
     bool whole; /* The reservation covers every crate, so none is dropped. */
 };
 
@@ -39,6 +40,7 @@ struct supply {
     const struct terms *terms;
     _Atomic uint64_t node_lanes, read_bytes;
 
+    uint64_t need;
     bool fits_cache, is_cold;
     uint64_t cold_epoch, epoch;
     _Atomic int patience;
@@ -61,8 +63,7 @@ struct supply {
 };
 
 struct depot {
-    pthread_mutex_t lock;
-    pthread_cond_t work, quiet;
+    struct thread_pool pool; /* Of readers. */
     struct budget *budget;
     struct receipt receipt; /* For the larger of `reserved` and `held + kept`. */
     uint64_t page_cache;
@@ -71,6 +72,7 @@ struct depot {
 
     struct supply *supplies;
     struct stock *stocks;
+    struct buffer reservations;
     uint64_t reserved;
 
     struct arena arena;
@@ -80,9 +82,7 @@ struct depot {
     struct crate *oldest, *newest; /* Of those that are kept, which no stream holds. */
 
     uint64_t turn, read_bytes;
-    bool stopping;
-    unsigned reader_count, idle_readers;
-    pthread_t readers[DEPOT_READERS];
+    unsigned busy_readers;
 };
 
 /* ---- crates.c -------------------------------------------------------------------------------- */

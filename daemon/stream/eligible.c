@@ -69,8 +69,8 @@ void filter_destroy(struct filter *filter) {
 
 struct build {
     struct eligible *eligible;
-    struct dataset *dataset;
-    const struct manifest *manifest;
+
+    const struct snapshot *snapshot;
     size_t field;
     const struct subset *subset;
     const struct filter *filter;
@@ -97,11 +97,11 @@ static int add_rows(struct eligible *eligible, struct run run, uint64_t count, s
 
 static int mark_ignored(struct build *build, const struct ignore *ignore, uint64_t row,
                         size_t count, bool *ignored, struct error *err) {
-    uint32_t dtype = build->manifest->schema->fields[ignore->field].dtype;
+    uint32_t dtype = build->snapshot->schema->fields[ignore->field].dtype;
     size_t size = dtype_size(dtype);
     for (size_t done = 0; done < count;) {
         struct extent extent =
-            column_extent(&build->manifest->columns[ignore->field], build->sample,
+            column_extent(&build->snapshot->columns[ignore->field], build->sample,
                           (row + done) * size, (count - done) * size);
         const uint8_t *bytes;
         TRY(disk_view(&build->disk, &extent, &bytes, err));
@@ -119,7 +119,7 @@ static int add_filtered(struct build *build, struct run run, uint64_t count, str
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
     for (uint64_t done = 0; done < count; done += ROWS_AT_ONCE) {
-        TRY(task_advance(build->sample, build->manifest->samples, err));
+        TRY(task_advance(build->sample, build->snapshot->samples, err));
         bool ignored[ROWS_AT_ONCE];
         size_t step = min_u64(count - done, ROWS_AT_ONCE);
         memset(ignored, 0, step);
@@ -138,25 +138,22 @@ static int add_filtered(struct build *build, struct run run, uint64_t count, str
 }
 
 static int add_samples(struct build *build, struct error *err) {
-    const struct manifest *manifest = build->manifest;
-    uint32_t rank = manifest->schema->fields[build->field].rank;
-    for (; build->sample < manifest->samples; build->sample++) {
+    const struct snapshot *snapshot = build->snapshot;
+    uint32_t rank = snapshot->schema->fields[build->field].rank;
+    for (; build->sample < snapshot->samples; build->sample++) {
         uint64_t sample = build->sample;
         if (!subset_has(build->subset, sample))
             continue;
-        TRY(task_advance(sample, manifest->samples, err));
+        TRY(task_advance(sample, snapshot->samples, err));
         struct run run = {.sample = sample};
-        const uint64_t *kept = NULL, *end = NULL;
-        if (!manifest->uniform) {
-            kept = manifest->kept + manifest->kept_starts[sample];
-            end = manifest->kept + manifest->kept_starts[sample + 1];
-        }
-        if (kept == end || rank == 0) {
-            uint64_t rows = tensor_rows(manifest_shape(manifest, build->field, sample), rank);
+        uint64_t *kept;
+        size_t words = snapshot_kept(snapshot, sample, &kept);
+        if (words == 0 || rank == 0) {
+            uint64_t rows = tensor_rows(snapshot_shape(snapshot, build->field, sample), rank);
             TRY(add_filtered(build, run, rows, err));
             continue;
         }
-        for (; kept < end; run.row += kept[1], kept += 2) {
+        for (const uint64_t *end = kept + words; kept < end; run.row += kept[1], kept += 2) {
             run.position = kept[0];
             TRY(add_filtered(build, run, kept[1], err));
         }
@@ -168,20 +165,20 @@ static int build_table(void *context, struct error *err) {
     struct build *build = context;
     struct eligible *eligible = build->eligible;
     struct table *table = &eligible->table;
-    TRY(table_create(table, build->dataset, 64 * KIB, err));
-    disk_open(&build->disk, &build->dataset->segments, false);
+    TRY(table_create(table, build->snapshot->origin.tables, 64 * KIB, err));
+    disk_open(&build->disk, build->snapshot->origin.blocks, false);
     int code = add_samples(build, err);
     disk_close(&build->disk);
     if (code != CODE_OK)
-        return reader_blame(build->dataset, MANIFEST_KEY(build->manifest, build->sample), code,
+        return snapshot_blame(build->snapshot, build->sample, code,
                             err);
     TRY(table_resize(table, (eligible->run_count + 1) * sizeof(struct run), err));
     ((struct run *)table->data)[eligible->run_count] = (struct run){.start = eligible->rows};
     return CODE_OK;
 }
 
-int eligible_open(struct eligible *eligible, struct dataset *dataset,
-                  const struct manifest *manifest, size_t field, const struct subset *subset,
+int eligible_open(struct eligible *eligible, 
+                  const struct snapshot *snapshot, size_t field, const struct subset *subset,
                   const struct filter *filter, struct error *err) {
     /* With a filter, streams of any fields that line up with it share one table. */
     if (filter->count)
@@ -190,17 +187,17 @@ int eligible_open(struct eligible *eligible, struct dataset *dataset,
         uint64_t layout, field;
         struct hash subset, filter;
     } details = {ELIGIBLE_LAYOUT, field, subset->hash, filter->hash};
-    struct build build = {eligible, dataset, manifest, field, subset, filter, 0, {0}};
+    struct build build = {eligible, snapshot, field, subset, filter, 0, {0}};
 
     *eligible = (struct eligible){0};
-    if (manifest->uniform && !subset->bits && !filter->count) {
+    if (snapshot->uniform && !subset->bits && !filter->count) {
         eligible->stride =
-            tensor_rows(manifest_shape(manifest, field, 0), manifest->schema->fields[field].rank);
-        eligible->rows = eligible->stride * manifest->samples;
+            tensor_rows(snapshot_shape(snapshot, field, 0), snapshot->schema->fields[field].rank);
+        eligible->rows = eligible->stride * snapshot->samples;
         return CODE_OK;
     }
     TRY(table_obtain(
-        &eligible->table, dataset, manifest_recipe(manifest, "rows", &details, sizeof details),
+        &eligible->table, snapshot->origin.tables, snapshot_recipe(snapshot, "rows", &details, sizeof details),
         filter->count ? "filtering the rows" : "listing the rows", build_table, &build, err));
     eligible->runs = eligible->table.data;
     eligible->run_count = eligible->table.size / sizeof(struct run) - 1;

@@ -39,8 +39,8 @@ struct eligible {
 };
 
 /* `field` gives each sample's rows. The filter's fields must have as many, with one value each. */
-int eligible_open(struct eligible *eligible, struct dataset *dataset,
-                  const struct manifest *manifest, size_t field, const struct subset *subset,
+int eligible_open(struct eligible *eligible, 
+                  const struct snapshot *snapshot, size_t field, const struct subset *subset,
                   const struct filter *filter, struct error *err);
 void eligible_close(struct eligible *eligible);
 

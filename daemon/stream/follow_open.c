@@ -1,3 +1,4 @@
+#include "daemon/store/retention.h"
 #include "daemon/store/versions.h"
 #include "daemon/stream/follow_state.h"
 #include "daemon/stream/request.h"
@@ -227,14 +228,14 @@ static int set_terms(struct follow *follow, struct error *err) {
     size_t leader = model->fields[0].field;
     follow->most_rows = finished && leader < newest->n_rows ? newest->rows[leader] : ORDER_MAX_ROWS;
     record_free(newest);
-    rows_set_terms(model, &follow->model.standin->totals.version,
+    rows_set_terms(model, 
                    follow->request->rows->window_bytes, follow->budget);
     model->min_steps_ahead = 0;
     *terms = model->source.terms;
     const struct hash log[] = {follow->identity, follow->order};
     const uint64_t order[] = {follow->request->seed, follow->request->shuffle,
                               follow->request->rows->global_batch};
-    terms->dataset = follow->dataset;
+    terms->blocks = follow->dataset->blocks;
     terms->cutting = hash_bytes(log, sizeof log);
     terms->order = hash_bytes(order, sizeof order);
     terms->lanes_ahead = 0;
@@ -278,7 +279,7 @@ int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *r
     TRY(request_check_settings(request, request->rows->window_bytes, err));
     TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
                             err));
-    if (dataset->mock || dataset->blend || request->key_kind || request->max_steps)
+    if (dataset->mock || request->key_kind || request->max_steps)
         return FAIL(err, CODE_INVALID,
                     "follow=True serves all that is committed to one dataset, so it takes no mock, "
                     "mixture, `keys` or partitions");

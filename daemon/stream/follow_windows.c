@@ -84,7 +84,7 @@ static int fail_stuck(const struct follow *follow, struct error *err) {
                 follow->window_rows);
 }
 
-/* Gives CODE_BUSY until the window is whole, or is the last. */
+/* Gives CODE_UNCOMMITTED until the window is whole, or is the last. */
 static int complete_tally(struct follow *follow, struct error *err) {
     struct tally *tally = &follow->tally;
     uint64_t needed = tally->mark.skip + follow->window_rows, counted = 1;
@@ -95,7 +95,7 @@ static int complete_tally(struct follow *follow, struct error *err) {
     }
     if (tally->eligible >= needed || tally->ended)
         return CODE_OK;
-    return stuck ? fail_stuck(follow, err) : CODE_BUSY;
+    return stuck ? fail_stuck(follow, err) : CODE_UNCOMMITTED;
 }
 
 /* The next window starts in this one's last sample, which is sure to be committed. */
@@ -126,7 +126,7 @@ static int mark_next(struct follow *follow, struct error *err) {
 static int check_shapes(const struct follow *follow, struct error *err) {
     const struct rows *model = follow->model.rows, *rows = follow->window.rows;
     for (size_t i = 0; i < rows->field_count; i++) {
-        const struct field *field = &rows->manifest->schema->fields[rows->fields[i].field];
+        const struct field *field = &rows->snapshot->schema->fields[rows->fields[i].field];
         const uint64_t *ours = model->fields[i].row_dims, *theirs = rows->fields[i].row_dims;
         if (field->rank > 1 && memcmp(ours, theirs, (field->rank - 1) * sizeof *ours) != 0)
             return FAIL(err, CODE_INVALID,
@@ -134,7 +134,7 @@ static int check_shapes(const struct follow *follow, struct error *err) {
                         "made, and are %s from about sample %s on",
                         quote(field->name).text, phrase_shape(ours, field->rank - 1).text,
                         phrase_shape(theirs, field->rank - 1).text,
-                        manifest_phrase(rows->manifest, 0).text);
+                        snapshot_phrase(rows->snapshot, 0).text);
     }
     return CODE_OK;
 }
@@ -154,7 +154,7 @@ static int plan_window(struct follow *follow, const struct mark *mark, uint64_t 
     follow->first_step = mark->window * follow->window_steps;
     follow->first_sample = mark->place.sample;
     follow->source.entered_until = follow->first_step + follow->window.rows->source.steps;
-    rows_set_terms(follow->window.rows, &follow->window.standin->totals.version, 1, follow->budget);
+    rows_set_terms(follow->window.rows, 1, follow->budget);
     follow->window.rows->source.supply = follow->source.supply;
     if (supply_fits_cache(follow->source.supply))
         stretch_foresee(&follow->window);
@@ -183,7 +183,7 @@ static int enter_window(struct follow *follow, uint64_t step, struct error *err)
     /* A long seek takes one window at a time, so that the stream can be closed meanwhile. */
     follow->commits++;
     source_rouse(&follow->source);
-    return CODE_BUSY;
+    return CODE_UNCOMMITTED;
 }
 
 /* Bytes that were dropped under a reader look like damage. */
@@ -202,7 +202,7 @@ int follow_enter(struct source *source, uint64_t epoch, uint64_t step, struct er
         supply_restart(source->supply);
     stretch_close(&follow->window);
     int code = enter_window(follow, step, err);
-    follow->awaited_step = code == CODE_BUSY ? step : UINT64_MAX;
+    follow->awaited_step = code == CODE_UNCOMMITTED ? step : UINT64_MAX;
     follow->commits_seen = commits;
     if (code != CODE_OK)
         stretch_close(&follow->window);

@@ -23,12 +23,12 @@ static int take_patch(struct shaping *shaping, const uint32_t *patch, size_t cou
     return CODE_OK;
 }
 
-int shaping_init(struct shaping *shaping, const struct manifest *manifest,
+int shaping_init(struct shaping *shaping, const struct snapshot *snapshot,
                  const Wire__OpenStream__Shaping *request, const Wire__Mock *mock,
                  struct error *err) {
     if (!request)
         return FAIL(err, CODE_PROTOCOL, "the request does not say how to shape its batches");
-    *shaping = (struct shaping){.manifest = manifest,
+    *shaping = (struct shaping){.snapshot = snapshot,
                                 .context_rank = request->context_rank,
                                 .context_size = (uint32_t)max_u64(request->context_size, 1),
                                 .pad_multiple = max_u64(request->pad_multiple, 1)};
@@ -86,7 +86,7 @@ static int take_exceptions(struct form *forms, const struct schema *schema,
 
 int forms_init(struct form *forms, const struct shaping *shaping, const Wire__OpenStream *request,
                struct error *err) {
-    const struct schema *schema = shaping->manifest->schema;
+    const struct schema *schema = shaping->snapshot->schema;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS, any_patched = false;
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
@@ -118,14 +118,14 @@ int form_check(const struct form *form, const struct shaping *shaping, uint64_t 
                struct error *err) {
     if (!form->patched)
         return CODE_OK;
-    const uint64_t *dims = manifest_shape(shaping->manifest, form->field, sample);
-    const char *name = shaping->manifest->schema->fields[form->field].name;
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
+    const char *name = shaping->snapshot->schema->fields[form->field].name;
     const uint32_t *patch = shaping->patch;
     if (dims[1] % patch[0] || dims[2] % patch[1] || dims[3] % patch[2])
         return FAIL(err, CODE_INVALID,
                     "field %s of sample %s is %s, whose last three axes do not divide into patches "
                     "of %s; use another patch, or leave the sample out with `keys`",
-                    quote(name).text, manifest_phrase(shaping->manifest, sample).text,
+                    quote(name).text, snapshot_phrase(shaping->snapshot, sample).text,
                     phrase_shape(dims, 4).text, patch_phrase(patch).text);
     if (dims[0] > MAX_TOKEN_BYTES / dtype_size(form->cast.from) / patch[0] / patch[1] / patch[2])
         return FAIL(
@@ -136,18 +136,18 @@ int form_check(const struct form *form, const struct shaping *shaping, uint64_t 
 }
 
 uint64_t form_length(const struct form *form, const struct shaping *shaping, uint64_t sample) {
-    const uint64_t *dims = manifest_shape(shaping->manifest, form->field, sample);
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
     const uint32_t *patch = shaping->patch;
     if (form->patched)
         return dims[1] / patch[0] * (dims[2] / patch[1]) * (dims[3] / patch[2]);
-    return tensor_rows(dims, shaping->manifest->schema->fields[form->field].rank);
+    return tensor_rows(dims, shaping->snapshot->schema->fields[form->field].rank);
 }
 
 struct shape form_shape(const struct form *form, const struct shaping *shaping, uint64_t sample) {
-    const uint64_t *dims = manifest_shape(shaping->manifest, form->field, sample);
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
     const uint32_t *patch = shaping->patch;
     struct shape shape;
-    shape.rank = form->patched ? 2 : shaping->manifest->schema->fields[form->field].rank;
+    shape.rank = form->patched ? 2 : shaping->snapshot->schema->fields[form->field].rank;
     for (size_t axis = 0; axis < shape.rank; axis++)
         shape.dims[axis] = dims[axis];
     if (form->patched) {
@@ -159,8 +159,8 @@ struct shape form_shape(const struct form *form, const struct shaping *shaping, 
 
 const uint64_t *form_fixed_dims(const struct form *form, const struct shaping *shaping,
                                 uint64_t sample, size_t *count) {
-    const uint64_t *dims = manifest_shape(shaping->manifest, form->field, sample);
-    *count = shaping->manifest->schema->fields[form->field].rank;
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
+    *count = shaping->snapshot->schema->fields[form->field].rank;
     if (!form->any_length)
         return dims;
     *count = form->patched ? 1 : *count - 1;

@@ -1,7 +1,7 @@
 /* How the samples of a batch become one tensor, for each field. */
 #pragma once
 
-#include "daemon/store/manifest.h"
+#include "daemon/store/snapshot.h"
 #include "proto/convert.h"
 #include "proto/wire.pb-c.h"
 
@@ -16,7 +16,7 @@ enum joining {
 
 /* What holds for all fields. The last two joinings make *sequences*, which it pads and cuts. */
 struct shaping {
-    const struct manifest *manifest;
+    const struct snapshot *snapshot;
     uint32_t patch[3]; /* All zeros for none. */
     uint32_t context_rank, context_size;
     uint64_t pad_multiple; /* As it was asked for. */
@@ -39,7 +39,7 @@ struct shape {
 };
 
 /* `mock` gives the patch if the request does not, and may be NULL. */
-int shaping_init(struct shaping *shaping, const struct manifest *manifest,
+int shaping_init(struct shaping *shaping, const struct snapshot *snapshot,
                  const Wire__OpenStream__Shaping *request, const Wire__Mock *mock,
                  struct error *err);
 

@@ -40,7 +40,7 @@ static struct lineup *registry;
 
 int lineup_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
                   struct error *err) {
-    return shared_charge(budget, samples * BYTES_PER_SAMPLE, "the plan of an epoch's samples",
+    return budget_charge(budget, samples * BYTES_PER_SAMPLE, "the plan of an epoch's samples",
                          receipt, err);
 }
 
@@ -170,7 +170,7 @@ static int make_plan(struct lineup *lineup, uint64_t epoch, const struct schedul
     pthread_mutex_unlock(&lineup->lock);
     int code = CODE_OK;
     if (others >= SCHEDULES_PAID_FOR)
-        code = shared_charge(lineup->receipt.budget,
+        code = budget_charge(lineup->receipt.budget,
                              lineup->receipt.bytes / BYTES_PER_SAMPLE * SCHEDULE_BYTES_PER_SAMPLE,
                              "the plan of another epoch", &plan->receipt, err);
     if (code == CODE_OK &&

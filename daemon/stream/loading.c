@@ -35,12 +35,12 @@ int loading_add(struct loading *loading, const struct column *column, uint64_t s
     return CODE_OK;
 }
 
-int loading_finish(struct loading *loading, struct dataset *dataset,
-                   const struct manifest *manifest, struct error *err) {
+int loading_finish(struct loading *loading, 
+                   const struct snapshot *snapshot, struct error *err) {
     const struct errand *failed = NULL;
     int code = disk_run(&loading->disk, loading->errands.data,
                         BUFFER_COUNT(loading->errands, struct errand),
                         loading->room >= ARENA_ALIGNED_FROM ? loading->frame : NULL,
                         arena_cost(loading->room), &failed, err);
-    return failed ? reader_blame(dataset, MANIFEST_KEY(manifest, failed->owner), code, err) : code;
+    return failed ? snapshot_blame(snapshot, failed->owner, code, err) : code;
 }

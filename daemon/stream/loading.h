@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/store/disk.h"
-#include "daemon/store/manifest.h"
+#include "daemon/store/snapshot.h"
 
 #define LOADING_ANY_SKEW (CHUNK_PAGE - 1)
 
@@ -24,5 +24,5 @@ void loading_destroy(struct loading *loading);
 int loading_add(struct loading *loading, const struct column *column, uint64_t sample,
                 uint64_t offset, uint64_t size, struct error *err);
 /* Names the sample in the error if one is damaged. */
-int loading_finish(struct loading *loading, struct dataset *dataset,
-                   const struct manifest *manifest, struct error *err);
+int loading_finish(struct loading *loading, 
+                   const struct snapshot *snapshot, struct error *err);

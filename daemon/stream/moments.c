@@ -129,12 +129,12 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
         for (uint64_t end = offset + count * field->in_bytes; offset < end;) {
             if (pass->failed)
                 return FAIL(err, CODE_INTERRUPTED, "it was stopped");
-            struct extent extent = column_extent(&rows->manifest->columns[field->field], run.sample,
+            struct extent extent = column_extent(&rows->snapshot->columns[field->field], run.sample,
                                                  offset, min_u64(end - offset, CHUNK_BYTES));
             const uint8_t *bytes;
             int code = disk_view(disk, &extent, &bytes, err);
             if (code != CODE_OK)
-                return reader_blame(rows->dataset, MANIFEST_KEY(rows->manifest, run.sample), code,
+                return snapshot_blame(rows->snapshot, run.sample, code,
                                     err);
             add_bytes(field, stripe, bytes, extent.length);
             offset += extent.length;
@@ -150,7 +150,7 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
 
 static void add_stripes(struct pass *pass) {
     struct disk disk = {0};
-    disk_open(&disk, &pass->rows->dataset->segments, pass->bypass);
+    disk_open(&disk, pass->rows->snapshot->origin.blocks, pass->bypass);
     for (unsigned i; (i = pass->next++) < pass->count;) {
         struct stripe *stripe = &pass->stripes[i];
         stripe->failure.code = add_stripe(pass, stripe, &disk, &stripe->failure);
@@ -214,7 +214,7 @@ static int measure(void *context, struct error *err) {
     pass->bypass = rows > budget->limit / pass->field->in_bytes;
     uint64_t doubles = 4 * elements * pass->count;
     struct receipt receipt;
-    TRY(shared_charge(budget,
+    TRY(budget_charge(budget,
                       doubles * sizeof(double) + min_u64(threads, pass->count) * CHUNK_BYTES,
                       "gathering statistics", &receipt, err));
     double *memory = calloc(doubles + 1, sizeof *memory);
@@ -229,7 +229,7 @@ static int measure(void *context, struct error *err) {
     }
     int code = memory ? run_pass(pass, threads, err) : FAIL_MEMORY(err);
     if (code == CODE_OK)
-        code = table_create(table, pass->rows->dataset,
+        code = table_create(table, pass->rows->snapshot->origin.tables,
                             sizeof(struct moments) + 2 * elements * sizeof(double), err);
     if (code == CODE_OK)
         merge(pass, table->data);
@@ -240,9 +240,9 @@ static int measure(void *context, struct error *err) {
 
 int moments_open(struct table *table, const struct rows *rows, unsigned threads,
                  struct budget *budget, struct error *err) {
-    struct dataset *dataset = rows->dataset;
+
     const struct row_field *field = rows->fields;
-    const char *name = rows->manifest->schema->fields[field->field].name;
+    const char *name = rows->snapshot->schema->fields[field->field].name;
     *table = (struct table){0};
     if (rows->eligible.rows == 0)
         return FAIL(err, CODE_INVALID, "field %s has no eligible rows, and so no statistics",
@@ -256,7 +256,7 @@ int moments_open(struct table *table, const struct rows *rows, unsigned threads,
         uint64_t layout, field;
         struct hash keys, ignore;
     } details = {MOMENTS_LAYOUT, field->field, rows->keys_hash, rows->ignore_hash};
-    struct hash recipe = manifest_recipe(rows->manifest, "moments", &details, sizeof details);
+    struct hash recipe = snapshot_recipe(rows->snapshot, "moments", &details, sizeof details);
     struct pass *pass = calloc(1, sizeof *pass);
     if (!pass)
         return FAIL_MEMORY(err);
@@ -265,7 +265,7 @@ int moments_open(struct table *table, const struct rows *rows, unsigned threads,
     pass->table = table;
     pass->budget = budget;
     pass->threads = threads;
-    int code = table_obtain(table, dataset, recipe, "gathering statistics", measure, pass, err);
+    int code = table_obtain(table, rows->snapshot->origin.tables, recipe, "gathering statistics", measure, pass, err);
     free(pass);
     return code;
 }

@@ -74,7 +74,7 @@ static uint64_t corner_of(const uint64_t *dims, const uint32_t *patch, uint64_t 
 
 int patch_copy(const struct reading *reading, const uint32_t patch[3], struct cast cast,
                uint64_t first, uint64_t count, uint8_t *out, struct error *err) {
-    const uint64_t *dims = manifest_shape(reading->manifest, reading->field, reading->sample);
+    const uint64_t *dims = snapshot_shape(reading->snapshot, reading->field, reading->sample);
     const uint64_t frame = dims[2] * dims[3], across = dims[3] / patch[2], end = first + count;
     const uint64_t low = corner_of(dims, patch, first);
     const uint64_t high = corner_of(dims, patch, end - 1) + (patch[0] - 1) * frame +

@@ -3,8 +3,9 @@
 #include "daemon/stream/pump.h"
 
 #include "daemon/store/pulse.h"
+#include "daemon/store/threads.h"
 #include "daemon/stream/activity.h"
-#include "daemon/stream/allowance.h"
+#include "daemon/stream/reservation.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
 #include "proto/convert.h"
@@ -18,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define STACK_BYTES (2 * MIB)
 #define FEWEST_SLOTS 2
 #define USUAL_SLOTS 6
 #define LEAST_COST (32 * KIB) /* Of a part, however small, in a stream's share of the threads. */
@@ -61,14 +63,11 @@ struct stream {
 };
 
 struct pump {
-    pthread_mutex_t lock;
-    pthread_cond_t work, quiet;
+    struct thread_pool pool;
     struct stream *streams; /* By their turns. */
     uint64_t turn;
     struct depot *depot;
-    bool stopping;
-    unsigned thread_count;
-    pthread_t threads[];
+
 };
 
 static uint32_t bit(unsigned slot) {
@@ -84,7 +83,7 @@ static bool find_free_slot(const struct stream *stream, unsigned *slot) {
 
 static void stop_working(struct stream *stream) {
     if (--stream->workers == 0 && !stream->flowing)
-        pthread_cond_broadcast(&stream->pump->quiet);
+        pthread_cond_broadcast(&stream->pump->pool.quiet);
 }
 
 static void note_activity(struct stream *stream) {
@@ -100,12 +99,12 @@ static void note_activity(struct stream *stream) {
 
 static void rouse(void *context) {
     struct stream *stream = context;
-    pthread_mutex_lock(&stream->pump->lock);
+    pthread_mutex_lock(&stream->pump->pool.lock);
     stream->roused = true;
     if (stream->epoch_state == EPOCH_AWAITED)
         stream->epoch_state = EPOCH_UNKNOWN;
-    pthread_cond_signal(&stream->pump->work);
-    pthread_mutex_unlock(&stream->pump->lock);
+    pthread_cond_signal(&stream->pump->pool.work);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
 }
 
 /* It counts as one of the stream's workers, so nothing else touches the source or moves the stream.
@@ -118,15 +117,15 @@ static void *enter_epoch(void *context) {
     failure->code =
         stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
     pulse_end();
-    pthread_mutex_lock(&pump->lock);
-    stream->epoch_state = failure->code != CODE_BUSY ? EPOCH_ENTERED
+    pthread_mutex_lock(&pump->pool.lock);
+    stream->epoch_state = failure->code != CODE_UNCOMMITTED ? EPOCH_ENTERED
                           : stream->roused           ? EPOCH_UNKNOWN
                                                      : EPOCH_AWAITED;
     stream->header->awaited = stream->epoch_state == EPOCH_AWAITED ? stream->next_step + 1 : 0;
     note_activity(stream);
     stop_working(stream);
-    pthread_cond_signal(&pump->work);
-    pthread_mutex_unlock(&pump->lock);
+    pthread_cond_signal(&pump->pool.work);
+    pthread_mutex_unlock(&pump->pool.lock);
     return NULL;
 }
 
@@ -252,7 +251,7 @@ static int fill(struct source *source, struct assignment job, struct error *err)
     job.patience = supply_enter(source->supply, job.epoch, job.step);
     job.from_crates = !job.patience;
     int code = source->fill(source, &job, err);
-    supply_leave(source->supply, job.epoch, !job.from_crates, code);
+    supply_leave(source->supply, job.epoch, code);
     return code;
 }
 
@@ -266,19 +265,19 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     stream->parts[part].slots_populated |= bit(task.slot);
     struct error err;
 
-    pthread_mutex_unlock(&pump->lock);
+    pthread_mutex_unlock(&pump->pool.lock);
     if (fresh)
         shared_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
                         source->slot_bytes / source->parts);
     struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
     int code = task.failed ? CODE_OK : fill(source, job, &err);
-    if (code != CODE_OK && code != CODE_BUSY && stream->tell)
+    if (code != CODE_OK && !fill_must_wait(code) && stream->tell)
         stream->tell(stream->listener, &err);
-    pthread_mutex_lock(&pump->lock);
+    pthread_mutex_lock(&pump->pool.lock);
 
     stream->parts[part].busy = false;
     filling->overflowed |= convert_take_overflow();
-    if (code == CODE_BUSY) {
+    if (fill_must_wait(code)) {
         note_activity(stream);
         stop_working(stream);
         return;
@@ -290,35 +289,31 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     stream->parts[part].ticket++;
     if (--filling->parts_left == 0) {
         if (publish(stream, filling, ticket)) {
-            pthread_mutex_unlock(&pump->lock);
+            pthread_mutex_unlock(&pump->pool.lock);
             frame_send(stream->bell, "", 1, NULL, 0);
-            pthread_mutex_lock(&pump->lock);
+            pthread_mutex_lock(&pump->pool.lock);
         }
     }
     stop_working(stream);
 }
 
-static void *work(void *context) {
+static void work(void *context) {
     struct pump *pump = context;
-    pthread_setname_np(pthread_self(), "latentd-fill");
     /* A batch thread that wakes does not take the core from the trainer that woke it. */
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
-    pthread_mutex_lock(&pump->lock);
-    while (!pump->stopping) {
+    while (!pump->pool.stopping) {
         unsigned part = 0, other = 0;
         struct stream *stream = take_part(pump, &part);
         if (!stream) {
-            pthread_cond_wait(&pump->work, &pump->lock);
+            pthread_cond_wait(&pump->pool.work, &pump->pool.lock);
             continue;
         }
         if (pump->streams != stream || stream->next || find_part(stream, &other))
-            pthread_cond_signal(&pump->work);
+            pthread_cond_signal(&pump->pool.work);
         pulse_begin("fills batches");
         fill_part(pump, stream, part);
         pulse_end();
     }
-    pthread_mutex_unlock(&pump->lock);
-    return NULL;
 }
 
 static void wake(void *pump) {
@@ -327,22 +322,19 @@ static void wake(void *pump) {
 
 int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
                struct error *err) {
-    struct pump *pump = calloc(1, sizeof *pump + threads * sizeof(pthread_t));
+    struct pump *pump = calloc(1, sizeof *pump);
     if (!pump)
         return FAIL_MEMORY(err);
-    pthread_mutex_init(&pump->lock, NULL);
-    pthread_cond_init(&pump->work, NULL);
-    pthread_cond_init(&pump->quiet, NULL);
+    thread_pool_init(&pump->pool, "latentd-fill", STACK_BYTES, work, pump);
     int code = depot_start(budget, page_cache, wake, pump, &pump->depot, err);
+    pthread_mutex_lock(&pump->pool.lock);
+    while (code == CODE_OK && pump->pool.count < threads)
+        if (!thread_pool_add(&pump->pool))
+            code = FAIL(err, CODE_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
+    pthread_mutex_unlock(&pump->pool.lock);
     if (code != CODE_OK) {
         pump_stop(pump);
         return code;
-    }
-    for (; pump->thread_count < threads; pump->thread_count++) {
-        if (pthread_create(&pump->threads[pump->thread_count], NULL, work, pump) != 0) {
-            pump_stop(pump);
-            return FAIL(err, CODE_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
-        }
     }
     *out = pump;
     return CODE_OK;
@@ -351,24 +343,16 @@ int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, str
 void pump_stop(struct pump *pump) {
     if (!pump)
         return;
-    pthread_mutex_lock(&pump->lock);
-    pump->stopping = true;
-    pthread_cond_broadcast(&pump->work);
-    pthread_mutex_unlock(&pump->lock);
-    for (unsigned i = 0; i < pump->thread_count; i++)
-        pthread_join(pump->threads[i], NULL);
+    thread_pool_stop(&pump->pool);
     depot_stop(pump->depot);
-    pthread_cond_destroy(&pump->work);
-    pthread_cond_destroy(&pump->quiet);
-    pthread_mutex_destroy(&pump->lock);
     free(pump);
 }
 
 void pump_wake(struct pump *pump) {
     /* Passing through the lock orders this after any worker that is about to wait. */
-    pthread_mutex_lock(&pump->lock);
-    pthread_mutex_unlock(&pump->lock);
-    pthread_cond_signal(&pump->work);
+    pthread_mutex_lock(&pump->pool.lock);
+    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_cond_signal(&pump->pool.work);
 }
 
 struct depot_report pump_report(struct pump *pump) {
@@ -398,11 +382,11 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
                                       RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
                       : FAIL_MEMORY(err);
     if (code == CODE_OK)
-        code = allowance_join(budget, &source->terms, err);
-    if (code == CODE_OK && source->terms.dataset)
+        code = user_quota_join(budget, &source->terms, stream->ring.size, err);
+    if (code == CODE_OK && source->terms.blocks)
         code = supply_open(pump->depot, &source->terms, stream->ring.size, &source->supply, err);
     if (code != CODE_OK) {
-        allowance_leave(budget, &source->terms);
+        user_quota_leave(budget, &source->terms);
         if (stream)
             shared_destroy(&stream->ring);
         source_free(source);
@@ -419,10 +403,10 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     source->progress = stream->header;
     source->rouse = rouse;
     source->stream = stream;
-    pthread_mutex_lock(&pump->lock);
+    pthread_mutex_lock(&pump->pool.lock);
     stream->next = pump->streams;
     pump->streams = stream;
-    pthread_mutex_unlock(&pump->lock);
+    pthread_mutex_unlock(&pump->pool.lock);
     *out = stream;
     return CODE_OK;
 }
@@ -440,18 +424,18 @@ void stream_watch(struct stream *stream, void (*tell)(void *context, const struc
 static void pause_locked(struct stream *stream) {
     stream->flowing = false;
     while (stream->workers)
-        pthread_cond_wait(&stream->pump->quiet, &stream->pump->lock);
+        pthread_cond_wait(&stream->pump->pool.quiet, &stream->pump->pool.lock);
 }
 
 void stream_close(struct stream *stream) {
     if (!stream)
         return;
-    pthread_mutex_lock(&stream->pump->lock);
+    pthread_mutex_lock(&stream->pump->pool.lock);
     pause_locked(stream);
     *link_to(stream->pump, stream) = stream->next;
-    pthread_mutex_unlock(&stream->pump->lock);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
     supply_close(stream->source->supply);
-    allowance_leave(stream->ring.receipt.budget, &stream->source->terms);
+    user_quota_leave(stream->ring.receipt.budget, &stream->source->terms);
     source_free(stream->source);
     shared_destroy(&stream->ring);
     free(stream);
@@ -462,12 +446,12 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
     if (step >= stream->source->steps)
         return FAIL(err, CODE_INVALID, "there is no step %" PRIu64 " in an epoch of %" PRIu64, step,
                     stream->source->steps);
-    pthread_mutex_lock(&stream->pump->lock);
+    pthread_mutex_lock(&stream->pump->pool.lock);
     pause_locked(stream);
     if (stream->source->supply) {
-        pthread_mutex_unlock(&stream->pump->lock);
+        pthread_mutex_unlock(&stream->pump->pool.lock);
         supply_restart(stream->source->supply);
-        pthread_mutex_lock(&stream->pump->lock);
+        pthread_mutex_lock(&stream->pump->pool.lock);
     }
     stream->slots_filling = 0;
     stream->next_epoch = epoch;
@@ -477,8 +461,8 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
         stream->parts[i].ticket = stream->next_ticket;
     *first_ticket = stream->next_ticket;
     stream->flowing = true;
-    pthread_cond_signal(&stream->pump->work);
-    pthread_mutex_unlock(&stream->pump->lock);
+    pthread_cond_signal(&stream->pump->pool.work);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
     return CODE_OK;
 }
 
@@ -498,11 +482,11 @@ struct stream_report stream_report(struct stream *stream) {
         .read_bytes = supply_read_bytes(stream->source->supply),
         .fits_page_cache = supply_fits_cache(stream->source->supply),
     };
-    pthread_mutex_lock(&stream->pump->lock);
+    pthread_mutex_lock(&stream->pump->pool.lock);
     note_activity(stream);
     report.bottleneck = bottleneck_of(stream);
     report.bytes_per_second =
         activity_batches_per_second(&stream->activity) * (double)stream->source->batch_bytes;
-    pthread_mutex_unlock(&stream->pump->lock);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
     return report;
 }

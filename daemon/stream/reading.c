@@ -9,9 +9,10 @@ int reading_copy(const struct reading *reading, struct cast cast, uint64_t first
     for (uint64_t done = 0; done < count;) {
         uint64_t offset = (first + done) * in_size, size = (count - done) * in_size;
         if (!reading->whole && !reading->pieces) {
-            struct extent extent = column_extent(&reading->manifest->columns[reading->field],
+            struct extent extent = column_extent(&reading->snapshot->columns[reading->field],
                                                  reading->sample, offset, size);
-            TRY(segments_admit(&reading->dataset->segments, &extent, reading->patience, err));
+            struct block_source *blocks = reading->snapshot->origin.blocks;
+            TRY(blocks->ops->map(blocks, &extent, reading->patience, err));
         }
         struct key in = reading_bytes(reading, offset, size);
         if (out)

@@ -6,8 +6,8 @@
 
 /* The bytes are in `whole`, or in a crate for each of the sample's pieces, or else in the maps. */
 struct reading {
-    struct dataset *dataset;
-    const struct manifest *manifest;
+
+    const struct snapshot *snapshot;
     size_t field;
     uint64_t sample;
     _Atomic int *patience;
@@ -18,7 +18,7 @@ struct reading {
 /* As many of the bytes from `offset` on as lie together. They must have been admitted. */
 static inline struct key reading_bytes(const struct reading *reading, uint64_t offset,
                                        uint64_t size) {
-    const struct column *column = &reading->manifest->columns[reading->field];
+    const struct column *column = &reading->snapshot->columns[reading->field];
     if (reading->whole)
         return (struct key){reading->whole + offset, size};
     if (reading->pieces) {
@@ -29,7 +29,7 @@ static inline struct key reading_bytes(const struct reading *reading, uint64_t o
                             min_u64(size, piece->extent.length - offset)};
     }
     struct extent extent = column_extent(column, reading->sample, offset, size);
-    return (struct key){segments_bytes(&reading->dataset->segments, &extent), extent.length};
+    return (struct key){block_source_address(reading->snapshot->origin.blocks, &extent), extent.length};
 }
 
 /* Admits elements if they are in the maps, then casts them to `out` unless that is NULL. */

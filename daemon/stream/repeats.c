@@ -8,7 +8,8 @@
 #include <stdlib.h>
 
 struct menu {
-    const struct blend *blend;
+    const struct snapshot_origin *origin;
+    bool in_turns;
     struct portion portions[MAX_MIXED];
     const struct run *runs[MAX_MIXED]; /* Each dataset's first. */
     struct serving serving;
@@ -17,23 +18,23 @@ struct menu {
 };
 
 static int settle(struct menu *menu, struct source *source, struct error *err) {
-    const struct blend *blend = menu->blend;
-    for (size_t i = 0; i < blend->count; i++)
-        if ((menu->portions[i].weight = blend->ingredients[i].weight) && !menu->portions[i].units)
+    const struct snapshot_origin *origin = menu->origin;
+    for (size_t i = 0; i < origin->range_count; i++)
+        if ((menu->portions[i].weight = origin->ranges[i].weight) && !menu->portions[i].units)
             return FAIL(err, CODE_INVALID,
                         "dataset %s has no %s for its share of the mixture; leave it out, or give "
                         "it a weight of 0",
-                        quote(blend->ingredients[i].dataset->name).text, source->noun);
-    if (!(menu->helpings = portions_settle(menu->portions, blend->count)))
+                        quote(origin->ranges[i].name).text, source->noun);
+    if (!(menu->helpings = portions_settle(menu->portions, origin->range_count)))
         return FAIL(err, CODE_INVALID,
                     "an epoch serves every dataset whole, so these weights would repeat more than "
                     "%" PRIu64 " samples; `select` a part of the datasets that are large for their "
                     "weights",
                     PORTIONS_MAX_REPEATS);
     menu->serving.portions = menu->portions;
-    menu->serving.count = blend->count;
-    menu->serving.in_turns = blend->in_turns;
-    for (size_t i = 0; i < blend->count; i++) {
+    menu->serving.count = origin->range_count;
+    menu->serving.in_turns = menu->in_turns;
+    for (size_t i = 0; i < origin->range_count; i++) {
         const uint64_t pair[] = {menu->portions[i].units, menu->portions[i].quota};
         if (!buffer_append(&source->portions, pair, sizeof pair))
             return FAIL_MEMORY(err);
@@ -48,7 +49,7 @@ static uint64_t rows_of(const void *context, size_t portion, uint64_t item) {
 
 static int list_runs(void *context, struct error *err) {
     struct menu *menu = context;
-    TRY(table_create(menu->table, &menu->blend->standin->dataset,
+    TRY(table_create(menu->table, menu->origin->tables,
                      (menu->helpings + 1) * sizeof(struct run), err));
     struct run *runs = menu->table->data;
     uint64_t count = 0, rows = 0;
@@ -60,24 +61,24 @@ static int list_runs(void *context, struct error *err) {
     return table_resize(menu->table, (count + 1) * sizeof *runs, err);
 }
 
-int repeat_rows(struct source *source, const struct blend *blend, struct hash picking,
+int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shuffled, struct hash picking,
                 struct eligible *eligible, struct error *err) {
+    const struct snapshot_origin *origin = &snapshot->origin;
     struct eligible repeated = {0};
-    struct menu menu = {.blend = blend, .table = &repeated.table};
+    struct menu menu = {.origin = origin, .in_turns = !shuffled, .table = &repeated.table};
     menu.serving = (struct serving){.units_of = rows_of, .context = &menu};
     const struct run *run = eligible->runs, *end = run + eligible->run_count;
-    for (size_t i = 0; i < blend->count; i++) {
-        const struct ingredient *ingredient = &blend->ingredients[i];
+    for (size_t i = 0; i < origin->range_count; i++) {
+
         for (menu.runs[i] = run;
-             run < end && run->sample < ingredient->first_sample + ingredient->version->samples;)
+             run < end && run->sample < origin->ranges[i].first + origin->ranges[i].count;)
             run++;
         menu.portions[i] = (struct portion){.items = (uint64_t)(run - menu.runs[i]),
                                             .units = run->start - menu.runs[i]->start};
     }
     TRY(settle(&menu, source, err));
-    struct dataset *dataset = &blend->standin->dataset;
-    int code = table_obtain(&repeated.table, dataset,
-                            manifest_recipe(dataset->manifest, "repeats", &picking, sizeof picking),
+    int code = table_obtain(&repeated.table, origin->tables,
+                            snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking),
                             "repeating the rows", list_runs, &menu, err);
     eligible_close(eligible);
     *eligible = repeated;
@@ -88,27 +89,28 @@ int repeat_rows(struct source *source, const struct blend *blend, struct hash pi
     return CODE_OK;
 }
 
-int repeat_samples(struct source *source, const struct blend *blend, struct budget *budget,
+int repeat_samples(struct source *source, const struct snapshot *snapshot, bool shuffled, struct budget *budget,
                    uint32_t **ids, uint32_t *count, struct receipt *receipt, struct error *err) {
-    struct menu menu = {.blend = blend};
+    const struct snapshot_origin *origin = &snapshot->origin;
+    struct menu menu = {.origin = origin, .in_turns = !shuffled};
     uint64_t total = 0;
-    for (size_t i = 0; i < blend->count; i++) {
-        uint64_t samples = blend->ingredients[i].version->samples;
+    for (size_t i = 0; i < origin->range_count; i++) {
+        uint64_t samples = origin->ranges[i].count;
         menu.portions[i] = (struct portion){.items = samples, .units = samples};
     }
     TRY(settle(&menu, source, err));
-    for (size_t i = 0; i < blend->count; i++)
+    for (size_t i = 0; i < origin->range_count; i++)
         total += menu.portions[i].quota;
     if (total == 0 || total > SCHEDULE_MAX_SAMPLES)
         return FAIL(err, CODE_INVALID,
                     "an epoch of the mixture has %" PRIu64 " samples, and the limit is %" PRIu64,
                     total, SCHEDULE_MAX_SAMPLES);
-    TRY(shared_charge(budget, total * sizeof **ids, "the mixture's list of samples", receipt, err));
+    TRY(budget_charge(budget, total * sizeof **ids, "the mixture's list of samples", receipt, err));
     if (!(*ids = malloc(total * sizeof **ids)))
         return FAIL_MEMORY(err);
     *count = 0;
     for (struct helping helping; portions_next(&menu.serving, &helping);)
         (*ids)[(*count)++] =
-            (uint32_t)(blend->ingredients[helping.portion].first_sample + helping.item);
+            (uint32_t)(origin->ranges[helping.portion].first + helping.item);
     return CODE_OK;
 }

@@ -23,13 +23,13 @@ int request_check_settings(const Wire__OpenStream *request, uint64_t window_byte
     return CODE_OK;
 }
 
-int request_check(const Wire__OpenStream *request, const struct dataset *dataset,
-                  const Record__Version *version, uint64_t window_bytes, struct error *err) {
+int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot, uint64_t window_bytes, struct error *err) {
+    const Record__Version *version = snapshot->version;
     TRY(request_check_settings(request, window_bytes, err));
     if (version->samples == 0)
         return FAIL(err, CODE_INVALID, "%sversion %" PRIu64 " of dataset %s has no samples",
                     version->picked.len ? "this view of " : "", version->number,
-                    quote(dataset->name).text);
+                    quote(snapshot->origin.name).text);
     return CODE_OK;
 }
 

@@ -53,8 +53,8 @@ struct lane {
 
 struct rows {
     struct source source;
-    struct dataset *dataset;
-    struct manifest *manifest;
+
+    struct snapshot *snapshot;
     struct eligible eligible;
     struct order order;
     uint64_t first_row, first_id, first_crate; /* As in its span. */
@@ -73,12 +73,12 @@ struct rows {
     struct receipt receipt;
 };
 
-/* The dataset must outlive the stream. Free it through its source. */
-int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+/* It takes a reference to the snapshot. Free it through its source. */
+int rows_open(struct snapshot *snapshot, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err);
 
 /* The first half of that: it finds the fields and the eligible rows. */
-int rows_select(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+int rows_select(struct snapshot *snapshot, Wire__OpenStream *request,
                 struct rows **out, struct error *err);
 
 /* Some consecutive eligible rows, to be shuffled as one window. */
@@ -105,7 +105,7 @@ struct demand rows_demand(const struct rows *rows, const struct order *order, si
 
 int rows_fill(struct source *source, const struct assignment *assignment, struct error *err);
 
-void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t window_bytes,
+void rows_set_terms(struct rows *rows, uint64_t window_bytes,
                     const struct budget *budget);
 /* Moves the lane's holdings on to this step. */
 int rows_hold(struct rows *rows, struct lane *lane, uint64_t epoch, uint64_t step,

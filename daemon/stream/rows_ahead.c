@@ -42,10 +42,10 @@ int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t en
     const struct row_field *field = &rows->fields[index];
     const struct run *run = run_holding(rows->eligible.runs, rows->eligible.run_count, first);
     for (; first < end; first = (++run)->start)
-        TRY(loading_add(loading, &rows->manifest->columns[field->field], run->sample,
+        TRY(loading_add(loading, &rows->snapshot->columns[field->field], run->sample,
                         (run->row + first - run->start) * field->in_bytes,
                         (min_u64(end, run[1].start) - first) * field->in_bytes, err));
-    return loading_finish(loading, rows->dataset, rows->manifest, err);
+    return loading_finish(loading, rows->snapshot, err);
 }
 
 static int load(const void *context, size_t index, const struct crate *crate,
@@ -84,8 +84,8 @@ static void forget(void *context) {
         rows_drop_crates(rows, &rows->lanes[i]);
 }
 
-void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t window_bytes,
-                    const struct budget *budget) {
+void rows_set_terms(struct rows *rows, uint64_t window_bytes, const struct budget *budget) {
+    const Record__Version *version = rows->snapshot->version;
     const struct order_settings *settings = &rows->order.settings;
     uint64_t row_bytes = 1;
     for (size_t i = 0; i < rows->field_count; i++) {
@@ -103,9 +103,9 @@ void rows_set_terms(struct rows *rows, const Record__Version *version, uint64_t 
     const uint64_t order[] = {settings->batch,   rows->order.window_steps, settings->seed,
                               rows->order.steps, settings->shuffle,        rows->order.full_steps};
     rows->source.terms = (struct terms){
-        .dataset = rows->dataset,
+        .blocks = rows->snapshot->origin.blocks,
         .segments = version->next_segment,
-        .cutting = manifest_recipe(rows->manifest, "blocks", &cut, sizeof cut),
+        .cutting = snapshot_recipe(rows->snapshot, "blocks", &cut, sizeof cut),
         .order = hash_bytes(order, sizeof order),
         .lanes = UINT64_MAX >> (64 - rows->lane_count) << rows->lanes[0].number,
         .all_lanes = rows->order.lanes,

@@ -25,7 +25,8 @@ struct admission {
 static int admit_pending(struct admission *admission, struct error *err) {
     struct extent extent = admission->pending;
     admission->pending.length = 0;
-    return extent.length ? segments_admit(&admission->rows->dataset->segments, &extent,
+    struct block_source *blocks = admission->rows->snapshot->origin.blocks;
+    return extent.length ? blocks->ops->map(blocks, &extent,
                                           admission->patience, err)
                          : CODE_OK;
 }
@@ -47,7 +48,7 @@ static int admit_extent(struct admission *admission, struct extent extent, struc
 static int admit_field(struct admission *admission, const struct row_field *field,
                        const struct run *run, uint64_t first, uint64_t end, struct error *err) {
     struct rows *rows = admission->rows;
-    const struct column *column = &rows->manifest->columns[field->field];
+    const struct column *column = &rows->snapshot->columns[field->field];
     for (; first < end; first = (++run)->start) {
         uint64_t offset = (run->row + first - run->start) * field->in_bytes;
         uint64_t left = (min_u64(end, run[1].start) - first) * field->in_bytes;
@@ -55,7 +56,7 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
             struct extent extent = column_extent(column, run->sample, offset, left);
             int code = admit_extent(admission, extent, err);
             if (code != CODE_OK)
-                return reader_blame(rows->dataset, MANIFEST_KEY(rows->manifest, run->sample), code,
+                return snapshot_blame(rows->snapshot, run->sample, code,
                                     err);
             offset += extent.length;
             left -= extent.length;
@@ -77,7 +78,7 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _At
         struct admission merged = {rows, patience, true, {0}},
                          single = {rows, patience, false, {0}};
         int code = admit_field(&merged, &rows->fields[i], run, first, end, NULL);
-        if (code == CODE_BUSY)
+        if (code == CODE_NOT_CACHED)
             return code;
         /* After a failure, go again sample by sample to name the one at fault. */
         if (code != CODE_OK)
@@ -143,9 +144,9 @@ static void copy_split_row(struct rows *rows, const struct row_field *field, uin
                            uint64_t row, uint8_t *out) {
     size_t in_size = dtype_size(field->cast.from), out_size = dtype_size(field->cast.to);
     for (uint64_t done = 0; done < field->in_bytes;) {
-        struct extent extent = column_extent(&rows->manifest->columns[field->field], sample,
+        struct extent extent = column_extent(&rows->snapshot->columns[field->field], sample,
                                              row * field->in_bytes + done, field->in_bytes - done);
-        const uint8_t *in = segments_bytes(&rows->dataset->segments, &extent);
+        const uint8_t *in = block_source_address(rows->snapshot->origin.blocks, &extent);
         gather_rows(&(struct gather){field->cast, out + done / in_size * out_size, &in, 1,
                                      extent.length / in_size});
         done += extent.length;
@@ -154,18 +155,21 @@ static void copy_split_row(struct rows *rows, const struct row_field *field, uin
 
 static void copy_field(struct rows *rows, const struct row_field *field, const struct group *group,
                        uint8_t *slot) {
-    const struct column *column = &rows->manifest->columns[field->field];
+    const struct column *column = &rows->snapshot->columns[field->field];
     uint8_t *out = slot + field->offset + group->at * field->out_bytes;
     const uint8_t *addresses[GROUP];
+    struct extent extents[GROUP];
     bool whole = true;
     for (size_t i = 0; i < group->count; i++) {
-        struct extent extent = column_extent(column, group->samples[i],
+        extents[i] = column_extent(column, group->samples[i],
                                              group->rows[i] * field->in_bytes, field->in_bytes);
-        addresses[i] = segments_bytes(&rows->dataset->segments, &extent);
-        whole &= extent.length == field->in_bytes;
+        whole &= extents[i].length == field->in_bytes;
     }
-    if (whole)
+    if (whole) {
+        struct block_source *blocks = rows->snapshot->origin.blocks;
+        blocks->ops->locate(blocks, extents, group->count, addresses);
         gather_rows(&(struct gather){field->cast, out, addresses, group->count, field->elements});
+    }
     for (size_t i = 0; !whole && i < group->count; i++)
         copy_split_row(rows, field, group->samples[i], group->rows[i], out + i * field->out_bytes);
 }

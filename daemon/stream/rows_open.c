@@ -11,7 +11,7 @@
 #include <string.h>
 
 static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
-    const struct schema *schema = rows->manifest->schema;
+    const struct schema *schema = rows->snapshot->schema;
     size_t picked[MAX_FIELDS];
     rows->fields = calloc(schema->field_count, sizeof *rows->fields);
     if (!rows->fields)
@@ -25,23 +25,23 @@ static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struc
 
 /* Checks that a field has as many rows as `leader` in each sample, and that they all have one
  * shape. Sets `*example` to the shape of a sample that has rows, if any does. */
-static int check_field(const struct manifest *manifest, const struct subset *subset, size_t leader,
+static int check_field(const struct snapshot *snapshot, const struct subset *subset, size_t leader,
                        size_t field, const uint64_t **example, struct error *err) {
-    const struct field *fields = manifest->schema->fields;
+    const struct field *fields = snapshot->schema->fields;
     uint32_t rank = fields[field].rank, leader_rank = fields[leader].rank;
     uint64_t example_sample = 0;
     *example = NULL;
-    for (uint64_t sample = 0; sample < (manifest->uniform ? 1 : manifest->samples); sample++) {
-        if (!manifest->uniform && !subset_has(subset, sample))
+    for (uint64_t sample = 0; sample < (snapshot->uniform ? 1 : snapshot->samples); sample++) {
+        if (!snapshot->uniform && !subset_has(subset, sample))
             continue;
-        const uint64_t *shape = manifest_shape(manifest, field, sample);
+        const uint64_t *shape = snapshot_shape(snapshot, field, sample);
         uint64_t count = tensor_rows(shape, rank);
-        uint64_t expected = tensor_rows(manifest_shape(manifest, leader, sample), leader_rank);
+        uint64_t expected = tensor_rows(snapshot_shape(snapshot, leader, sample), leader_rank);
         if (count != expected)
             return FAIL(err, CODE_INVALID,
                         "in sample %s, field %s has %" PRIu64 " rows but field %s has %" PRIu64
                         "; use `fields` to pick ones that line up",
-                        manifest_phrase(manifest, sample).text, quote(fields[leader].name).text,
+                        snapshot_phrase(snapshot, sample).text, quote(fields[leader].name).text,
                         expected, quote(fields[field].name).text, count);
         if (count && !*example) {
             *example = shape;
@@ -52,8 +52,8 @@ static int check_field(const struct manifest *manifest, const struct subset *sub
                         "the rows of field %s differ in width: it is %s in sample %s but %s in "
                         "sample %s; use `keys` or `fields` to pick ones that agree",
                         quote(fields[field].name).text, phrase_shape(*example, rank).text,
-                        manifest_phrase(manifest, example_sample).text,
-                        phrase_shape(shape, rank).text, manifest_phrase(manifest, sample).text);
+                        snapshot_phrase(snapshot, example_sample).text,
+                        phrase_shape(shape, rank).text, snapshot_phrase(snapshot, sample).text);
     }
     return CODE_OK;
 }
@@ -67,12 +67,12 @@ static uint64_t row_elements(const uint64_t *shape, uint32_t rank) {
 
 static int measure_fields(struct rows *rows, const struct subset *subset,
                           const struct filter *filter, struct error *err) {
-    const struct field *fields = rows->manifest->schema->fields;
+    const struct field *fields = rows->snapshot->schema->fields;
     const uint64_t *shape;
     size_t leader = rows->fields[0].field;
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *field = &rows->fields[i];
-        TRY(check_field(rows->manifest, subset, leader, field->field, &shape, err));
+        TRY(check_field(rows->snapshot, subset, leader, field->field, &shape, err));
         field->row_dims = shape ? shape + 1 : NULL;
         field->elements = row_elements(shape, fields[field->field].rank);
         field->in_bytes = field->elements * dtype_size(field->cast.from);
@@ -80,7 +80,7 @@ static int measure_fields(struct rows *rows, const struct subset *subset,
     }
     for (size_t i = 0; i < filter->count; i++) {
         const struct field *field = &fields[filter->ignores[i].field];
-        TRY(check_field(rows->manifest, subset, leader, filter->ignores[i].field, &shape, err));
+        TRY(check_field(rows->snapshot, subset, leader, filter->ignores[i].field, &shape, err));
         if (row_elements(shape, field->rank) != 1)
             return FAIL(err, CODE_INVALID, "`ignore` needs one value a row, and field %s is %s",
                         quote(field->name).text, phrase_shape(shape, field->rank).text);
@@ -91,15 +91,15 @@ static int measure_fields(struct rows *rows, const struct subset *subset,
 static int select_rows(struct rows *rows, Wire__OpenStream *request, struct error *err) {
     struct subset subset;
     struct filter filter = {0};
-    int code = subset_init(&subset, rows->dataset, rows->manifest, request->key_kind,
+    int code = subset_init(&subset, rows->snapshot, request->key_kind,
                            (struct key){request->keys.data, request->keys.len}, err);
     if (code == CODE_OK)
-        code = filter_init(&filter, rows->manifest->schema, request->rows->ignore,
+        code = filter_init(&filter, rows->snapshot->schema, request->rows->ignore,
                            request->rows->n_ignore, err);
     if (code == CODE_OK)
         code = measure_fields(rows, &subset, &filter, err);
     if (code == CODE_OK)
-        code = eligible_open(&rows->eligible, rows->dataset, rows->manifest, rows->fields[0].field,
+        code = eligible_open(&rows->eligible, rows->snapshot, rows->fields[0].field,
                              &subset, &filter, err);
     rows->source.plan.keys_hash = wire_bytes(&rows->keys_hash, subset.bits ? HASH_BYTES : 0);
     rows->source.plan.ignore_hash = wire_bytes(&rows->ignore_hash, filter.count ? HASH_BYTES : 0);
@@ -107,11 +107,11 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
     rows->ignore_hash = filter.hash;
     subset_destroy(&subset);
     filter_destroy(&filter);
-    if (code != CODE_OK || !rows->dataset->blend)
+    if (code != CODE_OK || !rows->snapshot->origin.range_count)
         return code;
     const struct hash picking[] = {rows->ignore_hash,
                                    hash_bytes(&rows->fields[0].field, sizeof(size_t))};
-    return repeat_rows(&rows->source, rows->dataset->blend, hash_bytes(picking, sizeof picking),
+    return repeat_rows(&rows->source, rows->snapshot, request->shuffle, hash_bytes(picking, sizeof picking),
                        &rows->eligible, err);
 }
 
@@ -133,12 +133,12 @@ static void set_order(struct rows *rows, const Wire__OpenStream *request,
                              });
 }
 
-static int plan_order(struct rows *rows, const Record__Version *version,
+static int plan_order(struct rows *rows,
                       const Wire__OpenStream *request, struct error *err) {
-    uint64_t eligible = rows->eligible.rows, row_bytes = version_widest(version).row_bytes;
+    uint64_t eligible = rows->eligible.rows, row_bytes = version_widest(rows->snapshot->version).row_bytes;
     uint64_t batch = request->rows->global_batch, size = request->data_size;
     if (eligible == 0 || eligible > ORDER_MAX_ROWS)
-        return FAIL(err, CODE_INVALID, "dataset %s has %s rows%s", quote(rows->dataset->name).text,
+        return FAIL(err, CODE_INVALID, "dataset %s has %s rows%s", quote(rows->snapshot->origin.name).text,
                     eligible ? "too many" : "no",
                     rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
                         ? " left after `keys` and `ignore`"
@@ -173,7 +173,7 @@ static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, u
 static int lay_out_slot(struct rows *rows, uint64_t count, struct error *err) {
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *served = &rows->fields[i];
-        const struct field *stored = &rows->manifest->schema->fields[served->field];
+        const struct field *stored = &rows->snapshot->schema->fields[served->field];
         served->offset = source_reserve_field(&rows->source, count, served->out_bytes);
         rows->source.batch_bytes += count * served->out_bytes;
         TRY(source_add_column(&rows->source,
@@ -209,7 +209,7 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
     uint64_t blocks = 0;
     for (unsigned i = 0; i < count; i++)
         blocks += order_window_blocks(order, first + i);
-    TRY(shared_charge(budget, blocks * sizeof(struct block), "the window's table of blocks",
+    TRY(budget_charge(budget, blocks * sizeof(struct block), "the window's table of blocks",
                       &rows->receipt, err));
     rows->lanes = calloc(max_u64(count, 1), sizeof *rows->lanes);
     if (!rows->lanes)
@@ -244,18 +244,11 @@ static void rows_free(struct source *source) {
     free(rows->fields);
     budget_refund(&rows->receipt);
     eligible_close(&rows->eligible);
-    manifest_release(rows->manifest);
+    snapshot_release(rows->snapshot);
     free(rows);
 }
 
-static int select_all(struct rows *rows, const Record__Version *version, Wire__OpenStream *request,
-                      struct error *err) {
-    TRY(manifest_acquire(rows->dataset, version, &rows->manifest, err));
-    TRY(pick_fields(rows, request, err));
-    return select_rows(rows, request, err);
-}
-
-int rows_select(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+int rows_select(struct snapshot *snapshot, Wire__OpenStream *request,
                 struct rows **out, struct error *err) {
     struct rows *rows = calloc(1, sizeof *rows);
     if (!rows)
@@ -266,10 +259,13 @@ int rows_select(struct dataset *dataset, const Record__Version *version, Wire__O
                                    .slice = rows_slice,
                                    .fill = rows_fill,
                                    .free = rows_free};
-    rows->dataset = dataset;
+    rows->snapshot = snapshot;
+    snapshot->references++;
     rows->data_rank = request->data_rank;
     rows->data_size = request->data_size;
-    int code = select_all(rows, version, request, err);
+    int code = pick_fields(rows, request, err);
+    if (code == CODE_OK)
+        code = select_rows(rows, request, err);
     if (code == CODE_OK)
         *out = rows;
     else
@@ -286,25 +282,25 @@ int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const str
     return make_lanes(rows, budget, threads, err);
 }
 
-static int plan(struct rows *rows, const Record__Version *version, const Wire__OpenStream *request,
+static int plan(struct rows *rows, const Wire__OpenStream *request,
                 struct budget *budget, unsigned threads, struct error *err) {
-    TRY(plan_order(rows, version, request, err));
+    TRY(plan_order(rows, request, err));
     describe_order(rows);
     TRY(lay_out_slot(rows, rows_slice(&rows->source, 0).slots, err));
     TRY(make_lanes(rows, budget, threads, err));
-    if (!rows->dataset->mock && !rows->source.receives)
-        rows_set_terms(rows, version, request->rows->window_bytes, budget);
+    if (!rows->snapshot->origin.blocks->in_memory && !rows->source.receives)
+        rows_set_terms(rows, request->rows->window_bytes, budget);
     return CODE_OK;
 }
 
-int rows_open(struct dataset *dataset, const Record__Version *version, Wire__OpenStream *request,
+int rows_open(struct snapshot *snapshot, Wire__OpenStream *request,
               struct budget *budget, unsigned threads, struct rows **out, struct error *err) {
     struct rows *rows;
-    TRY(request_check(request, dataset, version, request->rows->window_bytes, err));
+    TRY(request_check(request, snapshot, request->rows->window_bytes, err));
     TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
                             err));
-    TRY(rows_select(dataset, version, request, &rows, err));
-    int code = plan(rows, version, request, budget, threads, err);
+    TRY(rows_select(snapshot, request, &rows, err));
+    int code = plan(rows, request, budget, threads, err);
     if (code == CODE_OK)
         *out = rows;
     else

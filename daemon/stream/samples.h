@@ -35,8 +35,8 @@ struct step_totals {
 
 struct samples {
     struct source source;
-    struct dataset *dataset;
-    struct manifest *manifest;
+
+    struct snapshot *snapshot;
     struct metas metas;
     struct shaping shaping;
     uint32_t data_rank, data_size;
@@ -68,8 +68,8 @@ struct samples {
     struct step_totals totals; /* Only part 0 uses it. */
 };
 
-/* The dataset must outlive the stream. Free it through its source. */
-int samples_open(struct dataset *dataset, const Record__Version *version,
+/* It takes a reference to the snapshot. Free it through its source. */
+int samples_open(struct snapshot *snapshot,
                  const Wire__OpenStream *request, struct budget *budget, unsigned threads,
                  struct samples **out, struct error *err);
 
@@ -83,7 +83,7 @@ static inline uint64_t samples_id(const struct samples *samples, uint32_t eligib
  * may leave samples out. */
 int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
                    struct lineup_settings *settings, struct error *err);
-int samples_measure(struct samples *samples, const Record__Version *version,
+int samples_measure(struct samples *samples,
                     const Wire__OpenStream *request, const struct form *forms, uint32_t *numbers,
                     struct lineup_settings *settings, struct error *err);
 /* Each completes `source` from the lineup. */

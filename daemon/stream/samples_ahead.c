@@ -26,7 +26,7 @@ struct booking {
 };
 
 static uint64_t stored_size(const struct samples *samples, size_t field, uint64_t sample) {
-    const struct column *column = &samples->manifest->columns[field];
+    const struct column *column = &samples->snapshot->columns[field];
     uint64_t first = column->piece_starts[sample], end = column->piece_starts[sample + 1];
     return first < end ? column->pieces[end - 1].start + column->pieces[end - 1].extent.length : 0;
 }
@@ -53,19 +53,19 @@ static int load(const void *context, size_t index, const struct crate *crate,
                 struct loading *loading, struct error *err) {
     const struct samples *samples = context;
     size_t field = samples->fields[index].form.field;
-    const struct column *column = &samples->manifest->columns[field];
+    const struct column *column = &samples->snapshot->columns[field];
     if (crate->piece != WHOLE_BLOCK) {
         uint64_t sample = samples_id(samples, (uint32_t)crate->number);
         const struct piece *piece = &column->pieces[column->piece_starts[sample] + crate->piece];
         TRY(loading_add(loading, column, sample, piece->start, piece->extent.length, err));
-        return loading_finish(loading, samples->dataset, samples->manifest, err);
+        return loading_finish(loading, samples->snapshot, err);
     }
     uint32_t first = (uint32_t)crate->number, end = block_end(samples, first);
     for (uint32_t i = first; i < end; i++) {
         uint64_t sample = samples_id(samples, i);
         TRY(loading_add(loading, column, sample, 0, size_in_block(samples, field, sample), err));
     }
-    TRY(loading_finish(loading, samples->dataset, samples->manifest, err));
+    TRY(loading_finish(loading, samples->snapshot, err));
     uint64_t start = 0;
     for (uint32_t i = first; i < end; i++) {
         memcpy(start_entry(crate, loading->frame, i), &start, sizeof start);
@@ -141,7 +141,7 @@ static void forget(void *context) {
 
 /* From the version's totals, as if all samples had the average size. */
 static uint64_t estimate_crates(const struct samples *samples, uint64_t stored_bytes) {
-    uint64_t size = divide_up(stored_bytes, samples->manifest->samples),
+    uint64_t size = divide_up(stored_bytes, samples->snapshot->samples),
              block = samples->ahead.block;
     uint64_t count = samples->count, pieces = divide_up(size, CHUNK_BYTES) + (size > CHUNK_PAGE);
     if (block == 1)
@@ -150,8 +150,8 @@ static uint64_t estimate_crates(const struct samples *samples, uint64_t stored_b
            crate_cost(block_room(size * (count % block), count % block));
 }
 
-void samples_set_terms(struct samples *samples, const Record__Version *version,
-                       uint64_t window_bytes) {
+void samples_set_terms(struct samples *samples, uint64_t window_bytes) {
+    const Record__Version *version = samples->snapshot->version;
     struct lookahead *ahead = &samples->ahead;
     ahead->block = lineup_sequence(samples->lineup)->block;
     ahead->steps = steps_ahead(samples, window_bytes);
@@ -171,9 +171,9 @@ void samples_set_terms(struct samples *samples, const Record__Version *version,
         uint64_t ranks, steps;
     } order = {lineup_recipe(samples->lineup), samples->data_size, samples->source.steps};
     samples->source.terms = (struct terms){
-        .dataset = samples->dataset,
+        .blocks = samples->snapshot->origin.blocks,
         .segments = version->next_segment,
-        .cutting = manifest_recipe(samples->manifest, "pieces", &cut, sizeof cut),
+        .cutting = snapshot_recipe(samples->snapshot, "pieces", &cut, sizeof cut),
         .order = hash_bytes(&order, sizeof order),
         .lanes = (uint64_t)1 << samples->data_rank % 64,
         .all_lanes = (unsigned)min_u64(samples->data_size, 64),
@@ -223,7 +223,7 @@ static bool book_entry(struct samples *samples, struct booking *booking, enum ne
            field = samples->fields[index].form.field;
     uint32_t eligible =
         member_number(&booking->members, (uint32_t)(booking->booked / samples->field_count));
-    const struct column *column = &samples->manifest->columns[field];
+    const struct column *column = &samples->snapshot->columns[field];
     uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
     uint64_t done =
         BUFFER_COUNT(booking->crates, struct crate *) - booking->starts[booking->booked];

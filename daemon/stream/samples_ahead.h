@@ -19,7 +19,7 @@ struct lookahead {
     struct booking *oldest, *current, *newest;
 };
 
-void samples_set_terms(struct samples *samples, const Record__Version *version,
+void samples_set_terms(struct samples *samples, 
                        uint64_t window_bytes);
 /* Call while no part runs, with the step that they will start at. */
 void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step);

@@ -30,7 +30,7 @@ static bool same_shapes(const struct samples *samples, uint64_t a, uint64_t b) {
 static uint32_t *entry_for(const struct directory *directory, uint64_t sample) {
     const struct samples *samples = directory->samples;
     const uint32_t *examples = directory->examples.data;
-    uint64_t at = samples->dataset->seed;
+    uint64_t at = samples->snapshot->origin.tables->seed;
     for (size_t i = 0; i < samples->field_count; i++) {
         size_t count;
         const uint64_t *dims =

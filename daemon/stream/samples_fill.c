@@ -69,7 +69,7 @@ static int fill_stretch(const struct task *task, const struct target *target,
     const struct samples *samples = task->samples;
     const struct form *form = &target->served->form;
     struct reading reading = {
-        samples->dataset, samples->manifest, form->field, task->sample, task->patience, NULL, NULL};
+        samples->snapshot, form->field, task->sample, task->patience, NULL, NULL};
     uint64_t width = target->row_elements, row_bytes = width * dtype_size(form->cast.to);
     uint64_t real = min_u64(stretch.end, max_u64(stretch.length, stretch.first)) - stretch.first;
     if (target->served->writes_layouts)
@@ -156,12 +156,12 @@ static int fill_part(struct samples *samples, const struct assignment *job, stru
         samples_write_labels(samples, &task.members, job->step, job->slot);
     int code = guard_run(fill_fields, &task, err);
     gather_finish();
-    return reader_blame(samples->dataset, MANIFEST_KEY(samples->manifest, task.sample), code, err);
+    return snapshot_blame(samples->snapshot, task.sample, code, err);
 }
 
 int samples_fill(struct source *source, const struct assignment *assignment, struct error *err) {
     int code = fill_part((struct samples *)source, assignment, err);
-    if (code != CODE_BUSY && source->supply)
+    if (!fill_must_wait(code) && source->supply)
         samples_pass((struct samples *)source, assignment->part, assignment->step);
     return code;
 }

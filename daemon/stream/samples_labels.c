@@ -57,7 +57,7 @@ static void write_grids(const struct samples *samples, const struct served *serv
         shaped(slot, served->layouts[LAYOUT(GRID_SIZES)], (uint64_t[]){members->count, 3}, 2);
     for (uint32_t i = 0; i < members->count; i++) {
         const uint64_t *dims =
-            manifest_shape(samples->manifest, served->form.field, member_id(samples, members, i));
+            snapshot_shape(samples->snapshot, served->form.field, member_id(samples, members, i));
         for (size_t axis = 0; axis < 3; axis++)
             *grids++ = (int32_t)(dims[axis + 1] / samples->shaping.patch[axis]);
     }
@@ -98,9 +98,9 @@ static void name_samples(const struct samples *samples, const struct members *me
     uint8_t *keys = slot + samples->keys.offset;
     for (uint32_t i = 0; i < count; i++) {
         uint64_t sample = member_id(samples, members, i);
-        struct key key = MANIFEST_KEY(samples->manifest, sample);
+        struct key key = SNAPSHOT_KEY(samples->snapshot, sample);
         ids[i] = sample;
-        if (samples->manifest->schema->key_kind == KEY_STRING)
+        if (samples->snapshot->schema->key_kind == KEY_STRING)
             key_size = append_text(keys, key_size, key);
         else
             ((int64_t *)keys)[key_size++] = key_decode_integer(key.bytes);

@@ -1,4 +1,4 @@
-#include "daemon/store/mock.h"
+
 #include "daemon/stream/repeats.h"
 #include "daemon/stream/request.h"
 #include "daemon/stream/samples.h"
@@ -12,7 +12,6 @@
 
 struct opening {
     struct samples *samples;
-    const Record__Version *version;
     const Wire__OpenStream *request;
     struct budget *budget;
     bool packs;
@@ -26,16 +25,16 @@ struct opening {
 
 static int choose_forms(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
-    const struct schema *schema = samples->manifest->schema;
-    const struct mock *mock = opening->packs ? samples->dataset->mock : NULL;
+    const struct schema *schema = samples->snapshot->schema;
+
     size_t picked[MAX_FIELDS];
     opening->forms = calloc(schema->field_count, sizeof *opening->forms);
     samples->fields = calloc(schema->field_count, sizeof *samples->fields);
     if (!opening->forms || !samples->fields)
         return FAIL_MEMORY(err);
     TRY(request_pick_fields(opening->request, schema, picked, &samples->field_count, err));
-    TRY(shaping_init(&samples->shaping, samples->manifest, opening->request->shaping,
-                     mock ? mock->message : NULL, err));
+    TRY(shaping_init(&samples->shaping, samples->snapshot, opening->request->shaping,
+                     opening->packs ? samples->snapshot->origin.pack_defaults : NULL, err));
     TRY(forms_init(opening->forms, &samples->shaping, opening->request, err));
     for (size_t i = 0; i < samples->field_count; i++)
         samples->fields[i].form = opening->forms[picked[i]];
@@ -46,13 +45,13 @@ static int list_eligible(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
     const Wire__OpenStream *request = opening->request;
     struct subset *subset = &opening->subset;
-    uint64_t all = samples->manifest->samples, count = 0;
+    uint64_t all = samples->snapshot->samples, count = 0;
     if (all > SCHEDULE_MAX_SAMPLES)
         return FAIL(err, CODE_INVALID,
                     "dataset %s has %" PRIu64
                     " samples, and the limit for whole samples is %" PRIu64,
-                    quote(samples->dataset->name).text, all, SCHEDULE_MAX_SAMPLES);
-    TRY(subset_init(subset, samples->dataset, samples->manifest, request->key_kind,
+                    quote(samples->snapshot->origin.name).text, all, SCHEDULE_MAX_SAMPLES);
+    TRY(subset_init(subset, samples->snapshot, request->key_kind,
                     (struct key){request->keys.data, request->keys.len}, err));
     samples->keys_hash = subset->hash;
     samples->source.plan.keys_hash = wire_bytes(&samples->keys_hash, subset->bits ? HASH_BYTES : 0);
@@ -62,11 +61,11 @@ static int list_eligible(struct opening *opening, struct error *err) {
     if (samples->count == 0)
         return FAIL(err, CODE_INVALID, "`keys` is empty, so there are no samples to serve");
 
-    if (samples->dataset->blend) {
-        TRY(repeat_samples(&samples->source, samples->dataset->blend, opening->budget,
+    if (samples->snapshot->origin.range_count) {
+        TRY(repeat_samples(&samples->source, samples->snapshot, request->shuffle, opening->budget,
                            &samples->ids, &samples->count, &samples->ids_receipt, err));
         uint64_t bytes = (samples->count + all) * sizeof *samples->servings;
-        TRY(shared_charge(opening->budget, bytes, "the mixture's list of samples",
+        TRY(budget_charge(opening->budget, bytes, "the mixture's list of samples",
                           &samples->servings_receipt, err));
         if (!(samples->servings = malloc(bytes)))
             return FAIL_MEMORY(err);
@@ -78,7 +77,7 @@ static int list_eligible(struct opening *opening, struct error *err) {
         return FAIL_MEMORY(err);
     if (samples->ids || (!subset->bits && !(opening->packs && request->packs->skip_oversize)))
         return CODE_OK;
-    TRY(shared_charge(opening->budget, size, "the list of samples", &samples->ids_receipt, err));
+    TRY(budget_charge(opening->budget, size, "the list of samples", &samples->ids_receipt, err));
     if (!(samples->ids = malloc(size)))
         return FAIL_MEMORY(err);
     for (uint32_t sample = 0, next = 0; next < samples->count; sample++)
@@ -89,7 +88,7 @@ static int list_eligible(struct opening *opening, struct error *err) {
 
 /* Blocks and windows count the field that takes the most bytes, whichever are served. */
 static void describe_sequence(const struct opening *opening, struct sequence *sequence) {
-    const Record__Version *version = opening->version;
+    const Record__Version *version = opening->samples->snapshot->version;
     uint64_t bytes = 1;
     for (size_t i = 0; i < version->n_bytes; i++)
         bytes = max_u64(bytes, version->bytes[i] / version->samples);
@@ -107,7 +106,7 @@ static int make_lineup(struct opening *opening, struct error *err) {
     memset(&settings, 0, sizeof settings);
     settings.packs = opening->packs;
     TRY(opening->packs
-            ? samples_measure(samples, opening->version, opening->request, opening->forms,
+            ? samples_measure(samples, opening->request, opening->forms,
                               opening->numbers, &settings, err)
             : samples_bucket(samples, opening->request, opening->numbers, &settings, err));
     describe_sequence(opening,
@@ -125,9 +124,7 @@ static int make_lineup(struct opening *opening, struct error *err) {
 
 static int plan(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
-    struct dataset *dataset = samples->dataset;
-    TRY(request_check(opening->request, dataset, opening->version, opening->window_bytes, err));
-    TRY(manifest_acquire(dataset, opening->version, &samples->manifest, err));
+    TRY(request_check(opening->request, samples->snapshot, opening->window_bytes, err));
     TRY(choose_forms(opening, err));
     TRY(list_eligible(opening, err));
     TRY(make_lineup(opening, err));
@@ -138,10 +135,10 @@ static int plan(struct opening *opening, struct error *err) {
     samples->source.plan.eligible = samples->count;
     samples->source.plan.order_version = SCHEDULE_VERSION;
     samples->source.plan.shapes_hash = wire_bytes(&samples->shapes_hash, HASH_BYTES);
-    TRY(metas_open(&samples->metas, dataset, opening->version, samples->manifest, err));
+    TRY(metas_open(&samples->metas, samples->snapshot, err));
     TRY(samples_lay_out(samples, err));
-    if (!dataset->mock && !samples->source.receives)
-        samples_set_terms(samples, opening->version, opening->window_bytes);
+    if (!samples->snapshot->origin.blocks->in_memory && !samples->source.receives)
+        samples_set_terms(samples, opening->window_bytes);
     return lineup_enter(samples->lineup, 0, &samples->schedule, err);
 }
 
@@ -174,7 +171,7 @@ static void count_servings(struct samples *samples) {
     const struct packing *packing = lineup_packing(samples->lineup);
     uint64_t groups = samples->source.steps / samples->per_rank;
     uint32_t *seen = samples->servings + samples->count;
-    memset(seen, 0, samples->manifest->samples * sizeof *seen);
+    memset(seen, 0, samples->snapshot->samples * sizeof *seen);
     groups *= packing ? packing->packs_per_step : 1;
     for (uint32_t i = 0; i < samples->schedule->starts[groups]; i++) {
         uint32_t number = samples->schedule->samples[i];
@@ -209,7 +206,7 @@ static void samples_free(struct source *source) {
     pthread_mutex_destroy(&samples->ahead.lock);
     table_close(&samples->metas.table);
     table_close(&samples->mask_sums);
-    manifest_release(samples->manifest);
+    snapshot_release(samples->snapshot);
     budget_refund(&samples->ids_receipt);
     budget_refund(&samples->servings_receipt);
     free(samples->servings);
@@ -221,7 +218,7 @@ static void samples_free(struct source *source) {
     free(samples);
 }
 
-int samples_open(struct dataset *dataset, const Record__Version *version,
+int samples_open(struct snapshot *snapshot,
                  const Wire__OpenStream *request, struct budget *budget, unsigned threads,
                  struct samples **out, struct error *err) {
     struct samples *samples = calloc(1, sizeof *samples);
@@ -235,12 +232,13 @@ int samples_open(struct dataset *dataset, const Record__Version *version,
                                       .fill = samples_fill,
                                       .free = samples_free};
     pthread_mutex_init(&samples->ahead.lock, NULL);
-    samples->dataset = dataset;
+    samples->snapshot = snapshot;
+    snapshot->references++;
     samples->data_rank = request->data_rank;
     samples->data_size = request->data_size;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
     struct opening opening = {.samples = samples,
-                              .version = version,
+                              
                               .request = request,
                               .budget = budget,
                               .packs = packs,

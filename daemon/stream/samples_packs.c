@@ -1,5 +1,5 @@
 /* Measures samples against a token budget, and refuses settings that cannot be packed. */
-#include "daemon/store/mock.h"
+
 #include "daemon/stream/request.h"
 #include "daemon/stream/samples.h"
 #include "daemon/stream/sums.h"
@@ -10,7 +10,7 @@
 /* Without `by`, the largest patched field, or else any sequence if all have as many rows. */
 static int choose_by(struct samples *samples, const Record__Version *version,
                      ProtobufCBinaryData name, const struct form *forms, struct error *err) {
-    const struct schema *schema = samples->manifest->schema;
+    const struct schema *schema = samples->snapshot->schema;
     size_t by = schema->field_count, other = by;
     for (size_t i = 0; i < schema->field_count && i < version->n_rows && i < version->n_bytes;
          i++) {
@@ -40,8 +40,8 @@ static int choose_by(struct samples *samples, const Record__Version *version,
 
 static int check_joinable(const struct samples *samples, const struct form *form,
                           struct error *err) {
-    const struct manifest *manifest = samples->manifest;
-    const struct field *field = &manifest->schema->fields[form->field];
+    const struct snapshot *snapshot = samples->snapshot;
+    const struct field *field = &snapshot->schema->fields[form->field];
     uint64_t first = samples_id(samples, 0);
     size_t count;
     const uint64_t *expected = form_fixed_dims(form, &samples->shaping, first, &count);
@@ -54,10 +54,10 @@ static int check_joinable(const struct samples *samples, const struct form *form
                 "field %s is %s in sample %s but %s in sample %s, so they cannot share a "
                 "pack; %sleave one out with `keys`, or the field with `fields`",
                 quote(field->name).text,
-                phrase_shape(manifest_shape(manifest, form->field, first), field->rank).text,
-                manifest_phrase(manifest, first).text,
-                phrase_shape(manifest_shape(manifest, form->field, sample), field->rank).text,
-                manifest_phrase(manifest, sample).text,
+                phrase_shape(snapshot_shape(snapshot, form->field, first), field->rank).text,
+                snapshot_phrase(snapshot, first).text,
+                phrase_shape(snapshot_shape(snapshot, form->field, sample), field->rank).text,
+                snapshot_phrase(snapshot, sample).text,
                 field->rank == 4 && !samples->shaping.patch[0] ? "give a `patch`, or " : "");
     }
     return CODE_OK;
@@ -90,7 +90,7 @@ static int take_lengths(struct samples *samples, uint64_t budget, bool skip, uin
                     "max_tokens is %" PRIu64 ", but sample %s has %" PRIu64 " tokens, and %" PRIu64
                     " of %u samples have more than fit; use max_tokens=%" PRIu64
                     " or more, or oversize=\"skip\" to leave them out",
-                    budget, manifest_phrase(samples->manifest, culprit).text, longest, oversize,
+                    budget, snapshot_phrase(samples->snapshot, culprit).text, longest, oversize,
                     samples->count, longest);
     if (kept == 0)
         return FAIL(err, CODE_INVALID,
@@ -120,12 +120,12 @@ static int check_enough(const struct samples *samples, uint64_t count, const cha
     return CODE_OK;
 }
 
-int samples_measure(struct samples *samples, const Record__Version *version,
+int samples_measure(struct samples *samples,
                     const Wire__OpenStream *request, const struct form *forms, uint32_t *numbers,
                     struct lineup_settings *settings, struct error *err) {
     const Wire__OpenStream__Packs *packs = request->packs;
-    const struct mock *mock = samples->dataset->mock;
-    uint64_t budget = packs->max_tokens || !mock ? packs->max_tokens : mock->message->max_tokens;
+    const Wire__Mock *defaults = samples->snapshot->origin.pack_defaults;
+    uint64_t budget = packs->max_tokens || !defaults ? packs->max_tokens : defaults->max_tokens;
     uint64_t per_step = packs->packs_per_step ? packs->packs_per_step : request->data_size;
     if (budget == 0 || budget > PACK_MAX_TOKENS || packs->attention_parity > PACK_MAX_TOKENS)
         return FAIL(
@@ -134,7 +134,7 @@ int samples_measure(struct samples *samples, const Record__Version *version,
             "the same limit",
             PACK_MAX_TOKENS);
     TRY(request_check_batch(request, "packs_per_step", per_step, PACK_MAX_PER_STEP, err));
-    TRY(choose_by(samples, version, packs->by, forms, err));
+    TRY(choose_by(samples, samples->snapshot->version, packs->by, forms, err));
     TRY(take_lengths(samples, budget, packs->skip_oversize, numbers, err));
     for (size_t i = 0; i < samples->field_count; i++)
         TRY(check_joinable(samples, &samples->fields[i].form, err));
@@ -143,7 +143,7 @@ int samples_measure(struct samples *samples, const Record__Version *version,
         TRY(check_enough(samples, packs->effective_batch, "of effective_batch_size", per_step,
                          err));
     if (packs->mask.len)
-        TRY(sums_open(&samples->mask_sums, samples->dataset, samples->manifest, packs->mask, err));
+        TRY(sums_open(&samples->mask_sums, samples->snapshot, packs->mask, err));
 
     struct packing *packing = &settings->packing;
     bool derives_packs = packs->effective_batch && !packs->packs_per_step;

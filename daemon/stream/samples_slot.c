@@ -63,7 +63,7 @@ static int add_field(struct samples *samples, struct served *served, struct surv
                      struct error *err) {
     const struct form *form = &served->form;
     const struct shaping *shaping = &samples->shaping;
-    const struct field *field = &samples->manifest->schema->fields[form->field];
+    const struct field *field = &samples->snapshot->schema->fields[form->field];
     struct amounts rows = {0}, elements = {0};
     bool stacked = form->joining == JOIN_STACK, padded = form->joining == JOIN_PAD;
     bool plain = shaping->multiple == 1;
@@ -140,11 +140,11 @@ static int add_label(struct samples *samples, Wire__Stream__Role role, uint32_t 
 
 static int add_labels(struct samples *samples, struct error *err) {
     struct amounts keys = {0}, metas = {0};
-    bool strings = samples->manifest->schema->key_kind == KEY_STRING;
+    bool strings = samples->snapshot->schema->key_kind == KEY_STRING;
     for (uint32_t i = 0; i < samples->count; i++) {
         uint64_t sample = samples_id(samples, i);
         double inverse = inverse_length(samples, i);
-        add_amount(&keys, strings ? MANIFEST_KEY(samples->manifest, sample).size + 1 : 1, inverse);
+        add_amount(&keys, strings ? SNAPSHOT_KEY(samples->snapshot, sample).size + 1 : 1, inverse);
         add_amount(&metas, metas_text(&samples->metas, sample).size + 1, inverse);
     }
     TRY(add_label(samples, WIRE__STREAM__ROLE__SAMPLE_IDS, DTYPE_I64, samples->most,

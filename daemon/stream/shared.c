@@ -1,6 +1,5 @@
 #include "daemon/stream/shared.h"
 
-#include "daemon/stream/allowance.h"
 #include "proto/text.h"
 
 #include <fcntl.h>
@@ -11,26 +10,10 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-int shared_charge(struct budget *budget, uint64_t size, const char *purpose,
-                  struct receipt *receipt, struct error *err) {
-    if (budget_charge(budget, size, receipt))
-        return CODE_OK;
-    if (budget->relieve)
-        budget->relieve(budget->context, size);
-    if (budget_charge(budget, size, receipt))
-        return CODE_OK;
-    TRY(allowance_check(budget, size, purpose, err));
-    return FAIL(err, CODE_BUDGET,
-                "%s needs %s, but %s of the daemon's %s memory budget is free; ask for less, close "
-                "other loaders and writers, or start latentd with a larger --memory",
-                purpose, phrase_size(size).text, phrase_size(budget_free(budget)).text,
-                phrase_size(budget->limit).text);
-}
-
 int shared_create(struct shared *shared, struct budget *budget, uint64_t size, const char *purpose,
                   struct error *err) {
     struct receipt receipt;
-    TRY(shared_charge(budget, size, purpose, &receipt, err));
+    TRY(budget_charge(budget, size, purpose, &receipt, err));
     int fd = memfd_create("latentd-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     void *base = MAP_FAILED;
     if (fd >= 0 && ftruncate(fd, (off_t)size) == 0 &&

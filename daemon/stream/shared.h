@@ -21,7 +21,3 @@ int shared_create(struct shared *shared, struct budget *budget, uint64_t size, c
 /* Allocates the pages now, so that they count against the daemon and a fill never faults. */
 void shared_populate(const struct shared *shared, size_t offset, size_t size);
 void shared_destroy(struct shared *shared);
-
-/* Charges the budget, or explains why it cannot. */
-int shared_charge(struct budget *budget, uint64_t size, const char *purpose,
-                  struct receipt *receipt, struct error *err);

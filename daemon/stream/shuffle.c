@@ -2,6 +2,7 @@
 #include "daemon/stream/shuffle.h"
 
 #include "daemon/store/builder.h"
+#include "daemon/store/stored.h"
 #include "daemon/store/totals.h"
 #include "daemon/store/versions.h"
 #include "daemon/stream/rows.h"
@@ -31,6 +32,7 @@ struct new_field {
 };
 
 struct shuffle {
+    struct dataset *dataset;
     const struct shuffling *shuffling;
     struct rows *rows;
     struct new_field fields[MAX_FIELDS + 2];
@@ -57,10 +59,10 @@ static int compare_fields(const void *a, const void *b) {
 /* Rows that were shuffled before keep their first source. */
 static int choose_fields(struct shuffle *shuffle, struct error *err) {
     const struct rows *rows = shuffle->rows;
-    const struct manifest *manifest = rows->manifest;
+    const struct snapshot *snapshot = rows->snapshot;
     unsigned taken = 0;
     for (size_t i = 0; i < rows->field_count; i++) {
-        const struct field *field = &manifest->schema->fields[rows->fields[i].field];
+        const struct field *field = &snapshot->schema->fields[rows->fields[i].field];
         taken += strcmp(field->name, SOURCE_KEY) == 0 || strcmp(field->name, SOURCE_POSITION) == 0;
         shuffle->fields[shuffle->field_count++] = (struct new_field){field->name,
                                                                      COPIED,
@@ -77,9 +79,9 @@ static int choose_fields(struct shuffle *shuffle, struct error *err) {
                     "', but %s; leave %s out with --fields",
                     taken ? "the dataset has one of that name" : "that would make too many",
                     taken ? "it" : "two");
-    bool strings = manifest->schema->key_kind == KEY_STRING;
-    for (uint64_t sample = 0; strings && sample < manifest->samples; sample++)
-        shuffle->longest_key = max_u64(shuffle->longest_key, MANIFEST_KEY(manifest, sample).size);
+    bool strings = snapshot->schema->key_kind == KEY_STRING;
+    for (uint64_t sample = 0; strings && sample < snapshot->samples; sample++)
+        shuffle->longest_key = max_u64(shuffle->longest_key, SNAPSHOT_KEY(snapshot, sample).size);
     if (!taken) {
         shuffle->fields[shuffle->field_count++] =
             strings
@@ -106,13 +108,13 @@ static int choose_fields(struct shuffle *shuffle, struct error *err) {
 
 /* Text to free(), or NULL. */
 static char *make_fingerprint(const struct shuffle *shuffle) {
-    const struct dataset *dataset = shuffle->rows->dataset;
+    const struct dataset *dataset = shuffle->dataset;
     ProtobufCBinaryData old = dataset->record->fingerprint;
     char seed[24];
     snprintf(seed, sizeof seed, "%llu", (unsigned long long)shuffle->shuffling->request->seed);
     json_t *fingerprint = json_pack(
         "{ss ss ss so}", "shuffle_of", dataset->name, "digest",
-        phrase_hex(shuffle->rows->manifest->digest.bytes, HASH_BYTES).text, "seed", seed, "source",
+        phrase_hex(shuffle->rows->snapshot->digest.bytes, HASH_BYTES).text, "seed", seed, "source",
         old.len ? json_loadb((const char *)old.data, old.len, 0, NULL) : json_null());
     char *text = fingerprint ? json_to_text(fingerprint, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(fingerprint);
@@ -123,7 +125,7 @@ static int begin_dataset(struct shuffle *shuffle, struct error *err) {
     char *fingerprint = make_fingerprint(shuffle);
     struct birth birth = {.fingerprint = fingerprint,
                           .creator_uid = shuffle->shuffling->creator_uid};
-    int code = fingerprint ? store_begin(shuffle->rows->dataset->store, &birth, &shuffle->made, err)
+    int code = fingerprint ? store_begin(shuffle->dataset->store, &birth, &shuffle->made, err)
                            : FAIL_MEMORY(err);
     free(fingerprint);
     TRY(code);
@@ -197,7 +199,7 @@ static void write_sources(const struct shuffle *shuffle, const struct new_field 
     uint8_t *out = shuffle->records + field->offset;
     for (uint64_t row = first; row < first + count; row++, out += shuffle->sorting.record_bytes) {
         run += row == run[1].start;
-        struct key key = MANIFEST_KEY(rows->manifest, run->sample);
+        struct key key = SNAPSHOT_KEY(rows->snapshot, run->sample);
         if (field->dtype == DTYPE_U8) {
             memset(out, 0, field->row_bytes);
             memcpy(out, key.bytes, key.size);
@@ -255,9 +257,9 @@ static int take_memory(struct shuffle *shuffle, struct error *err) {
     sorting->memory =
         max_u64(min_u64(shuffle->shuffling->memory, all + unit_bytes), 2 * unit_bytes);
     sorting->progress->total = 2 * all;
-    TRY(files_check_room(shuffle->rows->dataset->folder, all + min_u64(all, sorting->memory),
+    TRY(files_check_room(shuffle->dataset->folder, all + min_u64(all, sorting->memory),
                          "a shuffled copy", err));
-    TRY(shared_charge(shuffle->shuffling->budget,
+    TRY(budget_charge(shuffle->shuffling->budget,
                       sorting->memory + sorter_extra_bytes(sorting) + 2 * unit_bytes, "a shuffle",
                       &shuffle->receipt, err));
     shuffle->records = malloc(unit_bytes);
@@ -280,7 +282,11 @@ static int make(struct shuffle *shuffle, const Record__Version *version, struct 
     all.rows = &kind;
     all.n_fields = request->n_fields;
     all.fields = request->fields;
-    TRY(rows_open(dataset, version, &all, shuffle->shuffling->budget, 1, &shuffle->rows, err));
+    struct snapshot *snapshot;
+    TRY(stored_snapshot(dataset, version, &snapshot, err));
+    int code = rows_open(snapshot, &all, shuffle->shuffling->budget, 1, &shuffle->rows, err);
+    snapshot_release(snapshot);
+    TRY(code);
     TRY(choose_fields(shuffle, err));
     TRY(take_memory(shuffle, err));
     TRY(begin_dataset(shuffle, err));
@@ -304,9 +310,10 @@ int shuffle_run(struct dataset *dataset, const Record__Version *version,
     if (!shuffle)
         return FAIL_MEMORY(err);
     shuffle->shuffling = shuffling;
+    shuffle->dataset = dataset;
     shuffle->sorting =
         (struct sorting){.progress = shuffling->progress, .take = take_sorted, .context = shuffle};
-    disk_open(&shuffle->loading.disk, &dataset->segments, true);
+    disk_open(&shuffle->loading.disk, dataset->blocks, true);
     int code = make(shuffle, version, dataset, err);
 
     builder_destroy(&shuffle->builder);

@@ -7,11 +7,10 @@
 #define PARTS_PER_THREAD 4
 
 void source_free(struct source *source) {
-    struct blend *blend = source->blend;
+
     buffer_free(&source->portions);
     source->free(source);
-    blend_count_streams(blend, -1);
-    blend_release(blend);
+
 }
 
 void source_rouse(struct source *source) {

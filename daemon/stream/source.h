@@ -42,9 +42,7 @@ struct source {
     struct buffer columns;
     Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
 
-    /* For a mixture. source_free() lets go of both. */
-    struct blend *blend;
-    struct buffer portions; /* As in the plan. */
+    struct buffer portions; /* As in the plan. source_free() frees it. */
 
     /* For a source that waits for data. The pump sets the first three when it takes it over. */
     const struct ring_header *_Atomic progress;
@@ -57,14 +55,18 @@ struct source {
     struct supply *supply; /* The pump opens it, if the terms ask for one. */
 
     /* May be NULL. Called before an epoch's batches from `step` on, while no other call runs, and
-     * on a thread of its own, so it may take long. After CODE_BUSY it is called again once the
+     * on a thread of its own, so it may take long. After CODE_UNCOMMITTED it is called again once the
      * source has been roused. */
     int (*enter)(struct source *source, uint64_t epoch, uint64_t step, struct error *err);
     struct slice (*slice)(const struct source *source, uint64_t step);
-    /* After CODE_BUSY it is called again, once its part no longer waits for the supply. */
+    /* If fill_must_wait(), it is called again once its part no longer waits for the supply. */
     int (*fill)(struct source *source, const struct assignment *assignment, struct error *err);
     void (*free)(struct source *source);
 };
+
+static inline bool fill_must_wait(int code) {
+    return code == CODE_LOADING || code == CODE_NOT_CACHED;
+}
 
 void source_free(struct source *source);
 /* From any thread, until the source is freed. */

@@ -2,8 +2,7 @@
 
 #include "daemon/stream/shared.h"
 
-#include <fcntl.h>
-#include <unistd.h>
+#include <stdlib.h>
 
 #define TABLE_BYTES_PER_SAMPLE 64
 #define TABLE_BYTES_PER_FIELD 48
@@ -14,6 +13,12 @@ struct span {
     uint64_t left;
     sample_visitor *visit;
     void *context;
+};
+
+struct log_range {
+    struct span span;
+    struct segments files;
+    struct table_folder tables;
 };
 
 static int visit_counted(struct key key, const Record__Sample *record, void *context,
@@ -31,8 +36,8 @@ static int walk(struct span *span, struct error *err) {
     return span->left ? FAIL(err, CODE_DAMAGED, "the commit log has lost samples") : CODE_OK;
 }
 
-static int scan(void *source, sample_visitor *visit, void *context, struct error *err) {
-    struct span span = *(const struct span *)source;
+static int scan(const struct snapshot *snapshot, sample_visitor *visit, void *context, struct error *err) {
+    struct span span = ((const struct log_range *)snapshot->origin.context)->span;
     span.visit = visit;
     span.context = context;
     return walk(&span, err);
@@ -50,23 +55,38 @@ int stretch_open(struct stretch *stretch, struct dataset *dataset, const struct 
                  uint64_t samples, Wire__OpenStream *request, struct budget *budget,
                  struct error *err) {
     struct schema *schema = dataset->schema;
-    struct span span = {dataset, *first, samples, NULL, NULL};
+
     *stretch = (struct stretch){0};
-    TRY(shared_charge(
+    TRY(budget_charge(
         budget, samples * (TABLE_BYTES_PER_SAMPLE + schema->field_count * TABLE_BYTES_PER_FIELD),
         "the list of a window's samples", &stretch->receipt, err));
-    TRY(standin_open(
-        &(struct standin_recipe){
-            dataset->name, schema, {{0}}, -1, dataset->folder, dataset->seed, scan, &span},
-        &stretch->standin, err));
-    return rows_select(&stretch->standin->dataset, &stretch->standin->totals.version, request,
-                       &stretch->rows, err);
+    struct log_range *range = stretch->range = calloc(1, sizeof *range);
+    if (!range)
+        return FAIL_MEMORY(err);
+    range->span = (struct span){dataset, *first, samples, NULL, NULL};
+    range->tables = (struct table_folder){.folder = -1, .name = dataset->name};
+    segments_init(&range->files, dataset->folder, dataset->seed);
+    struct snapshot_origin origin = {.name = dataset->name,
+                                     .schema = schema,
+                                     .blocks = &range->files.source,
+                                     .tables = &range->tables,
+                                     .context = range};
+    struct snapshot *snapshot;
+    int code = snapshot_new(&origin, &(Record__Version)RECORD__VERSION__INIT, &snapshot, err);
+    if (code == CODE_OK)
+        code = snapshot_list(snapshot, scan, err);
+    if (code == CODE_OK)
+        code = rows_select(snapshot, request, &stretch->rows, err);
+    snapshot_release(snapshot);
+    return code;
 }
 
 void stretch_close(struct stretch *stretch) {
     if (stretch->rows)
         source_free(&stretch->rows->source);
-    standin_close(stretch->standin);
+    if (stretch->range)
+        segments_destroy(&stretch->range->files);
+    free(stretch->range);
     budget_refund(&stretch->receipt);
     *stretch = (struct stretch){0};
 }
@@ -75,24 +95,18 @@ void stretch_close(struct stretch *stretch) {
 void stretch_foresee(const struct stretch *stretch) {
     const struct rows *rows = stretch->rows;
     struct extent chunk = {UINT32_MAX, 0, 0, 0};
-    int fd = -1;
+    struct block_source *blocks = rows->snapshot->origin.blocks;
+    struct disk disk = {0};
     for (size_t i = 0; i < rows->field_count && !rows->source.receives; i++) {
-        const struct column *column = &rows->manifest->columns[rows->fields[i].field];
-        for (uint64_t piece = 0; piece < column->piece_starts[rows->manifest->samples]; piece++) {
+        const struct column *column = &rows->snapshot->columns[rows->fields[i].field];
+        for (uint64_t piece = 0; piece < column->piece_starts[rows->snapshot->samples]; piece++) {
             const struct extent *extent = &column->pieces[piece].extent;
-            if (extent->segment != chunk.segment) {
-                if (fd >= 0)
-                    close(fd);
-                segments_open_file(&rows->dataset->segments, extent->segment, &fd, NULL);
-            } else if (extent->page == chunk.page) {
+            if (extent->segment == chunk.segment && extent->page == chunk.page)
                 continue;
-            }
-            chunk = *extent;
-            if (fd >= 0)
-                posix_fadvise(fd, (off_t)(chunk.page * CHUNK_PAGE), CHUNK_PAGE + CHUNK_BYTES,
-                              POSIX_FADV_WILLNEED);
+            chunk = (struct extent){extent->segment, extent->page, 0, 0};
+            chunk.length = (uint32_t)min_u64(CHUNK_BYTES, SEGMENT_BYTES - min_u64(extent_file_offset(&chunk), SEGMENT_BYTES));
+            blocks->ops->prefetch(blocks, &disk, &chunk);
         }
     }
-    if (fd >= 0)
-        close(fd);
+    disk_close(&disk);
 }

@@ -1,14 +1,14 @@
-/* Some consecutive samples of a commit log, as a source of rows. It has maps of its own, so that a
+/* Some consecutive samples of a commit log, as a snapshot and its rows. It has maps of its own, so that a
  * segment which is dropped does not stay mapped. */
 #pragma once
 
 #include "daemon/store/ledger.h"
-#include "daemon/store/standin.h"
+
 #include "daemon/stream/rows.h"
 
 /* All zeros is none. Close it even if opening fails. */
 struct stretch {
-    struct standin *standin;
+    struct log_range *range; /* The snapshot's origin. */
     struct rows *rows; /* Selected, and not yet planned. */
     struct receipt receipt;
 };

@@ -4,20 +4,20 @@
 
 #include <stdlib.h>
 
-int subset_init(struct subset *subset, struct dataset *dataset, const struct manifest *manifest,
+int subset_init(struct subset *subset, const struct snapshot *snapshot,
                 uint32_t key_kind, struct key list, struct error *err) {
     *subset = (struct subset){0};
     if (key_kind == KEY_NONE)
         return CODE_OK;
-    size_t words = manifest->samples / 64 + 1;
+    size_t words = snapshot->samples / 64 + 1;
     subset->bits = calloc(words, sizeof *subset->bits);
     if (!subset->bits)
         return FAIL_MEMORY(err);
     for (struct key key; key_list_pop(key_kind, &list, &key);) {
         uint64_t sample;
-        TRY(schema_check_key_kind(manifest->schema, key_kind, err));
-        if (!manifest_find(manifest, key, &sample))
-            return reader_no_key(dataset, manifest->version, manifest->is_view, key_kind, key, err);
+        TRY(schema_check_key_kind(snapshot->schema, key_kind, err));
+        if (!snapshot_find(snapshot, key, &sample))
+            return reader_no_key(snapshot->origin.name, snapshot->version->number, snapshot->version->picked.len, key_kind, key, err);
         subset->bits[sample / 64] |= (uint64_t)1 << (sample % 64);
     }
     if (list.size)

@@ -1,7 +1,7 @@
 /* The samples that a stream's `keys` picks from a version. */
 #pragma once
 
-#include "daemon/store/manifest.h"
+#include "daemon/store/snapshot.h"
 
 /* All zeros is every sample. */
 struct subset {
@@ -9,7 +9,7 @@ struct subset {
     struct hash hash; /* Of which samples they are, however the keys were listed. */
 };
 
-int subset_init(struct subset *subset, struct dataset *dataset, const struct manifest *manifest,
+int subset_init(struct subset *subset, const struct snapshot *snapshot,
                 uint32_t key_kind, struct key list, struct error *err);
 void subset_destroy(struct subset *subset);
 

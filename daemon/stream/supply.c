@@ -48,12 +48,12 @@ static void forget(struct supply *supply) {
     struct depot *depot = supply->depot;
     supply->must_forget = false;
     supply->forgetting = true;
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     supply->terms->forget(supply->terms->context);
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     depot_clear_queues(supply);
     supply->forgetting = false;
-    pthread_cond_broadcast(&depot->quiet);
+    pthread_cond_broadcast(&depot->pool.quiet);
 }
 
 /* True if it has freed anything. Reading ahead is only worth the window of a stream that rests. */
@@ -87,46 +87,46 @@ int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_by
     supply->depot = depot;
     supply->terms = terms;
     supply->position = -1;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     int code = stocks_join(supply, ring_bytes, err);
     if (code == CODE_OK) {
-        if (!supply->fits_cache && terms->segments > terms->dataset->read_directly)
-            terms->dataset->read_directly = terms->segments;
+        if (!supply->fits_cache && terms->segments > terms->blocks->read_directly)
+            terms->blocks->read_directly = terms->segments;
         supply->next = depot->supplies;
         *out = depot->supplies = supply;
     } else {
         stocks_leave(supply);
     }
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     if (code != CODE_OK)
         free(supply);
     else if (supply->fits_cache)
-        segments_begin_use(&terms->dataset->segments);
+        terms->blocks->ops->begin_maps(terms->blocks);
     return code;
 }
 
 static void restart_locked(struct supply *supply) {
     while (supply->forgetting)
-        pthread_cond_wait(&supply->depot->quiet, &supply->depot->lock);
+        pthread_cond_wait(&supply->depot->pool.quiet, &supply->depot->pool.lock);
     forget(supply);
     while (supply->loads)
-        pthread_cond_wait(&supply->depot->quiet, &supply->depot->lock);
+        pthread_cond_wait(&supply->depot->pool.quiet, &supply->depot->pool.lock);
     supply->position = -1;
     supply->is_cold = supply->is_demoted = false;
     supply->is_short = false;
 }
 
 void supply_restart(struct supply *supply) {
-    pthread_mutex_lock(&supply->depot->lock);
+    pthread_mutex_lock(&supply->depot->pool.lock);
     restart_locked(supply);
-    pthread_mutex_unlock(&supply->depot->lock);
+    pthread_mutex_unlock(&supply->depot->pool.lock);
 }
 
 void supply_close(struct supply *supply) {
     if (!supply)
         return;
     struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     restart_locked(supply);
 
     struct supply **link = &depot->supplies;
@@ -134,14 +134,18 @@ void supply_close(struct supply *supply) {
         link = &(*link)->next;
     *link = supply->next;
     stocks_leave(supply);
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     if (supply->fits_cache)
-        segments_end_use(&supply->terms->dataset->segments, depot->page_cache);
+        supply->terms->blocks->ops->end_maps(supply->terms->blocks, depot->page_cache);
     free(supply);
 }
 
 uint64_t supply_waiting_parts(const struct supply *supply) {
     return supply ? supply->waiting : 0;
+}
+
+uint64_t supply_need(const struct supply *supply) {
+    return supply ? supply->need : 0;
 }
 
 uint64_t supply_read_bytes(const struct supply *supply) {
@@ -176,9 +180,9 @@ static void review_standing(struct supply *supply) {
 
 _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step) {
     struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     while (supply->forgetting || (supply->must_forget && supply->parts_inside))
-        pthread_cond_wait(&depot->quiet, &depot->lock);
+        pthread_cond_wait(&depot->pool.quiet, &depot->pool.lock);
     if (supply->must_forget)
         forget(supply);
     supply->parts_inside++;
@@ -195,20 +199,20 @@ _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step) 
         supply->entered_at = clock_now();
         review_standing(supply);
     }
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     return maps ? &supply->patience : NULL;
 }
 
-void supply_leave(struct supply *supply, uint64_t epoch, bool used_maps, int code) {
+void supply_leave(struct supply *supply, uint64_t epoch, int code) {
     struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->lock);
-    if (used_maps && code == CODE_BUSY) {
+    pthread_mutex_lock(&depot->pool.lock);
+    if (code == CODE_NOT_CACHED) {
         supply->cold_epoch = supply->is_cold ? max_u64(supply->cold_epoch, epoch) : epoch;
         supply->is_cold = true;
     }
     if (--supply->parts_inside == 0 && supply->must_forget)
-        pthread_cond_broadcast(&depot->quiet);
-    pthread_mutex_unlock(&depot->lock);
+        pthread_cond_broadcast(&depot->pool.quiet);
+    pthread_mutex_unlock(&depot->pool.lock);
 }
 
 static struct crate *obtain(struct supply *supply, const struct wish *wish, enum need need) {
@@ -235,7 +239,7 @@ size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t coun
                    struct crate **crates) {
     struct depot *depot = supply->depot;
     size_t done = 0;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     for (struct crate *crate; done < count && (crate = obtain(supply, &wishes[done], need));
          done++) {
         crate_hold(depot, crates[done] = crate);
@@ -243,13 +247,13 @@ size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t coun
     }
     supply->holds += done;
     depot_rouse(depot);
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
     return done;
 }
 
 void supply_release(struct supply *supply, struct crate *const *crates, size_t count) {
     struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->lock);
+    pthread_mutex_lock(&depot->pool.lock);
     for (size_t i = 0; i < count; i++) {
         if (!crates[i])
             continue;
@@ -261,7 +265,7 @@ void supply_release(struct supply *supply, struct crate *const *crates, size_t c
         supply->holds--;
     }
     crates_settle(depot);
-    pthread_mutex_unlock(&depot->lock);
+    pthread_mutex_unlock(&depot->pool.lock);
 }
 
 static int await_locked(struct supply *supply, unsigned part, struct crate *const *crates,
@@ -279,7 +283,7 @@ static int await_locked(struct supply *supply, unsigned part, struct crate *cons
     last->awaited = true;
     supply->awaited[part] = last;
     supply->waiting |= (uint64_t)1 << part;
-    return CODE_BUSY;
+    return CODE_LOADING;
 }
 
 int supply_await(struct supply *supply, unsigned part, struct crate *const *crates, size_t count,
@@ -289,9 +293,9 @@ int supply_await(struct supply *supply, unsigned part, struct crate *const *crat
         ready++;
     if (ready == count)
         return CODE_OK;
-    pthread_mutex_lock(&supply->depot->lock);
+    pthread_mutex_lock(&supply->depot->pool.lock);
     int code = await_locked(supply, part, crates + ready, count - ready, err);
     depot_rouse(supply->depot);
-    pthread_mutex_unlock(&supply->depot->lock);
+    pthread_mutex_unlock(&supply->depot->pool.lock);
     return code;
 }

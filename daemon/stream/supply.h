@@ -5,6 +5,7 @@
 
 #include "daemon/stream/depot.h"
 #include "daemon/stream/loading.h"
+#include "daemon/stream/terms.h"
 
 #define SUPPLY_MAX_PARTS 64
 
@@ -27,38 +28,6 @@ struct crate {
     bool listed, awaited;
 };
 
-/* What a stream needs of one field, as crate_cost() counts it. */
-struct demand {
-    size_t field;
-    uint64_t lane_bytes;   /* For one lane's window. */
-    uint64_t floor_bytes;  /* That each lane reads ahead at least. */
-    uint64_t most_bytes;   /* For all lanes together. */
-    uint64_t all_bytes;    /* For every crate there is. */
-    uint64_t stored_bytes; /* Of the whole field. */
-};
-
-/* All zeros asks for no supply. */
-struct terms {
-    struct dataset *dataset;
-    uint32_t segments;   /* That the data may lie in. */
-    struct hash cutting; /* Streams that agree in this have the same crates... */
-    struct hash order;   /* ...and in this, want a lane's at the same steps. */
-    uint64_t lanes;      /* A bit for each that this stream reads. */
-    unsigned all_lanes, lanes_ahead;
-    uint64_t steps, reach; /* In an epoch; and for which a crate is held. */
-    uint64_t window_bytes;
-    uint32_t data_size;
-    size_t field_count;
-
-    void *context;
-    struct demand (*demand)(const void *context, size_t index, uint64_t window_bytes);
-    /* Lists what goes into a crate, and reads it. It runs on many threads at once. */
-    int (*load)(const void *context, size_t index, const struct crate *crate,
-                struct loading *loading, struct error *err);
-    /* Releases every crate. No part is between supply_enter() and supply_leave() meanwhile. */
-    void (*forget)(void *context);
-};
-
 /* Make these calls while no part runs. The terms must outlive the supply. After a restart it holds
  * nothing, and no call of their `load` is running. */
 int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_bytes,
@@ -78,10 +47,10 @@ bool supply_is_short(const struct supply *supply);
 /* The lanes that this daemon's streams of the same order read. */
 uint64_t supply_node_lanes(const struct supply *supply);
 
-/* Gives the patience for segments_admit() if the part is to use the maps, and NULL for crates. */
+/* Gives the patience for mapping if the part is to use the maps, and NULL for crates. */
 _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step);
-/* `code` is the fill's. CODE_BUSY from the maps turns the rest of the epoch over to crates. */
-void supply_leave(struct supply *supply, uint64_t epoch, bool used_maps, int code);
+/* `code` is the fill's. CODE_NOT_CACHED from the maps turns the rest of the epoch over to crates. */
+void supply_leave(struct supply *supply, uint64_t epoch, int code);
 
 enum need {
     NEED_LATER, /* Refused unless there is room. */
@@ -104,15 +73,15 @@ size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t coun
 void supply_release(struct supply *supply, struct crate *const *crates, size_t count);
 
 /* CODE_OK if these crates, which the stream holds, are ready, or else the error of one that failed.
- * Or moves them to the front, has the part wait for the last, and gives CODE_BUSY. */
+ * Or moves them to the front, has the part wait for the last, and gives CODE_LOADING. */
 int supply_await(struct supply *supply, unsigned part, struct crate *const *crates, size_t count,
                  struct error *err);
 
-/* For going on after a wait, so that all that a part needs is asked for at once. Keeps CODE_BUSY in
+/* For going on after a wait, so that all that a part needs is asked for at once. Keeps CODE_LOADING in
  * `*noted`, and gives any other error back. */
 static inline int note_wait(int *noted, int code) {
-    *noted = code == CODE_BUSY ? code : *noted;
-    return code == CODE_BUSY ? CODE_OK : code;
+    *noted = code == CODE_LOADING ? code : *noted;
+    return code == CODE_LOADING ? CODE_OK : code;
 }
 
 /* What a crate of this room takes from the budget. */
