@@ -40,7 +40,7 @@ server = declare_dependency(
     'server',
     [
       'server/access.c', 'server/accounts.c', 'server/admission.c', 'server/cgroup.c',
-      'server/config.c', 'server/connection.c', 'server/flags.c', 'server/handle_inspect.c',
+      'server/config.c', 'server/connection.c', 'server/dispatch.c', 'server/flags.c', 'server/handle_inspect.c',
       'server/handle_manage.c', 'server/handle_read.c', 'server/handle_rewrite.c',
       'server/handle_stream.c', 'server/handle_survey.c', 'server/handle_write.c', 'server/jobs.c',
       'server/listener.c', 'server/log.c', 'server/report_dataset.c', 'server/report_plan.c',

@@ -126,10 +126,12 @@ unsigned access_evict(struct session *session, const char *name, const struct da
             continue;
         count++;
         /* The client of a rewrite does not connect again, so it is told in its next reply. */
-        if (other->rewrite)
-            rewrite_stop(other->rewrite, now ? CODE_DENIED : CODE_NOT_FOUND);
-        else
+        if (other->rewrite) {
+            other->rewrite_stopped_with = now ? CODE_DENIED : CODE_NOT_FOUND;
+            other->rewrite_progress.cancelled = true;
+        } else {
             shutdown(other->socket, SHUT_RDWR);
+        }
     }
     pthread_mutex_unlock(&session->service->lock);
     return count;

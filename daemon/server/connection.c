@@ -1,5 +1,6 @@
 #include "daemon/server/connection.h"
 
+#include "daemon/server/dispatch.h"
 #include "daemon/server/log.h"
 #include "proto/clock.h"
 

@@ -1,6 +1,5 @@
-#include "daemon/server/handle_manage.h"
-
 #include "daemon/server/access.h"
+#include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 #include "daemon/store/cursors.h"
 

@@ -1,11 +1,11 @@
 /* A compaction or shuffle runs on a thread of its own, which its connection asks for progress. It
  * stops when the connection ends. */
-#include "daemon/store/retention.h"
 #include "daemon/server/access.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/report.h"
 #include "daemon/store/compact.h"
 #include "daemon/store/pulse.h"
+#include "daemon/store/retention.h"
 #include "daemon/store/task.h"
 #include "daemon/store/versions.h"
 #include "daemon/stream/shuffle.h"
@@ -20,11 +20,9 @@
 #define FOLLOW_WAIT (200 * MILLISECOND)
 
 struct rewrite {
-    const struct session *session;
+    struct session *session;
     Wire__Rewrite *request;
     struct dataset *dataset; /* The thread releases it. */
-    _Atomic int stopped_with;
-    struct progress progress;
     pthread_t thread;
     bool joined;
     struct error outcome;
@@ -57,7 +55,7 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
     uint64_t memory = min_u64(memory_of(rewrite), 4 * files_disk_bytes(dataset->folder, ""));
     struct compaction compaction = {.drop_old = rewrite->request->compact->drop_old_versions,
                                     .memory = max_u64(memory, COMPACT_LEAST_MEMORY),
-                                    .progress = &rewrite->progress};
+                                    .progress = &rewrite->session->rewrite_progress};
     struct receipt receipt;
     TRY(budget_charge(rewrite->session->budget, compaction.memory, "compacting", &receipt, err));
     int code = compact_run(dataset, &compaction, err);
@@ -96,7 +94,7 @@ static int shuffle(struct rewrite *rewrite, struct dataset *dataset, json_t **re
                    struct error *err) {
     const Wire__Rewrite__Shuffle *request = rewrite->request->shuffle;
     struct shuffling shuffling = {request, memory_of(rewrite), rewrite->session->budget,
-                                  rewrite->session->peer.uid, &rewrite->progress};
+                                  rewrite->session->peer.uid, &rewrite->session->rewrite_progress};
     Record__Version *version;
     retention_pin(dataset);
     int code = versions_find(dataset, 0, NULL, &version, err);
@@ -128,11 +126,12 @@ static void *run(void *context) {
     json_t *report = NULL;
     pthread_setname_np(pthread_self(), "latentd-rewrite");
     pulse_begin("rewrites a dataset");
-    struct requester requester = {&rewrite->progress.cancelled, rewrite->session->peer.uid, NULL, NULL};
+    struct requester requester = {&rewrite->session->rewrite_progress.cancelled,
+                                  rewrite->session->peer.uid, NULL, NULL};
     task_work_for(&requester);
     int code = (request->kind_case == WIRE__REWRITE__KIND_COMPACT ? compact : shuffle)(
         rewrite, dataset, &report, err);
-    int stopped_with = rewrite->stopped_with;
+    int stopped_with = rewrite->session->rewrite_stopped_with;
     if (code != CODE_OK && stopped_with)
         code = FAIL(err, stopped_with, "the work was undone, because dataset %s %s",
                     quote(dataset->name).text,
@@ -162,8 +161,8 @@ int handle_follow(struct session *session, struct error *err) {
     if (rewrite->joined && rewrite->outcome.code != CODE_OK)
         return (*err = rewrite->outcome).code;
     Wire__Progress progress = WIRE__PROGRESS__INIT;
-    progress.done = rewrite->progress.done;
-    progress.total = max_u64(rewrite->progress.total, progress.done);
+    progress.done = rewrite->session->rewrite_progress.done;
+    progress.total = max_u64(rewrite->session->rewrite_progress.total, progress.done);
     progress.report = wire_text(rewrite->joined ? rewrite->report : NULL);
     return session_reply(session, &WIRE_REPLY(PROGRESS, progress, &progress), err);
 }
@@ -195,15 +194,10 @@ int handle_rewrite(struct session *session, Wire__Rewrite **request, struct erro
     return handle_follow(session, err);
 }
 
-void rewrite_stop(struct rewrite *rewrite, int code) {
-    rewrite->stopped_with = code;
-    rewrite->progress.cancelled = true;
-}
-
 void rewrite_end(struct rewrite *rewrite) {
     if (!rewrite)
         return;
-    rewrite->progress.cancelled = true;
+    rewrite->session->rewrite_progress.cancelled = true;
     if (!rewrite->joined)
         pthread_join(rewrite->thread, NULL);
     frame_free_message(rewrite->request);

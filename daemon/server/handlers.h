@@ -37,3 +37,10 @@ int handle_rewrite(struct session *session, Wire__Rewrite **request, struct erro
 int handle_follow(struct session *session, struct error *err);
 /* Stops it if it still runs. */
 void rewrite_end(struct rewrite *rewrite);
+
+/* handle_manage.c */
+int handle_share(struct session *session, const Wire__Share *request, struct error *err);
+int handle_quota(struct session *session, const Wire__Quota *request, struct error *err);
+int handle_delete_cursor(struct session *session, const Wire__DeleteCursor *request,
+                         struct error *err);
+int handle_removal(struct session *session, const Wire__Remove *request, struct error *err);

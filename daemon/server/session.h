@@ -4,6 +4,7 @@
 
 #include "daemon/server/log.h"
 #include "daemon/store/policy.h"
+#include "daemon/store/progress.h"
 #include "daemon/store/store.h"
 #include "daemon/store/writer.h"
 #include "daemon/stream/pump.h"
@@ -66,7 +67,10 @@ struct session {
     struct role role;
     struct writer *writer;
     struct rewrite *rewrite;
-    struct shared ring; /* Of a writer, or for reading samples. */
+    struct progress rewrite_progress;
+    _Atomic int
+        rewrite_stopped_with; /* CODE_DENIED or CODE_NOT_FOUND: its dataset was taken away. */
+    struct shared ring;       /* Of a writer, or for reading samples. */
     _Atomic uint64_t bytes_written;
     _Atomic uint64_t bytes_promised; /* This and the next are admission.c's. */
     bool has_unflushed;
@@ -86,10 +90,6 @@ struct session {
     write("pid %d of uid %u " format, (int)(session)->peer.pid, (session)->peer.uid, __VA_ARGS__)
 
 void session_init(struct session *session, struct service *service, int socket);
-/* Answers one request. May wait for the disk. */
-void session_handle(struct session *session, const void *frame, size_t size);
-/* Lets go of all but the descriptors. May wait for the disk. */
-void session_end(struct session *session);
 void session_destroy(struct session *session);
 
 /* Sends as much of the reply as the socket takes now. Sets `hang_up` if the client is gone. */
@@ -98,8 +98,8 @@ void session_send(struct session *session);
 /* For the handlers. One that returns without replying gets an empty reply, or its error. */
 int session_reply(struct session *session, const Wire__Reply *reply, struct error *err);
 void session_attach(struct session *session, int fd);
+/* Counts it, and logs it if an operator would want to know. `name` is a dataset's, or NULL. */
+void session_note_failure(struct session *session, int code, const char *name, const char *message);
 int session_check_no_role(const struct session *session, struct error *err);
-/* Has a rewrite fail with CODE_DENIED or CODE_NOT_FOUND, because its dataset was taken away. */
-void rewrite_stop(struct rewrite *rewrite, int code);
 /* Takes over the role's dataset. Fails if another session still has its writer id. */
 int session_set_role(struct session *session, const struct role *role, struct error *err);

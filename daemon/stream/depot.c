@@ -3,6 +3,7 @@
  * what a batch waits for. */
 #include "daemon/store/pulse.h"
 #include "daemon/stream/depot_state.h"
+#include "daemon/stream/loading.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -150,10 +151,8 @@ int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *c
     struct depot *depot = malloc(sizeof *depot);
     if (!depot)
         return FAIL_MEMORY(err);
-    *depot = (struct depot){.budget = budget,
-                            .page_cache = page_cache,
-                            .wake = wake,
-                            .context = context};
+    *depot = (struct depot){
+        .budget = budget, .page_cache = page_cache, .wake = wake, .context = context};
     thread_pool_init(&depot->pool, "latentd-read", READER_STACK, read_crates, depot);
     pthread_mutex_lock(&depot->pool.lock);
     bool started = thread_pool_add(&depot->pool);

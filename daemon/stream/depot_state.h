@@ -6,7 +6,8 @@
 #include "daemon/store/threads.h"
 #include "daemon/stream/arena.h"
 #include "daemon/stream/budget.h"
-#include "daemon/stream/supply.h"
+#include "daemon/stream/crate.h"
+#include "daemon/stream/terms.h"
 
 #define DEPOT_READERS 32
 

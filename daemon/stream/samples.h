@@ -7,7 +7,8 @@
 #include "daemon/store/metas.h"
 #include "daemon/stream/form.h"
 #include "daemon/stream/lineup.h"
-#include "daemon/stream/samples_ahead.h"
+#include "daemon/stream/reading.h"
+#include "daemon/stream/source.h"
 
 #define LAYOUTS (WIRE__STREAM__ROLE__GRID_SIZES - WIRE__STREAM__ROLE__LENGTHS + 1)
 #define LAYOUT(name) (WIRE__STREAM__ROLE__##name - WIRE__STREAM__ROLE__LENGTHS)
@@ -31,6 +32,19 @@ struct step_totals {
     uint64_t step; /* Plus 1; 0 for none. */
     int64_t tokens;
     double mask_sum;
+};
+
+struct booking;
+
+struct lookahead {
+    pthread_mutex_t lock; /* Between the parts. */
+    uint64_t steps;       /* How far it looks. */
+    uint32_t block;       /* Samples in a block; 1 if they have none. */
+    uint64_t epoch;
+    uint64_t part_steps[SOURCE_MAX_PARTS]; /* The next that each part fills. */
+    /* In step order. Those before `current` are filled, and kept until the others reach far enough
+     * to hold every crate that is needed again. */
+    struct booking *oldest, *current, *newest;
 };
 
 struct samples {
@@ -69,9 +83,8 @@ struct samples {
 };
 
 /* It takes a reference to the snapshot. Free it through its source. */
-int samples_open(struct snapshot *snapshot,
-                 const Wire__OpenStream *request, struct budget *budget, unsigned threads,
-                 struct samples **out, struct error *err);
+int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
+                 unsigned threads, struct samples **out, struct error *err);
 
 static inline uint64_t samples_id(const struct samples *samples, uint32_t eligible) {
     return samples->ids ? samples->ids[eligible] : eligible;
@@ -83,9 +96,9 @@ static inline uint64_t samples_id(const struct samples *samples, uint32_t eligib
  * may leave samples out. */
 int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
                    struct lineup_settings *settings, struct error *err);
-int samples_measure(struct samples *samples,
-                    const Wire__OpenStream *request, const struct form *forms, uint32_t *numbers,
-                    struct lineup_settings *settings, struct error *err);
+int samples_measure(struct samples *samples, const Wire__OpenStream *request,
+                    const struct form *forms, uint32_t *numbers, struct lineup_settings *settings,
+                    struct error *err);
 /* Each completes `source` from the lineup. */
 int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err);
 void samples_count_packs(struct samples *samples);
@@ -130,3 +143,17 @@ struct sequences samples_sequences(const struct samples *samples, const struct f
 void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
                           uint8_t *slot);
 int samples_fill(struct source *source, const struct assignment *assignment, struct error *err);
+
+void samples_set_terms(struct samples *samples, uint64_t window_bytes);
+/* Call while no part runs, with the step that they will start at. */
+void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step);
+
+/* Gives the step's crates once they are ready, as supply_await() does. */
+int samples_book(struct samples *samples, unsigned part, uint64_t step, const struct booking **out,
+                 struct error *err);
+/* The part has filled its step, from crates or not. */
+void samples_pass(struct samples *samples, unsigned part, uint64_t step);
+
+/* Points a reading at the crates of the `index`-th served field of a batch's `member`. */
+void booking_point(const struct booking *booking, const struct samples *samples, uint32_t member,
+                   size_t index, struct reading *reading);

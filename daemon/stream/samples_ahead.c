@@ -1,3 +1,5 @@
+/* Holds the crates of the coming batches of samples or packs. A crate is one field of a block of
+ * small samples, or one stored piece of a larger sample's field. */
 #include "daemon/store/versions.h"
 #include "daemon/stream/samples.h"
 #include "proto/dtype.h"

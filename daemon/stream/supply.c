@@ -1,6 +1,8 @@
 /* Streams of one order share a reservation, which is enough while they keep together. As they drift
  * apart, they use what else the budget has free. When that runs out, the one furthest behind is
  * demoted: it gives up its window, and reads only what each batch needs until it has room. */
+#include "daemon/stream/supply.h"
+
 #include "daemon/stream/depot_state.h"
 #include "proto/clock.h"
 

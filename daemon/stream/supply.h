@@ -3,30 +3,10 @@
  */
 #pragma once
 
+#include "daemon/stream/crate.h"
 #include "daemon/stream/depot.h"
 #include "daemon/stream/loading.h"
 #include "daemon/stream/terms.h"
-
-#define SUPPLY_MAX_PARTS 64
-
-struct supply;
-
-struct crate {
-    const uint8_t *bytes; /* Once it is ready. */
-    _Atomic enum { CRATE_WANTED, CRATE_LOADING, CRATE_READY, CRATE_FAILED } state;
-    uint32_t piece;
-    uint64_t number;
-
-    /* The rest is the depot's. */
-    struct stock *stock;
-    uint8_t *frame;
-    uint64_t room;
-    struct error *failure;
-    struct crate *chain, *older, *newer;
-    const struct supply *queued_by, *hurried_by;
-    uint32_t holds, entries; /* By streams; and in queues or being read. */
-    bool listed, awaited;
-};
 
 /* Make these calls while no part runs. The terms must outlive the supply. After a restart it holds
  * nothing, and no call of their `load` is running. */
@@ -49,20 +29,14 @@ uint64_t supply_node_lanes(const struct supply *supply);
 
 /* Gives the patience for mapping if the part is to use the maps, and NULL for crates. */
 _Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step);
-/* `code` is the fill's. CODE_NOT_CACHED from the maps turns the rest of the epoch over to crates. */
+/* `code` is the fill's. CODE_NOT_CACHED from the maps turns the rest of the epoch over to crates.
+ */
 void supply_leave(struct supply *supply, uint64_t epoch, int code);
 
 enum need {
     NEED_LATER, /* Refused unless there is room. */
     NEED_NOW,   /* The same, but it may take the room of a stream that has fallen behind. */
     NEED_AT_ANY_COST,
-};
-
-struct wish {
-    uint32_t index; /* Of the field, among the terms'. */
-    uint32_t piece;
-    uint64_t number;
-    uint64_t room; /* From loading_room(); or 0 to take only a crate that is there. */
 };
 
 /* Holds crates, and has those read that are not there yet. Stops at the first that is refused, and
@@ -77,12 +51,10 @@ void supply_release(struct supply *supply, struct crate *const *crates, size_t c
 int supply_await(struct supply *supply, unsigned part, struct crate *const *crates, size_t count,
                  struct error *err);
 
-/* For going on after a wait, so that all that a part needs is asked for at once. Keeps CODE_LOADING in
+/* For going on after a wait, so that all that a part needs is asked for at once. Keeps CODE_LOADING
+ * in
  * `*noted`, and gives any other error back. */
 static inline int note_wait(int *noted, int code) {
     *noted = code == CODE_LOADING ? code : *noted;
     return code == CODE_LOADING ? CODE_OK : code;
 }
-
-/* What a crate of this room takes from the budget. */
-uint64_t crate_cost(uint64_t room);
