@@ -3,52 +3,68 @@ plan = declare_dependency(
   link_with: static_library(
     'plan',
     [
-      'plan/ahead.c', 'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c',
-      'plan/packs.c', 'plan/permutation.c', 'plan/pool.c', 'plan/portions.c', 'plan/schedule.c',
+      'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c', 'plan/packs.c',
+      'plan/permutation.c', 'plan/pool.c', 'plan/portions.c', 'plan/read_ahead.c',
+      'plan/schedule.c',
     ],
     include_directories: root,
   ),
   include_directories: root,
 )
 
-subdir('store')
+# Each folder may include only those above it. docs/architecture.md says what each is for.
+modules = {
+  'base': ['budget', 'files', 'guard', 'shared_memory', 'task', 'thread_pool', 'watchdog'],
+  'kernels': ['gather', 'gather_avx2', 'transpose'],
+  'segment': ['appender', 'block_reader', 'segments'],
+  'index': ['index', 'lmdb_check', 'schema', 'totals'],
+  'dataset': ['dataset', 'policy', 'reader', 'samples', 'table', 'versions'],
+  'log': ['commit_log', 'cursors', 'evicted_keys', 'retention', 'seek_points'],
+  'write': [
+    'builder', 'chunker', 'draft', 'fingerprint', 'leases', 'pending_keys', 'write_batch', 'writer',
+  ],
+  'snapshot': ['eligible', 'metas', 'mock', 'snapshot', 'stored', 'subset', 'sums'],
+  'catalog': ['dataset_open', 'store', 'store_root', 'summary'],
+  'select': ['mixture', 'view_files', 'views'],
+  'cache': [
+    'arena', 'block_cache', 'block_load', 'block_sets', 'block_table', 'cache_client',
+    'reservation',
+  ],
+  'stream': ['activity', 'batch_source', 'repeats', 'request', 'scheduler'],
+  'stream/rows': ['batch', 'open', 'read_ahead'],
+  'stream/samples': [
+    'batch', 'buckets', 'collate', 'field_reader', 'labels', 'open', 'packs', 'patch', 'plan_cache',
+    'read_ahead', 'slot',
+  ],
+  'stream/follow': ['log_slice', 'open', 'windows'],
+  'tasks': [
+    'compact', 'fragmentation', 'repair', 'shuffle', 'shuffle_quality', 'sorter', 'statistics',
+  ],
+  'session': ['access', 'accounts', 'admission', 'dataset_ref', 'log', 'session', 'stream_input'],
+  'reports': ['dataset', 'plan', 'status', 'verify'],
+  'requests': ['dispatch', 'inspect', 'manage', 'read', 'rewrite', 'statistics', 'stream', 'write'],
+  'server': ['cgroup', 'config', 'connection', 'flags', 'jobs', 'listener', 'server', 'supervisor'],
+}
+sources = []
+foreach folder, names : modules
+  foreach name : names
+    sources += folder / name + '.c'
+  endforeach
+endforeach
 
-stream = declare_dependency(
-  link_with: static_library(
-    'stream',
-    [
-      'stream/activity.c', 'stream/budget.c', 'stream/reservation.c', 'stream/arena.c', 'stream/crates.c',
-      'stream/depot.c', 'stream/eligible.c', 'stream/follow_open.c', 'stream/follow_windows.c',
-      'stream/form.c', 'stream/gather.c', 'stream/gather_avx2.c', 'stream/lineup.c',
-      'stream/loading.c', 'stream/mixing.c', 'stream/moments.c', 'stream/patch.c', 'stream/pump.c',
-      'stream/reading.c', 'stream/repeats.c', 'stream/request.c', 'stream/rows_ahead.c',
-      'stream/rows_fill.c', 'stream/rows_open.c', 'stream/samples_ahead.c',
-      'stream/samples_buckets.c', 'stream/samples_fill.c', 'stream/samples_labels.c',
-      'stream/samples_open.c', 'stream/samples_packs.c', 'stream/samples_slot.c', 'stream/shared.c',
-      'stream/shuffle.c', 'stream/sorter.c', 'stream/source.c', 'stream/stocks.c',
-      'stream/stretch.c', 'stream/subset.c', 'stream/sums.c', 'stream/supply.c',
-      'stream/transpose.c',
-    ],
-    dependencies: [plan, store],
-  ),
-  dependencies: [plan, store],
-)
-
-server_needs = [stream, libraries['libuv'], libraries['inih'], libraries['libsystemd']]
+subdir('index')
+server_needs = [plan, proto, cc.find_library('m')]
+foreach name : ['lmdb', 'jansson', 'libuv', 'inih', 'libsystemd']
+  server_needs += libraries[name]
+endforeach
 server = declare_dependency(
   link_with: static_library(
     'server',
-    [
-      'server/access.c', 'server/accounts.c', 'server/admission.c', 'server/cgroup.c',
-      'server/config.c', 'server/connection.c', 'server/dispatch.c', 'server/flags.c', 'server/handle_inspect.c',
-      'server/handle_manage.c', 'server/handle_read.c', 'server/handle_rewrite.c',
-      'server/handle_stream.c', 'server/handle_survey.c', 'server/handle_write.c', 'server/jobs.c',
-      'server/listener.c', 'server/log.c', 'server/report_dataset.c', 'server/report_plan.c',
-      'server/report_status.c', 'server/report_verify.c', 'server/server.c', 'server/session.c',
-      'server/subject.c', 'server/supervisor.c', 'server/view.c',
-    ],
+    [sources, records],
+    implicit_include_directories: false,
     dependencies: server_needs,
   ),
+  sources: records[1],
   dependencies: server_needs,
 )
 

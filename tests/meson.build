@@ -9,15 +9,15 @@ if cmocka.found()
   suites = {
     'order': {'sources': ['unit/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
     'schedule': {'sources': [], 'needs': [plan, proto]},
-    'gather': {'sources': [], 'needs': [stream]},
+    'gather': {'sources': [], 'needs': [server]},
     'text': {'sources': [], 'needs': [proto]},
-    'store': {'sources': ['unit/scratch.c'], 'needs': [store]},
-    'index': {'sources': ['unit/scratch.c'], 'needs': [store]},
+    'store': {'sources': ['unit/scratch.c'], 'needs': [server]},
+    'index': {'sources': ['unit/scratch.c'], 'needs': [server]},
     'client': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
     'samples': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
     'windows': {
-      'sources': ['unit/daemon.c', 'unit/scratch.c', '../daemon/server/cgroup.c'],
-      'needs': [client, stream],
+      'sources': ['unit/daemon.c', 'unit/scratch.c'],
+      'needs': [client, server],
     },
   }
   foreach name, suite : suites

@@ -1,7 +1,7 @@
 #include "daemon/server/connection.h"
 
-#include "daemon/server/dispatch.h"
-#include "daemon/server/log.h"
+#include "daemon/requests/dispatch.h"
+#include "daemon/session/log.h"
 #include "proto/clock.h"
 
 #include <errno.h>

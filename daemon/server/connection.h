@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/server/jobs.h"
-#include "daemon/server/session.h"
+#include "daemon/session/session.h"
 
 struct connection;
 

@@ -1,7 +1,7 @@
 #include "daemon/server/jobs.h"
 
-#include "daemon/store/pulse.h"
-#include "daemon/store/threads.h"
+#include "daemon/base/thread_pool.h"
+#include "daemon/base/watchdog.h"
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -29,7 +29,6 @@ struct jobs {
     /* The last to sleep is the first to wake, so threads that a burst left over stay idle, and go.
      */
     struct sleeper *sleepers;
-    
 };
 
 static void push(struct queue *queue, struct job *job) {
@@ -87,7 +86,6 @@ static void work(void *context) {
     while (!jobs->pool.stopping && (jobs->waiting.length || sleep_until_needed(jobs)))
         if (jobs->waiting.length)
             run_first(jobs);
-    
 }
 
 static void on_finished(uv_async_t *signal) {

@@ -1,7 +1,7 @@
 #include "daemon/server/flags.h"
-#include "daemon/server/log.h"
 #include "daemon/server/server.h"
 #include "daemon/server/supervisor.h"
+#include "daemon/session/log.h"
 #include "proto/address.h"
 
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 #include "daemon/server/server.h"
 
 #include "daemon/server/connection.h"
-#include "daemon/server/log.h"
 #include "daemon/server/supervisor.h"
+#include "daemon/session/log.h"
 #include "proto/clock.h"
 
 #include <errno.h>

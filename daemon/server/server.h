@@ -1,9 +1,9 @@
 /* The loop: accepts clients until a signal, or idleness, stops it. */
 #pragma once
 
+#include "daemon/catalog/store.h"
 #include "daemon/server/config.h"
 #include "daemon/server/listener.h"
-#include "daemon/store/store.h"
 
 #define SERVER_LISTENERS 8
 

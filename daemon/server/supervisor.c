@@ -1,7 +1,7 @@
 #include "daemon/server/supervisor.h"
 
-#include "daemon/server/log.h"
-#include "daemon/store/pulse.h"
+#include "daemon/base/watchdog.h"
+#include "daemon/session/log.h"
 #include "proto/bounds.h"
 
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "daemon/stream/repeats.h"
 
+#include "daemon/base/shared_memory.h"
 #include "daemon/plan/portions.h"
 #include "daemon/plan/schedule.h"
-#include "daemon/stream/shared.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -49,8 +49,8 @@ static uint64_t rows_of(const void *context, size_t portion, uint64_t item) {
 
 static int list_runs(void *context, struct error *err) {
     struct menu *menu = context;
-    TRY(table_create(menu->table, menu->origin->tables,
-                     (menu->helpings + 1) * sizeof(struct run), err));
+    TRY(table_create(menu->table, menu->origin->tables, (menu->helpings + 1) * sizeof(struct run),
+                     err));
     struct run *runs = menu->table->data;
     uint64_t count = 0, rows = 0;
     for (struct helping helping; portions_next(&menu->serving, &helping); rows += helping.units) {
@@ -61,8 +61,8 @@ static int list_runs(void *context, struct error *err) {
     return table_resize(menu->table, (count + 1) * sizeof *runs, err);
 }
 
-int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shuffled, struct hash picking,
-                struct eligible *eligible, struct error *err) {
+int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shuffled,
+                struct hash picking, struct eligible *eligible, struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
     struct eligible repeated = {0};
     struct menu menu = {.origin = origin, .in_turns = !shuffled, .table = &repeated.table};
@@ -77,9 +77,10 @@ int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shu
                                             .units = run->start - menu.runs[i]->start};
     }
     TRY(settle(&menu, source, err));
-    int code = table_obtain(&repeated.table, origin->tables,
-                            snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking),
-                            "repeating the rows", list_runs, &menu, err);
+    int code = table_obtain(
+        &repeated.table, origin->tables,
+        snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking),
+        "repeating the rows", list_runs, &menu, err);
     eligible_close(eligible);
     *eligible = repeated;
     TRY(code);
@@ -89,8 +90,9 @@ int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shu
     return CODE_OK;
 }
 
-int repeat_samples(struct source *source, const struct snapshot *snapshot, bool shuffled, struct budget *budget,
-                   uint32_t **ids, uint32_t *count, struct receipt *receipt, struct error *err) {
+int repeat_samples(struct source *source, const struct snapshot *snapshot, bool shuffled,
+                   struct budget *budget, uint32_t **ids, uint32_t *count, struct receipt *receipt,
+                   struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
     struct menu menu = {.origin = origin, .in_turns = !shuffled};
     uint64_t total = 0;
@@ -110,7 +112,6 @@ int repeat_samples(struct source *source, const struct snapshot *snapshot, bool 
         return FAIL_MEMORY(err);
     *count = 0;
     for (struct helping helping; portions_next(&menu.serving, &helping);)
-        (*ids)[(*count)++] =
-            (uint32_t)(origin->ranges[helping.portion].first + helping.item);
+        (*ids)[(*count)++] = (uint32_t)(origin->ranges[helping.portion].first + helping.item);
     return CODE_OK;
 }

@@ -23,7 +23,8 @@ int request_check_settings(const Wire__OpenStream *request, uint64_t window_byte
     return CODE_OK;
 }
 
-int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot, uint64_t window_bytes, struct error *err) {
+int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot,
+                  uint64_t window_bytes, struct error *err) {
     const Record__Version *version = snapshot->version;
     TRY(request_check_settings(request, window_bytes, err));
     if (version->samples == 0)

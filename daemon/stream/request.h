@@ -1,7 +1,7 @@
 /* The checks that every kind of stream makes of its request. */
 #pragma once
 
-#include "daemon/store/snapshot.h"
+#include "daemon/snapshot/snapshot.h"
 #include "proto/convert.h"
 #include "proto/ring.h"
 #include "proto/wire.pb-c.h"
@@ -9,7 +9,8 @@
 int request_check_settings(const Wire__OpenStream *request, uint64_t window_bytes,
                            struct error *err);
 /* The same, and that the version has samples. */
-int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot, uint64_t window_bytes, struct error *err);
+int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot,
+                  uint64_t window_bytes, struct error *err);
 
 /* `what` completes "... of 8 cannot be divided among 3 data ranks". */
 int request_check_batch(const Wire__OpenStream *request, const char *what, uint64_t batch,

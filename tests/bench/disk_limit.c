@@ -3,7 +3,7 @@
  * is `direct`, `buffered`, or `mapped`, which asks for blocks ahead and then maps them. The first
  * two go round a window, or without one reuse a buffer for each thread. */
 #include "daemon/plan/permutation.h"
-#include "daemon/store/chunk.h"
+#include "daemon/segment/chunk.h"
 #include "proto/clock.h"
 
 #include <fcntl.h>

@@ -3,8 +3,8 @@
  * It either replaces one record of the index, with a checksum that fits, and then the act may give
  * anything but a crash or a hang. Or it changes a derived table as it lies on disk, and then the
  * act must give the right data. */
-#include "daemon/store/dataset.h"
-#include "daemon/store/ledger.h"
+#include "daemon/dataset/dataset.h"
+#include "daemon/log/commit_log.h"
 #include "proto/frame.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/weight.h"

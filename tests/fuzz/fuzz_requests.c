@@ -3,7 +3,7 @@
  *
  * Each whole frame must be answered, streams must give batches, and at the end the daemon must have
  * its whole budget back. */
-#include "daemon/store/schema.h"
+#include "daemon/index/schema.h"
 #include "proto/address.h"
 #include "proto/clock.h"
 #include "proto/frame.h"

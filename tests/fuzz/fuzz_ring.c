@@ -1,7 +1,7 @@
 /* An input opens a stream and then mixes calls on it with scribbles on its ring, which both the
  * daemon and the client read. Any batch that comes must lie in memory that can be read, and another
  * client's batches must stay right. */
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 #include "proto/bounds.h"
 #include "proto/ring.h"
 #include "tests/fuzz/fuzz.h"

@@ -4,7 +4,7 @@
  *
  *   test_faults            fails each place in the code once
  *   test_faults all [ACT]  fails the first call, then the second, and so on to the last */
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 #include "proto/bounds.h"
 #include "tests/unit/acts.h"
 #include "tests/unit/faults.h"

@@ -1,4 +1,4 @@
-#include "daemon/stream/gather.h"
+#include "daemon/kernels/gather.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
 #include "tests/unit/check.h"

@@ -1,8 +1,8 @@
 /* The check of an index's pages must pass whatever LMDB itself writes, and readers must not run
  * out. */
-#include "daemon/store/files.h"
-#include "daemon/store/index.h"
-#include "daemon/store/tree.h"
+#include "daemon/base/files.h"
+#include "daemon/index/index.h"
+#include "daemon/index/lmdb_check.h"
 #include "proto/frame.h"
 #include "tests/unit/check.h"
 #include "tests/unit/scratch.h"

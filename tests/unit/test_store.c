@@ -1,8 +1,8 @@
 /* What a client cannot easily make the store do: tiny segments, payload in odd pieces, and lies. */
-#include "daemon/store/reader.h"
-#include "daemon/store/store.h"
-#include "daemon/store/versions.h"
-#include "daemon/store/writer.h"
+#include "daemon/catalog/store.h"
+#include "daemon/dataset/reader.h"
+#include "daemon/dataset/versions.h"
+#include "daemon/write/writer.h"
 #include "proto/dtype.h"
 #include "proto/frame.h"
 #include "tests/unit/check.h"

@@ -1,7 +1,7 @@
 /* The parts that windows are made of, and streams that compete for too little memory. */
-#include "daemon/plan/ahead.h"
+#include "daemon/cache/arena.h"
+#include "daemon/plan/read_ahead.h"
 #include "daemon/server/cgroup.h"
-#include "daemon/stream/arena.h"
 #include "proto/bounds.h"
 #include "tests/unit/daemon.h"
 #include "tests/unit/scratch.h"

@@ -1,0 +1,46 @@
+#include "daemon/base/shared_memory.h"
+
+#include "proto/text.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+int shared_create(struct shared *shared, struct budget *budget, uint64_t size, const char *purpose,
+                  struct error *err) {
+    struct receipt receipt;
+    TRY(budget_charge(budget, size, purpose, &receipt, err));
+    int fd = memfd_create("latentd-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    void *base = MAP_FAILED;
+    if (fd >= 0 && ftruncate(fd, (off_t)size) == 0 &&
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED) {
+        int code = FAIL_ERRNO(err, "cannot make %s of shared memory", phrase_size(size).text);
+        if (fd >= 0)
+            close(fd);
+        budget_refund(&receipt);
+        return code;
+    }
+    madvise(base, size, MADV_DONTDUMP);
+    *shared = (struct shared){base, size, fd, receipt};
+    return CODE_OK;
+}
+
+void shared_populate(const struct shared *shared, size_t offset, size_t size) {
+    size_t start = offset & ~((size_t)getpagesize() - 1);
+    madvise(shared->base + start, offset + size - start, MADV_POPULATE_WRITE);
+}
+
+void shared_destroy(struct shared *shared) {
+    if (!shared->base)
+        return;
+    munmap(shared->base, shared->size);
+    close(shared->fd);
+    budget_refund(&shared->receipt);
+    *shared = (struct shared){0};
+}

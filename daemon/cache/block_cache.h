@@ -1,0 +1,27 @@
+/* The memory of all streams' windows, and the threads that read the disk into it.
+ *
+ * Data is cut into *crates*: a block of one field, or a piece of a large sample. A crate is read
+ * and verified once, however many streams hold it, and no fill thread ever waits for one.
+ * cache_client.h is a stream's side of this. docs/architecture.md has the model. */
+#pragma once
+
+#include "daemon/base/budget.h"
+#include "proto/error.h"
+
+struct depot;
+
+/* Up to `page_cache` bytes of data are served from the page cache instead. `wake` is called, from
+ * any thread, when a part that was waiting can go on. */
+int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
+                void *context, struct depot **out, struct error *err);
+/* Every supply must have been closed. */
+void depot_stop(struct depot *depot);
+
+struct depot_report {
+    uint64_t reserved_bytes; /* Promised to windows. */
+    uint64_t window_bytes;   /* In crates, or on their way. */
+    uint64_t page_cache_bytes, page_cache_limit;
+    uint64_t read_bytes;
+};
+
+struct depot_report depot_report(struct depot *depot);

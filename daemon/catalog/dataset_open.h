@@ -1,0 +1,18 @@
+/* Making a dataset's index, and opening and closing it. Only the store does that. */
+#pragma once
+
+#include "daemon/dataset/dataset.h"
+
+/* What a dataset is made with. */
+struct birth {
+    const char *fingerprint;
+    uint32_t creator_uid;
+    const struct mock *mock;        /* NULL for an empty dataset. */
+    const Record__Dataset *heir_of; /* If set, it takes this one's identity instead. */
+};
+
+/* The folder must be empty. */
+int dataset_format(int folder, const struct birth *birth, struct error *err);
+/* Takes over `folder`, even on failure. */
+int dataset_open(int folder, const char *name, struct dataset **out, struct error *err);
+void dataset_close(struct dataset *dataset);

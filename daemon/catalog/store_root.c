@@ -1,0 +1,149 @@
+#include "daemon/catalog/store_root.h"
+
+#include "daemon/dataset/dataset.h"
+#include "proto/address.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#define LOCAL_VARIABLE "LATENTD_STORE_IS_LOCAL"
+#define FORMAT_WORDS "latentd store format "
+
+/* The name of a network file system with this statfs() type, or NULL. */
+static const char *network_name(unsigned long type) {
+    static const struct {
+        uint32_t type;
+        const char *name;
+    } known[] = {
+        {0x6969, "NFS"},        {0x517b, "SMB"},        {0xff534d42, "CIFS"},
+        {0xfe534d42, "SMB2"},   {0x0bd00bd0, "Lustre"}, {0x47504653, "GPFS"},
+        {0x19830326, "BeeGFS"}, {0x00c36400, "CephFS"}, {0x5346414f, "AFS"},
+        {0x6b414653, "AFS"},    {0x01021997, "9P"},     {0xaad7aaea, "PanFS"},
+        {0x18031977, "WekaFS"}, {0x01161970, "GFS2"},   {0x7461636f, "OCFS2"},
+    };
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (known[i].type == (uint32_t)type)
+            return known[i].name;
+    return NULL;
+}
+
+static int make_folders(const char *path, struct error *err) {
+    char *partial = strdup(path);
+    if (!partial)
+        return FAIL_MEMORY(err);
+    size_t size = strlen(partial);
+    while (size > 1 && partial[size - 1] == '/')
+        partial[--size] = '\0';
+    for (size_t i = 1; i < size; i++) {
+        if (partial[i] != '/')
+            continue;
+        partial[i] = '\0';
+        mkdir(partial, 0777);
+        partial[i] = '/';
+    }
+    int code = mkdir(partial, 0700) == 0 || errno == EEXIST
+                   ? CODE_OK
+                   : FAIL_ERRNO(err, "cannot make the store %s", quote(path).text);
+    free(partial);
+    return code;
+}
+
+/* FUSE passes: it hides what is behind it, and rootless containers use it for local disks. gVisor
+ * shows local disks as 9P, which only the user can tell from the real thing. */
+static int check_file_system(const struct home *home, struct error *err) {
+    const char *vouched = getenv(LOCAL_VARIABLE);
+    if (vouched && strcmp(vouched, "1") == 0)
+        return CODE_OK;
+    struct statfs disk;
+    if (fstatfs(home->folder, &disk) != 0)
+        return FAIL_ERRNO(err, "cannot inspect the store %s", quote(home->path).text);
+    const char *name = network_name((unsigned long)disk.f_type);
+    if (name)
+        return FAIL(
+            err, CODE_INVALID,
+            "the store %s is on a network file system (%s), where LMDB's locks and maps are "
+            "not safe; use a local disk, and copy finished stores there. If it is a local disk "
+            "that a sandbox such as gVisor shows this way, set " LOCAL_VARIABLE "=1",
+            quote(home->path).text, name);
+    return CODE_OK;
+}
+
+static int write_format(const struct home *home, struct error *err) {
+    static const char draft[] = STORE_FORMAT_FILE ".new";
+    int fd = openat(home->folder, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
+    bool done = fd >= 0 && dprintf(fd, FORMAT_WORDS "%d\n", STORE_FORMAT) > 0 && fsync(fd) == 0 &&
+                renameat(home->folder, draft, home->folder, STORE_FORMAT_FILE) == 0;
+    int code = done ? CODE_OK : FAIL_ERRNO(err, "cannot write in %s", quote(home->path).text);
+    if (fd >= 0)
+        close(fd);
+    return code;
+}
+
+static int check_format(const struct home *home, struct error *err) {
+    int fd = openat(home->folder, STORE_FORMAT_FILE, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == ENOENT ? write_format(home, err)
+                               : FAIL_ERRNO(err, "cannot read %s", quote(home->path).text);
+    char text[64] = "";
+    bool marked = read(fd, text, sizeof text - 1) > 0 &&
+                  strncmp(text, FORMAT_WORDS, strlen(FORMAT_WORDS)) == 0;
+    close(fd);
+    if (!marked)
+        return FAIL(err, CODE_DAMAGED, STORE_FORMAT_FILE " in %s does not name a store format",
+                    quote(home->path).text);
+    unsigned long format = strtoul(text + strlen(FORMAT_WORDS), NULL, 10);
+    if (format != STORE_FORMAT)
+        return FAIL(err, CODE_PROTOCOL,
+                    "the store %s has format %lu, and this latentd reads %d; upgrade latentd",
+                    quote(home->path).text, format, STORE_FORMAT);
+    return CODE_OK;
+}
+
+static int take_lock(struct home *home, struct error *err) {
+    home->lock = openat(home->folder, STORE_LOCK, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (home->lock < 0)
+        return FAIL_ERRNO(err, "cannot write in the store %s", quote(home->path).text);
+    if (flock(home->lock, LOCK_EX | LOCK_NB) == 0)
+        return CODE_OK;
+    if (errno == EWOULDBLOCK)
+        return FAIL(err, CODE_BUSY, "another latentd already serves the store %s",
+                    quote(home->path).text);
+    return FAIL_ERRNO(err, "cannot lock the store %s", quote(home->path).text);
+}
+
+int home_open(struct home *home, const char *path, struct error *err) {
+    *home = (struct home){NULL, -1, -1, -1};
+    TRY(make_folders(path, err));
+    home->path = realpath(path, NULL);
+    home->folder = home->path ? files_open_folder(AT_FDCWD, home->path) : -1;
+    if (home->folder < 0)
+        return FAIL_ERRNO(err, "cannot open the store %s", quote(path).text);
+    TRY(check_file_system(home, err));
+    TRY(take_lock(home, err));
+    TRY(check_format(home, err));
+    if (mkdirat(home->folder, "datasets", 0700) == 0 || errno == EEXIST)
+        home->datasets = files_open_folder(home->folder, "datasets");
+    if (home->datasets < 0)
+        return FAIL_ERRNO(err, "cannot open the datasets in %s", quote(home->path).text);
+    /* The store's own name must be durable before anything inside it is called so. */
+    int parent = files_open_folder(home->folder, "..");
+    if (parent >= 0) {
+        files_sync(parent, NULL);
+        close(parent);
+    }
+    return files_sync(home->folder, err);
+}
+
+void home_close(struct home *home) {
+    const int fds[] = {home->datasets, home->folder, home->lock};
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
+    free(home->path);
+}

@@ -1,0 +1,98 @@
+#include "daemon/dataset/reader.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+struct lookup {
+    const struct schema *schema;
+    struct key key;
+    uint64_t version;
+    Record__Sample **record;
+};
+
+static int look_up(struct txn *txn, void *context, struct error *err) {
+    const struct lookup *lookup = context;
+    return samples_get(txn, lookup->schema, lookup->key, lookup->version, lookup->record, err);
+}
+
+int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key_kind,
+                  struct key key, struct error *err) {
+    return FAIL(err, CODE_NOT_FOUND, "%sversion %" PRIu64 " of dataset %s has no key %s",
+                is_view ? "this view of " : "", version, quote(name).text,
+                key_phrase(key_kind, key).text);
+}
+
+int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint64_t version,
+                Record__Sample **record, struct error *err) {
+    struct lookup lookup = {dataset_schema(dataset), key, version, record};
+    *record = NULL;
+    TRY(key_check(key_kind, key, err));
+    if (key_kind == lookup.schema->key_kind)
+        TRY(index_read(dataset->index, look_up, &lookup, err));
+    return *record ? CODE_OK : reader_no_key(dataset->name, version, false, key_kind, key, err);
+}
+
+int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
+                uint64_t *size, struct error *err) {
+    struct disk disk = {0};
+    disk_open(&disk, dataset->blocks, false);
+    uint64_t done = 0;
+    int code = CODE_OK;
+    for (size_t i = 0; code == CODE_OK && i < sample_extent_count(record) && done < *size; i++) {
+        struct extent piece = sample_extents(record)[i];
+        uint32_t skipped = (uint32_t)min_u64(offset, piece.length);
+        offset -= skipped;
+        piece.offset += skipped;
+        piece.length = (uint32_t)min_u64(piece.length - skipped, *size - done);
+        const uint8_t *bytes;
+        if (piece.length && (code = disk_view(&disk, &piece, &bytes, err)) == CODE_OK)
+            memcpy((uint8_t *)out + done, bytes, piece.length);
+        done += piece.length;
+    }
+    disk_close(&disk);
+    *size = done;
+    return code;
+}
+
+static int hash_fields(struct disk *disk, const struct schema *schema, const Record__Sample *record,
+                       struct hasher *hasher, struct error *err) {
+    const struct extent *extent = sample_extents(record);
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        field_begin_hash(field, record->dims, hasher);
+        for (uint64_t left = field_bytes(field, record->dims); left; left -= extent++->length) {
+            const uint8_t *bytes;
+            TRY(disk_view(disk, extent, &bytes, err));
+            hasher_update(hasher, bytes, extent->length);
+        }
+    }
+    if (!hash_equal(hasher_finish(hasher), hash_load(record->hash.data, record->hash.len)))
+        return FAIL(err, CODE_DAMAGED,
+                    "its bytes do not match the hash that they were written with");
+    return CODE_OK;
+}
+
+int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
+                  const Record__Sample *record, struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    struct hasher *hasher = hasher_new();
+    if (!hasher)
+        return FAIL_MEMORY(err);
+    struct disk own = {0};
+    disk_open(&own, dataset->blocks, false);
+    hasher_begin_sample(hasher, schema->key_kind, key, record->meta.data, record->meta.len);
+    int code = hash_fields(disk ? disk : &own, schema, record, hasher, err);
+    disk_close(&own);
+    hasher_free(hasher);
+    return code;
+}
+
+int reader_blame(const char *name, const struct schema *schema, struct key key, int code,
+                 struct error *err) {
+    if (code == CODE_DAMAGED)
+        error_prefix(err,
+                     "sample %s of dataset %s is damaged (`latentctl verify` lists all that are; "
+                     "write them again with `replace`, or drop them with `--repair`)",
+                     key_phrase(schema->key_kind, key).text, quote(name).text);
+    return code;
+}

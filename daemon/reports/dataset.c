@@ -1,0 +1,191 @@
+#include "daemon/dataset/versions.h"
+#include "daemon/log/commit_log.h"
+#include "daemon/log/cursors.h"
+#include "daemon/reports/report.h"
+#include "daemon/tasks/fragmentation.h"
+#include "proto/dtype.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define VERSIONS_SHOWN 1000
+
+json_t *report_text(const void *bytes, size_t size) {
+    if (text_is_utf8(bytes, size))
+        return json_stringn(size ? bytes : "", size);
+    char *escaped = malloc(4 * size + 5);
+    if (!escaped)
+        return NULL;
+    text_escape(escaped, 4 * size + 5, bytes, size);
+    json_t *text = json_string(escaped);
+    free(escaped);
+    return text;
+}
+
+json_t *report_key(uint32_t kind, struct key key) {
+    if (kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
+        return json_integer(key_decode_integer(key.bytes));
+    return report_text(key.bytes, key.size);
+}
+
+static json_t *version_json(struct brief version) {
+    return json_pack("{sI sI sI sI ss sI}", "version", report_count(version.number), "samples",
+                     report_count(version.samples), "rows", report_count(version.rows), "bytes",
+                     report_count(version.bytes), "digest",
+                     phrase_hex(version.digest.bytes, HASH_BYTES).text, "committed_at",
+                     (json_int_t)version.committed_at);
+}
+
+static json_t *fields_json(const struct schema *schema, const Record__Version *version) {
+    json_t *fields = json_array();
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        json_t *entry = json_pack("{ss ss si sI sI}", "name", field->name, "dtype",
+                                  dtype_name(field->dtype), "rank", (int)field->rank, "rows",
+                                  report_count(i < version->n_rows ? version->rows[i] : 0), "bytes",
+                                  report_count(version_field_bytes(version, i)));
+        if (json_array_append_new(fields, entry) != 0) {
+            json_decref(fields);
+            return NULL;
+        }
+    }
+    return fields;
+}
+
+const char *report_right_name(enum right right) {
+    return right == RIGHT_WRITE ? "write" : right == RIGHT_READ ? "read" : "none";
+}
+
+json_t *report_policy(const struct card *card) {
+    const struct rules *rules = &card->rules;
+    json_t *shared = json_array();
+    for (size_t i = 0; i < rules->grant_count; i++) {
+        const struct grant *grant = &rules->grants[i];
+        const char *right = report_right_name(grant->right);
+        json_t *entry =
+            grant->kind == GRANT_EVERYONE
+                ? json_pack("{ss sn ss}", "kind", "everyone", "id", "right", right)
+                : json_pack("{ss sI ss}", "kind", grant->kind == GRANT_USER ? "user" : "group",
+                            "id", (json_int_t)grant->id, "right", right);
+        if (json_array_append_new(shared, entry) != 0) {
+            json_decref(shared);
+            return NULL;
+        }
+    }
+    return json_pack("{ss sI so so sI}", "name", card->name, "owner", (json_int_t)card->owner,
+                     "shared", shared, "quota_bytes",
+                     rules->quota_bytes ? json_integer(report_count(rules->quota_bytes))
+                                        : json_null(),
+                     "disk_bytes", report_count(card->disk_bytes));
+}
+
+static json_t *card_json(const struct card *card) {
+    json_t *object = report_policy(card);
+    int failed =
+        json_object_update_new(object, json_pack("{sb si si sI}", "mock", card->is_mock, "writers",
+                                                 (int)card->writers, "streams", (int)card->streams,
+                                                 "uncommitted", report_count(card->uncommitted)));
+    failed |= json_object_update_new(object, version_json(card->newest));
+    if (failed)
+        json_decref(object);
+    return failed ? NULL : object;
+}
+
+struct history {
+    struct dataset *dataset;
+    json_t *object;
+    size_t seen;
+};
+
+/* Sees the draft first, and then the newest version, whose totals stand for the dataset. */
+static int add_version(const Record__Version *version, void *context, struct error *err) {
+    static const Record__Version none = RECORD__VERSION__INIT;
+    struct history *history = context;
+    size_t index = history->seen++;
+    const Record__Version *shown = index == 0 ? &none : version;
+    int failed = 0;
+    if (index <= 1) {
+        failed |= json_object_update_new(history->object, version_json(brief_of(shown)));
+        failed |= json_object_set_new(history->object, "fields",
+                                      fields_json(dataset_schema(history->dataset), shown));
+    }
+    if (index >= 1)
+        failed |= json_array_append_new(json_object_get(history->object, "versions"),
+                                        version_json(brief_of(version)));
+    if (failed)
+        return FAIL_MEMORY(err);
+    return index < VERSIONS_SHOWN ? CODE_OK : CODE_END;
+}
+
+static int add_following(struct dataset *dataset, json_t *details, struct error *err) {
+    struct buffer found = {0};
+    bool finished;
+    TRY(ledger_is_finished(dataset, &finished, err));
+    json_t *cursors = json_array();
+    int failed = !cursors_report(dataset, &found);
+    for (size_t i = 0; i < BUFFER_COUNT(found, struct cursor_report); i++) {
+        const struct cursor_report *cursor = (struct cursor_report *)found.data + i;
+        failed |= json_array_append_new(
+            cursors,
+            json_pack("{ss sI sI sf}", "name", cursor->name, "uid", report_count(cursor->uid),
+                      "holds_from_version", report_count(cursor->version), "expires_in_seconds",
+                      cursor->expires_in_seconds));
+    }
+    buffer_free(&found);
+    uint64_t limit = dataset->retention.size_limit;
+    failed |= json_object_update_new(
+        details,
+        json_pack("{sb so sI so}", "finished", finished, "size_limit_bytes",
+                  limit ? json_integer(report_count(limit)) : json_null(), "dropped_samples",
+                  report_count(dataset->retention.dropped_samples), "cursors", cursors));
+    return failed ? FAIL_MEMORY(err) : CODE_OK;
+}
+
+int report_show(struct dataset *dataset, json_t **out, struct error *err) {
+    ProtobufCBinaryData text = dataset->record->fingerprint;
+    uint32_t kind = dataset_schema(dataset)->key_kind;
+    struct layout layout;
+    struct card card;
+    TRY(card_make(dataset, &card, err));
+    TRY(layout_survey(dataset, &layout, err));
+    json_t *details = json_pack(
+        "{ss? so s[] sI sb sb}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
+        text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(), "versions",
+        "unused_bytes", report_count(layout.unused_bytes), "scattered", layout.scattered,
+        "compact_would_help",
+        (layout.wasteful || layout.scattered) && !dataset->retention.size_limit);
+    *out = card_json(&card);
+    if (json_object_update_new(*out, details) != 0)
+        return FAIL_MEMORY(err);
+    TRY(add_following(dataset, *out, err));
+    return versions_each(dataset, add_version, &(struct history){dataset, *out, 0}, err);
+}
+
+/* A dataset that cannot be opened is listed with the reason, and hides none of the others. Its
+ * owner is unknown, so it is listed only for those who may see all. */
+static int list_one(const struct session *asker, const char *name, json_t *list,
+                    struct error *err) {
+    struct card card;
+    struct error problem;
+    int code = store_peek(asker->service->store, name, &card, &problem);
+    bool shown = code == CODE_OK
+                     ? rules_right(&card.rules, card.owner, &asker->identity) >= RIGHT_READ
+                     : code != CODE_NOT_FOUND && asker->identity.is_admin;
+    if (!shown)
+        return CODE_OK;
+    json_t *entry = code == CODE_OK
+                        ? card_json(&card)
+                        : json_pack("{ss so}", "name", name, "error",
+                                    report_text(problem.message, strlen(problem.message)));
+    return json_array_append_new(list, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
+}
+
+int report_list(const struct session *asker, json_t **out, struct error *err) {
+    struct buffer names = {0};
+    *out = json_array();
+    int code = *out ? store_list(asker->service->store, &names, err) : FAIL_MEMORY(err);
+    for (size_t i = 0; code == CODE_OK && i < BUFFER_COUNT(names, struct dataset_name); i++)
+        code = list_one(asker, ((struct dataset_name *)names.data)[i].text, *out, err);
+    buffer_free(&names);
+    return code;
+}

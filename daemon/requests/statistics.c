@@ -1,0 +1,93 @@
+/* Requests that look at what a stream would serve, without opening one. */
+#include "daemon/tasks/statistics.h"
+#include "daemon/reports/report.h"
+#include "daemon/requests/handlers.h"
+#include "daemon/session/stream_input.h"
+#include "daemon/stream/request.h"
+#include "daemon/tasks/shuffle_quality.h"
+
+int handle_describe_mixture(struct session *session, const Wire__Mixture *request,
+                            struct error *err) {
+    struct subject subject;
+    int code = subject_open_mixture(&subject, session, request, err);
+    if (code == CODE_OK) {
+
+        struct description description;
+        subject_describe(&subject, &description);
+        code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
+    }
+    subject_close(&subject);
+    return code;
+}
+
+static int preview(struct session *session, struct snapshot *snapshot, Wire__OpenStream *request,
+                   struct error *err) {
+    struct rows *rows;
+    struct mixing mixing;
+    TRY(rows_open(snapshot, request, session->budget, 1, &rows, err));
+    int code = mixing_measure(rows, &mixing, err);
+    json_t *served = code == CODE_OK ? report_served_rows(rows) : NULL;
+    source_free(&rows->source);
+    TRY(code);
+    return report_reply(session,
+                        json_pack("{sf sf sf so*}", "documents", mixing.ours,
+                                  "documents_if_uniform", mixing.uniform, "mixing",
+                                  mixing.ours / mixing.uniform, "served_by_dataset", served),
+                        err);
+}
+
+static int reply_moments(struct session *session, const struct rows *rows,
+                         const struct table *table, struct error *err) {
+    const struct moments *moments = table->data;
+    uint32_t rank = rows->snapshot->schema->fields[rows->fields[0].field].rank;
+    uint64_t elements = rows->fields[0].elements;
+    if (table->size != sizeof *moments + 2 * elements * sizeof(double))
+        return FAIL(err, CODE_DAMAGED, "the stored statistics do not fit the field");
+    Wire__Statistics message = WIRE__STATISTICS__INIT;
+    message.count = moments->count;
+    message.n_row_dims = rank ? rank - 1 : 0;
+    message.row_dims = (uint64_t *)rows->fields[0].row_dims;
+    message.n_mean = elements;
+    message.mean = (double *)moments->values;
+    message.n_variance = elements;
+    message.variance = message.mean + elements;
+    message.mean_norm = moments->mean_norm;
+    return session_reply(session, &WIRE_REPLY(STATISTICS, statistics, &message), err);
+}
+
+static int gather_statistics(struct session *session, struct snapshot *snapshot,
+                             Wire__OpenStream *request, struct error *err) {
+    struct rows *rows;
+    struct table table;
+    TRY(request_check(request, snapshot, 1, err));
+    TRY(rows_select(snapshot, request, &rows, err));
+    int code = moments_open(&table, rows, session->service->threads, session->budget, err);
+    if (code == CODE_OK)
+        code = reply_moments(session, rows, &table, err);
+    table_close(&table);
+    source_free(&rows->source);
+    return code;
+}
+
+static int survey_rows(struct session *session, Wire__OpenStream *request,
+                       int (*survey)(struct session *, struct snapshot *, Wire__OpenStream *,
+                                     struct error *),
+                       struct error *err) {
+    if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS || request->rows->following)
+        return FAIL(err, CODE_PROTOCOL, "only rows have a preview and statistics");
+
+    struct subject subject;
+    int code = subject_open(&subject, session, request, err);
+    if (code == CODE_OK)
+        code = survey(session, subject.snapshot, request, err);
+    subject_close(&subject);
+    return code;
+}
+
+int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err) {
+    return survey_rows(session, request, preview, err);
+}
+
+int handle_statistics(struct session *session, Wire__OpenStream *request, struct error *err) {
+    return survey_rows(session, request, gather_statistics, err);
+}

@@ -1,0 +1,52 @@
+/* Where a snapshot's payload comes from. A block source gives the verified bytes of an extent in
+ * one of two ways: it reads them into the caller's memory, or it maps them.
+ *
+ * Segment files (segments.h), a mock's values (mock.h) and mixtures (mixture.h) are block sources.
+ * Any thread may use one. */
+#pragma once
+
+#include "daemon/segment/chunk.h"
+#include "proto/error.h"
+
+#include <stdatomic.h>
+
+struct block_source;
+struct disk;
+
+#define FULL_PATIENCE 256
+
+struct block_source_ops {
+    /* `pages` is aligned, and has room for the pages that the extent touches, up to a chunk's.
+     * `*bytes` is then in there, or in memory of the source's own. */
+    int (*read)(struct block_source *source, struct disk *disk, const struct extent *extent,
+                uint8_t *pages, const uint8_t **bytes, struct error *err);
+    /* Starts to bring in an extent that will be read or mapped soon. */
+    void (*prefetch)(struct block_source *source, struct disk *disk, const struct extent *extent);
+
+    /* Brings an extent into memory and verifies the pages that need it. Call it under guard_run().
+     * Waits for the disk use `*patience` up, and extents that were in memory restore it. Once more
+     * than about one in nine is missing, it gives CODE_NOT_CACHED instead of waiting. */
+    int (*map)(struct block_source *source, const struct extent *extent, _Atomic int *patience,
+               struct error *err);
+    /* The addresses of extents that have been mapped. */
+    void (*locate)(struct block_source *source, const struct extent *extents, size_t count,
+                   const uint8_t **addresses);
+    /* Brackets a stream's use of maps. The last user unmaps them all, if they span more than
+     * `worth_keeping` bytes. */
+    void (*begin_maps)(struct block_source *source);
+    void (*end_maps)(struct block_source *source, uint64_t worth_keeping);
+};
+
+/* Comes first in the struct that implements it. */
+struct block_source {
+    const struct block_source_ops *ops;
+    bool in_memory;                 /* It is always mapped, so its streams need no window. */
+    _Atomic uint32_t read_directly; /* Streams may bypass the page cache on segments below this. */
+};
+
+static inline const uint8_t *block_source_address(struct block_source *source,
+                                                  const struct extent *extent) {
+    const uint8_t *address;
+    source->ops->locate(source, extent, 1, &address);
+    return address;
+}

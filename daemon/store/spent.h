@@ -1,9 +1,0 @@
-/* The keys that a size limit has dropped, so that they are not written again. Integers are kept as
- * ranges, so a run that counts upwards takes one record however long it is. */
-#pragma once
-
-#include "daemon/store/dataset.h"
-
-int spent_has(struct txn *txn, struct dataset *dataset, struct key key, bool *spent,
-              struct error *err);
-int spent_add(struct txn *txn, struct dataset *dataset, struct key key, struct error *err);

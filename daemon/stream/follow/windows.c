@@ -1,0 +1,227 @@
+/* Finds each window in the log, as its samples are committed, and serves it. */
+#include "daemon/stream/follow/follow_state.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <string.h>
+
+/* With a filter, fewer at a time would mostly be overhead. */
+#define FEWEST_FILTERED 64
+/* A mark costs a sync, so small windows share one. A seek goes on from the last before it. */
+#define BYTES_PER_MARK (64 * MIB)
+#define LIMIT_PER_MARK 64
+
+struct gathering {
+    const struct field *field;
+    uint64_t rows, wanted_rows;
+    uint64_t samples, fewest;
+};
+
+static int gather(struct key key, const Record__Sample *record, void *context, struct error *err) {
+    (void)key, (void)err;
+    struct gathering *gathering = context;
+    if (gathering->rows >= gathering->wanted_rows && gathering->samples >= gathering->fewest)
+        return CODE_END;
+    gathering->rows += field_rows(gathering->field, record->dims);
+    gathering->samples++;
+    return CODE_OK;
+}
+
+/* Sets `*counted` to the samples that it found. */
+static int count_more(struct follow *follow, uint64_t wanted, uint64_t *counted,
+                      struct error *err) {
+    struct tally *tally = &follow->tally;
+    bool filters = follow->source.plan.ignore_hash.len, ended;
+    struct gathering gathering = {
+        .field = &dataset_schema(follow->dataset)->fields[follow->model.rows->fields[0].field],
+        .wanted_rows = wanted,
+        .fewest = filters ? FEWEST_FILTERED : 0};
+    struct ledger_place end = tally->end;
+    TRY(ledger_walk(follow->dataset, &end, gather, &gathering, &ended, err));
+    if (filters && gathering.samples) {
+        struct stretch stretch;
+        int code = stretch_open(&stretch, follow->dataset, &tally->end, gathering.samples,
+                                follow->request, follow->budget, err);
+        gathering.rows = code == CODE_OK ? stretch.rows->eligible.rows : 0;
+        stretch_close(&stretch);
+        TRY(code);
+    }
+    tally->end = end;
+    tally->eligible += gathering.rows;
+    tally->ended = ended;
+    *counted = gathering.samples;
+    return CODE_OK;
+}
+
+/* Goes on with the tally that there is, unless a mark is nearer to the window. */
+static int begin_tally(struct follow *follow, uint64_t window, struct error *err) {
+    struct tally *tally = &follow->tally;
+    struct mark mark;
+    bool found;
+    TRY(marks_find(follow->dataset, follow->order, window, &mark, &found, err));
+    if (tally->begun && tally->mark.window <= window &&
+        (!found || mark.window <= tally->mark.window))
+        return CODE_OK;
+    if (!found) {
+        struct ledger_head head;
+        TRY(ledger_read_head(follow->dataset, &head, err));
+        if (head.dropped_samples != follow->start)
+            return ledger_fail_dropped(follow->dataset, err);
+        mark = (struct mark){.place = ledger_first_place(&head)};
+    }
+    *tally = (struct tally){.begun = true, .mark = mark, .end = mark.place};
+    return CODE_OK;
+}
+
+static int fail_stuck(const struct follow *follow, struct error *err) {
+    return FAIL(err, CODE_INVALID,
+                "dataset %s is at its size limit of %s, and has only %" PRIu64 " of the %" PRIu64
+                " eligible rows of this loader's next window; use a smaller `window` or `keep`, "
+                "write more rows between flushes, or raise the limit",
+                quote(follow->dataset->name).text,
+                phrase_size(follow->dataset->retention.size_limit).text,
+                follow->tally.eligible - min_u64(follow->tally.eligible, follow->tally.mark.skip),
+                follow->window_rows);
+}
+
+/* Gives CODE_UNCOMMITTED until the window is whole, or is the last. */
+static int complete_tally(struct follow *follow, struct error *err) {
+    struct tally *tally = &follow->tally;
+    uint64_t needed = tally->mark.skip + follow->window_rows, counted = 1;
+    bool stuck = atomic_exchange(&follow->follower.stuck, false);
+    while (tally->eligible < needed && !tally->ended && counted) {
+        TRY(count_more(follow, needed - tally->eligible, &counted, err));
+        stuck &= !counted;
+    }
+    if (tally->eligible >= needed || tally->ended)
+        return CODE_OK;
+    return stuck ? fail_stuck(follow, err) : CODE_UNCOMMITTED;
+}
+
+/* The next window starts in this one's last sample, which is sure to be committed. */
+static int mark_next(struct follow *follow, struct error *err) {
+    const struct eligible *eligible = &follow->window.rows->eligible;
+    struct mark mark = follow->tally.mark;
+    uint64_t end = mark.skip + follow->window_rows;
+    if (eligible->rows < end)
+        return FAIL(err, CODE_DAMAGED, "the commit log has lost rows");
+    const struct run *run = run_holding(eligible->runs, eligible->run_count, end - 1);
+    while (run > eligible->runs && run[-1].sample == run->sample)
+        run--;
+    mark.window++;
+    mark.skip = end - run->start;
+    TRY(stretch_skip(follow->dataset, &mark.place, run->sample, err));
+    /* Without a size limit, a mark only saves time. */
+    uint64_t limit = follow->dataset->retention.size_limit;
+    uint64_t apart = limit ? min_u64(limit / LIMIT_PER_MARK, BYTES_PER_MARK) : BYTES_PER_MARK;
+    uint64_t window_bytes = max_u64(follow->row_bytes * follow->window_rows, 1);
+    bool due = mark.window % max_u64(apart / window_bytes, 1) == 0;
+    int code = due ? marks_keep(follow->dataset, follow->order, &mark, err) : CODE_OK;
+    if (code != CODE_OK && limit)
+        return code;
+    follow->tally = (struct tally){.begun = true, .mark = mark, .end = mark.place};
+    return CODE_OK;
+}
+
+static int check_shapes(const struct follow *follow, struct error *err) {
+    const struct rows *model = follow->model.rows, *rows = follow->window.rows;
+    for (size_t i = 0; i < rows->field_count; i++) {
+        const struct field *field = &rows->snapshot->schema->fields[rows->fields[i].field];
+        const uint64_t *ours = model->fields[i].row_dims, *theirs = rows->fields[i].row_dims;
+        if (field->rank > 1 && memcmp(ours, theirs, (field->rank - 1) * sizeof *ours) != 0)
+            return FAIL(err, CODE_INVALID,
+                        "the rows of field %s differ in width: they were %s when the loader was "
+                        "made, and are %s from about sample %s on",
+                        quote(field->name).text, phrase_shape(ours, field->rank - 1).text,
+                        phrase_shape(theirs, field->rank - 1).text,
+                        snapshot_phrase(rows->snapshot, 0).text);
+    }
+    return CODE_OK;
+}
+
+static int plan_window(struct follow *follow, const struct mark *mark, uint64_t rows,
+                       struct error *err) {
+    struct rows_span span = {.first = mark->skip,
+                             .count = rows,
+                             .row_bytes = follow->row_bytes,
+                             .first_id = mark->place.sample,
+                             .first_crate = mark->window * follow->window_rows,
+                             .seed = seed_derive(follow->request->seed, mark->window)};
+    TRY(check_shapes(follow, err));
+    TRY(rows_plan_span(follow->window.rows, follow->request, &span, follow->budget, follow->threads,
+                       err));
+    follow->window.rows->source.parts = follow->source.parts;
+    follow->first_step = mark->window * follow->window_steps;
+    follow->first_sample = mark->place.sample;
+    follow->source.entered_until = follow->first_step + follow->window.rows->source.steps;
+    rows_set_terms(follow->window.rows, 1, follow->budget);
+    follow->window.rows->source.supply = follow->source.supply;
+    if (supply_fits_cache(follow->source.supply))
+        stretch_foresee(&follow->window);
+    return CODE_OK;
+}
+
+static int enter_window(struct follow *follow, uint64_t step, struct error *err) {
+    uint64_t wanted = step / follow->window_steps, batch = follow->request->rows->global_batch;
+    TRY(begin_tally(follow, wanted, err));
+    TRY(complete_tally(follow, err));
+    struct tally tally = follow->tally;
+    uint64_t rows =
+        min_u64(tally.eligible - min_u64(tally.eligible, tally.mark.skip), follow->window_rows);
+    uint64_t tail = rows % batch, steps = rows / batch + (tail && !follow->request->drop_last);
+    if (rows < follow->window_rows && step - tally.mark.window * follow->window_steps >= steps) {
+        follow->source.dropped_at_end = follow->request->drop_last ? tail : 0;
+        return FAIL(err, CODE_END, "the dataset is finished");
+    }
+    TRY(stretch_open(&follow->window, follow->dataset, &tally.mark.place,
+                     tally.end.sample - tally.mark.place.sample, follow->request, follow->budget,
+                     err));
+    if (rows == follow->window_rows)
+        TRY(mark_next(follow, err));
+    if (tally.mark.window == wanted)
+        return plan_window(follow, &tally.mark, rows, err);
+    /* A long seek takes one window at a time, so that the stream can be closed meanwhile. */
+    follow->commits++;
+    source_rouse(&follow->source);
+    return CODE_UNCOMMITTED;
+}
+
+/* Bytes that were dropped under a reader look like damage. */
+static int explain(const struct follow *follow, uint64_t first_sample, int code,
+                   struct error *err) {
+    return code == CODE_DAMAGED && first_sample < follow->dataset->retention.dropped_samples
+               ? ledger_fail_dropped(follow->dataset, err)
+               : code;
+}
+
+int follow_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err) {
+    (void)epoch;
+    struct follow *follow = (struct follow *)source;
+    uint64_t commits = follow->commits;
+    if (source->supply)
+        supply_restart(source->supply);
+    stretch_close(&follow->window);
+    int code = enter_window(follow, step, err);
+    follow->awaited_step = code == CODE_UNCOMMITTED ? step : UINT64_MAX;
+    follow->commits_seen = commits;
+    if (code != CODE_OK)
+        stretch_close(&follow->window);
+    return explain(follow, follow->tally.mark.place.sample, code, err);
+}
+
+int follow_fill(struct source *source, const struct assignment *assignment, struct error *err) {
+    const struct follow *follow = (const struct follow *)source;
+
+    struct assignment job = *assignment;
+    job.step -= follow->first_step;
+
+    return explain(follow, follow->first_sample, rows_fill(&follow->window.rows->source, &job, err),
+                   err);
+}
+
+struct slice follow_slice(const struct source *source, uint64_t step) {
+    const struct follow *follow = (const struct follow *)source;
+    const struct source *rows =
+        &(follow->window.rows ? follow->window : follow->model).rows->source;
+    return rows->slice(rows, follow->window.rows ? step - follow->first_step : 0);
+}

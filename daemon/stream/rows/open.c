@@ -1,0 +1,309 @@
+#include "daemon/base/shared_memory.h"
+#include "daemon/dataset/versions.h"
+#include "daemon/stream/repeats.h"
+#include "daemon/stream/request.h"
+#include "daemon/stream/rows/rows.h"
+#include "proto/dtype.h"
+#include "proto/frame.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
+    const struct schema *schema = rows->snapshot->schema;
+    size_t picked[MAX_FIELDS];
+    rows->fields = calloc(schema->field_count, sizeof *rows->fields);
+    if (!rows->fields)
+        return FAIL_MEMORY(err);
+    TRY(request_pick_fields(request, schema, picked, &rows->field_count, err));
+    for (size_t i = 0; i < rows->field_count; i++)
+        rows->fields[i] = (struct row_field){
+            .field = picked[i], .cast = request_cast(request, &schema->fields[picked[i]])};
+    return CODE_OK;
+}
+
+/* Checks that a field has as many rows as `leader` in each sample, and that they all have one
+ * shape. Sets `*example` to the shape of a sample that has rows, if any does. */
+static int check_field(const struct snapshot *snapshot, const struct subset *subset, size_t leader,
+                       size_t field, const uint64_t **example, struct error *err) {
+    const struct field *fields = snapshot->schema->fields;
+    uint32_t rank = fields[field].rank, leader_rank = fields[leader].rank;
+    uint64_t example_sample = 0;
+    *example = NULL;
+    for (uint64_t sample = 0; sample < (snapshot->uniform ? 1 : snapshot->samples); sample++) {
+        if (!snapshot->uniform && !subset_has(subset, sample))
+            continue;
+        const uint64_t *shape = snapshot_shape(snapshot, field, sample);
+        uint64_t count = tensor_rows(shape, rank);
+        uint64_t expected = tensor_rows(snapshot_shape(snapshot, leader, sample), leader_rank);
+        if (count != expected)
+            return FAIL(err, CODE_INVALID,
+                        "in sample %s, field %s has %" PRIu64 " rows but field %s has %" PRIu64
+                        "; use `fields` to pick ones that line up",
+                        snapshot_phrase(snapshot, sample).text, quote(fields[leader].name).text,
+                        expected, quote(fields[field].name).text, count);
+        if (count && !*example) {
+            *example = shape;
+            example_sample = sample;
+        }
+        if (count && rank > 1 && memcmp(shape + 1, *example + 1, (rank - 1) * sizeof *shape) != 0)
+            return FAIL(err, CODE_INVALID,
+                        "the rows of field %s differ in width: it is %s in sample %s but %s in "
+                        "sample %s; use `keys` or `fields` to pick ones that agree",
+                        quote(fields[field].name).text, phrase_shape(*example, rank).text,
+                        snapshot_phrase(snapshot, example_sample).text,
+                        phrase_shape(shape, rank).text, snapshot_phrase(snapshot, sample).text);
+    }
+    return CODE_OK;
+}
+
+static uint64_t row_elements(const uint64_t *shape, uint32_t rank) {
+    uint64_t elements = 1;
+    for (size_t i = 1; shape && i < rank; i++)
+        elements *= shape[i];
+    return elements;
+}
+
+static int measure_fields(struct rows *rows, const struct subset *subset,
+                          const struct filter *filter, struct error *err) {
+    const struct field *fields = rows->snapshot->schema->fields;
+    const uint64_t *shape;
+    size_t leader = rows->fields[0].field;
+    for (size_t i = 0; i < rows->field_count; i++) {
+        struct row_field *field = &rows->fields[i];
+        TRY(check_field(rows->snapshot, subset, leader, field->field, &shape, err));
+        field->row_dims = shape ? shape + 1 : NULL;
+        field->elements = row_elements(shape, fields[field->field].rank);
+        field->in_bytes = field->elements * dtype_size(field->cast.from);
+        field->out_bytes = field->elements * dtype_size(field->cast.to);
+    }
+    for (size_t i = 0; i < filter->count; i++) {
+        const struct field *field = &fields[filter->ignores[i].field];
+        TRY(check_field(rows->snapshot, subset, leader, filter->ignores[i].field, &shape, err));
+        if (row_elements(shape, field->rank) != 1)
+            return FAIL(err, CODE_INVALID, "`ignore` needs one value a row, and field %s is %s",
+                        quote(field->name).text, phrase_shape(shape, field->rank).text);
+    }
+    return CODE_OK;
+}
+
+static int select_rows(struct rows *rows, Wire__OpenStream *request, struct error *err) {
+    struct subset subset;
+    struct filter filter = {0};
+    int code = subset_init(&subset, rows->snapshot, request->key_kind,
+                           (struct key){request->keys.data, request->keys.len}, err);
+    if (code == CODE_OK)
+        code = filter_init(&filter, rows->snapshot->schema, request->rows->ignore,
+                           request->rows->n_ignore, err);
+    if (code == CODE_OK)
+        code = measure_fields(rows, &subset, &filter, err);
+    if (code == CODE_OK)
+        code = eligible_open(&rows->eligible, rows->snapshot, rows->fields[0].field, &subset,
+                             &filter, err);
+    rows->source.plan.keys_hash = wire_bytes(&rows->keys_hash, subset.bits ? HASH_BYTES : 0);
+    rows->source.plan.ignore_hash = wire_bytes(&rows->ignore_hash, filter.count ? HASH_BYTES : 0);
+    rows->keys_hash = subset.hash;
+    rows->ignore_hash = filter.hash;
+    subset_destroy(&subset);
+    filter_destroy(&filter);
+    if (code != CODE_OK || !rows->snapshot->origin.range_count)
+        return code;
+    const struct hash picking[] = {rows->ignore_hash,
+                                   hash_bytes(&rows->fields[0].field, sizeof(size_t))};
+    return repeat_rows(&rows->source, rows->snapshot, request->shuffle,
+                       hash_bytes(picking, sizeof picking), &rows->eligible, err);
+}
+
+static void set_order(struct rows *rows, const Wire__OpenStream *request,
+                      const struct rows_span *span, uint64_t window_rows) {
+    rows->widest_bytes = span->row_bytes;
+    rows->first_row = span->first;
+    rows->first_id = span->first_id;
+    rows->first_crate = span->first_crate;
+    order_init(&rows->order, &(struct order_settings){
+                                 .rows = span->count,
+                                 .batch = request->rows->global_batch,
+                                 .block_rows = max_u64(ORDER_BLOCK_BYTES / span->row_bytes, 1),
+                                 .window_rows = min_u64(window_rows, INT64_MAX),
+                                 .seed = span->seed,
+                                 .max_steps = request->max_steps,
+                                 .shuffle = request->shuffle,
+                                 .drop_last = request->drop_last,
+                             });
+}
+
+static int plan_order(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
+    uint64_t eligible = rows->eligible.rows,
+             row_bytes = version_widest(rows->snapshot->version).row_bytes;
+    uint64_t batch = request->rows->global_batch, size = request->data_size;
+    if (eligible == 0 || eligible > ORDER_MAX_ROWS)
+        return FAIL(err, CODE_INVALID, "dataset %s has %s rows%s",
+                    quote(rows->snapshot->origin.name).text, eligible ? "too many" : "no",
+                    rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
+                        ? " left after `keys` and `ignore`"
+                        : "");
+    set_order(rows, request,
+              &(struct rows_span){.count = eligible, .row_bytes = row_bytes, .seed = request->seed},
+              request->rows->window_bytes / row_bytes);
+    if (rows->order.steps)
+        return CODE_OK;
+    if (eligible < size)
+        return FAIL(err, CODE_INVALID,
+                    "%" PRIu64 " eligible rows cannot give %" PRIu64
+                    " data ranks one each; set drop_last to false",
+                    eligible, size);
+    return FAIL(err, CODE_INVALID,
+                "a global batch of %" PRIu64 " is more than the %" PRIu64
+                " eligible rows, so there would be no batch; use at most %" PRIu64
+                ", or set drop_last to false",
+                batch, eligible, eligible / size * size);
+}
+
+static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, uint64_t *offset,
+                   struct error *err) {
+    *offset = source_reserve(&rows->source, count, sizeof(int64_t));
+    return source_add_column(
+        &rows->source,
+        (struct slot_column){
+            .name = "", .dtype = DTYPE_I64, .rank = 1, .role = role, .offset = *offset},
+        err);
+}
+
+static int lay_out_slot(struct rows *rows, uint64_t count, struct error *err) {
+    for (size_t i = 0; i < rows->field_count; i++) {
+        struct row_field *served = &rows->fields[i];
+        const struct field *stored = &rows->snapshot->schema->fields[served->field];
+        served->offset = source_reserve_field(&rows->source, count, served->out_bytes);
+        rows->source.batch_bytes += count * served->out_bytes;
+        TRY(source_add_column(&rows->source,
+                              (struct slot_column){.name = stored->name,
+                                                   .dtype = served->cast.to,
+                                                   .rank = stored->rank ? stored->rank : 1,
+                                                   .row_dims = served->row_dims,
+                                                   .offset = served->offset},
+                              err));
+    }
+    TRY(add_ids(rows, WIRE__STREAM__ROLE__SAMPLE_IDS, count, &rows->ids_offset, err));
+    return add_ids(rows, WIRE__STREAM__ROLE__POSITIONS, count, &rows->positions_offset, err);
+}
+
+static void describe_order(struct rows *rows) {
+    const struct order_settings *settings = &rows->order.settings;
+    Wire__Stream *plan = &rows->source.plan;
+    rows->source.steps = rows->order.steps;
+    plan->eligible = settings->rows;
+    plan->dropped = settings->drop_last ? rows->order.tail : 0;
+    plan->order_version = ORDER_VERSION;
+    plan->global_batch = settings->batch;
+    plan->block_rows = settings->block_rows;
+    plan->window_rows = settings->window_rows;
+}
+
+static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads,
+                      struct error *err) {
+    const struct order *order = &rows->order;
+    struct slice slice = order_slice(order, 0, rows->data_rank, rows->data_size);
+    unsigned first = order_lane_of(order, slice.first_slot);
+    unsigned count = order_lane_of(order, slice.first_slot + slice.slots - 1) + 1 - first;
+    uint64_t blocks = 0;
+    for (unsigned i = 0; i < count; i++)
+        blocks += order_window_blocks(order, first + i);
+    TRY(budget_charge(budget, blocks * sizeof(struct block), "the window's table of blocks",
+                      &rows->receipt, err));
+    rows->lanes = calloc(max_u64(count, 1), sizeof *rows->lanes);
+    if (!rows->lanes)
+        return FAIL_MEMORY(err);
+    for (; rows->lane_count < count; rows->lane_count++) {
+        struct lane *lane = &rows->lanes[rows->lane_count];
+        lane->number = first + rows->lane_count;
+        lane->first_slot = max_u64(order_lane_start(order, lane->number), slice.first_slot);
+        lane->slots =
+            min_u64(order_lane_start(order, lane->number + 1), slice.first_slot + slice.slots) -
+            lane->first_slot;
+        lane->block_count = order_window_blocks(order, lane->number);
+        lane->blocks = malloc(lane->block_count * sizeof *lane->blocks);
+        if (!lane->blocks)
+            return FAIL_MEMORY(err);
+    }
+    source_divide(&rows->source, rows->source.slot_bytes, threads, count);
+    return CODE_OK;
+}
+
+static struct slice rows_slice(const struct source *source, uint64_t step) {
+    const struct rows *rows = (const struct rows *)source;
+    return order_slice(&rows->order, step, rows->data_rank, rows->data_size);
+}
+
+static void rows_free(struct source *source) {
+    struct rows *rows = (struct rows *)source;
+    for (unsigned i = 0; i < rows->lane_count; i++)
+        free(rows->lanes[i].blocks);
+    free(rows->lanes);
+    buffer_free(&source->columns);
+    free(rows->fields);
+    budget_refund(&rows->receipt);
+    eligible_close(&rows->eligible);
+    snapshot_release(rows->snapshot);
+    free(rows);
+}
+
+int rows_select(struct snapshot *snapshot, Wire__OpenStream *request, struct rows **out,
+                struct error *err) {
+    struct rows *rows = calloc(1, sizeof *rows);
+    if (!rows)
+        return FAIL_MEMORY(err);
+    rows->source = (struct source){.noun = "rows",
+                                   .receives = request->replica_role == REPLICA_RECEIVES,
+                                   .plan = WIRE__STREAM__INIT,
+                                   .slice = rows_slice,
+                                   .fill = rows_fill,
+                                   .free = rows_free};
+    rows->snapshot = snapshot;
+    snapshot->references++;
+    rows->data_rank = request->data_rank;
+    rows->data_size = request->data_size;
+    int code = pick_fields(rows, request, err);
+    if (code == CODE_OK)
+        code = select_rows(rows, request, err);
+    if (code == CODE_OK)
+        *out = rows;
+    else
+        source_free(&rows->source);
+    return code;
+}
+
+int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
+                   struct budget *budget, unsigned threads, struct error *err) {
+    set_order(rows, request, span, span->count);
+    rows->one_window = true;
+    describe_order(rows);
+    TRY(lay_out_slot(rows, request->rows->global_batch / rows->data_size, err));
+    return make_lanes(rows, budget, threads, err);
+}
+
+static int plan(struct rows *rows, const Wire__OpenStream *request, struct budget *budget,
+                unsigned threads, struct error *err) {
+    TRY(plan_order(rows, request, err));
+    describe_order(rows);
+    TRY(lay_out_slot(rows, rows_slice(&rows->source, 0).slots, err));
+    TRY(make_lanes(rows, budget, threads, err));
+    if (!rows->snapshot->origin.blocks->in_memory && !rows->source.receives)
+        rows_set_terms(rows, request->rows->window_bytes, budget);
+    return CODE_OK;
+}
+
+int rows_open(struct snapshot *snapshot, Wire__OpenStream *request, struct budget *budget,
+              unsigned threads, struct rows **out, struct error *err) {
+    struct rows *rows;
+    TRY(request_check(request, snapshot, request->rows->window_bytes, err));
+    TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
+                            err));
+    TRY(rows_select(snapshot, request, &rows, err));
+    int code = plan(rows, request, budget, threads, err);
+    if (code == CODE_OK)
+        *out = rows;
+    else
+        source_free(&rows->source);
+    return code;
+}

@@ -1,0 +1,114 @@
+/* Sorts samples into buckets by the shapes of the fields that are served. Buckets are numbered by
+ * their first samples, so fields that split the samples alike give the same order. */
+#include "daemon/stream/request.h"
+#include "daemon/stream/samples/samples.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Open addressing. An entry is a bucket plus 1, or 0. */
+struct directory {
+    const struct samples *samples;
+    uint32_t *entries;
+    uint64_t size;
+    struct buffer examples;
+};
+
+static bool same_shapes(const struct samples *samples, uint64_t a, uint64_t b) {
+    for (size_t i = 0; i < samples->field_count; i++) {
+        size_t count;
+        const uint64_t *x = form_fixed_dims(&samples->fields[i].form, &samples->shaping, a, &count);
+        const uint64_t *y = form_fixed_dims(&samples->fields[i].form, &samples->shaping, b, &count);
+        if (count && memcmp(x, y, count * sizeof *x) != 0)
+            return false;
+    }
+    return true;
+}
+
+static uint32_t *entry_for(const struct directory *directory, uint64_t sample) {
+    const struct samples *samples = directory->samples;
+    const uint32_t *examples = directory->examples.data;
+    uint64_t at = samples->snapshot->origin.tables->seed;
+    for (size_t i = 0; i < samples->field_count; i++) {
+        size_t count;
+        const uint64_t *dims =
+            form_fixed_dims(&samples->fields[i].form, &samples->shaping, sample, &count);
+        at = count ? hash_checksum(dims, count * sizeof *dims, at) : at;
+    }
+    for (;; at++) {
+        uint32_t *entry = &directory->entries[at & (directory->size - 1)];
+        assert(!*entry || examples);
+        if (!*entry || same_shapes(samples, examples[*entry - 1], sample))
+            return entry;
+    }
+}
+
+static bool grow(struct directory *directory) {
+    free(directory->entries);
+    directory->size = max_u64(2 * directory->size, 64);
+    directory->entries = calloc(directory->size, sizeof *directory->entries);
+    for (uint32_t i = 0; directory->entries && i < BUFFER_COUNT(directory->examples, uint32_t); i++)
+        *entry_for(directory, ((uint32_t *)directory->examples.data)[i]) = i + 1;
+    return directory->entries != NULL;
+}
+
+static int sort_samples(struct directory *directory, uint32_t *numbers, struct error *err) {
+    const struct samples *samples = directory->samples;
+    for (uint32_t i = 0; i < samples->count; i++) {
+        uint32_t sample = (uint32_t)samples_id(samples, i);
+        uint32_t buckets = (uint32_t)BUFFER_COUNT(directory->examples, uint32_t);
+        if (buckets >= directory->size / 2 && !grow(directory))
+            return FAIL_MEMORY(err);
+        uint32_t *entry = entry_for(directory, sample);
+        if (!*entry && !buffer_append(&directory->examples, &sample, sizeof sample))
+            return FAIL_MEMORY(err);
+        *entry = *entry ? *entry : buckets + 1;
+        numbers[i] = *entry - 1;
+    }
+    return CODE_OK;
+}
+
+int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
+                   struct lineup_settings *settings, struct error *err) {
+    uint64_t batch = request->samples->global_batch;
+    TRY(request_check_batch(request, "a global batch", batch, MAX_BATCH_ROWS, err));
+    struct directory directory = {.samples = samples};
+    int code = sort_samples(&directory, numbers, err);
+    free(directory.entries);
+    samples->examples = directory.examples.data;
+    settings->bucketing.buckets = (uint32_t)BUFFER_COUNT(directory.examples, uint32_t);
+    settings->bucketing.batch = (uint32_t)batch;
+    settings->bucketing.drop_last = request->drop_last;
+    return code;
+}
+
+int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err) {
+    const struct bucketing *bucketing = lineup_bucketing(samples->lineup);
+    struct source *source = &samples->source;
+    uint64_t ranks = samples->data_size, largest = 0;
+    for (uint32_t i = 0; i < bucketing->buckets; i++)
+        largest = max_u64(largest, bucketing->sizes[i]);
+    source->steps = min_u64(bucketing_steps(bucketing), max_steps ? max_steps : UINT64_MAX);
+    if (source->steps == 0) {
+        char smaller[64] = "";
+        if (ranks && largest >= ranks)
+            snprintf(smaller, sizeof smaller, "use at most %" PRIu64 ", ", largest / ranks * ranks);
+        return FAIL(err, CODE_INVALID,
+                    "a global batch of %u is more than the %" PRIu64
+                    " samples of the largest of %u buckets, so there would be no batch; %s%sset "
+                    "drop_last to false",
+                    bucketing->batch, largest, bucketing->buckets, smaller,
+                    bucketing->buckets > 1 ? "`pad` the fields whose lengths differ, or "
+                    : *smaller             ? "or "
+                                           : "");
+    }
+    samples->per_rank = 1;
+    samples->most =
+        (uint32_t)(ranks > 1 ? bucketing->batch / ranks : min_u64(bucketing->batch, largest));
+    source->plan.global_batch = bucketing->batch;
+    if (bucketing->drop_last)
+        source->plan.dropped = samples->count - source->steps * bucketing->batch;
+    return CODE_OK;
+}

@@ -1,0 +1,258 @@
+
+#include "daemon/base/shared_memory.h"
+#include "daemon/snapshot/subset.h"
+#include "daemon/stream/repeats.h"
+#include "daemon/stream/request.h"
+#include "daemon/stream/samples/samples.h"
+#include "proto/frame.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct opening {
+    struct samples *samples;
+    const Wire__OpenStream *request;
+    struct budget *budget;
+    bool packs;
+    uint64_t window_bytes;
+
+    struct form *forms; /* For every field, served or not. */
+    struct subset subset;
+    uint32_t *numbers;
+    struct receipt receipt;
+};
+
+static int choose_forms(struct opening *opening, struct error *err) {
+    struct samples *samples = opening->samples;
+    const struct schema *schema = samples->snapshot->schema;
+
+    size_t picked[MAX_FIELDS];
+    opening->forms = calloc(schema->field_count, sizeof *opening->forms);
+    samples->fields = calloc(schema->field_count, sizeof *samples->fields);
+    if (!opening->forms || !samples->fields)
+        return FAIL_MEMORY(err);
+    TRY(request_pick_fields(opening->request, schema, picked, &samples->field_count, err));
+    TRY(shaping_init(&samples->shaping, samples->snapshot, opening->request->shaping,
+                     opening->packs ? samples->snapshot->origin.pack_defaults : NULL, err));
+    TRY(forms_init(opening->forms, &samples->shaping, opening->request, err));
+    for (size_t i = 0; i < samples->field_count; i++)
+        samples->fields[i].form = opening->forms[picked[i]];
+    return CODE_OK;
+}
+
+static int list_eligible(struct opening *opening, struct error *err) {
+    struct samples *samples = opening->samples;
+    const Wire__OpenStream *request = opening->request;
+    struct subset *subset = &opening->subset;
+    uint64_t all = samples->snapshot->samples, count = 0;
+    if (all > SCHEDULE_MAX_SAMPLES)
+        return FAIL(err, CODE_INVALID,
+                    "dataset %s has %" PRIu64
+                    " samples, and the limit for whole samples is %" PRIu64,
+                    quote(samples->snapshot->origin.name).text, all, SCHEDULE_MAX_SAMPLES);
+    TRY(subset_init(subset, samples->snapshot, request->key_kind,
+                    (struct key){request->keys.data, request->keys.len}, err));
+    samples->keys_hash = subset->hash;
+    samples->source.plan.keys_hash = wire_bytes(&samples->keys_hash, subset->bits ? HASH_BYTES : 0);
+    for (uint64_t word = 0; subset->bits && word <= all / 64; word++)
+        count += (uint64_t)__builtin_popcountll(subset->bits[word]);
+    samples->count = (uint32_t)(subset->bits ? count : all);
+    if (samples->count == 0)
+        return FAIL(err, CODE_INVALID, "`keys` is empty, so there are no samples to serve");
+
+    if (samples->snapshot->origin.range_count) {
+        TRY(repeat_samples(&samples->source, samples->snapshot, request->shuffle, opening->budget,
+                           &samples->ids, &samples->count, &samples->ids_receipt, err));
+        uint64_t bytes = (samples->count + all) * sizeof *samples->servings;
+        TRY(budget_charge(opening->budget, bytes, "the mixture's list of samples",
+                          &samples->servings_receipt, err));
+        if (!(samples->servings = malloc(bytes)))
+            return FAIL_MEMORY(err);
+    }
+
+    size_t size = samples->count * sizeof(uint32_t);
+    TRY(lineup_charge(opening->budget, samples->count, &opening->receipt, err));
+    if (!(opening->numbers = malloc(size)))
+        return FAIL_MEMORY(err);
+    if (samples->ids || (!subset->bits && !(opening->packs && request->packs->skip_oversize)))
+        return CODE_OK;
+    TRY(budget_charge(opening->budget, size, "the list of samples", &samples->ids_receipt, err));
+    if (!(samples->ids = malloc(size)))
+        return FAIL_MEMORY(err);
+    for (uint32_t sample = 0, next = 0; next < samples->count; sample++)
+        if (subset_has(subset, sample))
+            samples->ids[next++] = sample;
+    return CODE_OK;
+}
+
+/* Blocks and windows count the field that takes the most bytes, whichever are served. */
+static void describe_sequence(const struct opening *opening, struct sequence *sequence) {
+    const Record__Version *version = opening->samples->snapshot->version;
+    uint64_t bytes = 1;
+    for (size_t i = 0; i < version->n_bytes; i++)
+        bytes = max_u64(bytes, version->bytes[i] / version->samples);
+    opening->samples->widest_bytes = bytes;
+    sequence->count = opening->samples->count;
+    sequence->block = (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
+    sequence->window = (uint32_t)min_u64(max_u64(opening->window_bytes / bytes, 1), UINT32_MAX);
+    sequence->seed = opening->request->seed;
+    sequence->shuffle = opening->request->shuffle;
+}
+
+static int make_lineup(struct opening *opening, struct error *err) {
+    struct samples *samples = opening->samples;
+    struct lineup_settings settings;
+    memset(&settings, 0, sizeof settings);
+    settings.packs = opening->packs;
+    TRY(opening->packs
+            ? samples_measure(samples, opening->request, opening->forms, opening->numbers,
+                              &settings, err)
+            : samples_bucket(samples, opening->request, opening->numbers, &settings, err));
+    describe_sequence(opening,
+                      opening->packs ? &settings.packing.sequence : &settings.bucketing.sequence);
+    size_t size = samples->count * sizeof(uint32_t);
+    settings.numbers = samples->shapes_hash = hash_bytes(opening->numbers, size);
+    if (samples->source.plan.skipped)
+        samples->shapes_hash = hash_add(samples->shapes_hash, hash_bytes(samples->ids, size));
+
+    int code = lineup_acquire(&settings, opening->numbers, opening->receipt, &samples->lineup, err);
+    opening->numbers = NULL;
+    opening->receipt = (struct receipt){0};
+    return code;
+}
+
+static int plan(struct opening *opening, struct error *err) {
+    struct samples *samples = opening->samples;
+    TRY(request_check(opening->request, samples->snapshot, opening->window_bytes, err));
+    TRY(choose_forms(opening, err));
+    TRY(list_eligible(opening, err));
+    TRY(make_lineup(opening, err));
+    if (opening->packs)
+        samples_count_packs(samples);
+    else
+        TRY(samples_count_batches(samples, opening->request->max_steps, err));
+    samples->source.plan.eligible = samples->count;
+    samples->source.plan.order_version = SCHEDULE_VERSION;
+    samples->source.plan.shapes_hash = wire_bytes(&samples->shapes_hash, HASH_BYTES);
+    TRY(metas_open(&samples->metas, samples->snapshot, err));
+    TRY(samples_lay_out(samples, err));
+    if (!samples->snapshot->origin.blocks->in_memory && !samples->source.receives)
+        samples_set_terms(samples, opening->window_bytes);
+    return lineup_enter(samples->lineup, 0, &samples->schedule, err);
+}
+
+struct members samples_members(const struct samples *samples, const struct schedule *schedule,
+                               uint64_t step) {
+    const struct packing *packing = lineup_packing(samples->lineup);
+    if (!packing) {
+        uint32_t size = schedule_group_size(schedule, step);
+        uint32_t count = samples->data_size > 1 ? samples->most : size;
+        uint32_t first = samples->data_rank * count;
+        return (struct members){schedule->samples + schedule->starts[step],
+                                size,
+                                first,
+                                count,
+                                (uint32_t)min_u64(size - min_u64(size, first), count),
+                                size};
+    }
+    uint64_t first = step / samples->per_rank * packing->packs_per_step;
+    uint64_t index = (uint64_t)samples->data_rank * samples->per_rank + step % samples->per_rank;
+    uint32_t all = schedule->starts[first + packing->packs_per_step] - schedule->starts[first];
+    uint32_t valid = schedule_group_size(schedule, first + index);
+    /* Only a step of single samples has empty packs, which repeat its first ones. */
+    uint64_t pack = first + (valid ? index : index % all);
+    uint32_t size = schedule_group_size(schedule, pack);
+    return (struct members){schedule->samples + schedule->starts[pack], size, 0, size, valid, all};
+}
+
+/* The array has room behind its entries for a counter for each sample. */
+static void count_servings(struct samples *samples) {
+    const struct packing *packing = lineup_packing(samples->lineup);
+    uint64_t groups = samples->source.steps / samples->per_rank;
+    uint32_t *seen = samples->servings + samples->count;
+    memset(seen, 0, samples->snapshot->samples * sizeof *seen);
+    groups *= packing ? packing->packs_per_step : 1;
+    for (uint32_t i = 0; i < samples->schedule->starts[groups]; i++) {
+        uint32_t number = samples->schedule->samples[i];
+        samples->servings[number] = seen[samples->ids[number]]++;
+    }
+}
+
+static int samples_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err) {
+    struct samples *samples = (struct samples *)source;
+    samples->totals.step = 0;
+    samples_look_from(samples, epoch, step);
+    TRY(lineup_enter(samples->lineup, epoch, &samples->schedule, err));
+    if (samples->servings)
+        count_servings(samples);
+    /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
+    if (!supply_fits_cache(source->supply))
+        lineup_enter(samples->lineup, epoch + 1, &samples->next_schedule, NULL);
+    return CODE_OK;
+}
+
+static struct slice samples_slice(const struct source *source, uint64_t step) {
+    const struct samples *samples = (const struct samples *)source;
+    struct members members = samples_members(samples, samples->schedule, step);
+    return (struct slice){members.first, members.count, members.valid, members.global_valid};
+}
+
+static void samples_free(struct source *source) {
+    struct samples *samples = (struct samples *)source;
+    lineup_leave(samples->lineup, &samples->schedule);
+    lineup_leave(samples->lineup, &samples->next_schedule);
+    lineup_release(samples->lineup);
+    pthread_mutex_destroy(&samples->ahead.lock);
+    table_close(&samples->metas.table);
+    table_close(&samples->mask_sums);
+    snapshot_release(samples->snapshot);
+    budget_refund(&samples->ids_receipt);
+    budget_refund(&samples->servings_receipt);
+    free(samples->servings);
+    buffer_free(&samples->skipped);
+    buffer_free(&source->columns);
+    free(samples->examples);
+    free(samples->ids);
+    free(samples->fields);
+    free(samples);
+}
+
+int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
+                 unsigned threads, struct samples **out, struct error *err) {
+    struct samples *samples = calloc(1, sizeof *samples);
+    if (!samples)
+        return FAIL_MEMORY(err);
+    samples->source = (struct source){.noun = "samples",
+                                      .receives = request->replica_role == REPLICA_RECEIVES,
+                                      .plan = WIRE__STREAM__INIT,
+                                      .enter = samples_enter,
+                                      .slice = samples_slice,
+                                      .fill = samples_fill,
+                                      .free = samples_free};
+    pthread_mutex_init(&samples->ahead.lock, NULL);
+    samples->snapshot = snapshot;
+    snapshot->references++;
+    samples->data_rank = request->data_rank;
+    samples->data_size = request->data_size;
+    bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
+    struct opening opening = {.samples = samples,
+
+                              .request = request,
+                              .budget = budget,
+                              .packs = packs,
+                              .window_bytes = packs ? request->packs->window_bytes
+                                                    : request->samples->window_bytes};
+    int code = plan(&opening, err);
+    free(opening.forms);
+    free(opening.numbers);
+    subset_destroy(&opening.subset);
+    budget_refund(&opening.receipt);
+    if (code != CODE_OK) {
+        source_free(&samples->source);
+        return code;
+    }
+    source_divide(&samples->source, samples->source.batch_bytes, threads, SOURCE_MAX_PARTS);
+    *out = samples;
+    return CODE_OK;
+}

@@ -1,0 +1,10 @@
+/* Turns a [C, F, H, W] field into tokens in Wan's order. With patches of (t, h, w), element
+ * [c, i*t + a, j*h + b, k*w + e] goes to token (i * H/h + j) * W/w + k, at ((a*h + b)*w + e)*C + c.
+ */
+#pragma once
+
+#include "daemon/stream/samples/field_reader.h"
+
+/* Writes `count` tokens from `first` on. The sample must have passed form_check(). */
+int patch_copy(const struct reading *reading, const uint32_t patch[3], struct cast cast,
+               uint64_t first, uint64_t count, uint8_t *out, struct error *err);

@@ -1,0 +1,350 @@
+/* Holds the crates of the coming batches of samples or packs. A crate is one field of a block of
+ * small samples, or one stored piece of a larger sample's field. */
+#include "daemon/dataset/versions.h"
+#include "daemon/stream/samples/samples.h"
+#include "proto/dtype.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define WHOLE_BLOCK UINT32_MAX
+#define LARGEST_IN_BLOCK (256 * KIB)
+#define MOST_BYTES_AHEAD (128 * MIB) /* For each rank, where samples share no blocks. */
+#define MOST_STEPS_AHEAD 4096
+/* Each fill books this much more at most, so that the first batch does not wait for the rest. */
+#define STEPS_AT_ONCE 2
+#define ENTRIES_AT_ONCE 1024
+#define ENTRY_BYTES (sizeof(struct crate *) + sizeof(uint32_t))
+
+/* One batch. It has an entry for each field of each member, which may take several crates. */
+struct booking {
+    struct booking *next;
+    uint64_t epoch, step;
+    struct members members;
+    uint64_t entries, booked;
+    _Atomic bool ready;
+    struct buffer crates;
+    uint32_t starts[];
+};
+
+static uint64_t stored_size(const struct samples *samples, size_t field, uint64_t sample) {
+    const struct column *column = &samples->snapshot->columns[field];
+    uint64_t first = column->piece_starts[sample], end = column->piece_starts[sample + 1];
+    return first < end ? column->pieces[end - 1].start + column->pieces[end - 1].extent.length : 0;
+}
+
+static uint64_t size_in_block(const struct samples *samples, size_t field, uint64_t sample) {
+    uint64_t size = stored_size(samples, field, sample);
+    return size <= LARGEST_IN_BLOCK ? size : 0;
+}
+
+static uint32_t block_end(const struct samples *samples, uint64_t first) {
+    return (uint32_t)min_u64(first + samples->ahead.block, samples->count);
+}
+
+/* A block's crate ends in a table of where each of its samples starts. */
+static uint64_t block_room(uint64_t bytes, uint64_t count) {
+    return loading_room(bytes + count * sizeof(uint64_t), LOADING_ANY_SKEW);
+}
+
+static uint8_t *start_entry(const struct crate *crate, uint8_t *frame, uint64_t eligible) {
+    return frame + crate->room - (eligible - crate->number + 1) * sizeof(uint64_t);
+}
+
+static int load(const void *context, size_t index, const struct crate *crate,
+                struct loading *loading, struct error *err) {
+    const struct samples *samples = context;
+    size_t field = samples->fields[index].form.field;
+    const struct column *column = &samples->snapshot->columns[field];
+    if (crate->piece != WHOLE_BLOCK) {
+        uint64_t sample = samples_id(samples, (uint32_t)crate->number);
+        const struct piece *piece = &column->pieces[column->piece_starts[sample] + crate->piece];
+        TRY(loading_add(loading, column, sample, piece->start, piece->extent.length, err));
+        return loading_finish(loading, samples->snapshot, err);
+    }
+    uint32_t first = (uint32_t)crate->number, end = block_end(samples, first);
+    for (uint32_t i = first; i < end; i++) {
+        uint64_t sample = samples_id(samples, i);
+        TRY(loading_add(loading, column, sample, 0, size_in_block(samples, field, sample), err));
+    }
+    TRY(loading_finish(loading, samples->snapshot, err));
+    uint64_t start = 0;
+    for (uint32_t i = first; i < end; i++) {
+        memcpy(start_entry(crate, loading->frame, i), &start, sizeof start);
+        start += size_in_block(samples, field, samples_id(samples, i));
+    }
+    return CODE_OK;
+}
+
+void booking_point(const struct booking *booking, const struct samples *samples, uint32_t member,
+                   size_t index, struct reading *reading) {
+    const uint32_t *start = &booking->starts[member * samples->field_count + index];
+    struct crate *const *crates = (struct crate *const *)booking->crates.data + *start;
+    if (start[0] == start[1] || crates[0]->piece != WHOLE_BLOCK) {
+        reading->pieces = crates;
+        return;
+    }
+    uint64_t offset;
+    memcpy(&offset,
+           start_entry(*crates, crates[0]->frame, member_number(&booking->members, member)),
+           sizeof offset);
+    reading->whole = crates[0]->bytes + offset;
+}
+
+/* Blocks are shared by a window's batches, so the whole next window is read while they are served.
+ * Other samples are read just some way ahead. */
+static uint64_t steps_ahead(const struct samples *samples, uint64_t window_bytes) {
+    const struct sequence *sequence = lineup_sequence(samples->lineup);
+    uint64_t steps = samples->source.steps, batch = divide_up(samples->count, steps);
+    uint64_t window = max_u64(window_bytes / samples->widest_bytes, 1);
+    if (sequence->shuffle && sequence->block > 1)
+        return min_u64(divide_up(window, max_u64(samples->count / steps, 1)), steps) + 1;
+    uint64_t most = MOST_BYTES_AHEAD / samples->widest_bytes * samples->data_size;
+    return min_u64(max_u64(min_u64(window, most) / batch, 1), min_u64(steps, MOST_STEPS_AHEAD)) + 1;
+}
+
+static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
+    const struct samples *samples = context;
+    const struct served *served = &samples->fields[index];
+    uint64_t block = samples->ahead.block, blocks = divide_up(samples->count, block);
+    uint64_t cost = served->crates_cost / blocks + 1;
+    /* A rank's samples within reach. In a shuffle, each may lie in a block of its own. */
+    uint64_t steps = steps_ahead(samples, window_bytes), ranks = samples->data_size;
+    uint64_t reached = divide_up(steps * samples->count, samples->source.steps * ranks);
+    uint64_t pins = reached * ENTRY_BYTES + steps * sizeof(struct booking);
+    uint64_t all_ranks = (divide_up(reached * ranks, block) + 1) * cost;
+    bool shared = block > 1, spread = shared && lineup_sequence(samples->lineup)->shuffle;
+    return (struct demand){
+        .field = served->form.field,
+        .lane_bytes =
+            (shared ? min_u64(reached * cost, all_ranks) : reached * cost) * (1 + spread) + pins,
+        .most_bytes = all_ranks * (1 + spread) + pins * ranks,
+        .all_bytes = served->crates_cost,
+        .stored_bytes = served->stored_bytes,
+    };
+}
+
+static void drop_oldest(struct samples *samples) {
+    struct lookahead *ahead = &samples->ahead;
+    struct booking *booking = ahead->oldest;
+    supply_release(samples->source.supply, booking->crates.data,
+                   BUFFER_COUNT(booking->crates, struct crate *));
+    ahead->oldest = booking->next;
+    ahead->current = ahead->current == booking ? booking->next : ahead->current;
+    buffer_free(&booking->crates);
+    free(booking);
+}
+
+static void forget(void *context) {
+    struct samples *samples = context;
+    while (samples->ahead.oldest)
+        drop_oldest(samples);
+}
+
+/* From the version's totals, as if all samples had the average size. */
+static uint64_t estimate_crates(const struct samples *samples, uint64_t stored_bytes) {
+    uint64_t size = divide_up(stored_bytes, samples->snapshot->samples),
+             block = samples->ahead.block;
+    uint64_t count = samples->count, pieces = divide_up(size, CHUNK_BYTES) + (size > CHUNK_PAGE);
+    if (block == 1)
+        return count * (size + pieces * (crate_cost(1) + CHUNK_PAGE) + crate_cost(1));
+    return count / block * crate_cost(block_room(size * block, block)) +
+           crate_cost(block_room(size * (count % block), count % block));
+}
+
+void samples_set_terms(struct samples *samples, uint64_t window_bytes) {
+    const Record__Version *version = samples->snapshot->version;
+    struct lookahead *ahead = &samples->ahead;
+    ahead->block = lineup_sequence(samples->lineup)->block;
+    ahead->steps = steps_ahead(samples, window_bytes);
+    for (size_t i = 0; i < samples->field_count; i++) {
+        struct served *served = &samples->fields[i];
+        served->stored_bytes = version_field_bytes(version, served->form.field);
+        served->crates_cost = estimate_crates(samples, served->stored_bytes);
+    }
+    struct {
+        struct hash keys, kept;
+        uint64_t block;
+    } cut = {samples->keys_hash,
+             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}},
+             ahead->block};
+    struct {
+        struct hash lineup;
+        uint64_t ranks, steps;
+    } order = {lineup_recipe(samples->lineup), samples->data_size, samples->source.steps};
+    samples->source.terms = (struct terms){
+        .blocks = samples->snapshot->origin.blocks,
+        .segments = version->next_segment,
+        .cutting = snapshot_recipe(samples->snapshot, "pieces", &cut, sizeof cut),
+        .order = hash_bytes(&order, sizeof order),
+        .lanes = (uint64_t)1 << samples->data_rank % 64,
+        .all_lanes = (unsigned)min_u64(samples->data_size, 64),
+        .steps = samples->source.steps,
+        .reach = ahead->steps,
+        .window_bytes = window_bytes,
+        .data_size = samples->data_size,
+        .field_count = samples->field_count,
+        .context = samples,
+        .demand = demand_of,
+        .load = load,
+        .forget = forget,
+    };
+}
+
+void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step) {
+    struct lookahead *ahead = &samples->ahead;
+    ahead->epoch = epoch;
+    for (unsigned i = 0; i < samples->source.parts; i++)
+        ahead->part_steps[i] = step;
+}
+
+static bool hold(struct samples *samples, struct booking *booking, struct wish wish,
+                 enum need need) {
+    struct crate *crate;
+    return buffer_reserve(&booking->crates, sizeof(struct crate *)) &&
+           supply_hold(samples->source.supply, &wish, 1, need, &crate) &&
+           buffer_append(&booking->crates, &crate, sizeof(struct crate *));
+}
+
+static bool hold_block(struct samples *samples, struct booking *booking, uint32_t eligible,
+                       size_t index, enum need need) {
+    uint32_t first = eligible - eligible % samples->ahead.block, end = block_end(samples, first);
+    struct wish wish = {(uint32_t)index, WHOLE_BLOCK, first, 0};
+    if (hold(samples, booking, wish, need == NEED_LATER ? need : NEED_AT_ANY_COST))
+        return true;
+    uint64_t bytes = 0;
+    for (uint32_t i = first; i < end; i++)
+        bytes += size_in_block(samples, samples->fields[index].form.field, samples_id(samples, i));
+    wish.room = block_room(bytes, end - first);
+    return hold(samples, booking, wish, need);
+}
+
+/* A small sample whose block finds no room in time is read alone, like a large one. */
+static bool book_entry(struct samples *samples, struct booking *booking, enum need need) {
+    size_t index = booking->booked % samples->field_count,
+           field = samples->fields[index].form.field;
+    uint32_t eligible =
+        member_number(&booking->members, (uint32_t)(booking->booked / samples->field_count));
+    const struct column *column = &samples->snapshot->columns[field];
+    uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
+    uint64_t done =
+        BUFFER_COUNT(booking->crates, struct crate *) - booking->starts[booking->booked];
+    if (!done && samples->ahead.block > 1 && size_in_block(samples, field, sample)) {
+        bool held = hold_block(samples, booking, eligible, index, need);
+        if (held || need == NEED_LATER)
+            return held;
+    }
+    for (; first + done < column->piece_starts[sample + 1]; done++) {
+        const struct extent *extent = &column->pieces[first + done].extent;
+        struct wish wish = {(uint32_t)index, (uint32_t)done, eligible,
+                            loading_room(extent->length, extent->offset % CHUNK_PAGE)};
+        if (!hold(samples, booking, wish, need) &&
+            (need == NEED_LATER || !hold(samples, booking, wish, NEED_AT_ANY_COST)))
+            return false;
+    }
+    return true;
+}
+
+static bool complete(struct samples *samples, struct booking *booking, enum need need) {
+    while (booking->booked < booking->entries && book_entry(samples, booking, need))
+        booking->starts[++booking->booked] =
+            (uint32_t)BUFFER_COUNT(booking->crates, struct crate *);
+    return booking->booked == booking->entries;
+}
+
+/* Counted from the start of the epoch that is being filled, and so negative before it. */
+static int64_t step_of(const struct samples *samples, const struct booking *booking) {
+    return (int64_t)((booking->epoch - samples->ahead.epoch) * samples->source.steps +
+                     booking->step);
+}
+
+static uint64_t slowest_step(const struct samples *samples) {
+    uint64_t step = UINT64_MAX;
+    for (unsigned i = 0; i < samples->source.parts; i++)
+        step = min_u64(step, samples->ahead.part_steps[i]);
+    return step;
+}
+
+/* The first step that has no booking. */
+static uint64_t frontier(const struct samples *samples) {
+    const struct lookahead *ahead = &samples->ahead;
+    return ahead->current ? (uint64_t)step_of(samples, ahead->newest) + 1 : slowest_step(samples);
+}
+
+static uint64_t horizon(const struct samples *samples) {
+    return min_u64(slowest_step(samples) + samples->ahead.steps,
+                   samples->source.steps * (samples->next_schedule ? 2 : 1));
+}
+
+static bool add_booking(struct samples *samples) {
+    struct lookahead *ahead = &samples->ahead;
+    uint64_t step = frontier(samples), later = step >= samples->source.steps;
+    step %= samples->source.steps;
+    struct members members =
+        samples_members(samples, later ? samples->next_schedule : samples->schedule, step);
+    uint64_t entries = (uint64_t)members.count * samples->field_count;
+    struct booking *booking = malloc(sizeof *booking + (entries + 1) * sizeof(uint32_t));
+    if (!booking)
+        return false;
+    *booking = (struct booking){
+        .epoch = ahead->epoch + later, .step = step, .members = members, .entries = entries};
+    booking->starts[0] = 0;
+    *(ahead->oldest ? &ahead->newest->next : &ahead->oldest) = booking;
+    ahead->current = ahead->current ? ahead->current : booking;
+    ahead->newest = booking;
+    return true;
+}
+
+static void book_ahead(struct samples *samples) {
+    struct lookahead *ahead = &samples->ahead;
+    uint64_t end = horizon(samples), entries = 0;
+    for (unsigned steps = 0; complete(samples, ahead->newest, NEED_LATER); steps++) {
+        entries += ahead->newest->entries;
+        if (frontier(samples) >= end || (steps >= STEPS_AT_ONCE && entries >= ENTRIES_AT_ONCE) ||
+            !add_booking(samples))
+            return;
+    }
+}
+
+static struct booking *book_step(struct samples *samples, uint64_t step) {
+    struct lookahead *ahead = &samples->ahead;
+    while (frontier(samples) <= step)
+        if ((ahead->current && !complete(samples, ahead->newest, NEED_NOW)) ||
+            !add_booking(samples))
+            return NULL;
+    struct booking *booking = ahead->current;
+    while (booking && step_of(samples, booking) < (int64_t)step)
+        booking = booking->next;
+    if (!booking || !complete(samples, booking, NEED_NOW))
+        return NULL;
+    book_ahead(samples);
+    return booking;
+}
+
+int samples_book(struct samples *samples, unsigned part, uint64_t step, const struct booking **out,
+                 struct error *err) {
+    pthread_mutex_lock(&samples->ahead.lock);
+    struct booking *booking = book_step(samples, step);
+    pthread_mutex_unlock(&samples->ahead.lock);
+    if (!booking)
+        return FAIL_MEMORY(err);
+    if (!booking->ready)
+        TRY(supply_await(samples->source.supply, part, booking->crates.data,
+                         BUFFER_COUNT(booking->crates, struct crate *), err));
+    booking->ready = true;
+    *out = booking;
+    return CODE_OK;
+}
+
+void samples_pass(struct samples *samples, unsigned part, uint64_t step) {
+    struct lookahead *ahead = &samples->ahead;
+    pthread_mutex_lock(&ahead->lock);
+    ahead->part_steps[part] = step + 1;
+    while (ahead->current && step_of(samples, ahead->current) < (int64_t)slowest_step(samples))
+        ahead->current = ahead->current->next;
+    if (ahead->oldest && (!ahead->current || ahead->newest->booked < ahead->newest->entries ||
+                          frontier(samples) + 1 >= horizon(samples)))
+        while (ahead->oldest != ahead->current)
+            drop_oldest(samples);
+    pthread_mutex_unlock(&ahead->lock);
+}

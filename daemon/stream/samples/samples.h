@@ -1,0 +1,159 @@
+/* Streams of whole samples, in buckets or in packs. open.c checks a request, and has it
+ * planned by buckets.c or packs.c; slot.c lays out a slot; batch.c
+ * copies the fields into it, and labels.c writes all that describes them. read_ahead.c
+ * reads ahead. */
+#pragma once
+
+#include "daemon/snapshot/metas.h"
+#include "daemon/stream/batch_source.h"
+#include "daemon/stream/samples/collate.h"
+#include "daemon/stream/samples/field_reader.h"
+#include "daemon/stream/samples/plan_cache.h"
+
+#define LAYOUTS (WIRE__STREAM__ROLE__GRID_SIZES - WIRE__STREAM__ROLE__LENGTHS + 1)
+#define LAYOUT(name) (WIRE__STREAM__ROLE__##name - WIRE__STREAM__ROLE__LENGTHS)
+#define SKIPPED_LISTED 1000
+
+/* Where a tensor and its shape lie in a slot, and the elements that it has room for. */
+struct spot {
+    uint64_t offset, shape_offset, room;
+};
+
+struct served {
+    struct form form;
+    struct spot spot;
+    /* Sequences that always have equal lengths share the first one's layouts. */
+    bool writes_layouts;
+    struct spot layouts[LAYOUTS];
+    uint64_t stored_bytes, crates_cost;
+};
+
+struct step_totals {
+    uint64_t step; /* Plus 1; 0 for none. */
+    int64_t tokens;
+    double mask_sum;
+};
+
+struct booking;
+
+struct lookahead {
+    pthread_mutex_t lock; /* Between the parts. */
+    uint64_t steps;       /* How far it looks. */
+    uint32_t block;       /* Samples in a block; 1 if they have none. */
+    uint64_t epoch;
+    uint64_t part_steps[SOURCE_MAX_PARTS]; /* The next that each part fills. */
+    /* In step order. Those before `current` are filled, and kept until the others reach far enough
+     * to hold every crate that is needed again. */
+    struct booking *oldest, *current, *newest;
+};
+
+struct samples {
+    struct source source;
+
+    struct snapshot *snapshot;
+    struct metas metas;
+    struct shaping shaping;
+    uint32_t data_rank, data_size;
+    struct served *fields;
+    size_t field_count;
+
+    /* The plan numbers the eligible samples from 0. `ids` is NULL if all samples are eligible. */
+    uint32_t *ids, count;
+    struct receipt ids_receipt;
+    struct hash keys_hash, shapes_hash;
+    struct lineup *lineup;
+    const struct schedule *schedule;      /* Of the epoch that was entered last. */
+    const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
+    uint64_t widest_bytes;                /* In an average sample. */
+    struct lookahead ahead;
+    uint32_t most;     /* Samples in a batch. */
+    uint32_t per_rank; /* Packs in a step; 1 for buckets. */
+    struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum, servings_spot;
+    /* If `ids` repeats samples: for each entry, how often the epoch has served its sample before.
+     */
+    uint32_t *servings;
+    struct receipt servings_receipt;
+
+    uint32_t *examples; /* For buckets: each one's first sample. */
+
+    struct form by;        /* For packs, to the end. */
+    struct buffer skipped; /* The first few, as uint64_t. */
+    struct table mask_sums;
+    struct step_totals totals; /* Only part 0 uses it. */
+};
+
+/* It takes a reference to the snapshot. Free it through its source. */
+int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
+                 unsigned threads, struct samples **out, struct error *err);
+
+static inline uint64_t samples_id(const struct samples *samples, uint32_t eligible) {
+    return samples->ids ? samples->ids[eligible] : eligible;
+}
+
+/* ---- For this module's own files ------------------------------------------------------------- */
+
+/* Each fills a number for each eligible sample and the settings but for the sequence. The second
+ * may leave samples out. */
+int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
+                   struct lineup_settings *settings, struct error *err);
+int samples_measure(struct samples *samples, const Wire__OpenStream *request,
+                    const struct form *forms, uint32_t *numbers, struct lineup_settings *settings,
+                    struct error *err);
+/* Each completes `source` from the lineup. */
+int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err);
+void samples_count_packs(struct samples *samples);
+
+int samples_lay_out(struct samples *samples, struct error *err);
+
+/* This rank's samples at one step: `count` of `group`, from `first` on and round again. */
+struct members {
+    const uint32_t *group;
+    uint32_t size, first, count;
+    uint32_t valid, global_valid;
+};
+
+struct members samples_members(const struct samples *samples, const struct schedule *schedule,
+                               uint64_t step);
+
+/* Among the eligible samples. */
+static inline uint32_t member_number(const struct members *members, uint32_t index) {
+    uint64_t place = (uint64_t)members->first + index;
+    return members->group[place < members->size ? place : place % members->size];
+}
+
+static inline uint64_t member_id(const struct samples *samples, const struct members *members,
+                                 uint32_t index) {
+    return samples_id(samples, member_number(members, index));
+}
+
+/* A sequence field of a batch. */
+struct sequences {
+    uint64_t common; /* The length that all are padded to, if they are not concatenated. */
+    uint64_t rows;   /* That this rank gets of them all. */
+};
+
+static inline uint64_t sequences_padded(const struct samples *samples, const struct form *form,
+                                        const struct sequences *sequences, uint64_t length) {
+    return form->joining == JOIN_PAD ? sequences->common
+                                     : round_up(length, samples->shaping.multiple);
+}
+
+struct sequences samples_sequences(const struct samples *samples, const struct form *form,
+                                   const struct members *members);
+void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
+                          uint8_t *slot);
+int samples_fill(struct source *source, const struct assignment *assignment, struct error *err);
+
+void samples_set_terms(struct samples *samples, uint64_t window_bytes);
+/* Call while no part runs, with the step that they will start at. */
+void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step);
+
+/* Gives the step's crates once they are ready, as supply_await() does. */
+int samples_book(struct samples *samples, unsigned part, uint64_t step, const struct booking **out,
+                 struct error *err);
+/* The part has filled its step, from crates or not. */
+void samples_pass(struct samples *samples, unsigned part, uint64_t step);
+
+/* Points a reading at the crates of the `index`-th served field of a batch's `member`. */
+void booking_point(const struct booking *booking, const struct samples *samples, uint32_t member,
+                   size_t index, struct reading *reading);

@@ -1,0 +1,491 @@
+/* One lock guards all scheduling; a worker holds it for well under a microsecond between parts that
+ * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch. */
+#include "daemon/stream/scheduler.h"
+
+#include "daemon/base/thread_pool.h"
+#include "daemon/base/watchdog.h"
+#include "daemon/cache/reservation.h"
+#include "daemon/stream/activity.h"
+#include "proto/bounds.h"
+#include "proto/clock.h"
+#include "proto/convert.h"
+#include "proto/frame.h"
+#include "proto/ring.h"
+#include "proto/text.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define STACK_BYTES (2 * MIB)
+#define FEWEST_SLOTS 2
+#define USUAL_SLOTS 6
+#define LEAST_COST (32 * KIB) /* Of a part, however small, in a stream's share of the threads. */
+#define SMALL_BATCH_RING (32 * MIB) /* Small batches get more slots, to wake the daemon less. */
+
+struct filling {
+    unsigned slot;
+    unsigned parts_left;
+    uint64_t epoch, step;
+    bool failed, overflowed;
+};
+
+struct stream {
+    struct pump *pump;
+    struct stream *next;
+    struct source *source;
+    struct shared ring;
+    struct ring_header *header;
+    unsigned slot_count;
+    int bell;
+    void (*tell)(void *context, const struct error *failure);
+    void *listener;
+
+    bool flowing;
+    unsigned workers;
+    uint32_t slots_filling; /* A bit for each. */
+    uint64_t next_ticket, next_epoch, next_step;
+    struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
+    struct {
+        uint64_t ticket;
+        uint32_t slots_populated;
+        bool busy;
+    } parts[SOURCE_MAX_PARTS];
+    uint64_t turn; /* Bytes filled for it, from the pump's turn when it last had work. */
+    struct activity activity;
+
+    /* For a source that has to enter each epoch. */
+    enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_AWAITED, EPOCH_ENTERED } epoch_state;
+    bool roused; /* Since it began to enter. */
+    struct error entry_failure;
+};
+
+struct pump {
+    struct thread_pool pool;
+    struct stream *streams; /* By their turns. */
+    uint64_t turn;
+    struct depot *depot;
+};
+
+static uint32_t bit(unsigned slot) {
+    return (uint32_t)1 << slot;
+}
+
+static bool find_free_slot(const struct stream *stream, unsigned *slot) {
+    for (*slot = 0; *slot < stream->slot_count; ++*slot)
+        if (!(stream->slots_filling & bit(*slot)) && stream->header->slots[*slot].ticket == 0)
+            return true;
+    return false;
+}
+
+static void stop_working(struct stream *stream) {
+    if (--stream->workers == 0 && !stream->flowing)
+        pthread_cond_broadcast(&stream->pump->pool.quiet);
+}
+
+static void note_activity(struct stream *stream) {
+    bool fills =
+        stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
+    activity_note(&stream->activity, stream->header,
+                  stream->epoch_state == EPOCH_AWAITED           ? BOTTLENECK_PRODUCER
+                  : !fills                                       ? BOTTLENECK_TRAINER
+                  : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
+                                                                 : BOTTLENECK_THREADS,
+                  clock_now());
+}
+
+static void rouse(void *context) {
+    struct stream *stream = context;
+    pthread_mutex_lock(&stream->pump->pool.lock);
+    stream->roused = true;
+    if (stream->epoch_state == EPOCH_AWAITED)
+        stream->epoch_state = EPOCH_UNKNOWN;
+    pthread_cond_signal(&stream->pump->pool.work);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
+}
+
+/* It counts as one of the stream's workers, so nothing else touches the source or moves the stream.
+ */
+static void *enter_epoch(void *context) {
+    struct stream *stream = context;
+    struct pump *pump = stream->pump;
+    struct error *failure = &stream->entry_failure;
+    pulse_begin("plans an epoch");
+    failure->code =
+        stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
+    pulse_end();
+    pthread_mutex_lock(&pump->pool.lock);
+    stream->epoch_state = failure->code != CODE_UNCOMMITTED ? EPOCH_ENTERED
+                          : stream->roused                  ? EPOCH_UNKNOWN
+                                                            : EPOCH_AWAITED;
+    stream->header->awaited = stream->epoch_state == EPOCH_AWAITED ? stream->next_step + 1 : 0;
+    note_activity(stream);
+    stop_working(stream);
+    pthread_cond_signal(&pump->pool.work);
+    pthread_mutex_unlock(&pump->pool.lock);
+    return NULL;
+}
+
+/* Planning waits for the last epoch's batches to be filled. The trainer has those to go on with. */
+static bool is_in_epoch(struct stream *stream) {
+    if (stream->source->enter && stream->epoch_state == EPOCH_UNKNOWN && !stream->slots_filling) {
+        pthread_t thread;
+        stream->roused = false;
+        bool started = pthread_create(&thread, NULL, enter_epoch, stream) == 0;
+        if (started)
+            pthread_detach(thread);
+        else
+            error_set(&stream->entry_failure, CODE_NO_MEMORY,
+                      "cannot start a thread to plan the epoch");
+        stream->workers += started;
+        stream->epoch_state = started ? EPOCH_ENTERING : EPOCH_ENTERED;
+    }
+    return !stream->source->enter || stream->epoch_state == EPOCH_ENTERED;
+}
+
+static bool begin_batch(struct stream *stream) {
+    unsigned slot;
+    if (!is_in_epoch(stream))
+        return false;
+    if (!find_free_slot(stream, &slot)) {
+        stream->header->daemon_sleeps = 1;
+        if (!find_free_slot(stream, &slot))
+            return false;
+    }
+    stream->slots_filling |= bit(slot);
+    bool failed = stream->entry_failure.code != CODE_OK;
+    if (failed)
+        stream->header->errors[slot] = stream->entry_failure;
+    stream->fillings[stream->next_ticket++ % RING_MAX_SLOTS] = (struct filling){
+        slot, stream->source->parts, stream->next_epoch, stream->next_step, failed, false};
+    if (++stream->next_step == stream->source->steps) {
+        stream->next_step = 0;
+        stream->next_epoch++;
+        stream->epoch_state = EPOCH_UNKNOWN;
+    } else if (!failed && stream->next_step == stream->source->entered_until) {
+        stream->epoch_state = EPOCH_UNKNOWN;
+    }
+    return true;
+}
+
+/* The idle part that is furthest behind, if it has a batch to fill. */
+static bool find_part(struct stream *stream, unsigned *part) {
+    bool found = false;
+    uint64_t waiting = supply_waiting_parts(stream->source->supply);
+    for (unsigned i = 0; stream->flowing && i < stream->source->parts; i++) {
+        if (!stream->parts[i].busy && !(waiting >> i & 1) &&
+            (!found || stream->parts[i].ticket < stream->parts[*part].ticket)) {
+            *part = i;
+            found = true;
+        }
+    }
+    return found && (stream->parts[*part].ticket < stream->next_ticket || begin_batch(stream));
+}
+
+static struct stream **link_to(struct pump *pump, const struct stream *stream) {
+    struct stream **link = &pump->streams;
+    while (*link != stream)
+        link = &(*link)->next;
+    return link;
+}
+
+static enum bottleneck bottleneck_of(const struct stream *stream) {
+    return activity_bottleneck(&stream->activity, stream->header->client_sleeps,
+                               supply_is_short(stream->source->supply));
+}
+
+/* Streams that all want more get equal bytes, whatever the size of their batches. */
+static void take_turn(struct pump *pump, struct stream *stream) {
+    struct stream **link = link_to(pump, stream);
+    *link = stream->next;
+    pump->turn = max_u64(pump->turn, stream->turn);
+    stream->turn =
+        pump->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
+    while (*link && (*link)->turn <= stream->turn)
+        link = &(*link)->next;
+    stream->next = *link;
+    *link = stream;
+}
+
+static struct stream *take_part(struct pump *pump, unsigned *part) {
+    for (struct stream *stream = pump->streams; stream; stream = stream->next) {
+        if (!find_part(stream, part))
+            continue;
+        stream->parts[*part].busy = true;
+        stream->workers++;
+        take_turn(pump, stream);
+        note_activity(stream);
+        return stream;
+    }
+    return NULL;
+}
+
+/* Returns true if the client needs to be woken. */
+static bool publish(struct stream *stream, const struct filling *filling, uint64_t ticket) {
+    struct ring_slot *slot = &stream->header->slots[filling->slot];
+    const struct source *source = stream->source;
+    struct slice slice = filling->failed ? (struct slice){.global_valid = source->dropped_at_end}
+                                         : source->slice(source, filling->step);
+    slot->epoch = filling->epoch;
+    slot->step = filling->step;
+    slot->rows = slice.slots;
+    slot->valid = slice.valid;
+    slot->global_valid = slice.global_valid;
+    slot->overflowed = filling->overflowed;
+    if (!filling->failed)
+        stream->header->errors[filling->slot].code = CODE_OK;
+    stream->header->bottleneck = bottleneck_of(stream);
+    slot->ticket = ticket;
+    stream->slots_filling &= ~bit(filling->slot);
+    note_activity(stream);
+    stream->activity.published_at = stream->activity.total.time;
+    return atomic_exchange(&stream->header->client_sleeps, 0);
+}
+
+static int fill(struct source *source, struct assignment job, struct error *err) {
+    if (!source->supply)
+        return source->fill(source, &job, err);
+    job.patience = supply_enter(source->supply, job.epoch, job.step);
+    job.from_crates = !job.patience;
+    int code = source->fill(source, &job, err);
+    supply_leave(source->supply, job.epoch, code);
+    return code;
+}
+
+/* Called and returns with the lock held. */
+static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
+    struct source *source = stream->source;
+    uint64_t ticket = stream->parts[part].ticket;
+    struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
+    uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
+    bool fresh = !(stream->parts[part].slots_populated & bit(task.slot));
+    stream->parts[part].slots_populated |= bit(task.slot);
+    struct error err;
+
+    pthread_mutex_unlock(&pump->pool.lock);
+    if (fresh)
+        shared_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
+                        source->slot_bytes / source->parts);
+    struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
+    int code = task.failed ? CODE_OK : fill(source, job, &err);
+    if (code != CODE_OK && !fill_must_wait(code) && stream->tell)
+        stream->tell(stream->listener, &err);
+    pthread_mutex_lock(&pump->pool.lock);
+
+    stream->parts[part].busy = false;
+    filling->overflowed |= convert_take_overflow();
+    if (fill_must_wait(code)) {
+        note_activity(stream);
+        stop_working(stream);
+        return;
+    }
+    if (code != CODE_OK && !filling->failed) {
+        filling->failed = true;
+        stream->header->errors[task.slot] = err;
+    }
+    stream->parts[part].ticket++;
+    if (--filling->parts_left == 0) {
+        if (publish(stream, filling, ticket)) {
+            pthread_mutex_unlock(&pump->pool.lock);
+            frame_send(stream->bell, "", 1, NULL, 0);
+            pthread_mutex_lock(&pump->pool.lock);
+        }
+    }
+    stop_working(stream);
+}
+
+static void work(void *context) {
+    struct pump *pump = context;
+    /* A batch thread that wakes does not take the core from the trainer that woke it. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    while (!pump->pool.stopping) {
+        unsigned part = 0, other = 0;
+        struct stream *stream = take_part(pump, &part);
+        if (!stream) {
+            pthread_cond_wait(&pump->pool.work, &pump->pool.lock);
+            continue;
+        }
+        if (pump->streams != stream || stream->next || find_part(stream, &other))
+            pthread_cond_signal(&pump->pool.work);
+        pulse_begin("fills batches");
+        fill_part(pump, stream, part);
+        pulse_end();
+    }
+}
+
+static void wake(void *pump) {
+    pump_wake(pump);
+}
+
+int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
+               struct error *err) {
+    struct pump *pump = calloc(1, sizeof *pump);
+    if (!pump)
+        return FAIL_MEMORY(err);
+    thread_pool_init(&pump->pool, "latentd-fill", STACK_BYTES, work, pump);
+    int code = depot_start(budget, page_cache, wake, pump, &pump->depot, err);
+    pthread_mutex_lock(&pump->pool.lock);
+    while (code == CODE_OK && pump->pool.count < threads)
+        if (!thread_pool_add(&pump->pool))
+            code = FAIL(err, CODE_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
+    pthread_mutex_unlock(&pump->pool.lock);
+    if (code != CODE_OK) {
+        pump_stop(pump);
+        return code;
+    }
+    *out = pump;
+    return CODE_OK;
+}
+
+void pump_stop(struct pump *pump) {
+    if (!pump)
+        return;
+    thread_pool_stop(&pump->pool);
+    depot_stop(pump->depot);
+    free(pump);
+}
+
+void pump_wake(struct pump *pump) {
+    /* Passing through the lock orders this after any worker that is about to wait. */
+    pthread_mutex_lock(&pump->pool.lock);
+    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_cond_signal(&pump->pool.work);
+}
+
+struct depot_report pump_report(struct pump *pump) {
+    return depot_report(pump->depot);
+}
+
+/* Takes at most an eighth of what is free, unless that would leave the trainer short; and never
+ * more than its share of what the job's windows and least rings leave. */
+static unsigned choose_slots(const struct source *source, uint64_t free_bytes) {
+    uint64_t slot_bytes = source->slot_bytes, ranks = max_u64(source->node_ranks, 1);
+    uint64_t needed = terms_need(&source->terms, ranks) + ranks * RING_HEADER_BYTES;
+    uint64_t share = (free_bytes - min_u64(free_bytes, needed)) / ranks / slot_bytes;
+    uint64_t wanted = min_u64(max_u64(SMALL_BATCH_RING / slot_bytes, USUAL_SLOTS), RING_MAX_SLOTS);
+    uint64_t fit = (free_bytes - min_u64(free_bytes, RING_HEADER_BYTES)) / slot_bytes;
+    wanted = min_u64(wanted, share);
+    return (unsigned)max_u64(min_u64(wanted, max_u64(fit / 8, min_u64(fit / 2, 4))), FEWEST_SLOTS);
+}
+
+int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
+                struct stream **out, struct error *err) {
+    unsigned slots = choose_slots(source, budget_free(budget));
+    char purpose[96];
+    snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " %s, %.16s each,", slots,
+             source->slice(source, 0).slots, source->noun, phrase_size(source->slot_bytes).text);
+    struct stream *stream = calloc(1, sizeof *stream);
+    int code = stream ? shared_create(&stream->ring, budget,
+                                      RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
+                      : FAIL_MEMORY(err);
+    if (code == CODE_OK)
+        code = user_quota_join(budget, &source->terms, stream->ring.size, err);
+    if (code == CODE_OK && source->terms.blocks)
+        code = supply_open(pump->depot, &source->terms, stream->ring.size, &source->supply, err);
+    if (code != CODE_OK) {
+        user_quota_leave(budget, &source->terms);
+        if (stream)
+            shared_destroy(&stream->ring);
+        source_free(source);
+        free(stream);
+        return code;
+    }
+    stream->pump = pump;
+    stream->source = source;
+    stream->header = (struct ring_header *)stream->ring.base;
+    stream->slot_count = slots;
+    stream->bell = bell;
+    stream->next_ticket = 1;
+    activity_init(&stream->activity, clock_now());
+    source->progress = stream->header;
+    source->rouse = rouse;
+    source->stream = stream;
+    pthread_mutex_lock(&pump->pool.lock);
+    stream->next = pump->streams;
+    pump->streams = stream;
+    pthread_mutex_unlock(&pump->pool.lock);
+    *out = stream;
+    return CODE_OK;
+}
+
+struct source *stream_source(const struct stream *stream) {
+    return stream->source;
+}
+
+void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
+                  void *context) {
+    stream->tell = tell;
+    stream->listener = context;
+}
+
+static void pause_locked(struct stream *stream) {
+    stream->flowing = false;
+    while (stream->workers)
+        pthread_cond_wait(&stream->pump->pool.quiet, &stream->pump->pool.lock);
+}
+
+void stream_close(struct stream *stream) {
+    if (!stream)
+        return;
+    pthread_mutex_lock(&stream->pump->pool.lock);
+    pause_locked(stream);
+    *link_to(stream->pump, stream) = stream->next;
+    pthread_mutex_unlock(&stream->pump->pool.lock);
+    supply_close(stream->source->supply);
+    user_quota_leave(stream->ring.receipt.budget, &stream->source->terms);
+    source_free(stream->source);
+    shared_destroy(&stream->ring);
+    free(stream);
+}
+
+int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *first_ticket,
+                struct error *err) {
+    if (step >= stream->source->steps)
+        return FAIL(err, CODE_INVALID, "there is no step %" PRIu64 " in an epoch of %" PRIu64, step,
+                    stream->source->steps);
+    pthread_mutex_lock(&stream->pump->pool.lock);
+    pause_locked(stream);
+    if (stream->source->supply) {
+        pthread_mutex_unlock(&stream->pump->pool.lock);
+        supply_restart(stream->source->supply);
+        pthread_mutex_lock(&stream->pump->pool.lock);
+    }
+    stream->slots_filling = 0;
+    stream->next_epoch = epoch;
+    stream->next_step = step;
+    stream->epoch_state = EPOCH_UNKNOWN;
+    for (unsigned i = 0; i < stream->source->parts; i++)
+        stream->parts[i].ticket = stream->next_ticket;
+    *first_ticket = stream->next_ticket;
+    stream->flowing = true;
+    pthread_cond_signal(&stream->pump->pool.work);
+    pthread_mutex_unlock(&stream->pump->pool.lock);
+    return CODE_OK;
+}
+
+struct stream_report stream_report(struct stream *stream) {
+    const struct ring_header *header = stream->header;
+    struct stream_report report = {
+        .ring_fd = stream->ring.fd,
+        .slots = stream->slot_count,
+        .slot_bytes = stream->source->slot_bytes,
+        .ring_bytes = stream->ring.size,
+        .steps = stream->source->steps,
+        .epoch = header->epoch,
+        .step = header->step,
+        .batches = header->batches,
+        .waited_ns = header->waited_ns,
+        .path = header->path,
+        .read_bytes = supply_read_bytes(stream->source->supply),
+        .fits_page_cache = supply_fits_cache(stream->source->supply),
+    };
+    pthread_mutex_lock(&stream->pump->pool.lock);
+    note_activity(stream);
+    report.bottleneck = bottleneck_of(stream);
+    report.bytes_per_second =
+        activity_batches_per_second(&stream->activity) * (double)stream->source->batch_bytes;
+    pthread_mutex_unlock(&stream->pump->pool.lock);
+    return report;
+}

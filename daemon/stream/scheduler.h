@@ -1,0 +1,45 @@
+/* The worker threads, which keep every stream's ring full. They take streams in turn and sleep when
+ * no ring has room. proto/ring.h describes the ring. */
+#pragma once
+
+#include "daemon/base/shared_memory.h"
+#include "daemon/stream/batch_source.h"
+
+struct pump;
+struct stream;
+
+/* As for depot_start(). */
+int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
+               struct error *err);
+/* Every stream must have been closed. */
+void pump_stop(struct pump *pump);
+/* Some client has given a slot back. Never waits long, so the loop may call it. */
+void pump_wake(struct pump *pump);
+struct depot_report pump_report(struct pump *pump);
+
+/* Takes over the source, even on failure. `bell` must stay open until the stream is closed. */
+int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
+                struct stream **out, struct error *err);
+void stream_close(struct stream *stream);
+struct source *stream_source(const struct stream *stream);
+/* Call before the first seek. `tell` hears of each part of a batch that fails, on its thread. */
+void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
+                  void *context);
+
+/* Drops unfinished batches and goes on from here. Gives the ticket of that first batch. */
+int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *first_ticket,
+                struct error *err);
+
+struct stream_report {
+    int ring_fd;
+    unsigned slots;
+    uint64_t slot_bytes, ring_bytes, steps;
+    double bytes_per_second; /* Over the last few seconds. */
+    unsigned bottleneck;     /* Likewise. */
+    uint64_t read_bytes;
+    bool fits_page_cache;
+    /* As the client tells it. */
+    uint64_t epoch, step, batches, waited_ns, path;
+};
+
+struct stream_report stream_report(struct stream *stream);

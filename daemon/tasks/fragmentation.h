@@ -1,0 +1,12 @@
+/* Whether compacting a dataset would help, from a few thousand of its records. */
+#pragma once
+
+#include "daemon/dataset/dataset.h"
+
+struct layout {
+    uint64_t unused_bytes; /* Of segments, beyond what the newest samples take. */
+    bool wasteful;         /* That is worth freeing. */
+    bool scattered; /* Samples with neighbouring keys lie apart, so blocks take many reads. */
+};
+
+int layout_survey(struct dataset *dataset, struct layout *layout, struct error *err);

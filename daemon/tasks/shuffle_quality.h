@@ -1,0 +1,11 @@
+/* How well a stream of rows mixes its samples, measured on some of its first epoch's batches. */
+#pragma once
+
+#include "daemon/stream/rows/rows.h"
+
+/* Distinct samples in a global batch, on average. Of a larger batch, 65,536 rows are counted. */
+struct mixing {
+    double ours, uniform;
+};
+
+int mixing_measure(const struct rows *rows, struct mixing *mixing, struct error *err);
