@@ -10,8 +10,8 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-int shared_create(struct shared *shared, struct budget *budget, uint64_t size, const char *purpose,
-                  struct error *err) {
+int shared_memory_create(struct shared_memory *shared, struct budget *budget, uint64_t size,
+                         const char *purpose, struct error *err) {
     struct receipt receipt;
     TRY(budget_charge(budget, size, purpose, &receipt, err));
     int fd = memfd_create("latentd-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -27,20 +27,20 @@ int shared_create(struct shared *shared, struct budget *budget, uint64_t size, c
         return code;
     }
     madvise(base, size, MADV_DONTDUMP);
-    *shared = (struct shared){base, size, fd, receipt};
+    *shared = (struct shared_memory){base, size, fd, receipt};
     return CODE_OK;
 }
 
-void shared_populate(const struct shared *shared, size_t offset, size_t size) {
+void shared_memory_populate(const struct shared_memory *shared, size_t offset, size_t size) {
     size_t start = offset & ~((size_t)getpagesize() - 1);
     madvise(shared->base + start, offset + size - start, MADV_POPULATE_WRITE);
 }
 
-void shared_destroy(struct shared *shared) {
+void shared_memory_destroy(struct shared_memory *shared) {
     if (!shared->base)
         return;
     munmap(shared->base, shared->size);
     close(shared->fd);
     budget_refund(&shared->receipt);
-    *shared = (struct shared){0};
+    *shared = (struct shared_memory){0};
 }

@@ -8,7 +8,7 @@
 #include <stddef.h>
 
 /* All zeros is none. */
-struct shared {
+struct shared_memory {
     uint8_t *base;
     size_t size;
     int fd;
@@ -16,8 +16,8 @@ struct shared {
 };
 
 /* `purpose` completes "... needs 2 GiB" in the error. */
-int shared_create(struct shared *shared, struct budget *budget, uint64_t size, const char *purpose,
-                  struct error *err);
+int shared_memory_create(struct shared_memory *shared, struct budget *budget, uint64_t size,
+                         const char *purpose, struct error *err);
 /* Allocates the pages now, so that they count against the daemon and a fill never faults. */
-void shared_populate(const struct shared *shared, size_t offset, size_t size);
-void shared_destroy(struct shared *shared);
+void shared_memory_populate(const struct shared_memory *shared, size_t offset, size_t size);
+void shared_memory_destroy(struct shared_memory *shared);

@@ -6,9 +6,9 @@
 #pragma once
 
 /* `what` is a literal that completes "a thread that ...". Both calls are nearly free. */
-void pulse_begin(const char *what);
-void pulse_end(void);
+void watchdog_begin(const char *what);
+void watchdog_end(void);
 
 /* To call at a steady pace. Gives `what` of a thread that has been stuck for this many calls, or
  * NULL. Counting calls, not time, makes a pause of the whole process harmless. */
-const char *pulse_find_stuck(unsigned checks);
+const char *watchdog_find_stuck(unsigned checks);

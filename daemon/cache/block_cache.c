@@ -1,6 +1,8 @@
 /* Readers block in pread(), which beat io_uring and the page cache when measured, and works in any
  * container. The next read is for the stream that has had the fewest bytes, and within a stream for
  * what a batch waits for. */
+#include "daemon/cache/block_cache.h"
+
 #include "daemon/base/watchdog.h"
 #include "daemon/cache/block_load.h"
 #include "daemon/cache/cache_state.h"
@@ -12,175 +14,176 @@
 #define LEAST_COST (32 * KIB) /* Of a read, however short, in a stream's share of the disk. */
 
 static size_t queue_length(const struct queue *queue) {
-    return BUFFER_COUNT(queue->crates, struct crate *) - queue->head;
+    return BUFFER_COUNT(queue->blocks, struct cached_block *) - queue->head;
 }
 
-static bool has_work(const struct supply *supply) {
-    return queue_length(&supply->urgent) || queue_length(&supply->later);
+static bool has_work(const struct cache_client *client) {
+    return queue_length(&client->urgent) || queue_length(&client->later);
 }
 
-static struct crate *pop(struct supply *supply) {
-    struct queue *queue = queue_length(&supply->urgent) ? &supply->urgent : &supply->later;
-    struct crate **crates = queue->crates.data, *crate = crates[queue->head++];
+static struct cached_block *pop(struct cache_client *client) {
+    struct queue *queue = queue_length(&client->urgent) ? &client->urgent : &client->later;
+    struct cached_block **blocks = queue->blocks.data, *block = blocks[queue->head++];
     size_t left = queue_length(queue);
     if (left <= queue->head) {
-        memmove(crates, crates + queue->head, left * sizeof(struct crate *));
-        queue->crates.size = left * sizeof(struct crate *);
+        memmove(blocks, blocks + queue->head, left * sizeof(struct cached_block *));
+        queue->blocks.size = left * sizeof(struct cached_block *);
         queue->head = 0;
     }
-    crate->queued_by = crate->queued_by == supply ? NULL : crate->queued_by;
-    crate->hurried_by = crate->hurried_by == supply ? NULL : crate->hurried_by;
-    return crate;
+    block->queued_by = block->queued_by == client ? NULL : block->queued_by;
+    block->hurried_by = block->hurried_by == client ? NULL : block->hurried_by;
+    return block;
 }
 
-bool depot_queue(struct supply *supply, struct crate *crate, bool urgent) {
-    const struct supply **by = urgent ? &crate->hurried_by : &crate->queued_by;
-    if (crate->state != CRATE_WANTED || *by == supply)
+bool block_cache_queue(struct cache_client *client, struct cached_block *block, bool urgent) {
+    const struct cache_client **by = urgent ? &block->hurried_by : &block->queued_by;
+    if (block->state != BLOCK_WANTED || *by == client)
         return true;
-    supply->turn = max_u64(supply->turn, supply->depot->turn);
-    if (!buffer_append(urgent ? &supply->urgent.crates : &supply->later.crates, &crate,
-                       sizeof(struct crate *)))
+    client->turn = max_u64(client->turn, client->cache->turn);
+    if (!buffer_append(urgent ? &client->urgent.blocks : &client->later.blocks, &block,
+                       sizeof(struct cached_block *)))
         return false;
-    *by = supply;
-    crate->entries++;
+    *by = client;
+    block->entries++;
     return true;
 }
 
-void depot_clear_queues(struct supply *supply) {
-    while (has_work(supply))
-        crate_end_entry(supply->depot, pop(supply));
-    buffer_free(&supply->urgent.crates);
-    buffer_free(&supply->later.crates);
-    if (atomic_exchange(&supply->waiting, 0))
-        supply->depot->wake(supply->depot->context);
+void block_cache_clear_queues(struct cache_client *client) {
+    while (has_work(client))
+        cached_block_end_entry(client->cache, pop(client));
+    buffer_free(&client->urgent.blocks);
+    buffer_free(&client->later.blocks);
+    if (atomic_exchange(&client->waiting, 0))
+        client->cache->wake(client->cache->context);
 }
 
-static struct supply *next_in_turn(const struct depot *depot) {
-    struct supply *chosen = NULL;
-    for (struct supply *supply = depot->supplies; supply; supply = supply->next)
-        if (has_work(supply) && (!chosen || supply->turn < chosen->turn))
-            chosen = supply;
+static struct cache_client *next_in_turn(const struct block_cache *cache) {
+    struct cache_client *chosen = NULL;
+    for (struct cache_client *client = cache->clients; client; client = client->next)
+        if (has_work(client) && (!chosen || client->turn < chosen->turn))
+            chosen = client;
     return chosen;
 }
 
-static void wake_waiters(struct depot *depot, const struct crate *crate) {
-    for (struct supply *supply = depot->supplies; supply; supply = supply->next) {
-        for (uint64_t parts = supply->waiting; parts; parts &= parts - 1) {
-            if (supply->awaited[__builtin_ctzll(parts)] == crate) {
-                supply->waiting &= ~(parts & -parts);
-                depot->wake(depot->context);
+static void wake_waiters(struct block_cache *cache, const struct cached_block *block) {
+    for (struct cache_client *client = cache->clients; client; client = client->next) {
+        for (uint64_t parts = client->waiting; parts; parts &= parts - 1) {
+            if (client->awaited[__builtin_ctzll(parts)] == block) {
+                client->waiting &= ~(parts & -parts);
+                cache->wake(cache->context);
             }
         }
     }
 }
 
 /* Called and returns with the lock held. */
-static void load(struct supply *supply, struct crate *crate, struct loading *loading) {
-    struct depot *depot = supply->depot;
-    const struct terms *terms = supply->terms;
-    size_t index = (size_t)(supply_share(supply, crate->stock) - supply->shares);
-    depot->turn = supply->turn;
-    supply->turn += max_u64(crate->room, LEAST_COST);
-    supply->loads++;
-    crate->state = CRATE_LOADING;
-    crate->frame = arena_take(&depot->arena, crate->room);
-    depot_rouse(depot);
-    pthread_mutex_unlock(&depot->pool.lock);
+static void load_block(struct cache_client *client, struct cached_block *block,
+                       struct block_load *load) {
+    struct block_cache *cache = client->cache;
+    const struct window_spec *spec = client->spec;
+    size_t index = (size_t)(cache_client_member(client, block->set) - client->members);
+    cache->turn = client->turn;
+    client->turn += max_u64(block->room, LEAST_COST);
+    client->loads++;
+    block->state = BLOCK_LOADING;
+    block->frame = arena_take(&cache->arena, block->room);
+    block_cache_wake(cache);
+    pthread_mutex_unlock(&cache->pool.lock);
 
     struct error err;
-    disk_open(&loading->disk, terms->blocks, !supply->fits_cache);
-    loading_begin(loading, crate->frame, crate->room);
+    block_reader_open(&load->reader, spec->blocks, !client->fits_cache);
+    block_load_begin(load, block->frame, block->room);
     err.code =
-        crate->frame ? terms->load(terms->context, index, crate, loading, &err) : FAIL_MEMORY(&err);
-    disk_close_file(&loading->disk);
-    crate->bytes = loading->bytes;
-    if (err.code != CODE_OK && (crate->failure = malloc(sizeof err)))
-        *crate->failure = err;
+        block->frame ? spec->load(spec->context, index, block, load, &err) : FAIL_MEMORY(&err);
+    block_reader_close_file(&load->reader);
+    block->bytes = load->bytes;
+    if (err.code != CODE_OK && (block->failure = malloc(sizeof err)))
+        *block->failure = err;
 
-    pthread_mutex_lock(&depot->pool.lock);
-    crate->state = err.code == CODE_OK ? CRATE_READY : CRATE_FAILED;
+    pthread_mutex_lock(&cache->pool.lock);
+    block->state = err.code == CODE_OK ? BLOCK_READY : BLOCK_FAILED;
     if (err.code != CODE_OK)
-        crate_unlist(depot, crate);
-    if (crate->awaited)
-        wake_waiters(depot, crate);
-    supply->read_bytes += loading->disk.bytes_read;
-    depot->read_bytes += loading->disk.bytes_read;
-    if (--supply->loads == 0)
-        pthread_cond_broadcast(&depot->pool.quiet);
+        cached_block_unlist(cache, block);
+    if (block->awaited)
+        wake_waiters(cache, block);
+    client->read_bytes += load->reader.bytes_read;
+    cache->read_bytes += load->reader.bytes_read;
+    if (--client->loads == 0)
+        pthread_cond_broadcast(&cache->pool.quiet);
 }
 
-static void read_crates(void *context) {
-    struct depot *depot = context;
-    struct loading loading = {0};
-    while (!depot->pool.stopping) {
-        struct supply *supply = next_in_turn(depot);
-        if (!supply) {
-            pthread_cond_wait(&depot->pool.work, &depot->pool.lock);
+static void read_blocks(void *context) {
+    struct block_cache *cache = context;
+    struct block_load load = {0};
+    while (!cache->pool.stopping) {
+        struct cache_client *client = next_in_turn(cache);
+        if (!client) {
+            pthread_cond_wait(&cache->pool.work, &cache->pool.lock);
             continue;
         }
-        struct crate *crate = pop(supply);
-        depot->busy_readers++;
-        pulse_begin("reads ahead");
-        if (crate->state == CRATE_WANTED && crate->holds)
-            load(supply, crate, &loading);
-        pulse_end();
-        depot->busy_readers--;
-        crate_end_entry(depot, crate);
+        struct cached_block *block = pop(client);
+        cache->busy_readers++;
+        watchdog_begin("reads ahead");
+        if (block->state == BLOCK_WANTED && block->holds)
+            load_block(client, block, &load);
+        watchdog_end();
+        cache->busy_readers--;
+        cached_block_end_entry(cache, block);
     }
-    loading_destroy(&loading);
+    block_load_destroy(&load);
 }
 
-void depot_rouse(struct depot *depot) {
-    if (!next_in_turn(depot))
+void block_cache_wake(struct block_cache *cache) {
+    if (!next_in_turn(cache))
         return;
-    if (depot->busy_readers < depot->pool.count)
-        pthread_cond_signal(&depot->pool.work);
-    else if (depot->pool.count < DEPOT_READERS)
-        thread_pool_add(&depot->pool);
+    if (cache->busy_readers < cache->pool.count)
+        pthread_cond_signal(&cache->pool.work);
+    else if (cache->pool.count < BLOCK_CACHE_READERS)
+        thread_pool_add(&cache->pool);
 }
 
 static void relieve(void *context, uint64_t bytes) {
-    struct depot *depot = context;
-    pthread_mutex_lock(&depot->pool.lock);
-    crates_relieve(depot, bytes);
-    pthread_mutex_unlock(&depot->pool.lock);
+    struct block_cache *cache = context;
+    pthread_mutex_lock(&cache->pool.lock);
+    block_table_relieve(cache, bytes);
+    pthread_mutex_unlock(&cache->pool.lock);
 }
 
-int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
-                void *context, struct depot **out, struct error *err) {
-    struct depot *depot = malloc(sizeof *depot);
-    if (!depot)
+int block_cache_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
+                      void *context, struct block_cache **out, struct error *err) {
+    struct block_cache *cache = malloc(sizeof *cache);
+    if (!cache)
         return FAIL_MEMORY(err);
-    *depot = (struct depot){
+    *cache = (struct block_cache){
         .budget = budget, .page_cache = page_cache, .wake = wake, .context = context};
-    thread_pool_init(&depot->pool, "latentd-read", READER_STACK, read_crates, depot);
-    pthread_mutex_lock(&depot->pool.lock);
-    bool started = thread_pool_add(&depot->pool);
-    pthread_mutex_unlock(&depot->pool.lock);
+    thread_pool_init(&cache->pool, "latentd-read", READER_STACK, read_blocks, cache);
+    pthread_mutex_lock(&cache->pool.lock);
+    bool started = thread_pool_add(&cache->pool);
+    pthread_mutex_unlock(&cache->pool.lock);
     if (!started) {
-        depot_stop(depot);
+        block_cache_stop(cache);
         return FAIL(err, CODE_NO_MEMORY, "cannot start a thread");
     }
     budget->relieve = relieve;
-    budget->context = *out = depot;
+    budget->context = *out = cache;
     return CODE_OK;
 }
 
-void depot_stop(struct depot *depot) {
-    if (!depot)
+void block_cache_stop(struct block_cache *cache) {
+    if (!cache)
         return;
-    thread_pool_stop(&depot->pool);
-    depot->budget->relieve = NULL;
-    arena_destroy(&depot->arena);
-    free(depot->table);
-    free(depot);
+    thread_pool_stop(&cache->pool);
+    cache->budget->relieve = NULL;
+    arena_destroy(&cache->arena);
+    free(cache->table);
+    free(cache);
 }
 
-struct depot_report depot_report(struct depot *depot) {
-    pthread_mutex_lock(&depot->pool.lock);
-    struct depot_report report = {depot->reserved, depot->held + depot->kept,
-                                  stocks_in_page_cache(depot), depot->page_cache,
-                                  depot->read_bytes};
-    pthread_mutex_unlock(&depot->pool.lock);
+struct block_cache_report block_cache_report(struct block_cache *cache) {
+    pthread_mutex_lock(&cache->pool.lock);
+    struct block_cache_report report = {cache->reserved, cache->held + cache->kept,
+                                        block_sets_in_page_cache(cache), cache->page_cache,
+                                        cache->read_bytes};
+    pthread_mutex_unlock(&cache->pool.lock);
     return report;
 }

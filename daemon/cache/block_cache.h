@@ -1,27 +1,27 @@
 /* The memory of all streams' windows, and the threads that read the disk into it.
  *
- * Data is cut into *crates*: a block of one field, or a piece of a large sample. A crate is read
- * and verified once, however many streams hold it, and no fill thread ever waits for one.
- * cache_client.h is a stream's side of this. docs/architecture.md has the model. */
+ * Data is cut into *cached blocks*: a block of one field, or a piece of a large sample. A cached
+ * block is read and verified once, however many streams hold it, and no fill thread ever waits for
+ * one. cache_client.h is a stream's side of this. docs/architecture.md has the model. */
 #pragma once
 
 #include "daemon/base/budget.h"
 #include "proto/error.h"
 
-struct depot;
+struct block_cache;
 
 /* Up to `page_cache` bytes of data are served from the page cache instead. `wake` is called, from
  * any thread, when a part that was waiting can go on. */
-int depot_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
-                void *context, struct depot **out, struct error *err);
-/* Every supply must have been closed. */
-void depot_stop(struct depot *depot);
+int block_cache_start(struct budget *budget, uint64_t page_cache, void (*wake)(void *context),
+                      void *context, struct block_cache **out, struct error *err);
+/* Every cache client must have been closed. */
+void block_cache_stop(struct block_cache *cache);
 
-struct depot_report {
+struct block_cache_report {
     uint64_t reserved_bytes; /* Promised to windows. */
-    uint64_t window_bytes;   /* In crates, or on their way. */
+    uint64_t window_bytes;   /* In cached blocks, or on their way. */
     uint64_t page_cache_bytes, page_cache_limit;
     uint64_t read_bytes;
 };
 
-struct depot_report depot_report(struct depot *depot);
+struct block_cache_report block_cache_report(struct block_cache *cache);

@@ -5,174 +5,176 @@
 
 #define FIRST_TABLE_SIZE 1024
 #define LEFT_TO_CLIENTS 16 /* Beyond their reservations, windows leave this part of the budget. */
-#define RECORD_BYTES 160   /* The crate, and what points to it. */
+#define RECORD_BYTES 160   /* The cached block, and what points to it. */
 
-static_assert(sizeof(struct crate) <= RECORD_BYTES, "the cost of a crate covers its record");
+static_assert(sizeof(struct cached_block) <= RECORD_BYTES, "the cost of a block covers its record");
 
-uint64_t crate_cost(uint64_t room) {
+uint64_t cached_block_cost(uint64_t room) {
     return room ? arena_cost(room) + RECORD_BYTES : 0;
 }
 
-static struct crate **chain_of(const struct depot *depot, const struct stock *stock,
-                               uint64_t number, uint32_t piece) {
-    return &depot->table[seed_derive((uintptr_t)stock + piece, number) & (depot->table_size - 1)];
+static struct cached_block **chain_of(const struct block_cache *cache, const struct block_set *set,
+                                      uint64_t number, uint32_t piece) {
+    return &cache->table[seed_derive((uintptr_t)set + piece, number) & (cache->table_size - 1)];
 }
 
-struct crate *crate_find(const struct depot *depot, const struct stock *stock,
-                         const struct wish *wish) {
-    struct crate *crate = depot->table ? *chain_of(depot, stock, wish->number, wish->piece) : NULL;
-    while (crate &&
-           (crate->stock != stock || crate->number != wish->number || crate->piece != wish->piece))
-        crate = crate->chain;
-    return crate;
+struct cached_block *cached_block_find(const struct block_cache *cache, const struct block_set *set,
+                                       const struct block_request *request) {
+    struct cached_block *block =
+        cache->table ? *chain_of(cache, set, request->number, request->piece) : NULL;
+    while (block && (block->set != set || block->number != request->number ||
+                     block->piece != request->piece))
+        block = block->chain;
+    return block;
 }
 
-static void enlist(struct depot *depot, struct crate *crate) {
-    struct crate **chain = chain_of(depot, crate->stock, crate->number, crate->piece);
-    crate->chain = *chain;
-    *chain = crate;
+static void enlist(struct block_cache *cache, struct cached_block *block) {
+    struct cached_block **chain = chain_of(cache, block->set, block->number, block->piece);
+    block->chain = *chain;
+    *chain = block;
 }
 
 /* Without the memory for a larger table, chains just get longer. */
-static void grow_table(struct depot *depot) {
-    size_t old_size = depot->table_size, size = max_u64(2 * old_size, FIRST_TABLE_SIZE);
-    struct crate **old = depot->table, **table = calloc(size, sizeof(struct crate *));
+static void grow_table(struct block_cache *cache) {
+    size_t old_size = cache->table_size, size = max_u64(2 * old_size, FIRST_TABLE_SIZE);
+    struct cached_block **old = cache->table, **table = calloc(size, sizeof(struct cached_block *));
     if (!table)
         return;
-    depot->table = table;
-    depot->table_size = size;
+    cache->table = table;
+    cache->table_size = size;
     for (size_t i = 0; i < old_size; i++) {
-        for (struct crate *crate = old[i], *next; crate; crate = next) {
-            next = crate->chain;
-            enlist(depot, crate);
+        for (struct cached_block *block = old[i], *next; block; block = next) {
+            next = block->chain;
+            enlist(cache, block);
         }
     }
     free(old);
 }
 
-struct crate *crate_new(struct depot *depot, struct stock *stock, const struct wish *wish) {
-    if (depot->crate_count >= depot->table_size)
-        grow_table(depot);
-    struct crate *crate = depot->table ? malloc(sizeof *crate) : NULL;
-    if (!crate)
+struct cached_block *cached_block_new(struct block_cache *cache, struct block_set *set,
+                                      const struct block_request *request) {
+    if (cache->cached_block_count >= cache->table_size)
+        grow_table(cache);
+    struct cached_block *block = cache->table ? malloc(sizeof *block) : NULL;
+    if (!block)
         return NULL;
-    *crate = (struct crate){.piece = wish->piece,
-                            .number = wish->number,
-                            .stock = stock,
-                            .room = wish->room,
-                            .listed = true};
-    enlist(depot, crate);
-    depot->crate_count++;
-    return crate;
+    *block = (struct cached_block){.piece = request->piece,
+                                   .number = request->number,
+                                   .set = set,
+                                   .room = request->room,
+                                   .listed = true};
+    enlist(cache, block);
+    cache->cached_block_count++;
+    return block;
 }
 
-void crate_unlist(struct depot *depot, struct crate *crate) {
-    if (!crate->listed)
+void cached_block_unlist(struct block_cache *cache, struct cached_block *block) {
+    if (!block->listed)
         return;
-    struct crate **link = chain_of(depot, crate->stock, crate->number, crate->piece);
-    while (*link != crate)
+    struct cached_block **link = chain_of(cache, block->set, block->number, block->piece);
+    while (*link != block)
         link = &(*link)->chain;
-    *link = crate->chain;
-    crate->listed = false;
-    depot->crate_count--;
+    *link = block->chain;
+    block->listed = false;
+    cache->cached_block_count--;
 }
 
 /* A queue may still point to its record, but only a reader needs its frame. */
-static void free_if_unused(struct depot *depot, struct crate *crate) {
-    if (crate->listed || crate->holds || crate->state == CRATE_LOADING)
+static void free_if_unused(struct block_cache *cache, struct cached_block *block) {
+    if (block->listed || block->holds || block->state == BLOCK_LOADING)
         return;
-    arena_give(&depot->arena, crate->frame, crate->room);
-    crate->frame = NULL;
-    if (crate->entries)
+    arena_give(&cache->arena, block->frame, block->room);
+    block->frame = NULL;
+    if (block->entries)
         return;
-    free(crate->failure);
-    free(crate);
+    free(block->failure);
+    free(block);
 }
 
-void crate_end_entry(struct depot *depot, struct crate *crate) {
-    crate->entries--;
-    free_if_unused(depot, crate);
+void cached_block_end_entry(struct block_cache *cache, struct cached_block *block) {
+    block->entries--;
+    free_if_unused(cache, block);
 }
 
-static void unkeep(struct depot *depot, struct crate *crate) {
-    *(crate->older ? &crate->older->newer : &depot->oldest) = crate->newer;
-    *(crate->newer ? &crate->newer->older : &depot->newest) = crate->older;
-    depot->kept -= crate_cost(crate->room);
+static void unkeep(struct block_cache *cache, struct cached_block *block) {
+    *(block->older ? &block->older->newer : &cache->oldest) = block->newer;
+    *(block->newer ? &block->newer->older : &cache->newest) = block->older;
+    cache->kept -= cached_block_cost(block->room);
 }
 
-static void drop(struct depot *depot, struct crate *crate) {
-    crate_unlist(depot, crate);
-    free_if_unused(depot, crate);
+static void drop(struct block_cache *cache, struct cached_block *block) {
+    cached_block_unlist(cache, block);
+    free_if_unused(cache, block);
 }
 
-static void drop_kept(struct depot *depot, struct crate *crate) {
-    unkeep(depot, crate);
-    drop(depot, crate);
+static void drop_kept(struct block_cache *cache, struct cached_block *block) {
+    unkeep(cache, block);
+    drop(cache, block);
 }
 
-void crate_hold(struct depot *depot, struct crate *crate) {
-    if (crate->holds++)
+void cached_block_hold(struct block_cache *cache, struct cached_block *block) {
+    if (block->holds++)
         return;
-    if (crate->state == CRATE_READY)
-        unkeep(depot, crate);
-    depot->held += crate_cost(crate->room);
+    if (block->state == BLOCK_READY)
+        unkeep(cache, block);
+    cache->held += cached_block_cost(block->room);
 }
 
-void crate_release(struct depot *depot, struct crate *crate, bool keep) {
-    if (--crate->holds)
+void cached_block_release(struct block_cache *cache, struct cached_block *block, bool keep) {
+    if (--block->holds)
         return;
-    depot->held -= crate_cost(crate->room);
-    if (!keep || crate->state != CRATE_READY) {
-        drop(depot, crate);
+    cache->held -= cached_block_cost(block->room);
+    if (!keep || block->state != BLOCK_READY) {
+        drop(cache, block);
         return;
     }
-    crate->older = depot->newest;
-    crate->newer = NULL;
-    *(crate->older ? &crate->older->newer : &depot->oldest) = crate;
-    depot->newest = crate;
-    depot->kept += crate_cost(crate->room);
+    block->older = cache->newest;
+    block->newer = NULL;
+    *(block->older ? &block->older->newer : &cache->oldest) = block;
+    cache->newest = block;
+    cache->kept += cached_block_cost(block->room);
 }
 
-void crates_drop_kept(struct depot *depot, const struct stock *stock) {
-    for (struct crate *crate = depot->oldest, *next; crate; crate = next) {
-        next = crate->newer;
-        if (crate->stock == stock)
-            drop_kept(depot, crate);
+void block_table_drop_kept(struct block_cache *cache, const struct block_set *set) {
+    for (struct cached_block *block = cache->oldest, *next; block; block = next) {
+        next = block->newer;
+        if (block->set == set)
+            drop_kept(cache, block);
     }
 }
 
-bool crates_settle(struct depot *depot) {
-    bool paid = budget_adjust(depot->budget, max_u64(depot->reserved, depot->held + depot->kept),
-                              &depot->receipt);
+bool block_table_settle(struct block_cache *cache) {
+    bool paid = budget_adjust(cache->budget, max_u64(cache->reserved, cache->held + cache->kept),
+                              &cache->receipt);
     /* Frames do not fill their regions exactly. */
-    uint64_t used = max_u64(depot->receipt.bytes, depot->held + depot->kept);
-    arena_trim(&depot->arena, used + used / 16);
+    uint64_t used = max_u64(cache->receipt.bytes, cache->held + cache->kept);
+    arena_trim(&cache->arena, used + used / 16);
     return paid;
 }
 
-static uint64_t capacity(const struct depot *depot) {
-    uint64_t all = depot->receipt.bytes + budget_free(depot->budget);
-    return max_u64(depot->reserved, all - min_u64(all, depot->budget->limit / LEFT_TO_CLIENTS));
+static uint64_t capacity(const struct block_cache *cache) {
+    uint64_t all = cache->receipt.bytes + budget_free(cache->budget);
+    return max_u64(cache->reserved, all - min_u64(all, cache->budget->limit / LEFT_TO_CLIENTS));
 }
 
-uint64_t crates_room(const struct depot *depot) {
-    uint64_t most = capacity(depot);
-    return most - min_u64(most, depot->held);
+uint64_t block_table_room(const struct block_cache *cache) {
+    uint64_t most = capacity(cache);
+    return most - min_u64(most, cache->held);
 }
 
-bool crates_make_room(struct depot *depot, uint64_t bytes) {
-    uint64_t most = capacity(depot);
-    while (depot->oldest && depot->held + depot->kept + bytes > most)
-        drop_kept(depot, depot->oldest);
-    uint64_t total = depot->held + depot->kept + bytes;
-    return total <= depot->receipt.bytes ||
-           (total <= most && budget_adjust(depot->budget, total, &depot->receipt));
+bool block_table_make_room(struct block_cache *cache, uint64_t bytes) {
+    uint64_t most = capacity(cache);
+    while (cache->oldest && cache->held + cache->kept + bytes > most)
+        drop_kept(cache, cache->oldest);
+    uint64_t total = cache->held + cache->kept + bytes;
+    return total <= cache->receipt.bytes ||
+           (total <= most && budget_adjust(cache->budget, total, &cache->receipt));
 }
 
-void crates_relieve(struct depot *depot, uint64_t free_bytes) {
-    uint64_t all = depot->receipt.bytes + budget_free(depot->budget);
-    uint64_t most = max_u64(depot->reserved, all - min_u64(all, free_bytes));
-    while (depot->oldest && depot->held + depot->kept > most)
-        drop_kept(depot, depot->oldest);
-    crates_settle(depot);
+void block_table_relieve(struct block_cache *cache, uint64_t free_bytes) {
+    uint64_t all = cache->receipt.bytes + budget_free(cache->budget);
+    uint64_t most = max_u64(cache->reserved, all - min_u64(all, free_bytes));
+    while (cache->oldest && cache->held + cache->kept > most)
+        drop_kept(cache, cache->oldest);
+    block_table_settle(cache);
 }

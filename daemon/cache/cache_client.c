@@ -17,18 +17,18 @@ struct gaps {
     double ahead, behind;
 };
 
-static struct gaps find_gaps(const struct share *share) {
-    const struct supply *supply = share->supply;
-    const struct terms *terms = supply->terms;
+static struct gaps find_gaps(const struct set_member *member) {
+    const struct cache_client *client = member->client;
+    const struct window_spec *spec = client->spec;
     struct gaps gaps = {0, 0};
-    for (const struct share *each = share->stock->shares; each; each = each->next) {
-        const struct supply *other = each->supply;
-        if (other->position < 0 || !(other->terms->lanes & terms->lanes) ||
-            !hash_equal(other->terms->order, terms->order))
+    for (const struct set_member *each = member->set->members; each; each = each->next) {
+        const struct cache_client *other = each->client;
+        if (other->position < 0 || !(other->spec->lanes & spec->lanes) ||
+            !hash_equal(other->spec->order, spec->order))
             continue;
-        double gap = other->position - supply->position;
+        double gap = other->position - client->position;
         gaps.ahead = gap > gaps.ahead ? gap : gaps.ahead;
-        if (-gap > (double)max_u64(terms->reach / 2, LEAST_GAP_KEPT) &&
+        if (-gap > (double)max_u64(spec->reach / 2, LEAST_GAP_KEPT) &&
             (gaps.behind == 0 || -gap < gaps.behind))
             gaps.behind = -gap;
     }
@@ -36,39 +36,39 @@ static struct gaps find_gaps(const struct share *share) {
 }
 
 /* In windows; 0 for a stream that keeps up. */
-static double lag_of(const struct supply *supply) {
-    double lag = 0, reach = (double)supply->terms->reach;
-    for (size_t i = 0; supply->position >= 0 && i < supply->terms->field_count; i++) {
-        double ahead = find_gaps(&supply->shares[i]).ahead;
+static double lag_of(const struct cache_client *client) {
+    double lag = 0, reach = (double)client->spec->reach;
+    for (size_t i = 0; client->position >= 0 && i < client->spec->field_count; i++) {
+        double ahead = find_gaps(&client->members[i]).ahead;
         lag = ahead > lag ? ahead : lag;
     }
     return lag > 2 && lag > reach / 32 ? lag / reach : 0;
 }
 
 /* No part may be inside. Lets go of the lock meanwhile. */
-static void forget(struct supply *supply) {
-    struct depot *depot = supply->depot;
-    supply->must_forget = false;
-    supply->forgetting = true;
-    pthread_mutex_unlock(&depot->pool.lock);
-    supply->terms->forget(supply->terms->context);
-    pthread_mutex_lock(&depot->pool.lock);
-    depot_clear_queues(supply);
-    supply->forgetting = false;
-    pthread_cond_broadcast(&depot->pool.quiet);
+static void forget(struct cache_client *client) {
+    struct block_cache *cache = client->cache;
+    client->must_forget = false;
+    client->forgetting = true;
+    pthread_mutex_unlock(&cache->pool.lock);
+    client->spec->forget(client->spec->context);
+    pthread_mutex_lock(&cache->pool.lock);
+    block_cache_clear_queues(client);
+    client->forgetting = false;
+    pthread_cond_broadcast(&cache->pool.quiet);
 }
 
 /* True if it has freed anything. Reading ahead is only worth the window of a stream that rests. */
-static bool demote_one(struct depot *depot, enum need need) {
-    struct supply *last = NULL;
+static bool demote_one(struct block_cache *cache, enum need need) {
+    struct cache_client *last = NULL;
     double most = 0;
-    for (struct supply *supply = depot->supplies; supply; supply = supply->next) {
-        bool rests = !supply->waiting && clock_now() - supply->entered_at > PAUSED_AFTER;
-        if (!supply->holds || supply->forgetting || (need == NEED_LATER && !rests) ||
-            (supply->is_demoted && !supply->must_forget))
+    for (struct cache_client *client = cache->clients; client; client = client->next) {
+        bool rests = !client->waiting && clock_now() - client->entered_at > PAUSED_AFTER;
+        if (!client->holds || client->forgetting || (need == NEED_LATER && !rests) ||
+            (client->is_demoted && !client->must_forget))
             continue;
-        double lag = lag_of(supply);
-        last = lag > most ? supply : last;
+        double lag = lag_of(client);
+        last = lag > most ? client : last;
         most = lag > most ? lag : most;
     }
     if (!last)
@@ -81,223 +81,229 @@ static bool demote_one(struct depot *depot, enum need need) {
     return true;
 }
 
-int supply_open(struct depot *depot, const struct terms *terms, uint64_t ring_bytes,
-                struct supply **out, struct error *err) {
-    struct supply *supply = calloc(1, sizeof *supply + terms->field_count * sizeof(struct share));
-    if (!supply)
+int cache_client_open(struct block_cache *cache, const struct window_spec *spec,
+                      uint64_t ring_bytes, struct cache_client **out, struct error *err) {
+    struct cache_client *client =
+        calloc(1, sizeof *client + spec->field_count * sizeof(struct set_member));
+    if (!client)
         return FAIL_MEMORY(err);
-    supply->depot = depot;
-    supply->terms = terms;
-    supply->position = -1;
-    pthread_mutex_lock(&depot->pool.lock);
-    int code = stocks_join(supply, ring_bytes, err);
+    client->cache = cache;
+    client->spec = spec;
+    client->position = -1;
+    pthread_mutex_lock(&cache->pool.lock);
+    int code = block_sets_join(client, ring_bytes, err);
     if (code == CODE_OK) {
-        if (!supply->fits_cache && terms->segments > terms->blocks->read_directly)
-            terms->blocks->read_directly = terms->segments;
-        supply->next = depot->supplies;
-        *out = depot->supplies = supply;
+        if (!client->fits_cache && spec->segments > spec->blocks->read_directly)
+            spec->blocks->read_directly = spec->segments;
+        client->next = cache->clients;
+        *out = cache->clients = client;
     } else {
-        stocks_leave(supply);
+        block_sets_leave(client);
     }
-    pthread_mutex_unlock(&depot->pool.lock);
+    pthread_mutex_unlock(&cache->pool.lock);
     if (code != CODE_OK)
-        free(supply);
-    else if (supply->fits_cache)
-        terms->blocks->ops->begin_maps(terms->blocks);
+        free(client);
+    else if (client->fits_cache)
+        spec->blocks->ops->begin_maps(spec->blocks);
     return code;
 }
 
-static void restart_locked(struct supply *supply) {
-    while (supply->forgetting)
-        pthread_cond_wait(&supply->depot->pool.quiet, &supply->depot->pool.lock);
-    forget(supply);
-    while (supply->loads)
-        pthread_cond_wait(&supply->depot->pool.quiet, &supply->depot->pool.lock);
-    supply->position = -1;
-    supply->is_cold = supply->is_demoted = false;
-    supply->is_short = false;
+static void restart_locked(struct cache_client *client) {
+    while (client->forgetting)
+        pthread_cond_wait(&client->cache->pool.quiet, &client->cache->pool.lock);
+    forget(client);
+    while (client->loads)
+        pthread_cond_wait(&client->cache->pool.quiet, &client->cache->pool.lock);
+    client->position = -1;
+    client->is_cold = client->is_demoted = false;
+    client->is_short = false;
 }
 
-void supply_restart(struct supply *supply) {
-    pthread_mutex_lock(&supply->depot->pool.lock);
-    restart_locked(supply);
-    pthread_mutex_unlock(&supply->depot->pool.lock);
+void cache_client_restart(struct cache_client *client) {
+    pthread_mutex_lock(&client->cache->pool.lock);
+    restart_locked(client);
+    pthread_mutex_unlock(&client->cache->pool.lock);
 }
 
-void supply_close(struct supply *supply) {
-    if (!supply)
+void cache_client_close(struct cache_client *client) {
+    if (!client)
         return;
-    struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->pool.lock);
-    restart_locked(supply);
+    struct block_cache *cache = client->cache;
+    pthread_mutex_lock(&cache->pool.lock);
+    restart_locked(client);
 
-    struct supply **link = &depot->supplies;
-    while (*link != supply)
+    struct cache_client **link = &cache->clients;
+    while (*link != client)
         link = &(*link)->next;
-    *link = supply->next;
-    stocks_leave(supply);
-    pthread_mutex_unlock(&depot->pool.lock);
-    if (supply->fits_cache)
-        supply->terms->blocks->ops->end_maps(supply->terms->blocks, depot->page_cache);
-    free(supply);
+    *link = client->next;
+    block_sets_leave(client);
+    pthread_mutex_unlock(&cache->pool.lock);
+    if (client->fits_cache)
+        client->spec->blocks->ops->end_maps(client->spec->blocks, cache->page_cache);
+    free(client);
 }
 
-uint64_t supply_waiting_parts(const struct supply *supply) {
-    return supply ? supply->waiting : 0;
+uint64_t cache_client_waiting_parts(const struct cache_client *client) {
+    return client ? client->waiting : 0;
 }
 
-uint64_t supply_need(const struct supply *supply) {
-    return supply ? supply->need : 0;
+uint64_t cache_client_need(const struct cache_client *client) {
+    return client ? client->need : 0;
 }
 
-uint64_t supply_read_bytes(const struct supply *supply) {
-    return supply ? supply->read_bytes : 0;
+uint64_t cache_client_read_bytes(const struct cache_client *client) {
+    return client ? client->read_bytes : 0;
 }
 
-bool supply_fits_cache(const struct supply *supply) {
-    return !supply || supply->fits_cache;
+bool cache_client_fits_cache(const struct cache_client *client) {
+    return !client || client->fits_cache;
 }
 
-bool supply_is_short(const struct supply *supply) {
-    return supply && supply->is_short;
+bool cache_client_is_short(const struct cache_client *client) {
+    return client && client->is_short;
 }
 
-uint64_t supply_node_lanes(const struct supply *supply) {
-    return supply->node_lanes;
+uint64_t cache_client_node_lanes(const struct cache_client *client) {
+    return client->node_lanes;
 }
 
-static void review_standing(struct supply *supply) {
-    const struct depot *depot = supply->depot;
-    for (size_t i = 0; i < supply->terms->field_count; i++) {
+static void review_standing(struct cache_client *client) {
+    const struct block_cache *cache = client->cache;
+    for (size_t i = 0; i < client->spec->field_count; i++) {
         /* What a follower needs only after the budget has turned over is not worth keeping. */
-        double behind = find_gaps(&supply->shares[i]).behind / (double)supply->terms->reach;
-        supply->shares[i].followed =
-            behind > 0 && behind * (double)supply_need(supply) < (double)depot->budget->limit;
+        double behind = find_gaps(&client->members[i]).behind / (double)client->spec->reach;
+        client->members[i].followed =
+            behind > 0 && behind * (double)cache_client_need(client) < (double)cache->budget->limit;
     }
-    if (supply->is_demoted && (lag_of(supply) == 0 || crates_room(depot) >= supply_need(supply)))
-        supply->is_demoted = false;
-    supply->is_short = supply->is_demoted || supply->was_refused;
-    supply->was_refused = false;
+    if (client->is_demoted &&
+        (lag_of(client) == 0 || block_table_room(cache) >= cache_client_need(client)))
+        client->is_demoted = false;
+    client->is_short = client->is_demoted || client->was_refused;
+    client->was_refused = false;
 }
 
-_Atomic int *supply_enter(struct supply *supply, uint64_t epoch, uint64_t step) {
-    struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->pool.lock);
-    while (supply->forgetting || (supply->must_forget && supply->parts_inside))
-        pthread_cond_wait(&depot->pool.quiet, &depot->pool.lock);
-    if (supply->must_forget)
-        forget(supply);
-    supply->parts_inside++;
-    if (supply->position < 0 || epoch > supply->epoch) {
-        supply->epoch = epoch;
-        supply->patience = FULL_PATIENCE;
+_Atomic int *cache_client_enter(struct cache_client *client, uint64_t epoch, uint64_t step) {
+    struct block_cache *cache = client->cache;
+    pthread_mutex_lock(&cache->pool.lock);
+    while (client->forgetting || (client->must_forget && client->parts_inside))
+        pthread_cond_wait(&cache->pool.quiet, &cache->pool.lock);
+    if (client->must_forget)
+        forget(client);
+    client->parts_inside++;
+    if (client->position < 0 || epoch > client->epoch) {
+        client->epoch = epoch;
+        client->patience = FULL_PATIENCE;
     }
-    double position = (double)epoch * (double)supply->terms->steps + (double)step;
-    supply->position = position > supply->position ? position : supply->position;
-    bool maps = supply->fits_cache && !(supply->is_cold && epoch <= supply->cold_epoch);
+    double position = (double)epoch * (double)client->spec->steps + (double)step;
+    client->position = position > client->position ? position : client->position;
+    bool maps = client->fits_cache && !(client->is_cold && epoch <= client->cold_epoch);
     if (maps) {
-        supply->is_short = false;
+        client->is_short = false;
     } else {
-        supply->entered_at = clock_now();
-        review_standing(supply);
+        client->entered_at = clock_now();
+        review_standing(client);
     }
-    pthread_mutex_unlock(&depot->pool.lock);
-    return maps ? &supply->patience : NULL;
+    pthread_mutex_unlock(&cache->pool.lock);
+    return maps ? &client->patience : NULL;
 }
 
-void supply_leave(struct supply *supply, uint64_t epoch, int code) {
-    struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->pool.lock);
+void cache_client_leave(struct cache_client *client, uint64_t epoch, int code) {
+    struct block_cache *cache = client->cache;
+    pthread_mutex_lock(&cache->pool.lock);
     if (code == CODE_NOT_CACHED) {
-        supply->cold_epoch = supply->is_cold ? max_u64(supply->cold_epoch, epoch) : epoch;
-        supply->is_cold = true;
+        client->cold_epoch = client->is_cold ? max_u64(client->cold_epoch, epoch) : epoch;
+        client->is_cold = true;
     }
-    if (--supply->parts_inside == 0 && supply->must_forget)
-        pthread_cond_broadcast(&depot->pool.quiet);
-    pthread_mutex_unlock(&depot->pool.lock);
+    if (--client->parts_inside == 0 && client->must_forget)
+        pthread_cond_broadcast(&cache->pool.quiet);
+    pthread_mutex_unlock(&cache->pool.lock);
 }
 
-static struct crate *obtain(struct supply *supply, const struct wish *wish, enum need need) {
-    struct depot *depot = supply->depot;
-    struct stock *stock = supply->shares[wish->index].stock;
-    if (supply->is_demoted && need != NEED_AT_ANY_COST)
+static struct cached_block *obtain(struct cache_client *client, const struct block_request *request,
+                                   enum need need) {
+    struct block_cache *cache = client->cache;
+    struct block_set *set = client->members[request->index].set;
+    if (client->is_demoted && need != NEED_AT_ANY_COST)
         return NULL;
     for (;;) {
-        struct crate *crate = crate_find(depot, stock, wish);
-        if (crate || wish->room == 0)
-            return crate;
-        if (need != NEED_AT_ANY_COST && supply->was_refused)
+        struct cached_block *block = cached_block_find(cache, set, request);
+        if (block || request->room == 0)
+            return block;
+        if (need != NEED_AT_ANY_COST && client->was_refused)
             return NULL;
-        if (crates_make_room(depot, crate_cost(wish->room)) || need == NEED_AT_ANY_COST)
-            return crate_new(depot, stock, wish);
-        if (!demote_one(depot, need)) {
-            supply->was_refused = need == NEED_NOW;
+        if (block_table_make_room(cache, cached_block_cost(request->room)) ||
+            need == NEED_AT_ANY_COST)
+            return cached_block_new(cache, set, request);
+        if (!demote_one(cache, need)) {
+            client->was_refused = need == NEED_NOW;
             return NULL;
         }
     }
 }
 
-size_t supply_hold(struct supply *supply, const struct wish *wishes, size_t count, enum need need,
-                   struct crate **crates) {
-    struct depot *depot = supply->depot;
+size_t cache_client_hold(struct cache_client *client, const struct block_request *requests,
+                         size_t count, enum need need, struct cached_block **blocks) {
+    struct block_cache *cache = client->cache;
     size_t done = 0;
-    pthread_mutex_lock(&depot->pool.lock);
-    for (struct crate *crate; done < count && (crate = obtain(supply, &wishes[done], need));
-         done++) {
-        crate_hold(depot, crates[done] = crate);
-        depot_queue(supply, crate, false); /* If not now, then when it is awaited. */
+    pthread_mutex_lock(&cache->pool.lock);
+    for (struct cached_block *block;
+         done < count && (block = obtain(client, &requests[done], need)); done++) {
+        cached_block_hold(cache, blocks[done] = block);
+        block_cache_queue(client, block, false); /* If not now, then when it is awaited. */
     }
-    supply->holds += done;
-    depot_rouse(depot);
-    pthread_mutex_unlock(&depot->pool.lock);
+    client->holds += done;
+    block_cache_wake(cache);
+    pthread_mutex_unlock(&cache->pool.lock);
     return done;
 }
 
-void supply_release(struct supply *supply, struct crate *const *crates, size_t count) {
-    struct depot *depot = supply->depot;
-    pthread_mutex_lock(&depot->pool.lock);
+void cache_client_release(struct cache_client *client, struct cached_block *const *blocks,
+                          size_t count) {
+    struct block_cache *cache = client->cache;
+    pthread_mutex_lock(&cache->pool.lock);
     for (size_t i = 0; i < count; i++) {
-        if (!crates[i])
+        if (!blocks[i])
             continue;
-        const struct stock *stock = crates[i]->stock;
+        const struct block_set *set = blocks[i]->set;
         /* Once the page cache has it all, a second copy is of no use. */
-        crate_release(depot, crates[i],
-                      (stock->whole && !supply->fits_cache) ||
-                          (!supply->forgetting && supply_share(supply, stock)->followed));
-        supply->holds--;
+        cached_block_release(
+            cache, blocks[i],
+            (set->whole && !client->fits_cache) ||
+                (!client->forgetting && cache_client_member(client, set)->followed));
+        client->holds--;
     }
-    crates_settle(depot);
-    pthread_mutex_unlock(&depot->pool.lock);
+    block_table_settle(cache);
+    pthread_mutex_unlock(&cache->pool.lock);
 }
 
-static int await_locked(struct supply *supply, unsigned part, struct crate *const *crates,
-                        size_t count, struct error *err) {
-    struct crate *last = NULL;
+static int await_locked(struct cache_client *client, unsigned part,
+                        struct cached_block *const *blocks, size_t count, struct error *err) {
+    struct cached_block *last = NULL;
     for (size_t i = 0; i < count; i++) {
-        if (crates[i]->state == CRATE_FAILED && crates[i]->failure)
-            return (*err = *crates[i]->failure).code;
-        if (crates[i]->state == CRATE_FAILED || !depot_queue(supply, crates[i], true))
+        if (blocks[i]->state == BLOCK_FAILED && blocks[i]->failure)
+            return (*err = *blocks[i]->failure).code;
+        if (blocks[i]->state == BLOCK_FAILED || !block_cache_queue(client, blocks[i], true))
             return FAIL_MEMORY(err);
-        last = crates[i]->state == CRATE_READY ? last : crates[i];
+        last = blocks[i]->state == BLOCK_READY ? last : blocks[i];
     }
     if (!last)
         return CODE_OK;
     last->awaited = true;
-    supply->awaited[part] = last;
-    supply->waiting |= (uint64_t)1 << part;
+    client->awaited[part] = last;
+    client->waiting |= (uint64_t)1 << part;
     return CODE_LOADING;
 }
 
-int supply_await(struct supply *supply, unsigned part, struct crate *const *crates, size_t count,
-                 struct error *err) {
+int cache_client_await(struct cache_client *client, unsigned part,
+                       struct cached_block *const *blocks, size_t count, struct error *err) {
     size_t ready = 0;
-    while (ready < count && crates[ready]->state == CRATE_READY)
+    while (ready < count && blocks[ready]->state == BLOCK_READY)
         ready++;
     if (ready == count)
         return CODE_OK;
-    pthread_mutex_lock(&supply->depot->pool.lock);
-    int code = await_locked(supply, part, crates + ready, count - ready, err);
-    depot_rouse(supply->depot);
-    pthread_mutex_unlock(&supply->depot->pool.lock);
+    pthread_mutex_lock(&client->cache->pool.lock);
+    int code = await_locked(client, part, blocks + ready, count - ready, err);
+    block_cache_wake(client->cache);
+    pthread_mutex_unlock(&client->cache->pool.lock);
     return code;
 }

@@ -1,6 +1,6 @@
-/* What the depot's own files share. Its one lock guards all of this, and all calls here need it.
- * block_table.c keeps the crates and their memory, block_sets.c the reservations, block_cache.c the
- * readers, and cache_client.c each stream's standing among the others. */
+/* What the block cache's own files share. Its one lock guards all of this, and all calls here need
+ * it. block_table.c keeps the cached blocks and their memory, block_sets.c the reservations,
+ * block_cache.c the readers, and cache_client.c each stream's standing among the others. */
 #pragma once
 
 #include "daemon/base/budget.h"
@@ -9,36 +9,36 @@
 #include "daemon/cache/cached_block.h"
 #include "daemon/cache/window_spec.h"
 
-#define DEPOT_READERS 32
+#define BLOCK_CACHE_READERS 32
 
 /* One field of some data, cut one way. */
-struct stock {
-    struct stock *next;
-    struct hash cutting;
+struct block_set {
+    struct block_set *next;
+    struct hash partition;
     const struct block_source *blocks;
     size_t field;
-    struct share *shares;
-    bool whole; /* The reservation covers every crate, so none is dropped. */
+    struct set_member *members;
+    bool whole; /* The reservation covers every cached block, so none is dropped. */
 };
 
-/* A stream's interest in a stock. */
-struct share {
-    struct share *next;
-    struct supply *supply;
-    struct stock *stock;
-    struct demand demand;
-    bool followed; /* Another stream will want the crates after this one has let them go. */
+/* A stream's interest in a block set. */
+struct set_member {
+    struct set_member *next;
+    struct cache_client *client;
+    struct block_set *set;
+    struct window_need demand;
+    bool followed; /* Another stream will want the cached blocks after this one has let them go. */
 };
 
 struct queue {
-    struct buffer crates;
+    struct buffer blocks;
     size_t head;
 };
 
-struct supply {
-    struct supply *next;
-    struct depot *depot;
-    const struct terms *terms;
+struct cache_client {
+    struct cache_client *next;
+    struct block_cache *cache;
+    const struct window_spec *spec;
     _Atomic uint64_t node_lanes, read_bytes;
 
     uint64_t need;
@@ -55,15 +55,15 @@ struct supply {
     bool was_refused; /* Since a part last entered. */
 
     struct queue urgent, later;
-    uint64_t turn; /* Bytes read for it, from the depot's turn when it last had to wait. */
+    uint64_t turn; /* Bytes read for it, from the block cache's turn when it last had to wait. */
     unsigned loads;
     _Atomic uint64_t waiting;
-    const struct crate *awaited[SUPPLY_MAX_PARTS];
+    const struct cached_block *awaited[CACHE_CLIENT_MAX_PARTS];
 
-    struct share shares[];
+    struct set_member members[];
 };
 
-struct depot {
+struct block_cache {
     struct thread_pool pool; /* Of readers. */
     struct budget *budget;
     struct receipt receipt; /* For the larger of `reserved` and `held + kept`. */
@@ -71,16 +71,16 @@ struct depot {
     void (*wake)(void *context);
     void *context;
 
-    struct supply *supplies;
-    struct stock *stocks;
+    struct cache_client *clients;
+    struct block_set *sets;
     struct buffer reservations;
     uint64_t reserved;
 
     struct arena arena;
-    struct crate **table;
-    size_t table_size, crate_count;
+    struct cached_block **table;
+    size_t table_size, cached_block_count;
     uint64_t held, kept;
-    struct crate *oldest, *newest; /* Of those that are kept, which no stream holds. */
+    struct cached_block *oldest, *newest; /* Of those that are kept, which no stream holds. */
 
     uint64_t turn, read_bytes;
     unsigned busy_readers;
@@ -90,44 +90,47 @@ struct depot {
  * -------------------------------------------------------------------------------- */
 
 /* What can be held beyond what is, leaving some of the budget to new clients. */
-uint64_t crates_room(const struct depot *depot);
-/* Drops kept crates until the depot may be charged for this much more, if that is enough. */
-bool crates_make_room(struct depot *depot, uint64_t bytes);
-/* Drops kept crates until this much of the budget is free, or none is left. */
-void crates_relieve(struct depot *depot, uint64_t free_bytes);
-void crates_drop_kept(struct depot *depot, const struct stock *stock);
+uint64_t block_table_room(const struct block_cache *cache);
+/* Drops kept cached blocks until the block cache may be charged for this much more, if that is
+ * enough. */
+bool block_table_make_room(struct block_cache *cache, uint64_t bytes);
+/* Drops kept cached blocks until this much of the budget is free, or none is left. */
+void block_table_relieve(struct block_cache *cache, uint64_t free_bytes);
+void block_table_drop_kept(struct block_cache *cache, const struct block_set *set);
 /* Brings the receipt in line with what is used. False if the budget lacks some of it. */
-bool crates_settle(struct depot *depot);
+bool block_table_settle(struct block_cache *cache);
 
-struct crate *crate_find(const struct depot *depot, const struct stock *stock,
-                         const struct wish *wish);
+struct cached_block *cached_block_find(const struct block_cache *cache, const struct block_set *set,
+                                       const struct block_request *request);
 /* NULL when out of memory. It must be held at once. */
-struct crate *crate_new(struct depot *depot, struct stock *stock, const struct wish *wish);
-void crate_hold(struct depot *depot, struct crate *crate);
-void crate_release(struct depot *depot, struct crate *crate, bool keep);
-/* Later wishes get a new crate. */
-void crate_unlist(struct depot *depot, struct crate *crate);
-void crate_end_entry(struct depot *depot, struct crate *crate);
+struct cached_block *cached_block_new(struct block_cache *cache, struct block_set *set,
+                                      const struct block_request *request);
+void cached_block_hold(struct block_cache *cache, struct cached_block *block);
+void cached_block_release(struct block_cache *cache, struct cached_block *block, bool keep);
+/* Later requests get a new cached block. */
+void cached_block_unlist(struct block_cache *cache, struct cached_block *block);
+void cached_block_end_entry(struct block_cache *cache, struct cached_block *block);
 
 /* ---- block_sets.c
  * -------------------------------------------------------------------------------- */
 
-/* After a failure too, call stocks_leave(). */
-int stocks_join(struct supply *supply, uint64_t ring_bytes, struct error *err);
-void stocks_leave(struct supply *supply);
-uint64_t stocks_in_page_cache(const struct depot *depot);
+/* After a failure too, call block_sets_leave(). */
+int block_sets_join(struct cache_client *client, uint64_t ring_bytes, struct error *err);
+void block_sets_leave(struct cache_client *client);
+uint64_t block_sets_in_page_cache(const struct block_cache *cache);
 
 /* ---- block_cache.c
  * --------------------------------------------------------------------------------- */
 
-/* False when out of memory. Call depot_rouse() afterwards. */
-bool depot_queue(struct supply *supply, struct crate *crate, bool urgent);
-void depot_rouse(struct depot *depot);
-void depot_clear_queues(struct supply *supply);
+/* False when out of memory. Call block_cache_wake() afterwards. */
+bool block_cache_queue(struct cache_client *client, struct cached_block *block, bool urgent);
+void block_cache_wake(struct block_cache *cache);
+void block_cache_clear_queues(struct cache_client *client);
 
-static inline struct share *supply_share(struct supply *supply, const struct stock *stock) {
-    struct share *share = supply->shares;
-    while (share->stock != stock)
-        share++;
-    return share;
+static inline struct set_member *cache_client_member(struct cache_client *client,
+                                                     const struct block_set *set) {
+    struct set_member *member = client->members;
+    while (member->set != set)
+        member++;
+    return member;
 }

@@ -1,5 +1,5 @@
-/* The unit of the depot: one field of a block of rows or small samples, or one stored piece of a
- * large sample. */
+/* The unit of the block cache: one field of a block of rows or small samples, or one stored piece
+ * of a large sample. */
 #pragma once
 
 #include "proto/error.h"
@@ -8,33 +8,33 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define SUPPLY_MAX_PARTS 64
+#define CACHE_CLIENT_MAX_PARTS 64
 
-struct supply;
+struct cache_client;
 
-struct crate {
+struct cached_block {
     const uint8_t *bytes; /* Once it is ready. */
-    _Atomic enum { CRATE_WANTED, CRATE_LOADING, CRATE_READY, CRATE_FAILED } state;
+    _Atomic enum { BLOCK_WANTED, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED } state;
     uint32_t piece;
     uint64_t number;
 
-    /* The rest is the depot's. */
-    struct stock *stock;
+    /* The rest is the block cache's. */
+    struct block_set *set;
     uint8_t *frame;
     uint64_t room;
     struct error *failure;
-    struct crate *chain, *older, *newer;
-    const struct supply *queued_by, *hurried_by;
+    struct cached_block *chain, *older, *newer;
+    const struct cache_client *queued_by, *hurried_by;
     uint32_t holds, entries; /* By streams; and in queues or being read. */
     bool listed, awaited;
 };
 
-struct wish {
-    uint32_t index; /* Of the field, among the terms'. */
+struct block_request {
+    uint32_t index; /* Of the field, among the window spec's. */
     uint32_t piece;
     uint64_t number;
-    uint64_t room; /* From loading_room(); or 0 to take only a crate that is there. */
+    uint64_t room; /* From block_load_room(); or 0 to take only a cached block that is there. */
 };
 
-/* What a crate of this room takes from the budget. */
-uint64_t crate_cost(uint64_t room);
+/* What a cached block of this room takes from the budget. */
+uint64_t cached_block_cost(uint64_t room);

@@ -32,25 +32,25 @@ static int put_first_records(struct txn *txn, void *context, struct error *err) 
     return versions_commit(txn, &draft.number, err);
 }
 
-int dataset_format(int folder, const struct birth *birth, struct error *err) {
+int dataset_format(int folder, const struct dataset_spec *spec, struct error *err) {
     uint8_t id[DATASET_ID_BYTES];
     TRY(files_random(id, sizeof id, err));
     Record__Dataset record = RECORD__DATASET__INIT;
     record.format = STORE_FORMAT;
     record.id = wire_bytes(id, sizeof id);
-    record.fingerprint = wire_text(birth->fingerprint);
-    record.creator_uid = birth->creator_uid;
-    if (birth->mock)
-        record.mock = birth->mock->recipe;
-    if (birth->heir_of) {
-        record = *birth->heir_of;
+    record.fingerprint = wire_text(spec->fingerprint);
+    record.creator_uid = spec->creator_uid;
+    if (spec->mock)
+        record.mock = spec->mock->recipe;
+    if (spec->copy_of) {
+        record = *spec->copy_of;
         record.n_fields = 0;
     }
 
     struct index *index;
     TRY(index_open(folder, &index, err));
     int code =
-        index_write(index, put_first_records, &(struct first_records){&record, birth->mock}, err);
+        index_write(index, put_first_records, &(struct first_records){&record, spec->mock}, err);
     index_close(index);
     return code == CODE_OK ? files_sync(folder, err) : code;
 }
@@ -88,8 +88,8 @@ static int note_segment(int folder, const char *name, void *next_segment) {
 }
 
 static int load_retention(struct dataset *dataset, struct txn *txn, struct error *err) {
-    struct ledger_head head;
-    TRY(ledger_get_head(txn, &head, err));
+    struct commit_log_head head;
+    TRY(commit_log_get_head(txn, &head, err));
     dataset->retention.size_limit = head.size_limit;
     dataset->retention.dropped_samples = head.dropped_samples;
     dataset->retention.was_followed = head.dropped_version > 0;

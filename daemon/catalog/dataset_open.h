@@ -4,15 +4,15 @@
 #include "daemon/dataset/dataset.h"
 
 /* What a dataset is made with. */
-struct birth {
+struct dataset_spec {
     const char *fingerprint;
     uint32_t creator_uid;
     const struct mock *mock;        /* NULL for an empty dataset. */
-    const Record__Dataset *heir_of; /* If set, it takes this one's identity instead. */
+    const Record__Dataset *copy_of; /* If set, it takes this one's identity instead. */
 };
 
 /* The folder must be empty. */
-int dataset_format(int folder, const struct birth *birth, struct error *err);
+int dataset_format(int folder, const struct dataset_spec *spec, struct error *err);
 /* Takes over `folder`, even on failure. */
 int dataset_open(int folder, const char *name, struct dataset **out, struct error *err);
 void dataset_close(struct dataset *dataset);

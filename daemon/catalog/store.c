@@ -30,12 +30,12 @@ struct hold {
 };
 
 struct store {
-    struct home home;
+    struct store_root root;
     pthread_mutex_t lock;
     pthread_cond_t released;
     struct buffer open; /* LMDB forbids opening a file twice, so each dataset is here once. */
     struct hold *holds;
-    void *cards; /* Of datasets that have been open, and are neither open nor held now. */
+    void *summaries; /* Of datasets that have been open, and are neither open nor held now. */
 };
 
 static void close_dataset(struct dataset *dataset) {
@@ -73,9 +73,9 @@ int store_open(const char *path, struct store **out, struct error *err) {
         return FAIL_MEMORY(err);
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->released, NULL);
-    int code = home_open(&store->home, path, err);
+    int code = store_root_open(&store->root, path, err);
     if (code == CODE_OK)
-        code = files_each(store->home.datasets, sweep, err, err);
+        code = files_each(store->root.datasets, sweep, err, err);
     if (code != CODE_OK) {
         store_close(store);
         return code;
@@ -92,19 +92,19 @@ void store_close(struct store *store) {
     for (size_t i = 0; i < count; i++)
         close_dataset(datasets[i]);
     buffer_free(&store->open);
-    cards_free(&store->cards);
-    home_close(&store->home);
+    summaries_free(&store->summaries);
+    store_root_close(&store->root);
     pthread_cond_destroy(&store->released);
     pthread_mutex_destroy(&store->lock);
     free(store);
 }
 
 const char *store_path(const struct store *store) {
-    return store->home.path;
+    return store->root.path;
 }
 
 int store_folder(const struct store *store) {
-    return store->home.folder;
+    return store->root.folder;
 }
 
 static bool exists(int folder, const char *name) {
@@ -137,7 +137,7 @@ static int compare_names(const void *a, const void *b) {
 
 int store_list(struct store *store, struct buffer *names, struct error *err) {
     struct listing listing = {names, err};
-    TRY(files_each(store->home.datasets, list_one, &listing, err));
+    TRY(files_each(store->root.datasets, list_one, &listing, err));
     struct dataset_name *all = names->data;
     size_t count = BUFFER_COUNT(*names, struct dataset_name), kept = 0;
     if (count)
@@ -169,14 +169,14 @@ static int transit_name(struct path *name, struct error *err) {
 }
 
 /* Gives the folder's descriptor. */
-static int create_hidden(int parent, const struct birth *birth, struct path *transit, int *folder,
-                         struct error *err) {
+static int create_hidden(int parent, const struct dataset_spec *spec, struct path *transit,
+                         int *folder, struct error *err) {
     TRY(transit_name(transit, err));
     if (mkdirat(parent, transit->text, 0700) != 0)
         return FAIL_WRITE(err, parent, errno, "a new dataset");
     *folder = files_open_folder(parent, transit->text);
     int code = *folder < 0 ? FAIL_ERRNO(err, "cannot open a new dataset's folder")
-                           : dataset_format(*folder, birth, err);
+                           : dataset_format(*folder, spec, err);
     if (code != CODE_OK && *folder >= 0)
         close(*folder);
     if (code != CODE_OK)
@@ -192,10 +192,11 @@ static int unhide(int parent, const char *transit, const char *name, struct erro
     return code;
 }
 
-static int create(int parent, const char *name, const struct birth *birth, struct error *err) {
+static int create(int parent, const char *name, const struct dataset_spec *spec,
+                  struct error *err) {
     struct path transit;
     int folder;
-    TRY(create_hidden(parent, birth, &transit, &folder, err));
+    TRY(create_hidden(parent, spec, &transit, &folder, err));
     close(folder);
     return unhide(parent, transit.text, name, err);
 }
@@ -230,7 +231,7 @@ static const struct hold *find_hold(const struct store *store, const char *name)
 static void hold_name(struct store *store, struct hold *hold) {
     while (find_hold(store, hold->name))
         pthread_cond_wait(&store->released, &store->lock);
-    cards_drop(&store->cards, hold->name);
+    summaries_drop(&store->summaries, hold->name);
     hold->next = store->holds;
     store->holds = hold;
     pthread_mutex_unlock(&store->lock);
@@ -249,7 +250,7 @@ static void let_go(struct store *store, const struct hold *hold) {
 static int open_folder(struct store *store, const char *name, struct dataset **out,
                        struct error *err) {
     struct dataset *dataset;
-    int folder = files_open_folder(store->home.datasets, name);
+    int folder = files_open_folder(store->root.datasets, name);
     if (folder < 0)
         return FAIL_ERRNO(err, "cannot open the folder of dataset %s", quote(name).text);
     TRY(dataset_open(folder, name, &dataset, err));
@@ -264,8 +265,8 @@ static int open_folder(struct store *store, const char *name, struct dataset **o
 
 struct opening {
     const char *name;
-    const struct birth *birth;
-    struct card *card; /* If set, a kept card will do instead of the dataset. */
+    const struct dataset_spec *spec;
+    struct summary *summary; /* If set, a kept summary will do instead of the dataset. */
     bool made;
     struct dataset *dataset;
 };
@@ -274,17 +275,18 @@ static int open_locked(struct store *store, struct opening *opening, struct erro
     const char *name = opening->name;
     const struct hold *other;
     while (!(opening->dataset = find_open(store, name)) && (other = find_hold(store, name))) {
-        if (opening->card && other->changes)
+        if (opening->summary && other->changes)
             return not_found(name, err);
         pthread_cond_wait(&store->released, &store->lock);
     }
-    if (opening->dataset || (opening->card && cards_find(&store->cards, name, opening->card)))
+    if (opening->dataset ||
+        (opening->summary && summaries_find(&store->summaries, name, opening->summary)))
         return CODE_OK;
-    struct hold hold = {name, !exists(store->home.datasets, name), NULL};
-    if (hold.changes && !opening->birth)
+    struct hold hold = {name, !exists(store->root.datasets, name), NULL};
+    if (hold.changes && !opening->spec)
         return not_found(name, err);
     hold_name(store, &hold);
-    int code = hold.changes ? create(store->home.datasets, name, opening->birth, err) : CODE_OK;
+    int code = hold.changes ? create(store->root.datasets, name, opening->spec, err) : CODE_OK;
     opening->made = hold.changes && code == CODE_OK;
     if (code == CODE_OK)
         code = open_folder(store, name, &opening->dataset, err);
@@ -307,25 +309,25 @@ static int refer(struct store *store, struct opening *opening, struct dataset **
     return code;
 }
 
-int store_obtain(struct store *store, const char *name, const struct birth *birth,
+int store_obtain(struct store *store, const char *name, const struct dataset_spec *spec,
                  struct dataset **out, bool *made, struct error *err) {
-    struct opening opening = {.name = name, .birth = birth};
+    struct opening opening = {.name = name, .spec = spec};
     int code = refer(store, &opening, out, err);
     *made = opening.made;
     return code;
 }
 
 int store_acquire(struct store *store, const void *name, size_t name_size,
-                  const struct birth *birth, struct dataset **out, struct error *err) {
+                  const struct dataset_spec *spec, struct dataset **out, struct error *err) {
     struct dataset_name checked;
     TRY(store_take_name(&checked, name, name_size, err));
-    return refer(store, &(struct opening){.name = checked.text, .birth = birth}, out, err);
+    return refer(store, &(struct opening){.name = checked.text, .spec = spec}, out, err);
 }
 
-int store_peek(struct store *store, const char *name, struct card *card, struct error *err) {
+int store_peek(struct store *store, const char *name, struct summary *summary, struct error *err) {
     struct dataset *dataset = NULL;
-    TRY(refer(store, &(struct opening){.name = name, .card = card}, &dataset, err));
-    int code = dataset ? card_make(dataset, card, err) : CODE_OK;
+    TRY(refer(store, &(struct opening){.name = name, .summary = summary}, &dataset, err));
+    int code = dataset ? summary_make(dataset, summary, err) : CODE_OK;
     store_release(dataset);
     return code;
 }
@@ -346,16 +348,16 @@ static struct dataset *find_surplus(struct store *store) {
 
 static void retire_locked(struct store *store, struct dataset *dataset) {
     struct dataset_name name;
-    struct card card;
+    struct summary summary;
     memcpy(name.text, dataset->name, sizeof name.text);
     struct hold hold = {name.text, false, NULL};
     take_open(store, dataset);
     hold_name(store, &hold);
-    bool has_card = card_make(dataset, &card, NULL) == CODE_OK;
+    bool has_summary = summary_make(dataset, &summary, NULL) == CODE_OK;
     close_dataset(dataset);
     let_go(store, &hold);
-    if (has_card)
-        cards_keep(&store->cards, &card);
+    if (has_summary)
+        summaries_keep(&store->summaries, &summary);
 }
 
 void store_release(struct dataset *dataset) {
@@ -423,7 +425,7 @@ static int await_removal(struct store *store, const char *name, bool force, stru
 /* If the dataset is open, gives a reference to it, and its release deletes the folder. */
 static int unlist_locked(struct store *store, const char *name, const uint8_t *id,
                          const struct path *transit, struct dataset **out, struct error *err) {
-    int parent = store->home.datasets;
+    int parent = store->root.datasets;
     struct dataset *dataset = find_open(store, name);
     if (!exists(parent, name))
         return not_found(name, err);
@@ -457,19 +459,19 @@ int store_delete(struct store *store, const char *name, const uint8_t *id, bool 
         code = unlist_locked(store, name, id, &transit, &dataset, err);
     pthread_mutex_unlock(&store->lock);
     if (code == CODE_OK && !dataset)
-        return files_remove_folder(store->home.datasets, transit.text, err);
+        return files_remove_folder(store->root.datasets, transit.text, err);
     store_release(dataset);
     return code;
 }
 
-int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
+int store_begin(struct store *store, const struct dataset_spec *spec, struct dataset **out,
                 struct error *err) {
     struct path transit;
     int folder;
-    TRY(create_hidden(store->home.datasets, birth, &transit, &folder, err));
+    TRY(create_hidden(store->root.datasets, spec, &transit, &folder, err));
     int code = dataset_open(folder, transit.text, out, err);
     if (code != CODE_OK) {
-        files_remove_folder(store->home.datasets, transit.text, NULL);
+        files_remove_folder(store->root.datasets, transit.text, NULL);
         return code;
     }
     (*out)->store = store;
@@ -481,7 +483,7 @@ int store_begin(struct store *store, const struct birth *birth, struct dataset *
 void store_abandon(struct dataset *hidden) {
     if (!hidden)
         return;
-    int parent = hidden->store->home.datasets;
+    int parent = hidden->store->root.datasets;
     struct path name = hidden->hidden_name;
     close_dataset(hidden);
     files_remove_folder(parent, name.text, NULL);
@@ -490,7 +492,7 @@ void store_abandon(struct dataset *hidden) {
 int store_check_free(struct store *store, const void *name, size_t name_size, struct error *err) {
     struct dataset_name checked;
     TRY(store_take_name(&checked, name, name_size, err));
-    if (exists(store->home.datasets, checked.text))
+    if (exists(store->root.datasets, checked.text))
         return FAIL(err, CODE_CONFLICT,
                     "there is a dataset %s already; remove it, or choose another name",
                     quote(checked.text).text);
@@ -508,12 +510,12 @@ int store_publish(struct dataset *hidden, const void *name, size_t name_size, st
         pthread_mutex_lock(&store->lock);
         hold_name(store, &hold);
         if ((code = store_check_free(store, name, name_size, err)) == CODE_OK)
-            code = unhide(store->home.datasets, transit.text, checked.text, err);
+            code = unhide(store->root.datasets, transit.text, checked.text, err);
         let_go(store, &hold);
         pthread_mutex_unlock(&store->lock);
     }
     if (code != CODE_OK)
-        files_remove_folder(store->home.datasets, transit.text, NULL);
+        files_remove_folder(store->root.datasets, transit.text, NULL);
     return code;
 }
 
@@ -541,7 +543,7 @@ static bool swap_folders(int parent, struct path *transit, const char *name) {
 int store_replace(struct dataset *old, struct dataset *hidden, struct error *err) {
     struct store *store = old->store;
     struct path transit = hidden->hidden_name;
-    int parent = store->home.datasets;
+    int parent = store->root.datasets;
     dataset_close(hidden);
     struct hold hold = {old->name, true, NULL};
     pthread_mutex_lock(&store->lock);

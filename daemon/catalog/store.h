@@ -15,14 +15,14 @@ void store_close(struct store *store);
 const char *store_path(const struct store *store);
 int store_folder(const struct store *store);
 
-/* Opens a dataset, or makes it if `birth` is not NULL. */
+/* Opens a dataset, or makes it if `spec` is not NULL. */
 int store_acquire(struct store *store, const void *name, size_t name_size,
-                  const struct birth *birth, struct dataset **out, struct error *err);
+                  const struct dataset_spec *spec, struct dataset **out, struct error *err);
 /* The same for a name that is checked. Sets `*made` if this call made it. */
-int store_obtain(struct store *store, const char *name, const struct birth *birth,
+int store_obtain(struct store *store, const char *name, const struct dataset_spec *spec,
                  struct dataset **out, bool *made, struct error *err);
 /* For listings: one that is being made or removed is not found, instead of waited for. */
-int store_peek(struct store *store, const char *name, struct card *card, struct error *err);
+int store_peek(struct store *store, const char *name, struct summary *summary, struct error *err);
 void store_release(struct dataset *dataset);
 /* False once it has been removed or replaced. */
 bool store_lists(const struct dataset *dataset);
@@ -36,7 +36,7 @@ int store_delete(struct store *store, const char *name, const uint8_t *id, bool 
 /* A hidden dataset to fill, which a crash leaves nothing of. The next three each close it, even on
  * failure: by deleting it, by giving it a name that is free, or by putting it in the place of
  * another, which stays open and on disk for as long as anything refers to it. */
-int store_begin(struct store *store, const struct birth *birth, struct dataset **out,
+int store_begin(struct store *store, const struct dataset_spec *spec, struct dataset **out,
                 struct error *err);
 void store_abandon(struct dataset *hidden);
 int store_publish(struct dataset *hidden, const void *name, size_t name_size, struct error *err);

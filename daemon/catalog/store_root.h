@@ -3,13 +3,13 @@
 
 #include "proto/error.h"
 
-struct home {
+struct store_root {
     char *path; /* Absolute. */
     int folder;
     int datasets;
     int lock;
 };
 
-/* Call home_close() afterwards, even on failure. */
-int home_open(struct home *home, const char *path, struct error *err);
-void home_close(struct home *home);
+/* Call store_root_close() afterwards, even on failure. */
+int store_root_open(struct store_root *root, const char *path, struct error *err);
+void store_root_close(struct store_root *root);

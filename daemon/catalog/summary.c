@@ -6,17 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct brief brief_of(const Record__Version *version) {
-    return (struct brief){version->number,
-                          version->samples,
-                          version_widest(version).rows,
-                          version_bytes(version),
-                          hash_load(version->digest.data, version->digest.len),
-                          version->committed_at};
+struct version_summary version_summary_of(const Record__Version *version) {
+    return (struct version_summary){version->number,
+                                    version->samples,
+                                    version_widest(version).rows,
+                                    version_bytes(version),
+                                    hash_load(version->digest.data, version->digest.len),
+                                    version->committed_at};
 }
 
 struct filling {
-    struct card *card;
+    struct summary *summary;
     bool past_draft;
 };
 
@@ -24,53 +24,54 @@ static int note_version(const Record__Version *version, void *context, struct er
     (void)err;
     struct filling *filling = context;
     if (filling->past_draft) {
-        filling->card->newest = brief_of(version);
+        filling->summary->newest = version_summary_of(version);
         return CODE_END;
     }
-    filling->card->uncommitted = version->changes;
+    filling->summary->uncommitted = version->changes;
     filling->past_draft = true;
     return CODE_OK;
 }
 
-int card_make(struct dataset *dataset, struct card *card, struct error *err) {
-    *card = (struct card){.owner = dataset->record->creator_uid,
-                          .is_mock = dataset->mock != NULL,
-                          .writers = dataset->writers,
-                          .streams = dataset->streams,
-                          .disk_bytes = files_disk_bytes(dataset->folder, "")};
-    memcpy(card->name, dataset->name, sizeof card->name);
-    policy_rules(dataset, &card->rules);
-    return versions_each(dataset, note_version, &(struct filling){card, false}, err);
+int summary_make(struct dataset *dataset, struct summary *summary, struct error *err) {
+    *summary = (struct summary){.owner = dataset->record->creator_uid,
+                                .is_mock = dataset->mock != NULL,
+                                .writers = dataset->writers,
+                                .streams = dataset->streams,
+                                .disk_bytes = files_disk_bytes(dataset->folder, "")};
+    memcpy(summary->name, dataset->name, sizeof summary->name);
+    policy_rules(dataset, &summary->rules);
+    return versions_each(dataset, note_version, &(struct filling){summary, false}, err);
 }
 
-static size_t size_of(const struct card *card) {
-    return offsetof(struct card, rules.grants) + card->rules.grant_count * sizeof(struct grant);
+static size_t size_of(const struct summary *summary) {
+    return offsetof(struct summary, rules.grants) +
+           summary->rules.grant_count * sizeof(struct grant);
 }
 
 static int compare_names(const void *a, const void *b) {
     return strcmp(a, b);
 }
 
-void cards_keep(void **cards, const struct card *card) {
-    void *copy = malloc(size_of(card));
-    if (copy && !tsearch(memcpy(copy, card, size_of(card)), cards, compare_names))
+void summaries_keep(void **summaries, const struct summary *summary) {
+    void *copy = malloc(size_of(summary));
+    if (copy && !tsearch(memcpy(copy, summary, size_of(summary)), summaries, compare_names))
         free(copy);
 }
 
-bool cards_find(void *const *cards, const char *name, struct card *card) {
-    struct card **found = tfind(name, cards, compare_names);
+bool summaries_find(void *const *summaries, const char *name, struct summary *summary) {
+    struct summary **found = tfind(name, summaries, compare_names);
     if (found)
-        memcpy(card, *found, size_of(*found));
+        memcpy(summary, *found, size_of(*found));
     return found != NULL;
 }
 
-void cards_drop(void **cards, const char *name) {
-    void **found = tfind(name, cards, compare_names), *card = found ? *found : NULL;
-    tdelete(name, cards, compare_names);
-    free(card);
+void summaries_drop(void **summaries, const char *name) {
+    void **found = tfind(name, summaries, compare_names), *summary = found ? *found : NULL;
+    tdelete(name, summaries, compare_names);
+    free(summary);
 }
 
-void cards_free(void **cards) {
-    tdestroy(*cards, free);
-    *cards = NULL;
+void summaries_free(void **summaries) {
+    tdestroy(*summaries, free);
+    *summaries = NULL;
 }

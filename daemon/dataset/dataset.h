@@ -50,7 +50,7 @@ struct dataset {
     pthread_mutex_t write_lock; /* Guards the next six. */
     void *leases;               /* Keys that a writer has been given to make. */
     uint64_t lease_count;
-    void *claims; /* Keys that writers have accepted but not flushed. */
+    void *pending_keys; /* Keys that writers have accepted but not flushed. */
     int64_t next_key;
     uint32_t next_segment;
     struct buffer spare_appenders; /* Left by closed writers, for the next ones to fill. */

@@ -34,8 +34,8 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
 
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err) {
-    struct disk disk = {0};
-    disk_open(&disk, dataset->blocks, false);
+    struct block_reader reader = {0};
+    block_reader_open(&reader, dataset->blocks, false);
     uint64_t done = 0;
     int code = CODE_OK;
     for (size_t i = 0; code == CODE_OK && i < sample_extent_count(record) && done < *size; i++) {
@@ -45,24 +45,24 @@ int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t 
         piece.offset += skipped;
         piece.length = (uint32_t)min_u64(piece.length - skipped, *size - done);
         const uint8_t *bytes;
-        if (piece.length && (code = disk_view(&disk, &piece, &bytes, err)) == CODE_OK)
+        if (piece.length && (code = block_reader_get(&reader, &piece, &bytes, err)) == CODE_OK)
             memcpy((uint8_t *)out + done, bytes, piece.length);
         done += piece.length;
     }
-    disk_close(&disk);
+    block_reader_close(&reader);
     *size = done;
     return code;
 }
 
-static int hash_fields(struct disk *disk, const struct schema *schema, const Record__Sample *record,
-                       struct hasher *hasher, struct error *err) {
+static int hash_fields(struct block_reader *reader, const struct schema *schema,
+                       const Record__Sample *record, struct hasher *hasher, struct error *err) {
     const struct extent *extent = sample_extents(record);
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
         field_begin_hash(field, record->dims, hasher);
         for (uint64_t left = field_bytes(field, record->dims); left; left -= extent++->length) {
             const uint8_t *bytes;
-            TRY(disk_view(disk, extent, &bytes, err));
+            TRY(block_reader_get(reader, extent, &bytes, err));
             hasher_update(hasher, bytes, extent->length);
         }
     }
@@ -72,17 +72,17 @@ static int hash_fields(struct disk *disk, const struct schema *schema, const Rec
     return CODE_OK;
 }
 
-int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
+int reader_verify(struct dataset *dataset, struct block_reader *reader, struct key key,
                   const Record__Sample *record, struct error *err) {
     const struct schema *schema = dataset_schema(dataset);
     struct hasher *hasher = hasher_new();
     if (!hasher)
         return FAIL_MEMORY(err);
-    struct disk own = {0};
-    disk_open(&own, dataset->blocks, false);
+    struct block_reader own = {0};
+    block_reader_open(&own, dataset->blocks, false);
     hasher_begin_sample(hasher, schema->key_kind, key, record->meta.data, record->meta.len);
-    int code = hash_fields(disk ? disk : &own, schema, record, hasher, err);
-    disk_close(&own);
+    int code = hash_fields(reader ? reader : &own, schema, record, hasher, err);
+    block_reader_close(&own);
     hasher_free(hasher);
     return code;
 }

@@ -16,8 +16,8 @@ int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err);
 
-/* Checks the payload's checksums and the sample's hash. `disk` may be NULL. */
-int reader_verify(struct dataset *dataset, struct disk *disk, struct key key,
+/* Checks the payload's checksums and the sample's hash. `reader` may be NULL. */
+int reader_verify(struct dataset *dataset, struct block_reader *reader, struct key key,
                   const Record__Sample *record, struct error *err);
 
 /* If `code` is CODE_DAMAGED, names the sample and the way out in the error. Returns `code`. */

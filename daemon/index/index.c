@@ -27,7 +27,7 @@
 #define FAULTED (MDB_KEYEXIST - 1)         /* Beside LMDB's own causes. */
 
 static const char *const table_names[TABLE_COUNT + 1] = {"info", "versions", "samples", "writers",
-                                                         "ledger"};
+                                                         "ledger" /* The commit log. */};
 
 struct index {
     int folder;
@@ -37,8 +37,7 @@ struct index {
     pthread_rwlock_t map_lock;
     uint64_t map_bytes;
     _Atomic uint64_t outgrown_bytes; /* The last size of map that was grown ahead of need. */
-    _Atomic bool
-        lacks_ledger; /* It is from before there was one, and gets one at its first write. */
+    _Atomic bool lacks_log; /* It is from before there was one, and gets one at its first write. */
 
     pthread_mutex_t
         write_lock; /* Held by a write or a check, inside `map_lock`. Guards the rest. */
@@ -90,7 +89,7 @@ static int make_call(void *context, struct error *err) {
     MDB_cursor **cursor = &txn->cursors[call->table][call->kind != MOVE];
     MDB_envinfo info;
     int cause = 0;
-    if (call->table == TABLE_LEDGER && call->kind != OPEN_TABLE && txn->index->lacks_ledger)
+    if (call->table == TABLE_LOG && call->kind != OPEN_TABLE && txn->index->lacks_log)
         return MDB_NOTFOUND;
     if ((call->kind == PUT || call->kind == DELETE || call->kind == MOVE) && !*cursor &&
         (cause = mdb_cursor_open(txn->mdb, *table, cursor)))
@@ -154,7 +153,7 @@ static int check_file(const struct index *index, unsigned spared, struct error *
     int fd = openat(index->folder, INDEX_FILE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot open the index");
-    int code = tree_check(fd, table_names, spared, err);
+    int code = lmdb_check(fd, table_names, spared, err);
     close(fd);
     return code;
 }
@@ -235,8 +234,8 @@ static int open_tables(struct txn *txn, void *context, struct error *err) {
     for (enum table_id table = 0; table < TABLE_COUNT; table++) {
         int cause = guarded_call(&(struct call){
             .kind = OPEN_TABLE, .txn = txn, .table = table, .how = txn->writes ? MDB_CREATE : 0});
-        if (cause == MDB_NOTFOUND && table == TABLE_LEDGER)
-            txn->index->lacks_ledger = true;
+        if (cause == MDB_NOTFOUND && table == TABLE_LOG)
+            txn->index->lacks_log = true;
         else if (cause)
             return txn->writes ? write_failed(txn, cause, err) : read_failed(cause, err);
     }
@@ -340,15 +339,15 @@ int index_read(struct index *index, txn_body *body, void *context, struct error 
 }
 
 /* LMDB shows a new table only to later transactions, so this too excludes all others. */
-static int add_ledger(struct index *index, struct error *err) {
+static int add_log(struct index *index, struct error *err) {
     pthread_rwlock_wrlock(&index->map_lock);
     int code = mend_map(index, err);
     if (code == CODE_OK)
         code = check_locked(index, err);
-    if (code == CODE_OK && index->lacks_ledger) {
+    if (code == CODE_OK && index->lacks_log) {
         code = transact(&(struct txn){.index = index, .writes = true}, open_tables, NULL, err);
         index->left_as = look_at_file(index);
-        index->lacks_ledger = code != CODE_OK;
+        index->lacks_log = code != CODE_OK;
     }
     pthread_rwlock_unlock(&index->map_lock);
     return code;
@@ -364,8 +363,8 @@ static void grow_ahead(struct index *index, uint64_t from) {
 }
 
 int index_write(struct index *index, txn_body *body, void *context, struct error *err) {
-    if (index->lacks_ledger)
-        TRY(add_ledger(index, err));
+    if (index->lacks_log)
+        TRY(add_log(index, err));
     for (;;) {
         struct txn txn = {.index = index, .writes = true};
         int code = run(&txn, body, context, err);

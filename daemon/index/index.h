@@ -9,14 +9,7 @@
 
 #define INDEX_FILE "index.mdb"
 
-enum table_id {
-    TABLE_INFO,
-    TABLE_VERSIONS,
-    TABLE_SAMPLES,
-    TABLE_WRITERS,
-    TABLE_LEDGER,
-    TABLE_COUNT
-};
+enum table_id { TABLE_INFO, TABLE_VERSIONS, TABLE_SAMPLES, TABLE_WRITERS, TABLE_LOG, TABLE_COUNT };
 
 struct index;
 struct txn;

@@ -260,7 +260,7 @@ static int check_commit(struct walk *walk, const struct meta *meta, uint64_t fil
     return code;
 }
 
-int tree_check(int fd, const char *const *names, unsigned spared, struct error *err) {
+int lmdb_check(int fd, const char *const *names, unsigned spared, struct error *err) {
     struct walk walk = {.fd = fd, .names = names, .spared = spared, .err = err};
     struct meta metas[META_PAGES];
     struct stat file;

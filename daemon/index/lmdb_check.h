@@ -7,4 +7,4 @@
 
 /* Nothing may write to the file meanwhile. `names` ends in NULL, and has every table that the file
  * may hold. `spared` has a bit for each of them that is not to be read. */
-int tree_check(int fd, const char *const *names, unsigned spared, struct error *err);
+int lmdb_check(int fd, const char *const *names, unsigned spared, struct error *err);

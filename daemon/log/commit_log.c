@@ -10,48 +10,49 @@
 #define KEY_START 200
 #define LISTED_AT_ONCE (4 * MIB)
 
-struct ledger_name ledger_name(enum ledger_kind kind) {
-    return (struct ledger_name){1, {(uint8_t)kind}};
+struct commit_log_name commit_log_name(enum commit_log_kind kind) {
+    return (struct commit_log_name){1, {(uint8_t)kind}};
 }
 
-static void add_bytes(struct ledger_name *name, const void *bytes, size_t size) {
+static void add_bytes(struct commit_log_name *name, const void *bytes, size_t size) {
     assert(size <= sizeof name->bytes - name->size);
     if (size)
         memcpy(name->bytes + name->size, bytes, size);
     name->size += size;
 }
 
-void ledger_name_add_number(struct ledger_name *name, uint64_t number) {
+void commit_log_name_add_number(struct commit_log_name *name, uint64_t number) {
     number = htobe64(number);
     add_bytes(name, &number, sizeof number);
 }
 
-void ledger_name_add_key(struct ledger_name *name, struct key key) {
+void commit_log_name_add_key(struct commit_log_name *name, struct key key) {
     add_bytes(name, key.bytes, min_u64(key.size, KEY_START));
     if (key.size > KEY_START)
         add_bytes(name, hash_bytes(key.bytes, key.size).bytes, HASH_BYTES);
 }
 
-uint64_t ledger_name_number(struct key name) {
+uint64_t commit_log_name_number(struct key name) {
     uint64_t number = 0;
     if (name.size > sizeof number)
         memcpy(&number, name.bytes + 1, sizeof number);
     return be64toh(number);
 }
 
-int ledger_get_head(struct txn *txn, struct ledger_head *head, struct error *err) {
-    struct ledger_name name = ledger_name(LEDGER_HEAD);
-    Record__Ledger *record;
-    *head = (struct ledger_head){0};
-    TRY(txn_get(txn, TABLE_LEDGER, ledger_key(&name), &record__ledger__descriptor, &record, err));
+int commit_log_get_head(struct txn *txn, struct commit_log_head *head, struct error *err) {
+    struct commit_log_name name = commit_log_name(LOG_HEAD);
+    Record__LogHead *record;
+    *head = (struct commit_log_head){0};
+    TRY(txn_get(txn, TABLE_LOG, commit_log_key(&name), &record__log_head__descriptor, &record,
+                err));
     if (record)
-        *head = (struct ledger_head){true,
-                                     record->complete,
-                                     hash_load(record->identity.data, record->identity.len),
-                                     record->row_bytes,
-                                     record->size_limit,
-                                     record->dropped_version,
-                                     record->dropped_samples};
+        *head = (struct commit_log_head){true,
+                                         record->complete,
+                                         hash_load(record->identity.data, record->identity.len),
+                                         record->row_bytes,
+                                         record->size_limit,
+                                         record->dropped_version,
+                                         record->dropped_samples};
     record_free(record);
     return CODE_OK;
 }
@@ -69,41 +70,41 @@ static int make_identity(struct txn *txn, const struct dataset *dataset, struct 
     return CODE_OK;
 }
 
-int ledger_put_head(struct txn *txn, const struct dataset *dataset, struct ledger_head *head,
-                    struct error *err) {
+int commit_log_put_head(struct txn *txn, const struct dataset *dataset,
+                        struct commit_log_head *head, struct error *err) {
     if (!head->exists)
         TRY(make_identity(txn, dataset, &head->identity, err));
     head->exists = true;
-    struct ledger_name name = ledger_name(LEDGER_HEAD);
-    Record__Ledger record = RECORD__LEDGER__INIT;
+    struct commit_log_name name = commit_log_name(LOG_HEAD);
+    Record__LogHead record = RECORD__LOG_HEAD__INIT;
     record.complete = head->complete;
     record.identity = wire_bytes(&head->identity, HASH_BYTES);
     record.row_bytes = head->row_bytes;
     record.size_limit = head->size_limit;
     record.dropped_version = head->dropped_version;
     record.dropped_samples = head->dropped_samples;
-    return txn_put(txn, TABLE_LEDGER, ledger_key(&name), &record.base, err);
+    return txn_put(txn, TABLE_LOG, commit_log_key(&name), &record.base, err);
 }
 
 static int read_head(struct txn *txn, void *head, struct error *err) {
-    return ledger_get_head(txn, head, err);
+    return commit_log_get_head(txn, head, err);
 }
 
-int ledger_read_head(struct dataset *dataset, struct ledger_head *head, struct error *err) {
+int commit_log_read_head(struct dataset *dataset, struct commit_log_head *head, struct error *err) {
     return index_read(dataset->index, read_head, head, err);
 }
 
 static int put_entry(struct txn *txn, struct key key, uint64_t version, struct error *err) {
-    struct ledger_name name = ledger_name(LEDGER_ENTRY);
-    ledger_name_add_number(&name, version);
-    ledger_name_add_key(&name, key);
+    struct commit_log_name name = commit_log_name(LOG_ENTRY);
+    commit_log_name_add_number(&name, version);
+    commit_log_name_add_key(&name, key);
     Record__Listed record = RECORD__LISTED__INIT;
     record.key = wire_bytes(key.bytes, key.size);
-    return txn_put(txn, TABLE_LEDGER, ledger_key(&name), &record.base, err);
+    return txn_put(txn, TABLE_LOG, commit_log_key(&name), &record.base, err);
 }
 
-int ledger_list(struct txn *txn, const struct ledger_head *head, struct key key, uint64_t version,
-                const Record__Sample *record, struct error *err) {
+int commit_log_list(struct txn *txn, const struct commit_log_head *head, struct key key,
+                    uint64_t version, const Record__Sample *record, struct error *err) {
 
     if (!head->exists || record->removed)
         return CODE_OK;
@@ -111,16 +112,16 @@ int ledger_list(struct txn *txn, const struct ledger_head *head, struct key key,
     for (size_t i = 0; head->size_limit && i < sample_extent_count(record); i++) {
         if (i && extents[i].segment == extents[i - 1].segment)
             continue;
-        struct ledger_name name = ledger_name(LEDGER_SEGMENT);
-        ledger_name_add_number(&name, extents[i].segment);
+        struct commit_log_name name = commit_log_name(LOG_SEGMENT);
+        commit_log_name_add_number(&name, extents[i].segment);
         Record__SegmentUse use = RECORD__SEGMENT_USE__INIT;
         use.last_version = version;
-        TRY(txn_put(txn, TABLE_LEDGER, ledger_key(&name), &use.base, err));
+        TRY(txn_put(txn, TABLE_LOG, commit_log_key(&name), &use.base, err));
     }
     return put_entry(txn, key, version, err);
 }
 
-int ledger_finish(struct txn *txn, struct error *err) {
+int commit_log_finish(struct txn *txn, struct error *err) {
     Record__Version *draft;
     TRY(versions_get_draft(txn, &draft, err));
     draft->finished = draft->finished ? draft->finished : draft->number - 1;
@@ -144,7 +145,7 @@ static int find_horizon(struct txn *txn, void *context, struct error *err) {
     return CODE_OK;
 }
 
-int ledger_is_finished(struct dataset *dataset, bool *finished, struct error *err) {
+int commit_log_is_finished(struct dataset *dataset, bool *finished, struct error *err) {
     struct horizon horizon;
     TRY(index_read(dataset->index, find_horizon, &horizon, err));
     *finished = horizon.finished;
@@ -166,10 +167,10 @@ static int list_some(struct txn *txn, void *context, struct error *err) {
         memcpy(numbers, bytes + at, sizeof numbers);
         TRY(put_entry(txn, (struct key){bytes + at + sizeof numbers, numbers[1]}, numbers[0], err));
     }
-    struct ledger_head head;
-    TRY(ledger_get_head(txn, &head, err));
+    struct commit_log_head head;
+    TRY(commit_log_get_head(txn, &head, err));
     head.complete |= start->complete;
-    return ledger_put_head(txn, start->dataset, &head, err);
+    return commit_log_put_head(txn, start->dataset, &head, err);
 }
 
 /* The head comes first, so that flushes list their own samples from then on. */
@@ -202,13 +203,13 @@ static int list_all(struct start *start, struct error *err) {
     return code == CODE_END ? index_write(dataset->index, list_some, start, err) : code;
 }
 
-int ledger_start(struct dataset *dataset, struct error *err) {
+int commit_log_start(struct dataset *dataset, struct error *err) {
     struct start start = {.dataset = dataset};
-    struct ledger_head head;
+    struct commit_log_head head;
     struct task task = {
         .owner = &dataset->retention, .what = "starting the commit log", .dataset = dataset->name};
     TRY(task_begin(&task, err));
-    int code = ledger_read_head(dataset, &head, err);
+    int code = commit_log_read_head(dataset, &head, err);
     if (code == CODE_OK && !head.complete)
         code = list_all(&start, err);
     task_end(&task);
@@ -218,13 +219,13 @@ int ledger_start(struct dataset *dataset, struct error *err) {
 
 /* ---- Walking --------------------------------------------------------------------------------- */
 
-struct ledger_place ledger_first_place(const struct ledger_head *head) {
-    struct ledger_place place = {ledger_name(LEDGER_ENTRY), head->dropped_samples};
-    ledger_name_add_number(&place.entry, head->dropped_version + 1);
+struct commit_log_place commit_log_first_place(const struct commit_log_head *head) {
+    struct commit_log_place place = {commit_log_name(LOG_ENTRY), head->dropped_samples};
+    commit_log_name_add_number(&place.entry, head->dropped_version + 1);
     return place;
 }
 
-int ledger_fail_dropped(const struct dataset *dataset, struct error *err) {
+int commit_log_fail_dropped(const struct dataset *dataset, struct error *err) {
     return FAIL(err, CODE_NOT_FOUND,
                 "dataset %s has dropped the samples of this step to keep to its size limit, since "
                 "no cursor held them. A new loader starts at the oldest that are kept; `keep` and "
@@ -234,7 +235,7 @@ int ledger_fail_dropped(const struct dataset *dataset, struct error *err) {
 
 struct walk {
     struct dataset *dataset;
-    struct ledger_place *place;
+    struct commit_log_place *place;
     sample_visitor *visit;
     void *context;
     bool *ended;
@@ -256,16 +257,17 @@ static int visit_entry(struct txn *txn, const struct walk *walk, struct key key,
 
 static int walk_in(struct txn *txn, void *context, struct error *err) {
     const struct walk *walk = context;
-    struct ledger_name *at = &walk->place->entry;
-    struct ledger_head head;
+    struct commit_log_name *at = &walk->place->entry;
+    struct commit_log_head head;
     struct horizon horizon;
     struct raw_entry entry;
-    TRY(ledger_get_head(txn, &head, err));
+    TRY(commit_log_get_head(txn, &head, err));
     TRY(find_horizon(txn, &horizon, err));
     if (walk->place->sample < head.dropped_samples)
-        return ledger_fail_dropped(walk->dataset, err);
-    TRY(txn_seek(txn, TABLE_LEDGER, ledger_key(at), &entry, err));
-    while (ledger_is(entry, LEDGER_ENTRY) && ledger_name_number(entry.key) <= horizon.version) {
+        return commit_log_fail_dropped(walk->dataset, err);
+    TRY(txn_seek(txn, TABLE_LOG, commit_log_key(at), &entry, err));
+    while (commit_log_is(entry, LOG_ENTRY) &&
+           commit_log_name_number(entry.key) <= horizon.version) {
         Record__Listed *listed;
         if (entry.key.size > sizeof at->bytes)
             return FAIL(err, CODE_DAMAGED, "the commit log has an impossible entry");
@@ -273,20 +275,20 @@ static int walk_in(struct txn *txn, void *context, struct error *err) {
         at->size = 0;
         add_bytes(at, entry.key.bytes, entry.key.size);
         int code = visit_entry(txn, walk, (struct key){listed->key.data, listed->key.len},
-                               ledger_name_number(entry.key), err);
+                               commit_log_name_number(entry.key), err);
         record_free(listed);
         if (code != CODE_OK)
             return code == CODE_END ? CODE_OK : code;
-        TRY(txn_next(txn, TABLE_LEDGER, &entry, err));
+        TRY(txn_next(txn, TABLE_LOG, &entry, err));
     }
-    *at = ledger_name(LEDGER_ENTRY);
-    ledger_name_add_number(at, horizon.version + 1);
+    *at = commit_log_name(LOG_ENTRY);
+    commit_log_name_add_number(at, horizon.version + 1);
     *walk->ended = horizon.finished;
     return CODE_OK;
 }
 
-int ledger_walk(struct dataset *dataset, struct ledger_place *place, sample_visitor *visit,
-                void *context, bool *ended, struct error *err) {
+int commit_log_walk(struct dataset *dataset, struct commit_log_place *place, sample_visitor *visit,
+                    void *context, bool *ended, struct error *err) {
     *ended = false;
     return index_read(dataset->index, walk_in,
                       &(struct walk){dataset, place, visit, context, ended}, err);

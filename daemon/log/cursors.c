@@ -1,5 +1,4 @@
 #include "daemon/log/cursors.h"
-#include "daemon/log/retention.h"
 
 #include "daemon/log/commit_log.h"
 #include "proto/clock.h"
@@ -44,14 +43,14 @@ static bool is_possible(const struct cursor_request *request) {
 }
 
 int cursors_load(struct dataset *dataset, struct txn *txn, struct error *err) {
-    struct ledger_name start = ledger_name(LEDGER_CURSOR);
+    struct commit_log_name start = commit_log_name(LOG_CURSOR);
     struct raw_entry entry;
-    TRY(txn_seek(txn, TABLE_LEDGER, ledger_key(&start), &entry, err));
-    while (ledger_is(entry, LEDGER_CURSOR)) {
+    TRY(txn_seek(txn, TABLE_LOG, commit_log_key(&start), &entry, err));
+    while (commit_log_is(entry, LOG_CURSOR)) {
         Record__Cursor *record;
         TRY(entry_decode(entry, &record__cursor__descriptor, &record, err));
         size_t stem = min_u64(entry.key.size, start.size + sizeof(uint64_t));
-        struct cursor_request request = {(uint32_t)ledger_name_number(entry.key),
+        struct cursor_request request = {(uint32_t)commit_log_name_number(entry.key),
                                          {entry.key.bytes + stem, entry.key.size - stem},
                                          0,
                                          record->ranks,
@@ -64,7 +63,7 @@ int cursors_load(struct dataset *dataset, struct txn *txn, struct error *err) {
         dataset->retention.cursors->stored = true;
         dataset->retention.cursors->was_used = true;
         dataset->retention.was_followed = true;
-        TRY(txn_next(txn, TABLE_LEDGER, &entry, err));
+        TRY(txn_next(txn, TABLE_LOG, &entry, err));
     }
     return CODE_OK;
 }
@@ -78,25 +77,25 @@ static struct key text_of(const struct cursor *cursor) {
     return (struct key){(const uint8_t *)cursor->name, strlen(cursor->name)};
 }
 
-static struct ledger_name name_of(const struct cursor *cursor) {
-    struct ledger_name name = ledger_name(LEDGER_CURSOR);
-    ledger_name_add_number(&name, cursor->uid);
-    ledger_name_add_key(&name, text_of(cursor));
+static struct commit_log_name name_of(const struct cursor *cursor) {
+    struct commit_log_name name = commit_log_name(LOG_CURSOR);
+    commit_log_name_add_number(&name, cursor->uid);
+    commit_log_name_add_key(&name, text_of(cursor));
     return name;
 }
 
 static int put_cursor(struct txn *txn, void *context, struct error *err) {
     const struct cursor *cursor = context;
-    struct ledger_name name = name_of(cursor);
+    struct commit_log_name name = name_of(cursor);
     Record__Cursor record = RECORD__CURSOR__INIT;
     record.ranks = cursor->ranks;
     record.expiry_ms = cursor->expiry_ms;
-    return txn_put(txn, TABLE_LEDGER, ledger_key(&name), &record.base, err);
+    return txn_put(txn, TABLE_LOG, commit_log_key(&name), &record.base, err);
 }
 
 static int delete_cursor(struct txn *txn, void *cursor, struct error *err) {
-    struct ledger_name name = name_of(cursor);
-    return txn_delete(txn, TABLE_LEDGER, ledger_key(&name), err);
+    struct commit_log_name name = name_of(cursor);
+    return txn_delete(txn, TABLE_LOG, commit_log_key(&name), err);
 }
 
 static uint64_t expires_at(const struct cursor *cursor, uint64_t seen_at) {
@@ -112,13 +111,13 @@ static void review(struct retention *retention, uint64_t now) {
         if (!each->cursor)
             continue;
         struct hold *hold = &each->cursor->holds[each->rank];
-        struct standing standing = each->standing(each);
-        if (standing.starved || standing.step != each->step)
+        struct follower_position position = each->position(each);
+        if (position.starved || position.step != each->step)
             each->moved_at = now;
-        each->step = standing.step;
+        each->step = position.step;
         hold->seen_at = max_u64(hold->seen_at, each->moved_at);
         if (now < expires_at(each->cursor, each->moved_at))
-            hold->version = min_u64(hold->version, standing.version);
+            hold->version = min_u64(hold->version, position.version);
     }
 }
 
@@ -155,8 +154,8 @@ uint64_t cursors_oldest_needed(struct dataset *dataset) {
 
 void cursors_tell_stuck(struct dataset *dataset, uint64_t version) {
     for (struct follower *each = dataset->retention.followers; each; each = each->next) {
-        struct standing standing = each->standing(each);
-        if (each->cursor && standing.starved && standing.version <= version) {
+        struct follower_position position = each->position(each);
+        if (each->cursor && position.starved && position.version <= version) {
             each->stuck = true;
             each->notify(each);
         }

@@ -12,7 +12,7 @@
 #define MAX_EXPIRY_MS 86400000 /* Any reader may have a cursor, and it holds up the producers. */
 #define NEEDS_NOTHING UINT64_MAX
 
-struct standing {
+struct follower_position {
     uint64_t version; /* The oldest commit that it needs. */
     uint64_t step;    /* Changes when it takes a batch. */
     bool starved;     /* It has taken all that it can be given. */
@@ -20,7 +20,7 @@ struct standing {
 
 /* Both callbacks come with the retention's lock, from any thread. */
 struct follower {
-    struct standing (*standing)(struct follower *follower);
+    struct follower_position (*position)(struct follower *follower);
     void (*notify)(struct follower *follower); /* Of a commit, or of being stuck. */
     _Atomic bool stuck; /* It waits for samples that have no room until it moves on. */
 

@@ -9,13 +9,13 @@ struct range {
     int64_t first, last;
 };
 
-static struct ledger_name name_of(struct key key) {
-    struct ledger_name name = ledger_name(LEDGER_SPENT);
-    ledger_name_add_key(&name, key);
+static struct commit_log_name name_of(struct key key) {
+    struct commit_log_name name = commit_log_name(LOG_EVICTED);
+    commit_log_name_add_key(&name, key);
     return name;
 }
 
-static struct ledger_name name_of_integer(int64_t key) {
+static struct commit_log_name name_of_integer(int64_t key) {
     uint8_t bytes[INTEGER_KEY_BYTES];
     key_encode_integer(key, bytes);
     return name_of((struct key){bytes, sizeof bytes});
@@ -23,12 +23,12 @@ static struct ledger_name name_of_integer(int64_t key) {
 
 /* The first that ends at or after the key. */
 static int find_range(struct txn *txn, int64_t key, struct range *range, struct error *err) {
-    struct ledger_name name = name_of_integer(key);
+    struct commit_log_name name = name_of_integer(key);
     struct raw_entry entry;
     Record__Listed *first;
     *range = (struct range){0};
-    TRY(txn_seek(txn, TABLE_LEDGER, ledger_key(&name), &entry, err));
-    if (!ledger_is(entry, LEDGER_SPENT))
+    TRY(txn_seek(txn, TABLE_LOG, commit_log_key(&name), &entry, err));
+    if (!commit_log_is(entry, LOG_EVICTED))
         return CODE_OK;
     TRY(entry_decode(entry, &record__listed__descriptor, &first, err));
     if (entry.key.size == name.size && first->key.len == INTEGER_KEY_BYTES)
@@ -42,21 +42,21 @@ static bool are_ranges(struct dataset *dataset, struct key key) {
     return dataset_schema(dataset)->key_kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES;
 }
 
-int spent_has(struct txn *txn, struct dataset *dataset, struct key key, bool *spent,
-              struct error *err) {
-    *spent = false;
+int evicted_keys_has(struct txn *txn, struct dataset *dataset, struct key key, bool *evicted,
+                     struct error *err) {
+    *evicted = false;
     if (!dataset->retention.size_limit)
         return CODE_OK;
     if (are_ranges(dataset, key)) {
         struct range range;
         TRY(find_range(txn, key_decode_integer(key.bytes), &range, err));
-        *spent = range.found && range.first <= key_decode_integer(key.bytes);
+        *evicted = range.found && range.first <= key_decode_integer(key.bytes);
         return CODE_OK;
     }
-    struct ledger_name name = name_of(key);
+    struct commit_log_name name = name_of(key);
     Record__Listed *record;
-    TRY(txn_get(txn, TABLE_LEDGER, ledger_key(&name), &record__listed__descriptor, &record, err));
-    *spent = record != NULL;
+    TRY(txn_get(txn, TABLE_LOG, commit_log_key(&name), &record__listed__descriptor, &record, err));
+    *evicted = record != NULL;
     record_free(record);
     return CODE_OK;
 }
@@ -71,22 +71,22 @@ static int add_integer(struct txn *txn, int64_t key, struct error *err) {
     if (after.found && after.first - 1 == key)
         merged.last = after.last;
     if (before.found && before.last == key - 1) {
-        struct ledger_name old = name_of_integer(before.last);
+        struct commit_log_name old = name_of_integer(before.last);
         merged.first = before.first;
-        TRY(txn_delete(txn, TABLE_LEDGER, ledger_key(&old), err));
+        TRY(txn_delete(txn, TABLE_LOG, commit_log_key(&old), err));
     }
-    struct ledger_name name = name_of_integer(merged.last);
+    struct commit_log_name name = name_of_integer(merged.last);
     uint8_t first[INTEGER_KEY_BYTES];
     key_encode_integer(merged.first, first);
     Record__Listed record = RECORD__LISTED__INIT;
     record.key = wire_bytes(first, sizeof first);
-    return txn_put(txn, TABLE_LEDGER, ledger_key(&name), &record.base, err);
+    return txn_put(txn, TABLE_LOG, commit_log_key(&name), &record.base, err);
 }
 
-int spent_add(struct txn *txn, struct dataset *dataset, struct key key, struct error *err) {
+int evicted_keys_add(struct txn *txn, struct dataset *dataset, struct key key, struct error *err) {
     if (are_ranges(dataset, key))
         return add_integer(txn, key_decode_integer(key.bytes), err);
-    struct ledger_name name = name_of(key);
+    struct commit_log_name name = name_of(key);
     Record__Listed record = RECORD__LISTED__INIT;
-    return txn_put(txn, TABLE_LEDGER, ledger_key(&name), &record.base, err);
+    return txn_put(txn, TABLE_LOG, commit_log_key(&name), &record.base, err);
 }

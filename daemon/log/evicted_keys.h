@@ -4,6 +4,6 @@
 
 #include "daemon/dataset/dataset.h"
 
-int spent_has(struct txn *txn, struct dataset *dataset, struct key key, bool *spent,
-              struct error *err);
-int spent_add(struct txn *txn, struct dataset *dataset, struct key key, struct error *err);
+int evicted_keys_has(struct txn *txn, struct dataset *dataset, struct key key, bool *evicted,
+                     struct error *err);
+int evicted_keys_add(struct txn *txn, struct dataset *dataset, struct key key, struct error *err);

@@ -36,9 +36,9 @@ struct limiting {
 static int limit_in(struct txn *txn, void *context, struct error *err) {
     const struct limiting *limiting = context;
     struct dataset *dataset = limiting->dataset;
-    struct ledger_head head;
+    struct commit_log_head head;
     Record__Version *draft;
-    TRY(ledger_get_head(txn, &head, err));
+    TRY(commit_log_get_head(txn, &head, err));
     TRY(versions_get_draft(txn, &draft, err));
     bool used = draft->samples || draft->next_segment || dataset->next_segment || dataset->writers;
     record_free(draft);
@@ -49,7 +49,7 @@ static int limit_in(struct txn *txn, void *context, struct error *err) {
                     quote(dataset->name).text);
     head.size_limit = limiting->limit;
     head.complete = true;
-    return ledger_put_head(txn, dataset, &head, err);
+    return commit_log_put_head(txn, dataset, &head, err);
 }
 
 int retention_set_limit(struct dataset *dataset, uint64_t limit, struct error *err) {
@@ -107,7 +107,7 @@ void retention_unpin(struct dataset *dataset) {
 int retention_check_still(struct dataset *dataset, const char *what, struct error *err) {
     bool finished = true;
     if (dataset->retention.size_limit)
-        TRY(ledger_is_finished(dataset, &finished, err));
+        TRY(commit_log_is_finished(dataset, &finished, err));
     return finished
                ? CODE_OK
                : FAIL(err, CODE_INVALID,
@@ -126,12 +126,12 @@ struct victim {
     bool found;
     uint32_t segment;
     uint64_t version;
-    struct ledger_head head;
+    struct commit_log_head head;
 };
 
-static struct ledger_name use_name(uint32_t segment) {
-    struct ledger_name name = ledger_name(LEDGER_SEGMENT);
-    ledger_name_add_number(&name, segment);
+static struct commit_log_name use_name(uint32_t segment) {
+    struct commit_log_name name = commit_log_name(LOG_SEGMENT);
+    commit_log_name_add_number(&name, segment);
     return name;
 }
 
@@ -147,9 +147,9 @@ static int consider(int folder, const char *file, void *context) {
     for (size_t i = 0; i < BUFFER_COUNT(*writing, struct writing); i++)
         if (((const struct writing *)writing->data)[i].segment == segment)
             return CODE_OK;
-    struct ledger_name name = use_name(segment);
+    struct commit_log_name name = use_name(segment);
     Record__SegmentUse *use;
-    TRY(txn_get(victim->txn, TABLE_LEDGER, ledger_key(&name), &record__segment_use__descriptor,
+    TRY(txn_get(victim->txn, TABLE_LOG, commit_log_key(&name), &record__segment_use__descriptor,
                 &use, victim->err));
     uint64_t version = use ? use->last_version : 0;
     record_free(use);
@@ -164,16 +164,16 @@ static int consider(int folder, const char *file, void *context) {
 static int choose_victim(struct txn *txn, void *context, struct error *err) {
     struct victim *victim = context;
     victim->txn = txn;
-    TRY(ledger_get_head(txn, &victim->head, err));
+    TRY(commit_log_get_head(txn, &victim->head, err));
     return files_each(victim->dataset->folder, consider, victim, err);
 }
 
 static int drop_sample(struct txn *txn, struct dataset *dataset, struct totals *totals,
                        struct key key, uint64_t version, struct error *err) {
-    struct ledger_name name = ledger_name(LEDGER_ENTRY);
+    struct commit_log_name name = commit_log_name(LOG_ENTRY);
     Record__Sample *record;
-    ledger_name_add_number(&name, version);
-    ledger_name_add_key(&name, key);
+    commit_log_name_add_number(&name, version);
+    commit_log_name_add_key(&name, key);
     TRY(samples_get(txn, totals->schema, key, version, &record, err));
     if (!record)
         return FAIL(err, CODE_DAMAGED, "the commit log lists a sample that the index lacks");
@@ -181,23 +181,23 @@ static int drop_sample(struct txn *txn, struct dataset *dataset, struct totals *
     totals->version.changes++;
     record_free(record);
     TRY(samples_delete(txn, totals->schema, key, version, err));
-    TRY(spent_add(txn, dataset, key, err));
-    return txn_delete(txn, TABLE_LEDGER, ledger_key(&name), err);
+    TRY(evicted_keys_add(txn, dataset, key, err));
+    return txn_delete(txn, TABLE_LOG, commit_log_key(&name), err);
 }
 
 static int drop_commits(struct txn *txn, const struct victim *victim, struct totals *totals,
-                        struct ledger_head *head, struct error *err) {
-    struct ledger_name first = ledger_name(LEDGER_ENTRY);
+                        struct commit_log_head *head, struct error *err) {
+    struct commit_log_name first = commit_log_name(LOG_ENTRY);
     for (;; head->dropped_samples++) {
         struct raw_entry entry;
         Record__Listed *listed;
-        TRY(txn_seek(txn, TABLE_LEDGER, ledger_key(&first), &entry, err));
-        if (!ledger_is(entry, LEDGER_ENTRY) || ledger_name_number(entry.key) > victim->version)
+        TRY(txn_seek(txn, TABLE_LOG, commit_log_key(&first), &entry, err));
+        if (!commit_log_is(entry, LOG_ENTRY) || commit_log_name_number(entry.key) > victim->version)
             break;
         TRY(entry_decode(entry, &record__listed__descriptor, &listed, err));
         int code = drop_sample(txn, victim->dataset, totals,
                                (struct key){listed->key.data, listed->key.len},
-                               ledger_name_number(entry.key), err);
+                               commit_log_name_number(entry.key), err);
         record_free(listed);
         TRY(code);
     }
@@ -208,12 +208,12 @@ static int drop_commits(struct txn *txn, const struct victim *victim, struct tot
 /* Every flush commits, so the draft has no samples of its own that this would publish. */
 static int drop_in(struct txn *txn, void *context, struct error *err) {
     struct victim *victim = context;
-    struct ledger_name use = use_name(victim->segment);
-    struct ledger_head head;
+    struct commit_log_name use = use_name(victim->segment);
+    struct commit_log_head head;
     struct totals totals;
     Record__Version *draft;
     uint64_t newest;
-    TRY(ledger_get_head(txn, &head, err));
+    TRY(commit_log_get_head(txn, &head, err));
     TRY(versions_get_draft(txn, &draft, err));
     totals_init(&totals, dataset_schema(victim->dataset), draft);
     int code = drop_commits(txn, victim, &totals, &head, err);
@@ -221,9 +221,9 @@ static int drop_in(struct txn *txn, void *context, struct error *err) {
     TRY(code);
     victim->head = head;
     TRY(versions_commit_alone(txn, &newest, err));
-    TRY(marks_drop(txn, head.dropped_samples, err));
-    TRY(txn_delete(txn, TABLE_LEDGER, ledger_key(&use), err));
-    return ledger_put_head(txn, victim->dataset, &head, err);
+    TRY(seek_points_drop(txn, head.dropped_samples, err));
+    TRY(txn_delete(txn, TABLE_LOG, commit_log_key(&use), err));
+    return commit_log_put_head(txn, victim->dataset, &head, err);
 }
 
 /* The index forgets it first. Emptying it frees the disk even if an expired follower has it mapped.

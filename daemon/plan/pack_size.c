@@ -8,12 +8,13 @@
 
 __extension__ typedef unsigned __int128 wide;
 
-struct demand {
+struct window_need {
     uint64_t tokens, longest, samples_per_step, cap;
 };
 
 /* Before the cap, but never below the longest sample. Padding is measured by packing. */
-static bool budget_for(struct packing *packing, const struct demand *demand, uint64_t *budget) {
+static bool budget_for(struct packing *packing, const struct window_need *demand,
+                       uint64_t *budget) {
     wide packs_in_epoch = (wide)packing->sequence.count * packing->packs_per_step;
     assert(packs_in_epoch > 0);
     *budget = (uint64_t)((wide)demand->tokens * demand->samples_per_step / packs_in_epoch);
@@ -33,8 +34,9 @@ static bool budget_for(struct packing *packing, const struct demand *demand, uin
 
 bool packing_derive(struct packing *packing, uint32_t samples_per_step, uint32_t ranks) {
     uint32_t count = packing->sequence.count;
-    struct demand demand = {.samples_per_step = samples_per_step < count ? samples_per_step : count,
-                            .cap = packing->budget};
+    struct window_need demand = {.samples_per_step =
+                                     samples_per_step < count ? samples_per_step : count,
+                                 .cap = packing->budget};
     for (uint32_t i = 0; i < count; i++) {
         demand.tokens += packing->lengths[i];
         demand.longest =

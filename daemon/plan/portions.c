@@ -11,7 +11,7 @@ uint64_t portions_settle(struct portion *portions, size_t count) {
         if (each->weight &&
             (!longest || (wide)each->units * longest->weight > (wide)longest->units * each->weight))
             longest = each;
-    wide helpings = 0, repeats = 0, units = 0;
+    wide most_items = 0, repeats = 0, units = 0;
     for (struct portion *each = portions; longest && each < portions + count; each++) {
         if (!each->weight)
             continue;
@@ -20,12 +20,12 @@ uint64_t portions_settle(struct portion *portions, size_t count) {
             return 0;
         each->quota = (uint64_t)quota;
         repeats += (wide)each->items * (divide_up(each->quota, each->units) - 1);
-        helpings += (wide)each->items * divide_up(each->quota, each->units);
+        most_items += (wide)each->items * divide_up(each->quota, each->units);
     }
-    return repeats <= PORTIONS_MAX_REPEATS ? (uint64_t)helpings : 0;
+    return repeats <= PORTIONS_MAX_REPEATS ? (uint64_t)most_items : 0;
 }
 
-static struct portion *whose_turn(const struct serving *serving) {
+static struct portion *whose_turn(const struct portion_walk *serving) {
     struct portion *next = NULL;
     for (struct portion *each = serving->portions; each < serving->portions + serving->count;
          each++)
@@ -36,27 +36,26 @@ static struct portion *whose_turn(const struct serving *serving) {
     return next;
 }
 
-bool portions_next(const struct serving *serving, struct helping *helping) {
+bool portions_next(const struct portion_walk *serving, struct portion_item *item) {
     struct portion *portion = whose_turn(serving);
     if (!portion)
         return false;
-    *helping = (struct helping){.portion = (size_t)(portion - serving->portions)};
-    while (helping->units == 0) {
+    *item = (struct portion_item){.portion = (size_t)(portion - serving->portions)};
+    while (item->units == 0) {
         if (portion->item == portion->items) {
             portion->item = 0;
             portion->seen = 0;
             portion->taken = 0;
         }
-        helping->item = portion->item++;
-        uint64_t size = serving->units_of
-                            ? serving->units_of(serving->context, helping->portion, helping->item)
-                            : 1;
+        item->item = portion->item++;
+        uint64_t size =
+            serving->units_of ? serving->units_of(serving->context, item->portion, item->item) : 1;
         uint64_t pass = min_u64(portion->units, portion->quota - (portion->given - portion->taken));
         portion->seen += size;
         if ((wide)portion->taken * portion->units < (wide)portion->seen * pass)
-            helping->units = min_u64(size, pass - portion->taken);
+            item->units = min_u64(size, pass - portion->taken);
     }
-    portion->taken += helping->units;
-    portion->given += helping->units;
+    portion->taken += item->units;
+    portion->given += item->units;
     return true;
 }

@@ -21,17 +21,17 @@ struct portion {
     uint64_t item, seen, taken; /* In this pass. */
 };
 
-/* Sets the quotas, and gives a bound on the helpings, or 0 if there would be too many. Weights are
+/* Sets the quotas, and gives a bound on the items, or 0 if there would be too many. Weights are
  * below 2^32, and not all 0. */
 uint64_t portions_settle(struct portion *portions, size_t count);
 
 /* The first `units` of an item. */
-struct helping {
+struct portion_item {
     size_t portion;
     uint64_t item, units;
 };
 
-struct serving {
+struct portion_walk {
     struct portion *portions;
     size_t count;
     bool in_turns; /* Keeps every stretch in proportion, instead of each dataset together. */
@@ -40,4 +40,4 @@ struct serving {
 };
 
 /* False after the last. */
-bool portions_next(const struct serving *serving, struct helping *helping);
+bool portions_next(const struct portion_walk *serving, struct portion_item *item);

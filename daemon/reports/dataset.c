@@ -28,7 +28,7 @@ json_t *report_key(uint32_t kind, struct key key) {
     return report_text(key.bytes, key.size);
 }
 
-static json_t *version_json(struct brief version) {
+static json_t *version_json(struct version_summary version) {
     return json_pack("{sI sI sI sI ss sI}", "version", report_count(version.number), "samples",
                      report_count(version.samples), "rows", report_count(version.rows), "bytes",
                      report_count(version.bytes), "digest",
@@ -56,8 +56,8 @@ const char *report_right_name(enum right right) {
     return right == RIGHT_WRITE ? "write" : right == RIGHT_READ ? "read" : "none";
 }
 
-json_t *report_policy(const struct card *card) {
-    const struct rules *rules = &card->rules;
+json_t *report_policy(const struct summary *summary) {
+    const struct rules *rules = &summary->rules;
     json_t *shared = json_array();
     for (size_t i = 0; i < rules->grant_count; i++) {
         const struct grant *grant = &rules->grants[i];
@@ -72,20 +72,20 @@ json_t *report_policy(const struct card *card) {
             return NULL;
         }
     }
-    return json_pack("{ss sI so so sI}", "name", card->name, "owner", (json_int_t)card->owner,
+    return json_pack("{ss sI so so sI}", "name", summary->name, "owner", (json_int_t)summary->owner,
                      "shared", shared, "quota_bytes",
                      rules->quota_bytes ? json_integer(report_count(rules->quota_bytes))
                                         : json_null(),
-                     "disk_bytes", report_count(card->disk_bytes));
+                     "disk_bytes", report_count(summary->disk_bytes));
 }
 
-static json_t *card_json(const struct card *card) {
-    json_t *object = report_policy(card);
-    int failed =
-        json_object_update_new(object, json_pack("{sb si si sI}", "mock", card->is_mock, "writers",
-                                                 (int)card->writers, "streams", (int)card->streams,
-                                                 "uncommitted", report_count(card->uncommitted)));
-    failed |= json_object_update_new(object, version_json(card->newest));
+static json_t *summary_json(const struct summary *summary) {
+    json_t *object = report_policy(summary);
+    int failed = json_object_update_new(
+        object, json_pack("{sb si si sI}", "mock", summary->is_mock, "writers",
+                          (int)summary->writers, "streams", (int)summary->streams, "uncommitted",
+                          report_count(summary->uncommitted)));
+    failed |= json_object_update_new(object, version_json(summary->newest));
     if (failed)
         json_decref(object);
     return failed ? NULL : object;
@@ -105,13 +105,13 @@ static int add_version(const Record__Version *version, void *context, struct err
     const Record__Version *shown = index == 0 ? &none : version;
     int failed = 0;
     if (index <= 1) {
-        failed |= json_object_update_new(history->object, version_json(brief_of(shown)));
+        failed |= json_object_update_new(history->object, version_json(version_summary_of(shown)));
         failed |= json_object_set_new(history->object, "fields",
                                       fields_json(dataset_schema(history->dataset), shown));
     }
     if (index >= 1)
         failed |= json_array_append_new(json_object_get(history->object, "versions"),
-                                        version_json(brief_of(version)));
+                                        version_json(version_summary_of(version)));
     if (failed)
         return FAIL_MEMORY(err);
     return index < VERSIONS_SHOWN ? CODE_OK : CODE_END;
@@ -120,7 +120,7 @@ static int add_version(const Record__Version *version, void *context, struct err
 static int add_following(struct dataset *dataset, json_t *details, struct error *err) {
     struct buffer found = {0};
     bool finished;
-    TRY(ledger_is_finished(dataset, &finished, err));
+    TRY(commit_log_is_finished(dataset, &finished, err));
     json_t *cursors = json_array();
     int failed = !cursors_report(dataset, &found);
     for (size_t i = 0; i < BUFFER_COUNT(found, struct cursor_report); i++) {
@@ -144,17 +144,17 @@ static int add_following(struct dataset *dataset, json_t *details, struct error 
 int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     ProtobufCBinaryData text = dataset->record->fingerprint;
     uint32_t kind = dataset_schema(dataset)->key_kind;
-    struct layout layout;
-    struct card card;
-    TRY(card_make(dataset, &card, err));
-    TRY(layout_survey(dataset, &layout, err));
+    struct fragmentation layout;
+    struct summary summary;
+    TRY(summary_make(dataset, &summary, err));
+    TRY(fragmentation_estimate(dataset, &layout, err));
     json_t *details = json_pack(
         "{ss? so s[] sI sb sb}", "key_kind", kind ? key_kind_name(kind) : NULL, "fingerprint",
         text.len ? json_loadb((const char *)text.data, text.len, 0, NULL) : json_null(), "versions",
         "unused_bytes", report_count(layout.unused_bytes), "scattered", layout.scattered,
         "compact_would_help",
         (layout.wasteful || layout.scattered) && !dataset->retention.size_limit);
-    *out = card_json(&card);
+    *out = summary_json(&summary);
     if (json_object_update_new(*out, details) != 0)
         return FAIL_MEMORY(err);
     TRY(add_following(dataset, *out, err));
@@ -165,16 +165,16 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err) {
  * owner is unknown, so it is listed only for those who may see all. */
 static int list_one(const struct session *asker, const char *name, json_t *list,
                     struct error *err) {
-    struct card card;
+    struct summary summary;
     struct error problem;
-    int code = store_peek(asker->service->store, name, &card, &problem);
+    int code = store_peek(asker->service->store, name, &summary, &problem);
     bool shown = code == CODE_OK
-                     ? rules_right(&card.rules, card.owner, &asker->identity) >= RIGHT_READ
+                     ? rules_right(&summary.rules, summary.owner, &asker->identity) >= RIGHT_READ
                      : code != CODE_NOT_FOUND && asker->identity.is_admin;
     if (!shown)
         return CODE_OK;
     json_t *entry = code == CODE_OK
-                        ? card_json(&card)
+                        ? summary_json(&summary)
                         : json_pack("{ss so}", "name", name, "error",
                                     report_text(problem.message, strlen(problem.message)));
     return json_array_append_new(list, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);

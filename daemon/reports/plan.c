@@ -16,11 +16,11 @@ static json_t *shapes_json(const struct samples *samples, uint64_t sample) {
     json_t *shapes = json_object();
     int failed = 0;
     for (size_t i = 0; i < samples->field_count; i++) {
-        const struct form *form = &samples->fields[i].form;
-        const struct field *field = &samples->snapshot->schema->fields[form->field];
-        const uint64_t *dims = snapshot_shape(samples->snapshot, form->field, sample);
+        const struct collation *collation = &samples->fields[i].collation;
+        const struct field *field = &samples->snapshot->schema->fields[collation->field];
+        const uint64_t *dims = snapshot_shape(samples->snapshot, collation->field, sample);
         size_t count;
-        const uint64_t *fixed = form_fixed_dims(form, &samples->shaping, sample, &count);
+        const uint64_t *fixed = collation_fixed_dims(collation, &samples->shaping, sample, &count);
         json_t *shape = json_array();
         for (size_t axis = 0; axis < field->rank; axis++)
             failed |=
@@ -145,10 +145,10 @@ json_t *report_served_rows(const struct rows *rows) {
 }
 
 char *report_plan(const struct samples *samples) {
-    const struct packing *packing = lineup_packing(samples->lineup);
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
     const uint32_t *patch = samples->shaping.patch;
     json_t *report = packing ? packs_json(samples, packing)
-                             : buckets_json(samples, lineup_bucketing(samples->lineup));
+                             : buckets_json(samples, cached_plan_bucketing(samples->cached_plan));
     int failed = json_object_set_new(
         report, "patch",
         patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null());

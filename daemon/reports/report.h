@@ -14,7 +14,7 @@ int report_verify(struct dataset *dataset, bool repairs, bool drops_unreadable,
                   const _Atomic bool *cancelled, json_t **out, struct error *err);
 
 /* NULL when out of memory. */
-json_t *report_policy(const struct card *card);
+json_t *report_policy(const struct summary *summary);
 const char *report_right_name(enum right right);
 
 /* Frees `report`, which may be NULL for want of memory. */

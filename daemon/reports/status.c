@@ -153,7 +153,7 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
     }
     struct statvfs disk = {0};
     fstatvfs(store_folder(service->store), &disk);
-    struct depot_report depot = pump_report(service->pump);
+    struct block_cache_report cache = scheduler_report(service->scheduler);
     const char *store = store_path(service->store);
     *out = json_pack(
         "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so so s[] s[] s[] s[] s[]}",
@@ -164,12 +164,12 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
         (double)(clock_now() - service->started_at) / (double)SECOND, "threads",
         (int)service->threads, "memory", "budget_bytes", report_count(service->budget.limit),
         "used_bytes", report_count(service->budget.used), "private_bytes",
-        report_count(private_bytes()), "reserved_bytes", report_count(depot.reserved_bytes),
-        "window_bytes", report_count(depot.window_bytes), "page_cache_bytes",
-        report_count(depot.page_cache_bytes), "page_cache_limit_bytes",
-        report_count(depot.page_cache_limit), "disk", "used_bytes", stored, "free_bytes",
+        report_count(private_bytes()), "reserved_bytes", report_count(cache.reserved_bytes),
+        "window_bytes", report_count(cache.window_bytes), "page_cache_bytes",
+        report_count(cache.page_cache_bytes), "page_cache_limit_bytes",
+        report_count(cache.page_cache_limit), "disk", "used_bytes", stored, "free_bytes",
         report_count(disk.f_bavail * disk.f_frsize), "total_bytes",
-        report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(depot.read_bytes),
+        report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(cache.read_bytes),
         "datasets", datasets, "counters", counters_json(&service->counters), "users", "clients",
         "streams", "writers", "tasks");
     return *out && !add_sessions(asker, *out) ? CODE_OK : FAIL_MEMORY(err);

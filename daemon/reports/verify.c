@@ -18,7 +18,7 @@ struct audit {
     uint64_t unreadable; /* Of the damaged ones, those that no checksum has shown to be bad. */
     bool drops_unreadable;
     struct hash digest;
-    struct disk disk;
+    struct block_reader reader;
     struct bookmark committed; /* The last record that the newest version has. */
     struct repair *repair;     /* NULL if it only checks. */
 };
@@ -49,14 +49,14 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
     const struct schema *schema = dataset_schema(audit->dataset);
     struct bookmark before = *bookmark;
     struct error problem = {0};
-    audit->disk.unreadable = false;
+    audit->reader.unreadable = false;
     Record__Sample *record;
     int code = samples_next(audit->dataset, bookmark, &record, &problem);
     if (code == CODE_OK && !record->removed) {
         audit->samples++;
         for (size_t i = 0; i < sample_extent_count(record); i++)
             audit->bytes += sample_extents(record)[i].length;
-        code = reader_verify(audit->dataset, &audit->disk, bookmark_key(bookmark, schema, record),
+        code = reader_verify(audit->dataset, &audit->reader, bookmark_key(bookmark, schema, record),
                              record, &problem);
     }
     bool moved =
@@ -65,8 +65,8 @@ static int check_next(struct audit *audit, struct bookmark *bookmark, struct err
     if (intact || (code == CODE_DAMAGED && moved)) {
         bool current = is_current(audit, bookmark);
         audit->replaced_damaged += !intact && !current;
-        audit->unreadable += audit->disk.unreadable && current;
-        bool stays = intact || (audit->disk.unreadable && !audit->drops_unreadable);
+        audit->unreadable += audit->reader.unreadable && current;
+        bool stays = intact || (audit->reader.unreadable && !audit->drops_unreadable);
         code = !intact && current ? note_damage(audit, bookmark, record, &problem, err) : CODE_OK;
         if (code == CODE_OK && audit->repair)
             code = repair_note(audit->repair, bookmark, record, stays, err);
@@ -128,9 +128,9 @@ static int audit_all(struct dataset *dataset, struct repair *repair, bool drops_
                           .damaged = json_array(),
                           .drops_unreadable = drops_unreadable,
                           .repair = repair};
-    disk_open(&audit.disk, dataset->blocks, true);
+    block_reader_open(&audit.reader, dataset->blocks, true);
     code = audit.damaged ? run_audit(&audit, newest, cancelled, out, err) : FAIL_MEMORY(err);
-    disk_close(&audit.disk);
+    block_reader_close(&audit.reader);
     json_decref(audit.damaged);
     record_free(newest);
     return code;

@@ -77,7 +77,7 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
     case WIRE__REQUEST__BODY_REWRITE:
         return handle_rewrite(session, &request->rewrite, err);
     case WIRE__REQUEST__BODY_FOLLOW:
-        return handle_follow(session, err);
+        return handle_progress(session, err);
     case WIRE__REQUEST__BODY_STATISTICS:
         return handle_statistics(session, request->statistics, err);
     case WIRE__REQUEST__BODY_RELEASE:
@@ -161,7 +161,7 @@ void session_end(struct session *session) {
         SESSION_LOG(log_error, session,
                     "left, and its last samples for %s could not be flushed: %s",
                     quote(session->role.dataset->name).text, err.message);
-    shared_destroy(&session->ring);
+    shared_memory_destroy(&session->ring);
     rewrite_end(session->rewrite);
 
     pthread_mutex_lock(&service->lock);
@@ -174,8 +174,8 @@ void session_end(struct session *session) {
     if (session->role.stream) {
         stream_close(session->role.stream);
         session->role.dataset->streams--;
-        blend_count_streams(session->role.blend, -1);
-        blend_release(session->role.blend);
+        mixture_count_streams(session->role.mixture, -1);
+        mixture_release(session->role.mixture);
     }
     store_release(session->role.dataset);
     pthread_mutex_lock(&service->lock);

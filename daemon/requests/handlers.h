@@ -34,7 +34,7 @@ int handle_inspect(struct session *session, const Wire__Inspect *request, struct
 
 /* rewrite.c */
 int handle_rewrite(struct session *session, Wire__Rewrite **request, struct error *err);
-int handle_follow(struct session *session, struct error *err);
+int handle_progress(struct session *session, struct error *err);
 /* Stops it if it still runs. */
 void rewrite_end(struct rewrite *rewrite);
 

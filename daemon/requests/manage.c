@@ -6,9 +6,9 @@
 #include <string.h>
 
 static int reply_policy(struct session *session, struct dataset *dataset, struct error *err) {
-    struct card card;
-    TRY(card_make(dataset, &card, err));
-    return report_reply(session, report_policy(&card), err);
+    struct summary summary;
+    TRY(summary_make(dataset, &summary, err));
+    return report_reply(session, report_policy(&summary), err);
 }
 
 static void log_grants(const struct session *session, const struct dataset *dataset,

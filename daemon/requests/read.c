@@ -10,27 +10,27 @@
 #define READ_RING_BYTES (2 * MIB)
 
 int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err) {
-    struct view view;
-    int code = view_open(&view, session, request, err);
+    struct dataset_ref ref;
+    int code = dataset_ref_open(&ref, session, request, err);
     if (code == CODE_OK) {
         struct description description;
-        view_describe(&view, &description);
+        dataset_ref_describe(&ref, &description);
         code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
     }
-    view_close(&view);
+    dataset_ref_close(&ref);
     return code;
 }
 
 int handle_select(struct session *session, const Wire__Select *request, struct error *err) {
-    struct view view;
+    struct dataset_ref ref;
     struct hash digest;
-    int code = view_open(&view, session, request->dataset, err);
+    int code = dataset_ref_open(&ref, session, request->dataset, err);
     if (code == CODE_OK)
-        code = retention_check_still(view.dataset, "views", err);
+        code = retention_check_still(ref.dataset, "views", err);
     if (code == CODE_OK)
-        code = views_make(view.dataset, view.version, request->picked, &session->identity, &digest,
-                          err);
-    view_close(&view);
+        code =
+            views_make(ref.dataset, ref.version, request->picked, &session->identity, &digest, err);
+    dataset_ref_close(&ref);
     TRY(code);
     Wire__DatasetRef made = *request->dataset;
     made.digest = wire_bytes(&digest, sizeof digest);
@@ -56,15 +56,15 @@ static int reply_keys(struct session *session, const struct snapshot *snapshot, 
 }
 
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
-    struct view view;
+    struct dataset_ref ref;
     struct snapshot *snapshot = NULL;
-    int code = view_open(&view, session, request->dataset, err);
+    int code = dataset_ref_open(&ref, session, request->dataset, err);
     if (code == CODE_OK)
-        code = stored_snapshot(view.dataset, view.version, &snapshot, err);
+        code = stored_snapshot(ref.dataset, ref.version, &snapshot, err);
     if (code == CODE_OK)
         code = reply_keys(session, snapshot, request->first, err);
     snapshot_release(snapshot);
-    view_close(&view);
+    dataset_ref_close(&ref);
     return code;
 }
 
@@ -75,48 +75,47 @@ static int copy_payload(struct session *session, struct dataset *dataset,
         return session_check_no_role(session, err);
     bool fresh = !session->ring.base;
     if (fresh) {
-        TRY(shared_create(&session->ring, session->budget, READ_RING_BYTES, "reading a sample",
-                          err));
+        TRY(shared_memory_create(&session->ring, session->budget, READ_RING_BYTES,
+                                 "reading a sample", err));
         session_attach(session, session->ring.fd);
     }
     *length = session->ring.size;
     int code = reader_copy(dataset, record, offset, session->ring.base, length, err);
     if (code != CODE_OK && fresh)
-        shared_destroy(&session->ring);
+        shared_memory_destroy(&session->ring);
     return code;
 }
 
-static int find_sample(const struct view *view, uint32_t key_kind, struct key key,
+static int find_sample(const struct dataset_ref *ref, uint32_t key_kind, struct key key,
                        Record__Sample **record, struct error *err) {
-    if (view->dataset->mock && key_kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
-        TRY(mock_find(view->dataset, key, record, err));
+    if (ref->dataset->mock && key_kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
+        TRY(mock_find(ref->dataset, key, record, err));
     if (!*record)
-        TRY(reader_find(view->dataset, key_kind, key, view->version->number, record, err));
-    if (!view->version->picked.len)
+        TRY(reader_find(ref->dataset, key_kind, key, ref->version->number, record, err));
+    if (!ref->version->picked.len)
         return CODE_OK;
     struct snapshot *snapshot;
     uint64_t sample;
-    TRY(stored_snapshot(view->dataset, view->version, &snapshot, err));
+    TRY(stored_snapshot(ref->dataset, ref->version, &snapshot, err));
     bool picked = snapshot_find(snapshot, key, &sample);
     snapshot_release(snapshot);
-    return picked ? CODE_OK
-                  : reader_no_key(view->dataset->name, view->version->number, true, key_kind, key,
-                                  err);
+    return picked
+               ? CODE_OK
+               : reader_no_key(ref->dataset->name, ref->version->number, true, key_kind, key, err);
 }
 
 int handle_read_sample(struct session *session, const Wire__ReadSample *request,
                        struct error *err) {
-    struct view view;
+    struct dataset_ref ref;
     struct key key = {request->key.data, request->key.len};
     Record__Sample *record = NULL;
     Wire__Sample sample = WIRE__SAMPLE__INIT;
-    int code = view_open(&view, session, request->dataset, err);
+    int code = dataset_ref_open(&ref, session, request->dataset, err);
     if (code == CODE_OK) {
-        code = find_sample(&view, request->key_kind, key, &record, err);
+        code = find_sample(&ref, request->key_kind, key, &record, err);
         if (code == CODE_OK && request->payload)
-            code =
-                copy_payload(session, view.dataset, record, request->offset, &sample.length, err);
-        reader_blame(view.dataset->name, dataset_schema(view.dataset), key, code, err);
+            code = copy_payload(session, ref.dataset, record, request->offset, &sample.length, err);
+        reader_blame(ref.dataset->name, dataset_schema(ref.dataset), key, code, err);
     }
     if (code == CODE_OK) {
         if (request->offset == 0) {
@@ -131,6 +130,6 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
         code = session_reply(session, &WIRE_REPLY(SAMPLE, sample, &sample), err);
     }
     record_free(record);
-    view_close(&view);
+    dataset_ref_close(&ref);
     return code;
 }

@@ -17,7 +17,7 @@
 
 #define USUAL_MEMORY GIB
 #define DROPPED_LISTED 10000
-#define FOLLOW_WAIT (200 * MILLISECOND)
+#define PROGRESS_WAIT (200 * MILLISECOND)
 
 struct rewrite {
     struct session *session;
@@ -125,7 +125,7 @@ static void *run(void *context) {
     struct dataset *dataset = rewrite->dataset;
     json_t *report = NULL;
     pthread_setname_np(pthread_self(), "latentd-rewrite");
-    pulse_begin("rewrites a dataset");
+    watchdog_begin("rewrites a dataset");
     struct requester requester = {&rewrite->session->rewrite_progress.cancelled,
                                   rewrite->session->peer.uid, NULL, NULL};
     task_work_for(&requester);
@@ -143,17 +143,17 @@ static void *run(void *context) {
     json_decref(report);
     err->code = code;
     task_work_for(NULL);
-    pulse_end();
+    watchdog_end();
     return NULL;
 }
 
-int handle_follow(struct session *session, struct error *err) {
+int handle_progress(struct session *session, struct error *err) {
     struct rewrite *rewrite = session->rewrite;
     if (!rewrite)
         return FAIL(err, CODE_PROTOCOL, "this connection has started no rewrite");
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    uint64_t nanoseconds = (uint64_t)deadline.tv_nsec + FOLLOW_WAIT;
+    uint64_t nanoseconds = (uint64_t)deadline.tv_nsec + PROGRESS_WAIT;
     deadline.tv_sec += (time_t)(nanoseconds / SECOND);
     deadline.tv_nsec = (long)(nanoseconds % SECOND);
     rewrite->joined =
@@ -191,7 +191,7 @@ int handle_rewrite(struct session *session, Wire__Rewrite **request, struct erro
     session->rewrite = rewrite;
     pthread_mutex_unlock(&session->service->lock);
     *request = NULL;
-    return handle_follow(session, err);
+    return handle_progress(session, err);
 }
 
 void rewrite_end(struct rewrite *rewrite) {

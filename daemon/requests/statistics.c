@@ -8,26 +8,26 @@
 
 int handle_describe_mixture(struct session *session, const Wire__Mixture *request,
                             struct error *err) {
-    struct subject subject;
-    int code = subject_open_mixture(&subject, session, request, err);
+    struct stream_input input;
+    int code = stream_input_open_mixture(&input, session, request, err);
     if (code == CODE_OK) {
 
         struct description description;
-        subject_describe(&subject, &description);
+        stream_input_describe(&input, &description);
         code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
     }
-    subject_close(&subject);
+    stream_input_close(&input);
     return code;
 }
 
 static int preview(struct session *session, struct snapshot *snapshot, Wire__OpenStream *request,
                    struct error *err) {
     struct rows *rows;
-    struct mixing mixing;
+    struct shuffle_quality mixing;
     TRY(rows_open(snapshot, request, session->budget, 1, &rows, err));
-    int code = mixing_measure(rows, &mixing, err);
+    int code = shuffle_quality_measure(rows, &mixing, err);
     json_t *served = code == CODE_OK ? report_served_rows(rows) : NULL;
-    source_free(&rows->source);
+    batch_source_free(&rows->source);
     TRY(code);
     return report_reply(session,
                         json_pack("{sf sf sf so*}", "documents", mixing.ours,
@@ -65,29 +65,29 @@ static int gather_statistics(struct session *session, struct snapshot *snapshot,
     if (code == CODE_OK)
         code = reply_moments(session, rows, &table, err);
     table_close(&table);
-    source_free(&rows->source);
+    batch_source_free(&rows->source);
     return code;
 }
 
-static int survey_rows(struct session *session, Wire__OpenStream *request,
-                       int (*survey)(struct session *, struct snapshot *, Wire__OpenStream *,
-                                     struct error *),
-                       struct error *err) {
+static int answer_from_rows(struct session *session, Wire__OpenStream *request,
+                            int (*survey)(struct session *, struct snapshot *, Wire__OpenStream *,
+                                          struct error *),
+                            struct error *err) {
     if (request->kind_case != WIRE__OPEN_STREAM__KIND_ROWS || request->rows->following)
         return FAIL(err, CODE_PROTOCOL, "only rows have a preview and statistics");
 
-    struct subject subject;
-    int code = subject_open(&subject, session, request, err);
+    struct stream_input input;
+    int code = stream_input_open(&input, session, request, err);
     if (code == CODE_OK)
-        code = survey(session, subject.snapshot, request, err);
-    subject_close(&subject);
+        code = survey(session, input.snapshot, request, err);
+    stream_input_close(&input);
     return code;
 }
 
 int handle_preview(struct session *session, Wire__OpenStream *request, struct error *err) {
-    return survey_rows(session, request, preview, err);
+    return answer_from_rows(session, request, preview, err);
 }
 
 int handle_statistics(struct session *session, Wire__OpenStream *request, struct error *err) {
-    return survey_rows(session, request, gather_statistics, err);
+    return answer_from_rows(session, request, gather_statistics, err);
 }

@@ -31,7 +31,7 @@ static Wire__Stream__Column *make_column(struct column_message *message,
 }
 
 static int reply_stream(struct session *session, struct description *description,
-                        const struct source *source, const char *details, struct error *err) {
+                        const struct batch_source *source, const char *details, struct error *err) {
     struct stream_report report = stream_report(session->role.stream);
     Wire__Stream message = source->plan;
     message.dataset = &description->message;
@@ -41,7 +41,7 @@ static int reply_stream(struct session *session, struct description *description
     message.report = wire_text(details);
     message.n_portions = BUFFER_COUNT(source->portions, uint64_t);
     message.portions = source->portions.data;
-    message.window_need = supply_need(source->supply);
+    message.window_need = cache_client_need(source->cache_client);
     message.n_columns = BUFFER_COUNT(source->columns, struct slot_column);
     message.columns = calloc(message.n_columns, sizeof(Wire__Stream__Column *));
     struct column_message *messages = calloc(message.n_columns, sizeof *messages);
@@ -69,10 +69,10 @@ static int make_bell(struct session *session, struct error *err) {
 }
 
 static int open_follower(struct session *session, struct dataset *dataset,
-                         const Wire__OpenStream *request, struct source **source, json_t **details,
-                         struct error *err) {
+                         const Wire__OpenStream *request, struct batch_source **source,
+                         json_t **details, struct error *err) {
     bool finished;
-    TRY(ledger_is_finished(dataset, &finished, err));
+    TRY(commit_log_is_finished(dataset, &finished, err));
     TRY(follow_open(dataset, session->peer.uid, request, session->budget, session->service->threads,
                     source, err));
     *details = json_pack("{sb si sI sI sI}", "finished", finished, "writers", (int)dataset->writers,
@@ -83,8 +83,8 @@ static int open_follower(struct session *session, struct dataset *dataset,
 }
 
 /* `*details` is JSON to free(), or stays NULL. */
-static int open_source(struct session *session, const struct subject *subject,
-                       Wire__OpenStream *request, struct source **source, char **details,
+static int open_source(struct session *session, const struct stream_input *input,
+                       Wire__OpenStream *request, struct batch_source **source, char **details,
                        struct error *err) {
     unsigned threads = session->service->threads;
     struct rows *rows;
@@ -93,17 +93,17 @@ static int open_source(struct session *session, const struct subject *subject,
     switch (request->kind_case) {
     case WIRE__OPEN_STREAM__KIND_ROWS:
         if (request->rows->following) {
-            TRY(open_follower(session, subject->view.dataset, request, source, &report, err));
+            TRY(open_follower(session, input->ref.dataset, request, source, &report, err));
             *details = report ? json_to_text(report, JSON_COMPACT) : NULL;
             json_decref(report);
             break;
         }
-        TRY(rows_open(subject->snapshot, request, session->budget, threads, &rows, err));
+        TRY(rows_open(input->snapshot, request, session->budget, threads, &rows, err));
         *source = &rows->source;
         return CODE_OK;
     case WIRE__OPEN_STREAM__KIND_SAMPLES:
     case WIRE__OPEN_STREAM__KIND_PACKS:
-        TRY(samples_open(subject->snapshot, request, session->budget, threads, &samples, err));
+        TRY(samples_open(input->snapshot, request, session->budget, threads, &samples, err));
         *source = &samples->source;
         *details = report_plan(samples);
         break;
@@ -113,7 +113,7 @@ static int open_source(struct session *session, const struct subject *subject,
     }
     if (*details)
         return CODE_OK;
-    source_free(*source);
+    batch_source_free(*source);
     return FAIL_MEMORY(err);
 }
 
@@ -124,34 +124,34 @@ static uint32_t node_ranks(const Wire__OpenStream *request) {
     return (uint32_t)min_u64(ranks, 64);
 }
 
-static int start_stream(struct session *session, struct subject *subject, Wire__OpenStream *request,
-                        char **details, struct error *err) {
+static int start_stream(struct session *session, struct stream_input *input,
+                        Wire__OpenStream *request, char **details, struct error *err) {
     struct description description;
-    subject_describe(subject, &description);
-    struct role role = {.dataset = subject->view.dataset,
-                        .blend = subject->blend,
-                        .version = subject->view.version->number,
+    stream_input_describe(input, &description);
+    struct role role = {.dataset = input->ref.dataset,
+                        .mixture = input->mixture,
+                        .version = input->ref.version->number,
                         .data_rank = request->data_rank,
                         .data_size = request->data_size,
                         .replica_role = request->replica_role};
     bool follows = request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
-    struct source *source;
+    struct batch_source *source;
     if (!follows)
         TRY(retention_check_still(role.dataset, "other loaders", err));
     TRY(make_bell(session, err));
-    TRY(open_source(session, subject, request, &source, details, err));
+    TRY(open_source(session, input, request, &source, details, err));
     source->node_ranks = node_ranks(request);
 
-    TRY(stream_open(session->service->pump, source, session->budget, session->bell, &role.stream,
-                    err));
+    TRY(stream_open(session->service->scheduler, source, session->budget, session->bell,
+                    &role.stream, err));
     if (follows)
         follow_confirm(source);
     role.dataset->streams++;
-    blend_count_streams(role.blend, 1);
-    subject->blend = NULL;
+    mixture_count_streams(role.mixture, 1);
+    input->mixture = NULL;
     TRY(session_set_role(session, &role, err));
     int code = reply_stream(session, &description, source, *details, err);
-    view_hand_over(&subject->view);
+    dataset_ref_hand_over(&input->ref);
     return code;
 }
 
@@ -159,12 +159,12 @@ int handle_open_stream(struct session *session, Wire__OpenStream *request, struc
     TRY(session_check_no_role(session, err));
     if (session->bell >= 0)
         return FAIL(err, CODE_PROTOCOL, "a connection may ask for one stream");
-    struct subject subject;
+    struct stream_input input;
     char *details = NULL;
-    int code = subject_open(&subject, session, request, err);
+    int code = stream_input_open(&input, session, request, err);
     if (code == CODE_OK)
-        code = start_stream(session, &subject, request, &details, err);
-    subject_close(&subject);
+        code = start_stream(session, &input, request, &details, err);
+    stream_input_close(&input);
     free(details);
     return code;
 }

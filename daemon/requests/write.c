@@ -45,7 +45,7 @@ static int make_ring(struct session *session, uint64_t at_least, uint64_t size_l
         min_u64(fair_ring_bytes(session), size_limit ? size_limit / LIMIT_PER_WRITE : size);
     while (size > SMALLEST_RING && size / 2 >= at_least && size > most)
         size /= 2;
-    return shared_create(&session->ring, budget, size, "a writer", err);
+    return shared_memory_create(&session->ring, budget, size, "a writer", err);
 }
 
 static int take_size_limit(struct session *session, const Wire__OpenWriter *request,
@@ -54,13 +54,13 @@ static int take_size_limit(struct session *session, const Wire__OpenWriter *requ
         return retention_set_limit(dataset, request->size_limit, err);
     if (!dataset->retention.size_limit)
         return CODE_OK;
-    shared_destroy(&session->ring);
+    shared_memory_destroy(&session->ring);
     return make_ring(session, request->min_ring_bytes, dataset->retention.size_limit, err);
 }
 
 static int become_writer(struct session *session, const Wire__OpenWriter *request,
                          const char *fingerprint, struct error *err) {
-    struct birth birth = {fingerprint, session->peer.uid, NULL, NULL};
+    struct dataset_spec spec = {fingerprint, session->peer.uid, NULL, NULL};
     struct role role = {.writes = true};
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
@@ -69,9 +69,9 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
                     phrase_size(LEAST_SIZE_LIMIT).text, request->size_limit);
     TRY(make_ring(session, request->min_ring_bytes, request->size_limit, err));
     int code = access_open(session, request->name, RIGHT_WRITE,
-                           request->dataset_id.len ? NULL : &birth, &role.dataset, err);
+                           request->dataset_id.len ? NULL : &spec, &role.dataset, err);
     if (code == CODE_OK)
-        code = view_check_id(role.dataset, request->dataset_id, err);
+        code = dataset_ref_check_id(role.dataset, request->dataset_id, err);
     if (code == CODE_OK && role.dataset->mock)
         code = FAIL(err, CODE_CONFLICT, "dataset %s is a mock; write under another name",
                     quote(role.dataset->name).text);
@@ -85,7 +85,7 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
         code = session_set_role(session, &role, err);
     if (code != CODE_OK) {
         store_release(role.dataset);
-        shared_destroy(&session->ring);
+        shared_memory_destroy(&session->ring);
     }
     return code;
 }
@@ -178,14 +178,14 @@ int handle_lease(struct session *session, const Wire__Lease *request, struct err
     return code;
 }
 
-static int make_mock(struct session *session, ProtobufCBinaryData name, const struct birth *birth,
-                     struct error *err) {
+static int make_mock(struct session *session, ProtobufCBinaryData name,
+                     const struct dataset_spec *spec, struct error *err) {
     struct dataset *dataset;
-    ProtobufCBinaryData ours = birth->mock->recipe;
-    TRY(fingerprint_check(birth->fingerprint, err));
-    TRY(access_open(session, name, RIGHT_READ, birth, &dataset, err));
+    ProtobufCBinaryData ours = spec->mock->recipe;
+    TRY(fingerprint_check(spec->fingerprint, err));
+    TRY(access_open(session, name, RIGHT_READ, spec, &dataset, err));
     ProtobufCBinaryData theirs = dataset->record->mock;
-    int code = theirs.len ? fingerprint_match(dataset, birth->fingerprint, err) : CODE_OK;
+    int code = theirs.len ? fingerprint_match(dataset, spec->fingerprint, err) : CODE_OK;
     if (code == CODE_OK &&
         (theirs.len != ours.len || memcmp(theirs.data, ours.data, ours.len) != 0))
         code =
@@ -209,7 +209,7 @@ int handle_make_mock(struct session *session, const Wire__MakeMock *request, str
             : FAIL_MEMORY(err);
     if (code == CODE_OK)
         code = make_mock(session, request->name,
-                         &(struct birth){fingerprint, session->peer.uid, mock, NULL}, err);
+                         &(struct dataset_spec){fingerprint, session->peer.uid, mock, NULL}, err);
     mock_free(mock);
     free(fingerprint);
     free(recipe);

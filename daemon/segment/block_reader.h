@@ -5,7 +5,7 @@
 #include "daemon/segment/block_source.h"
 
 /* Bytes to fetch, and where to put them. `owner` is the caller's. */
-struct errand {
+struct read_request {
     struct extent extent;
     uint8_t *to;
     uint64_t owner;
@@ -21,7 +21,7 @@ struct open_segment {
     uint64_t sums[CHUNK_BYTES / CHUNK_PAGE];
 };
 
-struct disk {
+struct block_reader {
     struct block_source *source;
     bool bypass;         /* Long reads go past the page cache. */
     uint64_t bytes_read; /* Of payload pages. */
@@ -34,26 +34,28 @@ struct disk {
 };
 
 /* Checksums and narrow fields share their pages with other reads, so the kernel may keep them. */
-static inline bool disk_goes_direct(const struct disk *disk, uint64_t size) {
-    return disk->bypass && size >= 32 * KIB;
+static inline bool block_reader_goes_direct(const struct block_reader *reader, uint64_t size) {
+    return reader->bypass && size >= 32 * KIB;
 }
 
-/* All zeros is closed too. Opening again keeps the buffer, which only disk_close() frees. */
-void disk_open(struct disk *disk, struct block_source *source, bool bypass);
-void disk_close_file(struct disk *disk);
-void disk_close(struct disk *disk);
+/* All zeros is closed too. Opening again keeps the buffer, which only block_reader_close() frees.
+ */
+void block_reader_open(struct block_reader *reader, struct block_source *source, bool bypass);
+void block_reader_close_file(struct block_reader *reader);
+void block_reader_close(struct block_reader *reader);
 
 /* `*bytes` is valid until the next call. Reading neighbours in turn makes it read ahead. */
-int disk_view(struct disk *disk, const struct extent *extent, const uint8_t **bytes,
-              struct error *err);
+int block_reader_get(struct block_reader *reader, const struct extent *extent,
+                     const uint8_t **bytes, struct error *err);
 
-/* Runs the errands in order, each group of neighbours as one read. After a failure, `*failed` is
+/* Runs the requests in order, each group of neighbours as one read. After a failure, `*failed` is
  * the one at fault.
  *
  * `frame`, unless NULL, is aligned memory of `room` bytes that may all be overwritten. If the first
- * errand goes to `frame` plus its offset in a page, the disk writes its group there directly. */
-int disk_run(struct disk *disk, const struct errand *errands, size_t count, uint8_t *frame,
-             uint64_t room, const struct errand **failed, struct error *err);
+ * request goes to `frame` plus its offset in a page, the disk writes its group there directly. */
+int block_reader_run(struct block_reader *reader, const struct read_request *requests, size_t count,
+                     uint8_t *frame, uint64_t room, const struct read_request **failed,
+                     struct error *err);
 
-/* For qsort(): puts errands in their order on disk. */
-int errand_compare(const void *a, const void *b);
+/* For qsort(): puts requests in their order on disk. */
+int read_request_compare(const void *a, const void *b);

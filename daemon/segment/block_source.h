@@ -11,17 +11,19 @@
 #include <stdatomic.h>
 
 struct block_source;
-struct disk;
+struct block_reader;
 
 #define FULL_PATIENCE 256
 
 struct block_source_ops {
     /* `pages` is aligned, and has room for the pages that the extent touches, up to a chunk's.
      * `*bytes` is then in there, or in memory of the source's own. */
-    int (*read)(struct block_source *source, struct disk *disk, const struct extent *extent,
-                uint8_t *pages, const uint8_t **bytes, struct error *err);
+    int (*read)(struct block_source *source, struct block_reader *reader,
+                const struct extent *extent, uint8_t *pages, const uint8_t **bytes,
+                struct error *err);
     /* Starts to bring in an extent that will be read or mapped soon. */
-    void (*prefetch)(struct block_source *source, struct disk *disk, const struct extent *extent);
+    void (*prefetch)(struct block_source *source, struct block_reader *reader,
+                     const struct extent *extent);
 
     /* Brings an extent into memory and verifies the pages that need it. Call it under guard_run().
      * Waits for the disk use `*patience` up, and extents that were in memory restore it. Once more

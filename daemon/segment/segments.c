@@ -250,12 +250,12 @@ static void locate(struct block_source *source, const struct extent *extents, si
 
 /* ---- Reading --------------------------------------------------------------------------------- */
 
-static int open_file(struct segments *segments, struct disk *disk, const struct extent *extent,
-                     struct error *err) {
-    struct open_segment *file = &disk->file;
+static int open_file(struct segments *segments, struct block_reader *reader,
+                     const struct extent *extent, struct error *err) {
+    struct open_segment *file = &reader->file;
     if (file->source == &segments->source && file->id == extent->segment)
         return CODE_OK;
-    disk_close_file(disk);
+    block_reader_close_file(reader);
     TRY(open_segment(segments, extent->segment, &file->fd, err));
     posix_fadvise(file->fd, 0, 0, POSIX_FADV_RANDOM);
     file->source = &segments->source;
@@ -265,18 +265,18 @@ static int open_file(struct segments *segments, struct disk *disk, const struct 
     return CODE_OK;
 }
 
-static int read_file(struct disk *disk, void *out, uint64_t size, uint64_t offset,
+static int read_file(struct block_reader *reader, void *out, uint64_t size, uint64_t offset,
                      struct error *err) {
-    struct open_segment *file = &disk->file;
+    struct open_segment *file = &reader->file;
     for (uint64_t done = 0; done < size;) {
-        bool direct = disk_goes_direct(disk, size);
+        bool direct = block_reader_goes_direct(reader, size);
         if (direct != file->is_direct && fcntl(file->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
             file->is_direct = direct;
         ssize_t got = pread(file->fd, (uint8_t *)out + done, size - done, (off_t)(offset + done));
         if (got > 0)
             done += (uint64_t)got;
         else if (got < 0 && errno == EINVAL && direct)
-            disk->bypass = false; /* The file system wants another alignment. */
+            reader->bypass = false; /* The file system wants another alignment. */
         else if (got == 0 || errno == EIO)
             return fail_unreadable(file->id, offset + done, err);
         else if (errno != EINTR)
@@ -285,24 +285,25 @@ static int read_file(struct disk *disk, void *out, uint64_t size, uint64_t offse
     return CODE_OK;
 }
 
-static int read_extent(struct block_source *source, struct disk *disk, const struct extent *extent,
-                       uint8_t *pages, const uint8_t **bytes, struct error *err) {
+static int read_extent(struct block_source *source, struct block_reader *reader,
+                       const struct extent *extent, uint8_t *pages, const uint8_t **bytes,
+                       struct error *err) {
     struct segments *segments = (struct segments *)source;
-    struct open_segment *file = &disk->file;
+    struct open_segment *file = &reader->file;
     TRY(extent_check(extent, err));
-    disk->unreadable = true;
-    TRY(open_file(segments, disk, extent, err));
+    reader->unreadable = true;
+    TRY(open_file(segments, reader, extent, err));
     if (file->sums_page != extent->page) {
         file->sums_page = UINT32_MAX;
-        TRY(read_file(disk, file->sums, sizeof file->sums,
+        TRY(read_file(reader, file->sums, sizeof file->sums,
                       extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET, err));
         file->sums_page = extent->page;
     }
     uint64_t start = extent_pages_start(extent), size = extent_pages_size(extent);
-    disk->bytes_read += size;
+    reader->bytes_read += size;
     forget_checks(segments, file->id, start, size);
-    TRY(read_file(disk, pages, size, start, err));
-    disk->unreadable = false;
+    TRY(read_file(reader, pages, size, start, err));
+    reader->unreadable = false;
     for (uint64_t at = 0, page = extent->offset / CHUNK_PAGE; at < size; at += CHUNK_PAGE, page++)
         if (file->sums[page] != chunk_page_sum(pages + at, segments->seed, file->id, page))
             return fail_checksum(file->id, start + at, err);
@@ -316,10 +317,12 @@ static void advise(struct segments *segments, const struct open_segment *file, u
     posix_fadvise(file->fd, (off_t)start, (off_t)size, POSIX_FADV_WILLNEED);
 }
 
-static void prefetch(struct block_source *source, struct disk *disk, const struct extent *extent) {
+static void prefetch(struct block_source *source, struct block_reader *reader,
+                     const struct extent *extent) {
     struct segments *segments = (struct segments *)source;
-    struct open_segment *file = &disk->file;
-    if (extent_check(extent, NULL) != CODE_OK || open_file(segments, disk, extent, NULL) != CODE_OK)
+    struct open_segment *file = &reader->file;
+    if (extent_check(extent, NULL) != CODE_OK ||
+        open_file(segments, reader, extent, NULL) != CODE_OK)
         return;
     if (extent->page != file->prefetched_page && extent->page != file->sums_page)
         advise(segments, file, extent->page * CHUNK_PAGE, CHUNK_PAGE);

@@ -16,7 +16,7 @@
 #define MAX_MOCK_PIECES ((uint64_t)1 << 24)
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct blend *registry;
+static struct mixture *registry;
 
 static const struct field *field_named(const struct schema *schema, const char *name) {
     size_t index;
@@ -24,83 +24,85 @@ static const struct field *field_named(const struct schema *schema, const char *
                                                                             : NULL;
 }
 
-static bool is_shared(const struct blend *blend, const struct field *field) {
-    for (size_t i = 0; i < blend->count; i++) {
+static bool is_shared(const struct mixture *mixture, const struct field *field) {
+    for (size_t i = 0; i < mixture->count; i++) {
         const struct field *other =
-            field_named(dataset_schema(blend->ingredients[i].dataset), field->name);
+            field_named(dataset_schema(mixture->parts[i].dataset), field->name);
         if (!other || other->dtype != field->dtype || other->rank != field->rank)
             return false;
     }
     return true;
 }
 
-static void list_unshared(struct blend *blend) {
-    for (size_t i = 0; i < blend->count; i++) {
-        const struct schema *schema = dataset_schema(blend->ingredients[i].dataset);
+static void list_unshared(struct mixture *mixture) {
+    for (size_t i = 0; i < mixture->count; i++) {
+        const struct schema *schema = dataset_schema(mixture->parts[i].dataset);
         for (const struct field *field = schema->fields;
              field < schema->fields + schema->field_count; field++) {
             char item[200];
             snprintf(item, sizeof item, "%.60s of %.60s (%s, %u axes)", quote(field->name).text,
-                     quote(blend->ingredients[i].dataset->name).text, dtype_name(field->dtype),
+                     quote(mixture->parts[i].dataset->name).text, dtype_name(field->dtype),
                      field->rank);
-            if (!is_shared(blend, field))
-                phrase_list_add(&blend->unshared, item);
+            if (!is_shared(mixture, field))
+                phrase_list_add(&mixture->unshared, item);
         }
     }
 }
 
 /* Beside string keys, integers become their decimal text. */
-static int make_schema(struct blend *blend, struct error *err) {
-    const struct schema *first = dataset_schema(blend->ingredients[0].dataset);
+static int make_schema(struct mixture *mixture, struct error *err) {
+    const struct schema *first = dataset_schema(mixture->parts[0].dataset);
     uint32_t key_kind = KEY_INTEGER;
     size_t count = 0;
-    for (size_t i = 0; i < blend->count; i++)
-        if (dataset_schema(blend->ingredients[i].dataset)->key_kind == KEY_STRING)
+    for (size_t i = 0; i < mixture->count; i++)
+        if (dataset_schema(mixture->parts[i].dataset)->key_kind == KEY_STRING)
             key_kind = KEY_STRING;
     for (size_t i = 0; i < first->field_count; i++)
-        count += is_shared(blend, &first->fields[i]);
-    list_unshared(blend);
+        count += is_shared(mixture, &first->fields[i]);
+    list_unshared(mixture);
     if (count == 0)
         return FAIL(
             err, CODE_INVALID,
             "the datasets of a mixture need a field with the same name, dtype and rank, and "
             "these have %s",
-            blend->unshared.text);
-    if (!(blend->schema = schema_new(key_kind, count)))
+            mixture->unshared.text);
+    if (!(mixture->schema = schema_new(key_kind, count)))
         return FAIL_MEMORY(err);
     for (const struct field *field = first->fields; field < first->fields + first->field_count;
          field++)
-        if (is_shared(blend, field))
-            TRY(schema_add(blend->schema, field->name, strlen(field->name), field->dtype,
+        if (is_shared(mixture, field))
+            TRY(schema_add(mixture->schema, field->name, strlen(field->name), field->dtype,
                            field->rank, err));
     return CODE_OK;
 }
 
 /* ---- The block source ------------------------------------------------------------------------ */
 
-static uint32_t segments_of(const struct ingredient *ingredient) {
-    return (uint32_t)max_u64(ingredient->snapshot->version->next_segment, 1);
+static uint32_t segments_of(const struct mixture_part *part) {
+    return (uint32_t)max_u64(part->snapshot->version->next_segment, 1);
 }
 
-/* Turns a blend's extent into its ingredient's, and gives that one's source. */
+/* Turns a mixture's extent into its part's, and gives that one's source. */
 static struct block_source *resolve(const struct block_source *source, struct extent *extent) {
-    const struct blend *blend = (const struct blend *)source;
-    const struct ingredient *owner = &blend->ingredients[blend->owners[extent->segment]];
+    const struct mixture *mixture = (const struct mixture *)source;
+    const struct mixture_part *owner = &mixture->parts[mixture->owners[extent->segment]];
     extent->segment -= owner->first_segment;
     return owner->snapshot->origin.blocks;
 }
 
-static int read_extent(struct block_source *source, struct disk *disk, const struct extent *extent,
-                       uint8_t *pages, const uint8_t **bytes, struct error *err) {
+static int read_extent(struct block_source *source, struct block_reader *reader,
+                       const struct extent *extent, uint8_t *pages, const uint8_t **bytes,
+                       struct error *err) {
     struct extent own = *extent;
     source = resolve(source, &own);
-    return source->ops->read(source, disk, &own, pages, bytes, err);
+    return source->ops->read(source, reader, &own, pages, bytes, err);
 }
 
-static void prefetch(struct block_source *source, struct disk *disk, const struct extent *extent) {
+static void prefetch(struct block_source *source, struct block_reader *reader,
+                     const struct extent *extent) {
     struct extent own = *extent;
     source = resolve(source, &own);
-    source->ops->prefetch(source, disk, &own);
+    source->ops->prefetch(source, reader, &own);
 }
 
 static int map_extent(struct block_source *source, const struct extent *extent,
@@ -120,26 +122,26 @@ static void locate(struct block_source *source, const struct extent *extents, si
 }
 
 static void begin_maps(struct block_source *source) {
-    const struct blend *blend = (const struct blend *)source;
-    for (size_t i = 0; i < blend->count; i++) {
-        struct block_source *each = blend->ingredients[i].snapshot->origin.blocks;
+    const struct mixture *mixture = (const struct mixture *)source;
+    for (size_t i = 0; i < mixture->count; i++) {
+        struct block_source *each = mixture->parts[i].snapshot->origin.blocks;
         each->ops->begin_maps(each);
     }
 }
 
 static void end_maps(struct block_source *source, uint64_t worth_keeping) {
-    const struct blend *blend = (const struct blend *)source;
-    for (size_t i = 0; i < blend->count; i++) {
-        struct block_source *each = blend->ingredients[i].snapshot->origin.blocks;
+    const struct mixture *mixture = (const struct mixture *)source;
+    for (size_t i = 0; i < mixture->count; i++) {
+        struct block_source *each = mixture->parts[i].snapshot->origin.blocks;
         each->ops->end_maps(each, worth_keeping);
     }
 }
 
-static int number_segments(struct blend *blend, uint32_t *count, struct error *err) {
+static int number_segments(struct mixture *mixture, uint32_t *count, struct error *err) {
     static_assert(MAX_MIXED <= UINT8_MAX + 1, "a byte names a segment's owner");
     uint64_t samples = 0;
-    for (size_t i = 0; i < blend->count; i++) {
-        struct ingredient *each = &blend->ingredients[i];
+    for (size_t i = 0; i < mixture->count; i++) {
+        struct mixture_part *each = &mixture->parts[i];
         const Record__Version *version = each->snapshot->version;
         if (segments_of(each) > MAX_SEGMENTS - *count)
             return FAIL(err, CODE_INVALID, "a mixture has at most %u segments", MAX_SEGMENTS);
@@ -149,26 +151,26 @@ static int number_segments(struct blend *blend, uint32_t *count, struct error *e
                         "in a mixture, a mock's samples and MiB add up to at most %" PRIu64
                         "; make %s smaller",
                         MAX_MOCK_PIECES, quote(each->dataset->name).text);
-        blend->ranges[i] =
+        mixture->ranges[i] =
             (struct weighted_range){each->dataset->name, samples, version->samples, each->weight};
         each->first_segment = *count;
         samples += version->samples;
         *count += segments_of(each);
     }
-    if (!(blend->owners = malloc(*count + 1)))
+    if (!(mixture->owners = malloc(*count + 1)))
         return FAIL_MEMORY(err);
-    for (size_t i = 0; i < blend->count; i++)
-        memset(blend->owners + blend->ingredients[i].first_segment, (int)i,
-               segments_of(&blend->ingredients[i]));
+    for (size_t i = 0; i < mixture->count; i++)
+        memset(mixture->owners + mixture->parts[i].first_segment, (int)i,
+               segments_of(&mixture->parts[i]));
     return CODE_OK;
 }
 
 /* ---- The snapshot ---------------------------------------------------------------------------- */
 
-/* One ingredient's samples, made into records with the blend's fields and segments. */
+/* One part's samples, made into records with the mixture's fields and segments. */
 struct copy {
-    const struct blend *blend;
-    const struct ingredient *ingredient;
+    const struct mixture *mixture;
+    const struct mixture_part *part;
     const struct snapshot *snapshot;
     size_t fields[MAX_FIELDS];
     struct buffer dims, extents;
@@ -183,10 +185,10 @@ static int copy_field(struct copy *copy, size_t field, uint64_t sample, struct e
     for (uint64_t done = 0; kept && done < bytes;) {
         struct extent extent = column_extent(&copy->snapshot->columns[field], sample, done,
                                              min_u64(bytes - done, CHUNK_BYTES));
-        if (extent.segment >= segments_of(copy->ingredient))
+        if (extent.segment >= segments_of(copy->part))
             return FAIL(err, CODE_DAMAGED, "the index of dataset %s points outside its segments",
-                        quote(copy->ingredient->dataset->name).text);
-        extent.segment += copy->ingredient->first_segment;
+                        quote(copy->part->dataset->name).text);
+        extent.segment += copy->part->first_segment;
         done += extent.length;
         kept = buffer_append(&copy->extents, &extent, sizeof extent);
     }
@@ -196,7 +198,7 @@ static int copy_field(struct copy *copy, size_t field, uint64_t sample, struct e
 static int copy_samples(struct copy *copy, sample_visitor *visit, void *context,
                         struct error *err) {
     const struct snapshot *snapshot = copy->snapshot;
-    const struct schema *schema = copy->blend->schema;
+    const struct schema *schema = copy->mixture->schema;
     for (size_t i = 0; i < schema->field_count; i++)
         TRY(schema_find(snapshot->schema, schema->fields[i].name, strlen(schema->fields[i].name),
                         &copy->fields[i], err));
@@ -223,11 +225,11 @@ static int copy_samples(struct copy *copy, sample_visitor *visit, void *context,
 
 static int scan(const struct snapshot *snapshot, sample_visitor *visit, void *context,
                 struct error *err) {
-    struct copy copy = {.blend = snapshot->origin.context};
+    struct copy copy = {.mixture = snapshot->origin.context};
     int code = CODE_OK;
-    for (size_t i = 0; code == CODE_OK && i < copy.blend->count; i++) {
-        copy.ingredient = &copy.blend->ingredients[i];
-        copy.snapshot = copy.ingredient->snapshot;
+    for (size_t i = 0; code == CODE_OK && i < copy.mixture->count; i++) {
+        copy.part = &copy.mixture->parts[i];
+        copy.snapshot = copy.part->snapshot;
         code = copy_samples(&copy, visit, context, err);
     }
     buffer_free(&copy.dims);
@@ -235,18 +237,18 @@ static int scan(const struct snapshot *snapshot, sample_visitor *visit, void *co
     return code;
 }
 
-void blend_count_streams(const struct blend *blend, int change) {
-    for (size_t i = 1; blend && i < blend->count; i++)
-        if (blend->ingredients[i].dataset != blend->ingredients[0].dataset)
-            blend->ingredients[i].dataset->streams += (unsigned)change;
+void mixture_count_streams(const struct mixture *mixture, int change) {
+    for (size_t i = 1; mixture && i < mixture->count; i++)
+        if (mixture->parts[i].dataset != mixture->parts[0].dataset)
+            mixture->parts[i].dataset->streams += (unsigned)change;
 }
 
 static int scan_records(const struct snapshot *snapshot, sample_visitor *visit, void *context,
                         struct error *err) {
     static const Record__Sample none = RECORD__SAMPLE__INIT;
-    const struct blend *blend = snapshot->origin.context;
-    for (size_t i = 0; i < blend->count; i++) {
-        const struct snapshot *each = blend->ingredients[i].snapshot;
+    const struct mixture *mixture = snapshot->origin.context;
+    for (size_t i = 0; i < mixture->count; i++) {
+        const struct snapshot *each = mixture->parts[i].snapshot;
         if (each->origin.scan_records)
             TRY(each->origin.scan_records(each, visit, context, err));
         for (uint64_t sample = 0; !each->origin.scan_records && sample < each->samples; sample++)
@@ -256,18 +258,18 @@ static int scan_records(const struct snapshot *snapshot, sample_visitor *visit, 
 }
 
 /* The store clears such folders away after a crash. Without one, tables live in memory. */
-static void make_table_folder(struct blend *blend) {
-    blend->parent = files_open_folder(blend->ingredients[0].dataset->folder, "..");
-    snprintf(blend->tables_name.text, sizeof blend->tables_name.text, ".transit-mixture-%.32s",
-             phrase_hex(hash_bytes(&blend, sizeof(struct blend *)).bytes, HASH_BYTES).text);
-    if (mkdirat(blend->parent, blend->tables_name.text, 0700) == 0)
-        blend->tables.folder = files_open_folder(blend->parent, blend->tables_name.text);
+static void make_table_folder(struct mixture *mixture) {
+    mixture->parent = files_open_folder(mixture->parts[0].dataset->folder, "..");
+    snprintf(mixture->tables_name.text, sizeof mixture->tables_name.text, ".transit-mixture-%.32s",
+             phrase_hex(hash_bytes(&mixture, sizeof(struct mixture *)).bytes, HASH_BYTES).text);
+    if (mkdirat(mixture->parent, mixture->tables_name.text, 0700) == 0)
+        mixture->tables.folder = files_open_folder(mixture->parent, mixture->tables_name.text);
 }
 
-static struct hash digest_of(const struct ingredient *ingredients, size_t count) {
+static struct hash digest_of(const struct mixture_part *parts, size_t count) {
     struct hash digest = {{0}};
     for (size_t i = 0; i < count; i++) {
-        const struct ingredient *each = &ingredients[i];
+        const struct mixture_part *each = &parts[i];
         struct {
             struct hash before, digest;
             uint64_t weight;
@@ -277,114 +279,114 @@ static struct hash digest_of(const struct ingredient *ingredients, size_t count)
     return digest;
 }
 
-static int make(struct blend *blend, struct error *err) {
+static int make(struct mixture *mixture, struct error *err) {
     static const struct block_source_ops ops = {read_extent, prefetch,   map_extent,
                                                 locate,      begin_maps, end_maps};
     Record__Version version = RECORD__VERSION__INIT;
-    struct hash digest = digest_of(blend->ingredients, blend->count);
-    free(blend->schema); /* Another stream may have tried and failed. */
-    free(blend->owners);
-    blend->schema = NULL;
-    blend->owners = NULL;
-    blend->name = blend->unshared = (struct phrase){""};
-    for (size_t i = 0; i < blend->count; i++)
-        phrase_list_add(&blend->name, blend->ingredients[i].dataset->name);
-    TRY(make_schema(blend, err));
-    TRY(number_segments(blend, &version.next_segment, err));
-    if (blend->parent < 0)
-        make_table_folder(blend);
-    blend->blocks.ops = &ops;
-    blend->tables.name = blend->name.text;
+    struct hash digest = digest_of(mixture->parts, mixture->count);
+    free(mixture->schema); /* Another stream may have tried and failed. */
+    free(mixture->owners);
+    mixture->schema = NULL;
+    mixture->owners = NULL;
+    mixture->name = mixture->unshared = (struct phrase){""};
+    for (size_t i = 0; i < mixture->count; i++)
+        phrase_list_add(&mixture->name, mixture->parts[i].dataset->name);
+    TRY(make_schema(mixture, err));
+    TRY(number_segments(mixture, &version.next_segment, err));
+    if (mixture->parent < 0)
+        make_table_folder(mixture);
+    mixture->blocks.ops = &ops;
+    mixture->tables.name = mixture->name.text;
     version.number = 1;
     version.digest = wire_bytes(&digest, sizeof digest);
-    struct snapshot_origin origin = {blend->name.text, blend->schema, &blend->blocks,
-                                     &blend->tables,   scan_records,  blend,
-                                     blend->ranges,    blend->count,  NULL};
+    struct snapshot_origin origin = {mixture->name.text, mixture->schema, &mixture->blocks,
+                                     &mixture->tables,   scan_records,    mixture,
+                                     mixture->ranges,    mixture->count,  NULL};
     struct snapshot *snapshot;
     int code = snapshot_new(&origin, &version, &snapshot, err);
     if (code == CODE_OK && (code = snapshot_list(snapshot, scan, err)) == CODE_OK)
-        blend->snapshot = snapshot;
+        mixture->snapshot = snapshot;
     else
         snapshot_release(snapshot);
     return code;
 }
 
-static void release_ingredients(struct ingredient *ingredients, size_t count) {
+static void release_parts(struct mixture_part *parts, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        snapshot_release(ingredients[i].snapshot);
-        store_release(ingredients[i].dataset);
+        snapshot_release(parts[i].snapshot);
+        store_release(parts[i].dataset);
     }
 }
 
-/* Takes over the ingredients if it makes a new one. */
-static struct blend *find_or_add(const struct ingredient *ingredients, size_t count, bool *added) {
-    struct blend *fresh = calloc(1, sizeof *fresh + count * sizeof *ingredients), *blend;
+/* Takes over the parts if it makes a new one. */
+static struct mixture *find_or_add(const struct mixture_part *parts, size_t count, bool *added) {
+    struct mixture *fresh = calloc(1, sizeof *fresh + count * sizeof *parts), *mixture;
     if (!fresh)
         return NULL;
-    *fresh = (struct blend){.parent = -1, .tables.folder = -1, .count = count};
-    memcpy(fresh->ingredients, ingredients, count * sizeof *ingredients);
-    fresh->recipe = digest_of(ingredients, count);
+    *fresh = (struct mixture){.parent = -1, .tables.folder = -1, .count = count};
+    memcpy(fresh->parts, parts, count * sizeof *parts);
+    fresh->recipe = digest_of(parts, count);
     for (size_t i = 0; i < count; i++) {
-        const uint64_t place[] = {i, (uintptr_t)ingredients[i].dataset,
-                                  ingredients[i].snapshot->version->number};
+        const uint64_t place[] = {i, (uintptr_t)parts[i].dataset,
+                                  parts[i].snapshot->version->number};
         fresh->recipe = hash_add(fresh->recipe, hash_bytes(place, sizeof place));
     }
     pthread_mutex_lock(&registry_lock);
-    for (blend = registry; blend && !hash_equal(blend->recipe, fresh->recipe);)
-        blend = blend->next;
-    if ((*added = !blend)) {
+    for (mixture = registry; mixture && !hash_equal(mixture->recipe, fresh->recipe);)
+        mixture = mixture->next;
+    if ((*added = !mixture)) {
         fresh->next = registry;
-        registry = blend = fresh;
+        registry = mixture = fresh;
     }
-    blend->references++;
+    mixture->references++;
     pthread_mutex_unlock(&registry_lock);
     if (!*added)
         free(fresh);
-    return blend;
+    return mixture;
 }
 
-int blend_acquire(struct ingredient *ingredients, size_t count, struct blend **out,
-                  struct error *err) {
+int mixture_acquire(struct mixture_part *parts, size_t count, struct mixture **out,
+                    struct error *err) {
     bool added = false;
-    struct blend *blend = find_or_add(ingredients, count, &added);
+    struct mixture *mixture = find_or_add(parts, count, &added);
     if (!added)
-        release_ingredients(ingredients, count);
-    if (!blend)
+        release_parts(parts, count);
+    if (!mixture)
         return FAIL_MEMORY(err);
-    struct task task = {.owner = blend, .what = "listing the samples of a mixture"};
+    struct task task = {.owner = mixture, .what = "listing the samples of a mixture"};
     int code = task_begin(&task, err);
     if (code == CODE_OK) {
-        code = blend->snapshot ? CODE_OK : make(blend, err);
+        code = mixture->snapshot ? CODE_OK : make(mixture, err);
         task_end(&task);
     }
     if (code == CODE_OK)
-        *out = blend;
+        *out = mixture;
     else
-        blend_release(blend);
+        mixture_release(mixture);
     return code;
 }
 
-void blend_release(struct blend *blend) {
-    if (!blend)
+void mixture_release(struct mixture *mixture) {
+    if (!mixture)
         return;
     pthread_mutex_lock(&registry_lock);
-    bool last = --blend->references == 0;
-    struct blend **link = &registry;
-    while (*link != blend)
+    bool last = --mixture->references == 0;
+    struct mixture **link = &registry;
+    while (*link != mixture)
         link = &(*link)->next;
-    *link = last ? blend->next : blend;
+    *link = last ? mixture->next : mixture;
     pthread_mutex_unlock(&registry_lock);
     if (!last)
         return;
-    snapshot_release(blend->snapshot);
-    if (blend->tables.folder >= 0)
-        close(blend->tables.folder);
-    if (blend->parent >= 0) {
-        files_remove_folder(blend->parent, blend->tables_name.text, NULL);
-        close(blend->parent);
+    snapshot_release(mixture->snapshot);
+    if (mixture->tables.folder >= 0)
+        close(mixture->tables.folder);
+    if (mixture->parent >= 0) {
+        files_remove_folder(mixture->parent, mixture->tables_name.text, NULL);
+        close(mixture->parent);
     }
-    release_ingredients(blend->ingredients, blend->count);
-    free(blend->owners);
-    free(blend->schema);
-    free(blend);
+    release_parts(mixture->parts, mixture->count);
+    free(mixture->owners);
+    free(mixture->schema);
+    free(mixture);
 }

@@ -5,37 +5,37 @@
 
 #include "daemon/snapshot/snapshot.h"
 
-struct ingredient {
+struct mixture_part {
     struct dataset *dataset;
     struct snapshot *snapshot;
     uint64_t weight;
-    uint32_t first_segment; /* The blend sets it. */
+    uint32_t first_segment; /* The mixture sets it. */
 };
 
-struct blend {
+struct mixture {
     struct block_source blocks;
     struct snapshot *snapshot;
     struct phrase
         unshared; /* Fields that some datasets lack, or have with another dtype or rank. */
 
     /* The rest is this module's. */
-    struct blend *next;
+    struct mixture *next;
     unsigned references;
     struct hash recipe;
     struct phrase name;
     struct schema *schema;
-    uint8_t *owners; /* For each segment, its ingredient. */
+    uint8_t *owners; /* For each segment, its part. */
     int parent;
     struct table_folder tables;
     struct path tables_name;
     struct weighted_range ranges[MAX_MIXED];
     size_t count;
-    struct ingredient ingredients[];
+    struct mixture_part parts[];
 };
 
-/* Takes over each ingredient's dataset, which the store has lent, and snapshot; even on failure. */
-int blend_acquire(struct ingredient *ingredients, size_t count, struct blend **out,
-                  struct error *err);
-void blend_release(struct blend *blend);
+/* Takes over each part's dataset, which the store has lent, and snapshot; even on failure. */
+int mixture_acquire(struct mixture_part *parts, size_t count, struct mixture **out,
+                    struct error *err);
+void mixture_release(struct mixture *mixture);
 /* Adds to the streams of each dataset but the first, which its session counts. */
-void blend_count_streams(const struct blend *blend, int change);
+void mixture_count_streams(const struct mixture *mixture, int change);

@@ -115,13 +115,13 @@ static int unwrap(char **value, struct error *err) {
 
 /* A service has no working folder that a relative path could usefully mean. */
 static int set_path(struct config *config, const char *key, const char *value, struct error *err) {
-    const char *home = getenv("HOME");
-    bool in_home = strncmp(value, "~/", 2) == 0 && home && *home == '/';
+    const char *root = getenv("HOME");
+    bool in_home = strncmp(value, "~/", 2) == 0 && root && *root == '/';
     if (*value != '/' && !in_home)
         return FAIL(err, CODE_INVALID, "%s takes a path that begins with / or ~/, not %s", key,
                     quote(value).text);
     char path[PATH_MAX + 1];
-    snprintf(path, sizeof path, "%s%s", in_home ? home : "", value + in_home);
+    snprintf(path, sizeof path, "%s%s", in_home ? root : "", value + in_home);
     return config_set(config, key, path, err);
 }
 

@@ -129,7 +129,7 @@ static void on_bell(uv_poll_t *watch, int status, int events) {
     ssize_t got = recv(connection->session.bell, rings, sizeof rings, MSG_DONTWAIT);
     if (status < 0 || got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
         uv_poll_stop(watch);
-    pump_wake(connection->all->service->pump);
+    scheduler_wake(connection->all->service->scheduler);
 }
 
 static bool watch_bell(struct connection *connection) {

@@ -99,10 +99,10 @@ static int read_options(struct flags *flags, int argc, char **argv, const char *
 /* A path under an XDG base folder. */
 static int personal_path(char path[PATH_MAX], const char *variable, const char *usual,
                          const char *name, struct error *err) {
-    const char *base = getenv(variable), *home = getenv("HOME");
+    const char *base = getenv(variable), *root = getenv("HOME");
     bool moved = base && *base == '/';
-    if ((!moved && (!home || *home != '/')) ||
-        snprintf(path, PATH_MAX, "%s%s/%s", moved ? base : home, moved ? "" : usual, name) >=
+    if ((!moved && (!root || *root != '/')) ||
+        snprintf(path, PATH_MAX, "%s%s/%s", moved ? base : root, moved ? "" : usual, name) >=
             PATH_MAX)
         return FAIL(err, CODE_INVALID, "--personal needs a folder in $HOME or $%s", variable);
     return CODE_OK;

@@ -72,9 +72,9 @@ static void run_first(struct jobs *jobs) {
     jobs->waiting.first = job->next;
     jobs->waiting.length--;
     pthread_mutex_unlock(&jobs->pool.lock);
-    pulse_begin("answers a request");
+    watchdog_begin("answers a request");
     job->run(job);
-    pulse_end();
+    watchdog_end();
     pthread_mutex_lock(&jobs->pool.lock);
     push(&jobs->finished, job);
     /* Under the lock, so that this thread sleeps before the loop can submit the next job. */

@@ -176,8 +176,8 @@ static int start(struct server *server, struct error *err) {
     }
     if (failed)
         return FAIL(err, CODE_IO, "cannot set up the event loop");
-    TRY(pump_start(server->service.threads, &server->service.budget, server->config->page_cache,
-                   &server->service.pump, err));
+    TRY(scheduler_start(server->service.threads, &server->service.budget,
+                        server->config->page_cache, &server->service.scheduler, err));
     TRY(jobs_start(loop, &server->connections.jobs, err));
     /* Signals were held back until now, so that an early one still stops us cleanly. */
     sigset_t none;
@@ -221,6 +221,6 @@ int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
         stop(&server, "it could not start");
     uv_run(&server.loop, UV_RUN_DEFAULT);
     uv_loop_close(&server.loop);
-    pump_stop(server.service.pump);
+    scheduler_stop(server.service.scheduler);
     return code;
 }

@@ -12,7 +12,7 @@
 
 static void on_check(uv_timer_t *timer) {
     struct supervisor *supervisor = (struct supervisor *)timer;
-    const char *stuck = pulse_find_stuck(CHECKS_IN_PERIOD);
+    const char *stuck = watchdog_find_stuck(CHECKS_IN_PERIOD);
     if (stuck && stuck != supervisor->stuck) {
         log_error("a thread that %s has stood still for %.1f s; unless it moves, the watchdog "
                   "will restart latentd. Check the store's disk",

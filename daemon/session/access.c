@@ -50,10 +50,10 @@ static int deny(const struct session *session, const struct dataset *dataset, en
 }
 
 static bool may_read(const struct session *session, const char *name) {
-    struct card card;
+    struct summary summary;
     return session->identity.is_admin ||
-           (store_peek(session->service->store, name, &card, NULL) == CODE_OK &&
-            rules_right(&card.rules, card.owner, &session->identity) >= RIGHT_READ);
+           (store_peek(session->service->store, name, &summary, NULL) == CODE_OK &&
+            rules_right(&summary.rules, summary.owner, &session->identity) >= RIGHT_READ);
 }
 
 static int not_found(const struct session *session, const char *name, struct error *err) {
@@ -71,7 +71,7 @@ static int not_found(const struct session *session, const char *name, struct err
 }
 
 int access_open(struct session *session, ProtobufCBinaryData name, enum right right,
-                const struct birth *birth, struct dataset **out, struct error *err) {
+                const struct dataset_spec *spec, struct dataset **out, struct error *err) {
     struct service *service = session->service;
     struct use use = {.right = right};
     TRY(store_take_name(&use.name, name.data, name.len, err));
@@ -83,7 +83,7 @@ int access_open(struct session *session, ProtobufCBinaryData name, enum right ri
 
     struct dataset *dataset;
     bool made;
-    int code = store_obtain(service->store, use.name.text, birth, &dataset, &made, err);
+    int code = store_obtain(service->store, use.name.text, spec, &dataset, &made, err);
     if (made)
         SESSION_LOG(log_line, session, "created %s", quote(use.name.text).text);
     TRY(code == CODE_NOT_FOUND ? not_found(session, use.name.text, err) : code);
@@ -91,7 +91,7 @@ int access_open(struct session *session, ProtobufCBinaryData name, enum right ri
         *out = dataset;
         return CODE_OK;
     }
-    code = deny(session, dataset, right, birth != NULL, err);
+    code = deny(session, dataset, right, spec != NULL, err);
     store_release(dataset);
     return code;
 }

@@ -6,10 +6,10 @@
 /* From the socket, as they were when the client connected. */
 int access_identify(struct session *session, struct error *err);
 
-/* Opens a dataset if the client has this right to it, or makes it if `birth` is not NULL. Release
+/* Opens a dataset if the client has this right to it, or makes it if `spec` is not NULL. Release
  * it with store_release(). */
 int access_open(struct session *session, ProtobufCBinaryData name, enum right right,
-                const struct birth *birth, struct dataset **out, struct error *err);
+                const struct dataset_spec *spec, struct dataset **out, struct error *err);
 
 /* A session counts as using all that it has asked to open, until this forgets those after the first
  * `kept` bytes of `uses`. */

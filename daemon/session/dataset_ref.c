@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err) {
+int dataset_ref_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err) {
     if (id.len && (id.len != sizeof dataset->id || memcmp(id.data, dataset->id, id.len) != 0))
         return FAIL(err, CODE_NOT_FOUND,
                     "dataset %s was removed and made again since it was opened; open it again",
@@ -15,29 +15,28 @@ int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct 
     return CODE_OK;
 }
 
-int view_open(struct view *view, struct session *session, const Wire__DatasetRef *reference,
-              struct error *err) {
-    *view = (struct view){0};
+int dataset_ref_open(struct dataset_ref *ref, struct session *session,
+                     const Wire__DatasetRef *reference, struct error *err) {
+    *ref = (struct dataset_ref){0};
     if (!reference)
         return FAIL(err, CODE_PROTOCOL, "the request names no dataset");
-    TRY(access_open(session, reference->name, RIGHT_READ, NULL, &view->dataset, err));
-    retention_pin(view->dataset);
-    TRY(view_check_id(view->dataset, reference->id, err));
+    TRY(access_open(session, reference->name, RIGHT_READ, NULL, &ref->dataset, err));
+    retention_pin(ref->dataset);
+    TRY(dataset_ref_check_id(ref->dataset, reference->id, err));
     struct hash digest = hash_load(reference->digest.data, reference->digest.len);
-    int code =
-        reference->view
-            ? FAIL(err, CODE_NOT_FOUND, "dataset %s has no view with the digest %s",
-                   quote(view->dataset->name).text, phrase_hex(digest.bytes, HASH_BYTES).text)
-            : versions_find(view->dataset, reference->version,
-                            reference->digest.len ? &digest : NULL, &view->version, err);
+    int code = reference->view
+                   ? FAIL(err, CODE_NOT_FOUND, "dataset %s has no view with the digest %s",
+                          quote(ref->dataset->name).text, phrase_hex(digest.bytes, HASH_BYTES).text)
+                   : versions_find(ref->dataset, reference->version,
+                                   reference->digest.len ? &digest : NULL, &ref->version, err);
     if (code != CODE_NOT_FOUND)
         return code;
     struct error absence = {0};
     if (err)
         absence = *err;
     if (reference->digest.len)
-        TRY(views_find(view->dataset, digest, &view->version, err));
-    if (view->version)
+        TRY(views_find(ref->dataset, digest, &ref->version, err));
+    if (ref->version)
         return CODE_OK;
     if (reference->digest.len || reference->version) {
         error_set(err, code,
@@ -48,26 +47,26 @@ int view_open(struct view *view, struct session *session, const Wire__DatasetRef
     return code;
 }
 
-struct dataset *view_hand_over(struct view *view) {
-    struct dataset *dataset = view->dataset;
+struct dataset *dataset_ref_hand_over(struct dataset_ref *ref) {
+    struct dataset *dataset = ref->dataset;
     if (dataset)
         retention_unpin(dataset);
-    view->dataset = NULL;
+    ref->dataset = NULL;
     return dataset;
 }
 
-void view_close(struct view *view) {
-    record_free(view->version);
-    store_release(view_hand_over(view));
-    *view = (struct view){0};
+void dataset_ref_close(struct dataset_ref *ref) {
+    record_free(ref->version);
+    store_release(dataset_ref_hand_over(ref));
+    *ref = (struct dataset_ref){0};
 }
 
-void view_describe(const struct view *view, struct description *description) {
+void dataset_ref_describe(const struct dataset_ref *ref, struct description *description) {
     Wire__Dataset *message = &description->message;
-    describe_samples(dataset_schema(view->dataset), view->version, description);
-    message->id = wire_bytes(view->dataset->id, sizeof view->dataset->id);
-    message->fingerprint = view->dataset->record->fingerprint;
-    message->size_limit = view->dataset->retention.size_limit;
+    describe_samples(dataset_schema(ref->dataset), ref->version, description);
+    message->id = wire_bytes(ref->dataset->id, sizeof ref->dataset->id);
+    message->fingerprint = ref->dataset->record->fingerprint;
+    message->size_limit = ref->dataset->retention.size_limit;
 }
 
 void describe_samples(const struct schema *schema, const Record__Version *version,

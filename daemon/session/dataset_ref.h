@@ -3,21 +3,21 @@
 
 #include "daemon/session/access.h"
 
-/* All zeros is none. Close a view even if opening it fails. */
-struct view {
+/* All zeros is none. Close it even if opening it fails. */
+struct dataset_ref {
     struct dataset *dataset;
     Record__Version *version;
 };
 
 /* Fails unless the client may read the dataset. While it is open, a size limit drops nothing. */
-int view_open(struct view *view, struct session *session, const Wire__DatasetRef *reference,
-              struct error *err);
+int dataset_ref_open(struct dataset_ref *ref, struct session *session,
+                     const Wire__DatasetRef *reference, struct error *err);
 /* The dataset is then the caller's to release. */
-struct dataset *view_hand_over(struct view *view);
-void view_close(struct view *view);
+struct dataset *dataset_ref_hand_over(struct dataset_ref *ref);
+void dataset_ref_close(struct dataset_ref *ref);
 
 /* Fails if `id` is set and is that of an earlier dataset with this name. */
-int view_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err);
+int dataset_ref_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err);
 
 /* It borrows from the view. */
 struct description {
@@ -28,4 +28,4 @@ struct description {
 
 void describe_samples(const struct schema *schema, const Record__Version *version,
                       struct description *description);
-void view_describe(const struct view *view, struct description *description);
+void dataset_ref_describe(const struct dataset_ref *ref, struct description *description);

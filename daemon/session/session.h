@@ -23,7 +23,7 @@ struct counters {
 /* What all sessions share. */
 struct service {
     struct store *store;
-    struct pump *pump;
+    struct scheduler *scheduler;
     struct budget budget;
     uint64_t user_memory; /* The most of the budget that one user may hold; 0 for no quota. */
     unsigned threads;
@@ -43,7 +43,7 @@ struct service {
 /* What `status` shows of a session that holds a writer or a stream. */
 struct role {
     struct dataset *dataset;
-    struct blend *blend; /* If its stream is of a mixture, whose first dataset that is. */
+    struct mixture *mixture; /* If its stream is of a mixture, whose first dataset that is. */
     uint64_t version;
     struct stream *stream;
     uint32_t data_rank, data_size, replica_role;
@@ -69,8 +69,8 @@ struct session {
     struct rewrite *rewrite;
     struct progress rewrite_progress;
     _Atomic int
-        rewrite_stopped_with; /* CODE_DENIED or CODE_NOT_FOUND: its dataset was taken away. */
-    struct shared ring;       /* Of a writer, or for reading samples. */
+        rewrite_stopped_with;  /* CODE_DENIED or CODE_NOT_FOUND: its dataset was taken away. */
+    struct shared_memory ring; /* Of a writer, or for reading samples. */
     _Atomic uint64_t bytes_written;
     _Atomic uint64_t bytes_promised; /* This and the next are admission.c's. */
     bool has_unflushed;

@@ -3,94 +3,94 @@
 #include "daemon/log/retention.h"
 #include "daemon/snapshot/stored.h"
 
-static int open_parts(struct view *views, struct ingredient *ingredients, struct session *session,
-                      const Wire__Mixture *mixture, struct error *err) {
+static int open_parts(struct dataset_ref *refs, struct mixture_part *parts, struct session *session,
+                      const Wire__Mixture *request, struct error *err) {
     bool weighs = false;
-    for (size_t i = 0; i < mixture->n_parts; i++) {
-        TRY(view_open(&views[i], session, mixture->parts[i]->dataset, err));
-        TRY(retention_check_still(views[i].dataset, "a part in a mixture", err));
-        if (dataset_schema(views[i].dataset)->field_count == 0)
+    for (size_t i = 0; i < request->n_parts; i++) {
+        TRY(dataset_ref_open(&refs[i], session, request->parts[i]->dataset, err));
+        TRY(retention_check_still(refs[i].dataset, "a part in a mixture", err));
+        if (dataset_schema(refs[i].dataset)->field_count == 0)
             return FAIL(err, CODE_INVALID, "dataset %s has no samples to mix",
-                        quote(views[i].dataset->name).text);
-        TRY(stored_snapshot(views[i].dataset, views[i].version, &ingredients[i].snapshot, err));
-        weighs |= mixture->parts[i]->weight != 0;
+                        quote(refs[i].dataset->name).text);
+        TRY(stored_snapshot(refs[i].dataset, refs[i].version, &parts[i].snapshot, err));
+        weighs |= request->parts[i]->weight != 0;
     }
     return weighs ? CODE_OK : FAIL(err, CODE_INVALID, "all weights of the mixture are 0");
 }
 
-int subject_open_mixture(struct subject *subject, struct session *session,
-                         const Wire__Mixture *mixture, struct error *err) {
-    struct view views[MAX_MIXED] = {0};
-    struct ingredient ingredients[MAX_MIXED] = {0};
-    size_t count = mixture->n_parts;
-    *subject = (struct subject){0};
+int stream_input_open_mixture(struct stream_input *input, struct session *session,
+                              const Wire__Mixture *request, struct error *err) {
+    struct dataset_ref refs[MAX_MIXED] = {0};
+    struct mixture_part parts[MAX_MIXED] = {0};
+    size_t count = request->n_parts;
+    *input = (struct stream_input){0};
     if (count == 0 || count > MAX_MIXED)
         return FAIL(err, CODE_INVALID, "a mixture has 1 to %d datasets, not %zu", MAX_MIXED, count);
-    int code = open_parts(views, ingredients, session, mixture, err);
+    int code = open_parts(refs, parts, session, request, err);
     if (code == CODE_OK)
-        code = view_open(&subject->view, session, mixture->parts[0]->dataset, err);
+        code = dataset_ref_open(&input->ref, session, request->parts[0]->dataset, err);
     for (size_t i = 0; i < count; i++) {
-        ingredients[i].weight = mixture->parts[i]->weight;
+        parts[i].weight = request->parts[i]->weight;
         if (code == CODE_OK)
-            ingredients[i].dataset = view_hand_over(&views[i]);
+            parts[i].dataset = dataset_ref_hand_over(&refs[i]);
         else
-            snapshot_release(ingredients[i].snapshot);
-        view_close(&views[i]);
+            snapshot_release(parts[i].snapshot);
+        dataset_ref_close(&refs[i]);
     }
     TRY(code);
-    TRY(blend_acquire(ingredients, count, &subject->blend, err));
-    subject->snapshot = subject->blend->snapshot;
-    subject->snapshot->references++;
+    TRY(mixture_acquire(parts, count, &input->mixture, err));
+    input->snapshot = input->mixture->snapshot;
+    input->snapshot->references++;
     return CODE_OK;
 }
 
-static int check_fields(const struct blend *blend, const Wire__OpenStream *request,
+static int check_fields(const struct mixture *mixture, const Wire__OpenStream *request,
                         struct error *err) {
     size_t field;
     bool lacks = request->n_fields == 0;
     for (size_t i = 0; i < request->n_fields; i++)
-        lacks |= schema_find(blend->schema, request->fields[i].data, request->fields[i].len, &field,
-                             NULL) != CODE_OK;
-    if (!lacks || !*blend->unshared.text)
+        lacks |= schema_find(mixture->schema, request->fields[i].data, request->fields[i].len,
+                             &field, NULL) != CODE_OK;
+    if (!lacks || !*mixture->unshared.text)
         return CODE_OK;
     struct phrase shared = {""};
-    for (size_t i = 0; i < blend->schema->field_count; i++)
-        phrase_list_add(&shared, quote(blend->schema->fields[i].name).text);
+    for (size_t i = 0; i < mixture->schema->field_count; i++)
+        phrase_list_add(&shared, quote(mixture->schema->fields[i].name).text);
     return FAIL(
         err, CODE_INVALID,
         "the mixture's datasets differ in %s; use `fields` to pick from those that all have "
         "alike: %s",
-        blend->unshared.text, shared.text);
+        mixture->unshared.text, shared.text);
 }
 
-int subject_open(struct subject *subject, struct session *session, const Wire__OpenStream *request,
-                 struct error *err) {
-    *subject = (struct subject){0};
+int stream_input_open(struct stream_input *input, struct session *session,
+                      const Wire__OpenStream *request, struct error *err) {
+    *input = (struct stream_input){0};
     bool follows = request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following;
     if (!request->mixture) {
-        struct view *view = &subject->view;
-        TRY(view_open(view, session, request->dataset, err));
+        struct dataset_ref *ref = &input->ref;
+        TRY(dataset_ref_open(ref, session, request->dataset, err));
         return follows ? CODE_OK
-                       : stored_snapshot(view->dataset, view->version, &subject->snapshot, err);
+                       : stored_snapshot(ref->dataset, ref->version, &input->snapshot, err);
     }
     if (request->key_kind)
         return FAIL(err, CODE_INVALID,
                     "a mixture takes no `keys`; mix views that `select` has made instead");
     if (follows)
         return FAIL(err, CODE_INVALID, "a mixture is of fixed versions, so it cannot be followed");
-    TRY(subject_open_mixture(subject, session, request->mixture, err));
-    return check_fields(subject->blend, request, err);
+    TRY(stream_input_open_mixture(input, session, request->mixture, err));
+    return check_fields(input->mixture, request, err);
 }
 
-void subject_close(struct subject *subject) {
-    snapshot_release(subject->snapshot);
-    blend_release(subject->blend);
-    view_close(&subject->view);
+void stream_input_close(struct stream_input *input) {
+    snapshot_release(input->snapshot);
+    mixture_release(input->mixture);
+    dataset_ref_close(&input->ref);
 }
 
-void subject_describe(const struct subject *subject, struct description *description) {
-    if (subject->blend)
-        describe_samples(subject->snapshot->schema, subject->snapshot->version, description);
+void stream_input_describe(const struct stream_input *input, struct description *description) {
+    if (input->mixture)
+        describe_samples(input->snapshot->schema, input->snapshot->version, description);
     else
-        view_describe(&subject->view, description);
+        dataset_ref_describe(&input->ref, description);
 }

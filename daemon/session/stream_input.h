@@ -5,16 +5,16 @@
 #include "daemon/session/dataset_ref.h"
 
 /* Close it even if opening it fails. */
-struct subject {
-    struct view view;          /* Of a mixture, its first dataset. */
-    struct blend *blend;       /* NULL unless it is a mixture. */
+struct stream_input {
+    struct dataset_ref ref;    /* Of a mixture, its first dataset. */
+    struct mixture *mixture;   /* NULL unless it is a mixture. */
     struct snapshot *snapshot; /* NULL for a follower, which makes one of each window. */
 };
 
-int subject_open(struct subject *subject, struct session *session, const Wire__OpenStream *request,
-                 struct error *err);
-int subject_open_mixture(struct subject *subject, struct session *session,
-                         const Wire__Mixture *mixture, struct error *err);
-void subject_close(struct subject *subject);
+int stream_input_open(struct stream_input *input, struct session *session,
+                      const Wire__OpenStream *request, struct error *err);
+int stream_input_open_mixture(struct stream_input *input, struct session *session,
+                              const Wire__Mixture *request, struct error *err);
+void stream_input_close(struct stream_input *input);
 
-void subject_describe(const struct subject *subject, struct description *description);
+void stream_input_describe(const struct stream_input *input, struct description *description);

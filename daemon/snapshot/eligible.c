@@ -75,7 +75,7 @@ struct build {
     const struct subset *subset;
     const struct filter *filter;
     uint64_t sample;
-    struct disk disk;
+    struct block_reader reader;
 };
 
 /* Adds rows to the last run if they continue it. */
@@ -104,7 +104,7 @@ static int mark_ignored(struct build *build, const struct ignore *ignore, uint64
             column_extent(&build->snapshot->columns[ignore->field], build->sample,
                           (row + done) * size, (count - done) * size);
         const uint8_t *bytes;
-        TRY(disk_view(&build->disk, &extent, &bytes, err));
+        TRY(block_reader_get(&build->reader, &extent, &bytes, err));
         for (size_t at = 0; at < extent.length; at += size, done++) {
             int64_t value = dtype_load_integer(dtype, bytes + at, size);
             if (value >= ignore->values[0] && value <= ignore->values[ignore->count - 1] &&
@@ -166,9 +166,9 @@ static int build_table(void *context, struct error *err) {
     struct eligible *eligible = build->eligible;
     struct table *table = &eligible->table;
     TRY(table_create(table, build->snapshot->origin.tables, 64 * KIB, err));
-    disk_open(&build->disk, build->snapshot->origin.blocks, false);
+    block_reader_open(&build->reader, build->snapshot->origin.blocks, false);
     int code = add_samples(build, err);
-    disk_close(&build->disk);
+    block_reader_close(&build->reader);
     if (code != CODE_OK)
         return snapshot_blame(build->snapshot, build->sample, code, err);
     TRY(table_resize(table, (eligible->run_count + 1) * sizeof(struct run), err));

@@ -54,7 +54,7 @@ static void locate(struct block_source *source, const struct extent *extents, si
         addresses[i] = values + extent_file_offset(&extents[i]);
 }
 
-static int read_values(struct block_source *source, struct disk *disk UNUSED,
+static int read_values(struct block_source *source, struct block_reader *reader UNUSED,
                        const struct extent *extent, uint8_t *pages UNUSED, const uint8_t **bytes,
                        struct error *err UNUSED) {
     locate(source, extent, 1, bytes);
@@ -66,7 +66,7 @@ static int map_values(struct block_source *source UNUSED, const struct extent *e
     return CODE_OK;
 }
 
-static void prefetch(struct block_source *source UNUSED, struct disk *disk UNUSED,
+static void prefetch(struct block_source *source UNUSED, struct block_reader *reader UNUSED,
                      const struct extent *extent UNUSED) {
 }
 

@@ -12,7 +12,7 @@ struct build {
 
     const struct snapshot *snapshot;
     size_t field;
-    struct disk disk;
+    struct block_reader reader;
 };
 
 static double sum_of(uint32_t dtype, const double *values, size_t count) {
@@ -43,7 +43,7 @@ static int add_sample(struct build *build, uint64_t sample, double *sum, struct 
             struct extent extent = column_extent(&build->snapshot->columns[build->field], sample,
                                                  done, (STEP - count) * size);
             const uint8_t *in;
-            TRY(disk_view(&build->disk, &extent, &in, err));
+            TRY(block_reader_get(&build->reader, &extent, &in, err));
             gather_portable(&(struct gather){cast, (uint8_t *)values + count * dtype_size(cast.to),
                                              &in, 1, extent.length / size});
             done += extent.length;
@@ -60,13 +60,13 @@ static int build_table(void *context, struct error *err) {
     const struct snapshot *snapshot = build->snapshot;
     TRY(table_create(build->table, build->snapshot->origin.tables,
                      snapshot->samples * sizeof(double), err));
-    disk_open(&build->disk, build->snapshot->origin.blocks, false);
+    block_reader_open(&build->reader, build->snapshot->origin.blocks, false);
     int code = CODE_OK;
     for (uint64_t sample = 0; code == CODE_OK && sample < snapshot->samples; sample++) {
         code = add_sample(build, sample, (double *)build->table->data + sample, err);
         snapshot_blame(snapshot, sample, code, err);
     }
-    disk_close(&build->disk);
+    block_reader_close(&build->reader);
     return code;
 }
 

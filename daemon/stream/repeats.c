@@ -7,35 +7,35 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-struct menu {
+struct repeats {
     const struct snapshot_origin *origin;
     bool in_turns;
     struct portion portions[MAX_MIXED];
     const struct run *runs[MAX_MIXED]; /* Each dataset's first. */
-    struct serving serving;
-    uint64_t helpings;
+    struct portion_walk serving;
+    uint64_t most_items;
     struct table *table;
 };
 
-static int settle(struct menu *menu, struct source *source, struct error *err) {
-    const struct snapshot_origin *origin = menu->origin;
+static int settle(struct repeats *repeats, struct batch_source *source, struct error *err) {
+    const struct snapshot_origin *origin = repeats->origin;
     for (size_t i = 0; i < origin->range_count; i++)
-        if ((menu->portions[i].weight = origin->ranges[i].weight) && !menu->portions[i].units)
+        if ((repeats->portions[i].weight = origin->ranges[i].weight) && !repeats->portions[i].units)
             return FAIL(err, CODE_INVALID,
                         "dataset %s has no %s for its share of the mixture; leave it out, or give "
                         "it a weight of 0",
                         quote(origin->ranges[i].name).text, source->noun);
-    if (!(menu->helpings = portions_settle(menu->portions, origin->range_count)))
+    if (!(repeats->most_items = portions_settle(repeats->portions, origin->range_count)))
         return FAIL(err, CODE_INVALID,
                     "an epoch serves every dataset whole, so these weights would repeat more than "
                     "%" PRIu64 " samples; `select` a part of the datasets that are large for their "
                     "weights",
                     PORTIONS_MAX_REPEATS);
-    menu->serving.portions = menu->portions;
-    menu->serving.count = origin->range_count;
-    menu->serving.in_turns = menu->in_turns;
+    repeats->serving.portions = repeats->portions;
+    repeats->serving.count = origin->range_count;
+    repeats->serving.in_turns = repeats->in_turns;
     for (size_t i = 0; i < origin->range_count; i++) {
-        const uint64_t pair[] = {menu->portions[i].units, menu->portions[i].quota};
+        const uint64_t pair[] = {repeats->portions[i].units, repeats->portions[i].quota};
         if (!buffer_append(&source->portions, pair, sizeof pair))
             return FAIL_MEMORY(err);
     }
@@ -43,44 +43,44 @@ static int settle(struct menu *menu, struct source *source, struct error *err) {
 }
 
 static uint64_t rows_of(const void *context, size_t portion, uint64_t item) {
-    const struct run *run = ((const struct menu *)context)->runs[portion] + item;
+    const struct run *run = ((const struct repeats *)context)->runs[portion] + item;
     return run[1].start - run->start;
 }
 
 static int list_runs(void *context, struct error *err) {
-    struct menu *menu = context;
-    TRY(table_create(menu->table, menu->origin->tables, (menu->helpings + 1) * sizeof(struct run),
-                     err));
-    struct run *runs = menu->table->data;
+    struct repeats *repeats = context;
+    TRY(table_create(repeats->table, repeats->origin->tables,
+                     (repeats->most_items + 1) * sizeof(struct run), err));
+    struct run *runs = repeats->table->data;
     uint64_t count = 0, rows = 0;
-    for (struct helping helping; portions_next(&menu->serving, &helping); rows += helping.units) {
-        runs[count] = menu->runs[helping.portion][helping.item];
+    for (struct portion_item item; portions_next(&repeats->serving, &item); rows += item.units) {
+        runs[count] = repeats->runs[item.portion][item.item];
         runs[count++].start = rows;
     }
     runs[count] = (struct run){.start = rows};
-    return table_resize(menu->table, (count + 1) * sizeof *runs, err);
+    return table_resize(repeats->table, (count + 1) * sizeof *runs, err);
 }
 
-int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shuffled,
+int repeat_rows(struct batch_source *source, const struct snapshot *snapshot, bool shuffled,
                 struct hash picking, struct eligible *eligible, struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
     struct eligible repeated = {0};
-    struct menu menu = {.origin = origin, .in_turns = !shuffled, .table = &repeated.table};
-    menu.serving = (struct serving){.units_of = rows_of, .context = &menu};
+    struct repeats repeats = {.origin = origin, .in_turns = !shuffled, .table = &repeated.table};
+    repeats.serving = (struct portion_walk){.units_of = rows_of, .context = &repeats};
     const struct run *run = eligible->runs, *end = run + eligible->run_count;
     for (size_t i = 0; i < origin->range_count; i++) {
 
-        for (menu.runs[i] = run;
+        for (repeats.runs[i] = run;
              run < end && run->sample < origin->ranges[i].first + origin->ranges[i].count;)
             run++;
-        menu.portions[i] = (struct portion){.items = (uint64_t)(run - menu.runs[i]),
-                                            .units = run->start - menu.runs[i]->start};
+        repeats.portions[i] = (struct portion){.items = (uint64_t)(run - repeats.runs[i]),
+                                               .units = run->start - repeats.runs[i]->start};
     }
-    TRY(settle(&menu, source, err));
+    TRY(settle(&repeats, source, err));
     int code = table_obtain(
         &repeated.table, origin->tables,
         snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking),
-        "repeating the rows", list_runs, &menu, err);
+        "repeating the rows", list_runs, &repeats, err);
     eligible_close(eligible);
     *eligible = repeated;
     TRY(code);
@@ -90,19 +90,19 @@ int repeat_rows(struct source *source, const struct snapshot *snapshot, bool shu
     return CODE_OK;
 }
 
-int repeat_samples(struct source *source, const struct snapshot *snapshot, bool shuffled,
+int repeat_samples(struct batch_source *source, const struct snapshot *snapshot, bool shuffled,
                    struct budget *budget, uint32_t **ids, uint32_t *count, struct receipt *receipt,
                    struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
-    struct menu menu = {.origin = origin, .in_turns = !shuffled};
+    struct repeats repeats = {.origin = origin, .in_turns = !shuffled};
     uint64_t total = 0;
     for (size_t i = 0; i < origin->range_count; i++) {
         uint64_t samples = origin->ranges[i].count;
-        menu.portions[i] = (struct portion){.items = samples, .units = samples};
+        repeats.portions[i] = (struct portion){.items = samples, .units = samples};
     }
-    TRY(settle(&menu, source, err));
+    TRY(settle(&repeats, source, err));
     for (size_t i = 0; i < origin->range_count; i++)
-        total += menu.portions[i].quota;
+        total += repeats.portions[i].quota;
     if (total == 0 || total > SCHEDULE_MAX_SAMPLES)
         return FAIL(err, CODE_INVALID,
                     "an epoch of the mixture has %" PRIu64 " samples, and the limit is %" PRIu64,
@@ -111,7 +111,7 @@ int repeat_samples(struct source *source, const struct snapshot *snapshot, bool 
     if (!(*ids = malloc(total * sizeof **ids)))
         return FAIL_MEMORY(err);
     *count = 0;
-    for (struct helping helping; portions_next(&menu.serving, &helping);)
-        (*ids)[(*count)++] = (uint32_t)(origin->ranges[helping.portion].first + helping.item);
+    for (struct portion_item item; portions_next(&repeats.serving, &item);)
+        (*ids)[(*count)++] = (uint32_t)(origin->ranges[item.portion].first + item.item);
     return CODE_OK;
 }

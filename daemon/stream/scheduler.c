@@ -33,10 +33,10 @@ struct filling {
 };
 
 struct stream {
-    struct pump *pump;
+    struct scheduler *scheduler;
     struct stream *next;
-    struct source *source;
-    struct shared ring;
+    struct batch_source *source;
+    struct shared_memory ring;
     struct ring_header *header;
     unsigned slot_count;
     int bell;
@@ -53,20 +53,20 @@ struct stream {
         uint32_t slots_populated;
         bool busy;
     } parts[SOURCE_MAX_PARTS];
-    uint64_t turn; /* Bytes filled for it, from the pump's turn when it last had work. */
+    uint64_t turn; /* Bytes filled for it, from the scheduler's turn when it last had work. */
     struct activity activity;
 
     /* For a source that has to enter each epoch. */
     enum { EPOCH_UNKNOWN, EPOCH_ENTERING, EPOCH_AWAITED, EPOCH_ENTERED } epoch_state;
-    bool roused; /* Since it began to enter. */
+    bool woken; /* Since it began to enter. */
     struct error entry_failure;
 };
 
-struct pump {
+struct scheduler {
     struct thread_pool pool;
     struct stream *streams; /* By their turns. */
     uint64_t turn;
-    struct depot *depot;
+    struct block_cache *cache;
 };
 
 static uint32_t bit(unsigned slot) {
@@ -82,49 +82,49 @@ static bool find_free_slot(const struct stream *stream, unsigned *slot) {
 
 static void stop_working(struct stream *stream) {
     if (--stream->workers == 0 && !stream->flowing)
-        pthread_cond_broadcast(&stream->pump->pool.quiet);
+        pthread_cond_broadcast(&stream->scheduler->pool.quiet);
 }
 
 static void note_activity(struct stream *stream) {
     bool fills =
         stream->flowing && (stream->slots_filling || stream->epoch_state == EPOCH_ENTERING);
     activity_note(&stream->activity, stream->header,
-                  stream->epoch_state == EPOCH_AWAITED           ? BOTTLENECK_PRODUCER
-                  : !fills                                       ? BOTTLENECK_TRAINER
-                  : supply_waiting_parts(stream->source->supply) ? BOTTLENECK_DISK
-                                                                 : BOTTLENECK_THREADS,
+                  stream->epoch_state == EPOCH_AWAITED                       ? BOTTLENECK_PRODUCER
+                  : !fills                                                   ? BOTTLENECK_TRAINER
+                  : cache_client_waiting_parts(stream->source->cache_client) ? BOTTLENECK_DISK
+                                                                             : BOTTLENECK_THREADS,
                   clock_now());
 }
 
-static void rouse(void *context) {
+static void wake_stream(void *context) {
     struct stream *stream = context;
-    pthread_mutex_lock(&stream->pump->pool.lock);
-    stream->roused = true;
+    pthread_mutex_lock(&stream->scheduler->pool.lock);
+    stream->woken = true;
     if (stream->epoch_state == EPOCH_AWAITED)
         stream->epoch_state = EPOCH_UNKNOWN;
-    pthread_cond_signal(&stream->pump->pool.work);
-    pthread_mutex_unlock(&stream->pump->pool.lock);
+    pthread_cond_signal(&stream->scheduler->pool.work);
+    pthread_mutex_unlock(&stream->scheduler->pool.lock);
 }
 
 /* It counts as one of the stream's workers, so nothing else touches the source or moves the stream.
  */
 static void *enter_epoch(void *context) {
     struct stream *stream = context;
-    struct pump *pump = stream->pump;
+    struct scheduler *scheduler = stream->scheduler;
     struct error *failure = &stream->entry_failure;
-    pulse_begin("plans an epoch");
+    watchdog_begin("plans an epoch");
     failure->code =
         stream->source->enter(stream->source, stream->next_epoch, stream->next_step, failure);
-    pulse_end();
-    pthread_mutex_lock(&pump->pool.lock);
+    watchdog_end();
+    pthread_mutex_lock(&scheduler->pool.lock);
     stream->epoch_state = failure->code != CODE_UNCOMMITTED ? EPOCH_ENTERED
-                          : stream->roused                  ? EPOCH_UNKNOWN
+                          : stream->woken                   ? EPOCH_UNKNOWN
                                                             : EPOCH_AWAITED;
     stream->header->awaited = stream->epoch_state == EPOCH_AWAITED ? stream->next_step + 1 : 0;
     note_activity(stream);
     stop_working(stream);
-    pthread_cond_signal(&pump->pool.work);
-    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_cond_signal(&scheduler->pool.work);
+    pthread_mutex_unlock(&scheduler->pool.lock);
     return NULL;
 }
 
@@ -132,7 +132,7 @@ static void *enter_epoch(void *context) {
 static bool is_in_epoch(struct stream *stream) {
     if (stream->source->enter && stream->epoch_state == EPOCH_UNKNOWN && !stream->slots_filling) {
         pthread_t thread;
-        stream->roused = false;
+        stream->woken = false;
         bool started = pthread_create(&thread, NULL, enter_epoch, stream) == 0;
         if (started)
             pthread_detach(thread);
@@ -173,7 +173,7 @@ static bool begin_batch(struct stream *stream) {
 /* The idle part that is furthest behind, if it has a batch to fill. */
 static bool find_part(struct stream *stream, unsigned *part) {
     bool found = false;
-    uint64_t waiting = supply_waiting_parts(stream->source->supply);
+    uint64_t waiting = cache_client_waiting_parts(stream->source->cache_client);
     for (unsigned i = 0; stream->flowing && i < stream->source->parts; i++) {
         if (!stream->parts[i].busy && !(waiting >> i & 1) &&
             (!found || stream->parts[i].ticket < stream->parts[*part].ticket)) {
@@ -184,8 +184,8 @@ static bool find_part(struct stream *stream, unsigned *part) {
     return found && (stream->parts[*part].ticket < stream->next_ticket || begin_batch(stream));
 }
 
-static struct stream **link_to(struct pump *pump, const struct stream *stream) {
-    struct stream **link = &pump->streams;
+static struct stream **link_to(struct scheduler *scheduler, const struct stream *stream) {
+    struct stream **link = &scheduler->streams;
     while (*link != stream)
         link = &(*link)->next;
     return link;
@@ -193,29 +193,29 @@ static struct stream **link_to(struct pump *pump, const struct stream *stream) {
 
 static enum bottleneck bottleneck_of(const struct stream *stream) {
     return activity_bottleneck(&stream->activity, stream->header->client_sleeps,
-                               supply_is_short(stream->source->supply));
+                               cache_client_is_short(stream->source->cache_client));
 }
 
 /* Streams that all want more get equal bytes, whatever the size of their batches. */
-static void take_turn(struct pump *pump, struct stream *stream) {
-    struct stream **link = link_to(pump, stream);
+static void take_turn(struct scheduler *scheduler, struct stream *stream) {
+    struct stream **link = link_to(scheduler, stream);
     *link = stream->next;
-    pump->turn = max_u64(pump->turn, stream->turn);
+    scheduler->turn = max_u64(scheduler->turn, stream->turn);
     stream->turn =
-        pump->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
+        scheduler->turn + max_u64(stream->source->batch_bytes / stream->source->parts, LEAST_COST);
     while (*link && (*link)->turn <= stream->turn)
         link = &(*link)->next;
     stream->next = *link;
     *link = stream;
 }
 
-static struct stream *take_part(struct pump *pump, unsigned *part) {
-    for (struct stream *stream = pump->streams; stream; stream = stream->next) {
+static struct stream *take_part(struct scheduler *scheduler, unsigned *part) {
+    for (struct stream *stream = scheduler->streams; stream; stream = stream->next) {
         if (!find_part(stream, part))
             continue;
         stream->parts[*part].busy = true;
         stream->workers++;
-        take_turn(pump, stream);
+        take_turn(scheduler, stream);
         note_activity(stream);
         return stream;
     }
@@ -225,7 +225,7 @@ static struct stream *take_part(struct pump *pump, unsigned *part) {
 /* Returns true if the client needs to be woken. */
 static bool publish(struct stream *stream, const struct filling *filling, uint64_t ticket) {
     struct ring_slot *slot = &stream->header->slots[filling->slot];
-    const struct source *source = stream->source;
+    const struct batch_source *source = stream->source;
     struct slice slice = filling->failed ? (struct slice){.global_valid = source->dropped_at_end}
                                          : source->slice(source, filling->step);
     slot->epoch = filling->epoch;
@@ -244,19 +244,19 @@ static bool publish(struct stream *stream, const struct filling *filling, uint64
     return atomic_exchange(&stream->header->client_sleeps, 0);
 }
 
-static int fill(struct source *source, struct assignment job, struct error *err) {
-    if (!source->supply)
-        return source->fill(source, &job, err);
-    job.patience = supply_enter(source->supply, job.epoch, job.step);
-    job.from_crates = !job.patience;
-    int code = source->fill(source, &job, err);
-    supply_leave(source->supply, job.epoch, code);
+static int fill(struct batch_source *source, struct assignment job, struct error *err) {
+    if (!source->cache_client)
+        return source->make_batch(source, &job, err);
+    job.patience = cache_client_enter(source->cache_client, job.epoch, job.step);
+    job.from_cache = !job.patience;
+    int code = source->make_batch(source, &job, err);
+    cache_client_leave(source->cache_client, job.epoch, code);
     return code;
 }
 
 /* Called and returns with the lock held. */
-static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
-    struct source *source = stream->source;
+static void fill_part(struct scheduler *scheduler, struct stream *stream, unsigned part) {
+    struct batch_source *source = stream->source;
     uint64_t ticket = stream->parts[part].ticket;
     struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
     uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
@@ -264,15 +264,15 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     stream->parts[part].slots_populated |= bit(task.slot);
     struct error err;
 
-    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_mutex_unlock(&scheduler->pool.lock);
     if (fresh)
-        shared_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
-                        source->slot_bytes / source->parts);
+        shared_memory_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
+                               source->slot_bytes / source->parts);
     struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
     int code = task.failed ? CODE_OK : fill(source, job, &err);
     if (code != CODE_OK && !fill_must_wait(code) && stream->tell)
         stream->tell(stream->listener, &err);
-    pthread_mutex_lock(&pump->pool.lock);
+    pthread_mutex_lock(&scheduler->pool.lock);
 
     stream->parts[part].busy = false;
     filling->overflowed |= convert_take_overflow();
@@ -288,81 +288,81 @@ static void fill_part(struct pump *pump, struct stream *stream, unsigned part) {
     stream->parts[part].ticket++;
     if (--filling->parts_left == 0) {
         if (publish(stream, filling, ticket)) {
-            pthread_mutex_unlock(&pump->pool.lock);
+            pthread_mutex_unlock(&scheduler->pool.lock);
             frame_send(stream->bell, "", 1, NULL, 0);
-            pthread_mutex_lock(&pump->pool.lock);
+            pthread_mutex_lock(&scheduler->pool.lock);
         }
     }
     stop_working(stream);
 }
 
 static void work(void *context) {
-    struct pump *pump = context;
+    struct scheduler *scheduler = context;
     /* A batch thread that wakes does not take the core from the trainer that woke it. */
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
-    while (!pump->pool.stopping) {
+    while (!scheduler->pool.stopping) {
         unsigned part = 0, other = 0;
-        struct stream *stream = take_part(pump, &part);
+        struct stream *stream = take_part(scheduler, &part);
         if (!stream) {
-            pthread_cond_wait(&pump->pool.work, &pump->pool.lock);
+            pthread_cond_wait(&scheduler->pool.work, &scheduler->pool.lock);
             continue;
         }
-        if (pump->streams != stream || stream->next || find_part(stream, &other))
-            pthread_cond_signal(&pump->pool.work);
-        pulse_begin("fills batches");
-        fill_part(pump, stream, part);
-        pulse_end();
+        if (scheduler->streams != stream || stream->next || find_part(stream, &other))
+            pthread_cond_signal(&scheduler->pool.work);
+        watchdog_begin("fills batches");
+        fill_part(scheduler, stream, part);
+        watchdog_end();
     }
 }
 
-static void wake(void *pump) {
-    pump_wake(pump);
+static void wake(void *scheduler) {
+    scheduler_wake(scheduler);
 }
 
-int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
-               struct error *err) {
-    struct pump *pump = calloc(1, sizeof *pump);
-    if (!pump)
+int scheduler_start(unsigned threads, struct budget *budget, uint64_t page_cache,
+                    struct scheduler **out, struct error *err) {
+    struct scheduler *scheduler = calloc(1, sizeof *scheduler);
+    if (!scheduler)
         return FAIL_MEMORY(err);
-    thread_pool_init(&pump->pool, "latentd-fill", STACK_BYTES, work, pump);
-    int code = depot_start(budget, page_cache, wake, pump, &pump->depot, err);
-    pthread_mutex_lock(&pump->pool.lock);
-    while (code == CODE_OK && pump->pool.count < threads)
-        if (!thread_pool_add(&pump->pool))
+    thread_pool_init(&scheduler->pool, "latentd-fill", STACK_BYTES, work, scheduler);
+    int code = block_cache_start(budget, page_cache, wake, scheduler, &scheduler->cache, err);
+    pthread_mutex_lock(&scheduler->pool.lock);
+    while (code == CODE_OK && scheduler->pool.count < threads)
+        if (!thread_pool_add(&scheduler->pool))
             code = FAIL(err, CODE_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
-    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_mutex_unlock(&scheduler->pool.lock);
     if (code != CODE_OK) {
-        pump_stop(pump);
+        scheduler_stop(scheduler);
         return code;
     }
-    *out = pump;
+    *out = scheduler;
     return CODE_OK;
 }
 
-void pump_stop(struct pump *pump) {
-    if (!pump)
+void scheduler_stop(struct scheduler *scheduler) {
+    if (!scheduler)
         return;
-    thread_pool_stop(&pump->pool);
-    depot_stop(pump->depot);
-    free(pump);
+    thread_pool_stop(&scheduler->pool);
+    block_cache_stop(scheduler->cache);
+    free(scheduler);
 }
 
-void pump_wake(struct pump *pump) {
+void scheduler_wake(struct scheduler *scheduler) {
     /* Passing through the lock orders this after any worker that is about to wait. */
-    pthread_mutex_lock(&pump->pool.lock);
-    pthread_mutex_unlock(&pump->pool.lock);
-    pthread_cond_signal(&pump->pool.work);
+    pthread_mutex_lock(&scheduler->pool.lock);
+    pthread_mutex_unlock(&scheduler->pool.lock);
+    pthread_cond_signal(&scheduler->pool.work);
 }
 
-struct depot_report pump_report(struct pump *pump) {
-    return depot_report(pump->depot);
+struct block_cache_report scheduler_report(struct scheduler *scheduler) {
+    return block_cache_report(scheduler->cache);
 }
 
 /* Takes at most an eighth of what is free, unless that would leave the trainer short; and never
  * more than its share of what the job's windows and least rings leave. */
-static unsigned choose_slots(const struct source *source, uint64_t free_bytes) {
+static unsigned choose_slots(const struct batch_source *source, uint64_t free_bytes) {
     uint64_t slot_bytes = source->slot_bytes, ranks = max_u64(source->node_ranks, 1);
-    uint64_t needed = terms_need(&source->terms, ranks) + ranks * RING_HEADER_BYTES;
+    uint64_t needed = window_spec_need(&source->spec, ranks) + ranks * RING_HEADER_BYTES;
     uint64_t share = (free_bytes - min_u64(free_bytes, needed)) / ranks / slot_bytes;
     uint64_t wanted = min_u64(max_u64(SMALL_BATCH_RING / slot_bytes, USUAL_SLOTS), RING_MAX_SLOTS);
     uint64_t fit = (free_bytes - min_u64(free_bytes, RING_HEADER_BYTES)) / slot_bytes;
@@ -370,29 +370,31 @@ static unsigned choose_slots(const struct source *source, uint64_t free_bytes) {
     return (unsigned)max_u64(min_u64(wanted, max_u64(fit / 8, min_u64(fit / 2, 4))), FEWEST_SLOTS);
 }
 
-int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
-                struct stream **out, struct error *err) {
+int stream_open(struct scheduler *scheduler, struct batch_source *source, struct budget *budget,
+                int bell, struct stream **out, struct error *err) {
     unsigned slots = choose_slots(source, budget_free(budget));
     char purpose[96];
     snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " %s, %.16s each,", slots,
              source->slice(source, 0).slots, source->noun, phrase_size(source->slot_bytes).text);
     struct stream *stream = calloc(1, sizeof *stream);
-    int code = stream ? shared_create(&stream->ring, budget,
+    int code =
+        stream ? shared_memory_create(&stream->ring, budget,
                                       RING_HEADER_BYTES + slots * source->slot_bytes, purpose, err)
-                      : FAIL_MEMORY(err);
+               : FAIL_MEMORY(err);
     if (code == CODE_OK)
-        code = user_quota_join(budget, &source->terms, stream->ring.size, err);
-    if (code == CODE_OK && source->terms.blocks)
-        code = supply_open(pump->depot, &source->terms, stream->ring.size, &source->supply, err);
+        code = user_quota_join(budget, &source->spec, stream->ring.size, err);
+    if (code == CODE_OK && source->spec.blocks)
+        code = cache_client_open(scheduler->cache, &source->spec, stream->ring.size,
+                                 &source->cache_client, err);
     if (code != CODE_OK) {
-        user_quota_leave(budget, &source->terms);
+        user_quota_leave(budget, &source->spec);
         if (stream)
-            shared_destroy(&stream->ring);
-        source_free(source);
+            shared_memory_destroy(&stream->ring);
+        batch_source_free(source);
         free(stream);
         return code;
     }
-    stream->pump = pump;
+    stream->scheduler = scheduler;
     stream->source = source;
     stream->header = (struct ring_header *)stream->ring.base;
     stream->slot_count = slots;
@@ -400,17 +402,17 @@ int stream_open(struct pump *pump, struct source *source, struct budget *budget,
     stream->next_ticket = 1;
     activity_init(&stream->activity, clock_now());
     source->progress = stream->header;
-    source->rouse = rouse;
+    source->wake_stream = wake_stream;
     source->stream = stream;
-    pthread_mutex_lock(&pump->pool.lock);
-    stream->next = pump->streams;
-    pump->streams = stream;
-    pthread_mutex_unlock(&pump->pool.lock);
+    pthread_mutex_lock(&scheduler->pool.lock);
+    stream->next = scheduler->streams;
+    scheduler->streams = stream;
+    pthread_mutex_unlock(&scheduler->pool.lock);
     *out = stream;
     return CODE_OK;
 }
 
-struct source *stream_source(const struct stream *stream) {
+struct batch_source *stream_source(const struct stream *stream) {
     return stream->source;
 }
 
@@ -423,20 +425,20 @@ void stream_watch(struct stream *stream, void (*tell)(void *context, const struc
 static void pause_locked(struct stream *stream) {
     stream->flowing = false;
     while (stream->workers)
-        pthread_cond_wait(&stream->pump->pool.quiet, &stream->pump->pool.lock);
+        pthread_cond_wait(&stream->scheduler->pool.quiet, &stream->scheduler->pool.lock);
 }
 
 void stream_close(struct stream *stream) {
     if (!stream)
         return;
-    pthread_mutex_lock(&stream->pump->pool.lock);
+    pthread_mutex_lock(&stream->scheduler->pool.lock);
     pause_locked(stream);
-    *link_to(stream->pump, stream) = stream->next;
-    pthread_mutex_unlock(&stream->pump->pool.lock);
-    supply_close(stream->source->supply);
-    user_quota_leave(stream->ring.receipt.budget, &stream->source->terms);
-    source_free(stream->source);
-    shared_destroy(&stream->ring);
+    *link_to(stream->scheduler, stream) = stream->next;
+    pthread_mutex_unlock(&stream->scheduler->pool.lock);
+    cache_client_close(stream->source->cache_client);
+    user_quota_leave(stream->ring.receipt.budget, &stream->source->spec);
+    batch_source_free(stream->source);
+    shared_memory_destroy(&stream->ring);
     free(stream);
 }
 
@@ -445,12 +447,12 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
     if (step >= stream->source->steps)
         return FAIL(err, CODE_INVALID, "there is no step %" PRIu64 " in an epoch of %" PRIu64, step,
                     stream->source->steps);
-    pthread_mutex_lock(&stream->pump->pool.lock);
+    pthread_mutex_lock(&stream->scheduler->pool.lock);
     pause_locked(stream);
-    if (stream->source->supply) {
-        pthread_mutex_unlock(&stream->pump->pool.lock);
-        supply_restart(stream->source->supply);
-        pthread_mutex_lock(&stream->pump->pool.lock);
+    if (stream->source->cache_client) {
+        pthread_mutex_unlock(&stream->scheduler->pool.lock);
+        cache_client_restart(stream->source->cache_client);
+        pthread_mutex_lock(&stream->scheduler->pool.lock);
     }
     stream->slots_filling = 0;
     stream->next_epoch = epoch;
@@ -460,8 +462,8 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
         stream->parts[i].ticket = stream->next_ticket;
     *first_ticket = stream->next_ticket;
     stream->flowing = true;
-    pthread_cond_signal(&stream->pump->pool.work);
-    pthread_mutex_unlock(&stream->pump->pool.lock);
+    pthread_cond_signal(&stream->scheduler->pool.work);
+    pthread_mutex_unlock(&stream->scheduler->pool.lock);
     return CODE_OK;
 }
 
@@ -478,14 +480,14 @@ struct stream_report stream_report(struct stream *stream) {
         .batches = header->batches,
         .waited_ns = header->waited_ns,
         .path = header->path,
-        .read_bytes = supply_read_bytes(stream->source->supply),
-        .fits_page_cache = supply_fits_cache(stream->source->supply),
+        .read_bytes = cache_client_read_bytes(stream->source->cache_client),
+        .fits_page_cache = cache_client_fits_cache(stream->source->cache_client),
     };
-    pthread_mutex_lock(&stream->pump->pool.lock);
+    pthread_mutex_lock(&stream->scheduler->pool.lock);
     note_activity(stream);
     report.bottleneck = bottleneck_of(stream);
     report.bytes_per_second =
         activity_batches_per_second(&stream->activity) * (double)stream->source->batch_bytes;
-    pthread_mutex_unlock(&stream->pump->pool.lock);
+    pthread_mutex_unlock(&stream->scheduler->pool.lock);
     return report;
 }

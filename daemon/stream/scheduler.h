@@ -5,23 +5,23 @@
 #include "daemon/base/shared_memory.h"
 #include "daemon/stream/batch_source.h"
 
-struct pump;
+struct scheduler;
 struct stream;
 
-/* As for depot_start(). */
-int pump_start(unsigned threads, struct budget *budget, uint64_t page_cache, struct pump **out,
-               struct error *err);
+/* As for block_cache_start(). */
+int scheduler_start(unsigned threads, struct budget *budget, uint64_t page_cache,
+                    struct scheduler **out, struct error *err);
 /* Every stream must have been closed. */
-void pump_stop(struct pump *pump);
+void scheduler_stop(struct scheduler *scheduler);
 /* Some client has given a slot back. Never waits long, so the loop may call it. */
-void pump_wake(struct pump *pump);
-struct depot_report pump_report(struct pump *pump);
+void scheduler_wake(struct scheduler *scheduler);
+struct block_cache_report scheduler_report(struct scheduler *scheduler);
 
 /* Takes over the source, even on failure. `bell` must stay open until the stream is closed. */
-int stream_open(struct pump *pump, struct source *source, struct budget *budget, int bell,
-                struct stream **out, struct error *err);
+int stream_open(struct scheduler *scheduler, struct batch_source *source, struct budget *budget,
+                int bell, struct stream **out, struct error *err);
 void stream_close(struct stream *stream);
-struct source *stream_source(const struct stream *stream);
+struct batch_source *stream_source(const struct stream *stream);
 /* Call before the first seek. `tell` hears of each part of a batch that fails, on its thread. */
 void stream_watch(struct stream *stream, void (*tell)(void *context, const struct error *failure),
                   void *context);

@@ -16,13 +16,13 @@ struct copy {
     struct compaction *compaction;
     uint64_t newest, current_bytes;
     struct builder builder;
-    struct disk disk;
-    struct buffer errands;
+    struct block_reader reader;
+    struct buffer requests;
     uint8_t *load;
     uint64_t used, room;
 };
 
-static int blame(struct copy *copy, const struct errand *failed, bool current, int code,
+static int blame(struct copy *copy, const struct read_request *failed, bool current, int code,
                  struct error *err) {
     struct key key = builder_key(&copy->builder, failed->owner);
     if (current || code != CODE_DAMAGED)
@@ -36,12 +36,12 @@ static int blame(struct copy *copy, const struct errand *failed, bool current, i
 }
 
 static int unload(struct copy *copy, bool current, struct error *err) {
-    struct errand *errands = copy->errands.data;
-    size_t count = BUFFER_COUNT(copy->errands, struct errand);
-    const struct errand *failed = NULL;
+    struct read_request *requests = copy->requests.data;
+    size_t count = BUFFER_COUNT(copy->requests, struct read_request);
+    const struct read_request *failed = NULL;
     if (count)
-        qsort(errands, count, sizeof *errands, errand_compare);
-    int code = disk_run(&copy->disk, errands, count, NULL, 0, &failed, err);
+        qsort(requests, count, sizeof *requests, read_request_compare);
+    int code = block_reader_run(&copy->reader, requests, count, NULL, 0, &failed, err);
     if (code != CODE_OK)
         return blame(copy, failed, current, code, err);
     for (uint64_t done = 0, size; done < copy->used; done += size) {
@@ -49,7 +49,7 @@ static int unload(struct copy *copy, bool current, struct error *err) {
         TRY(builder_feed(&copy->builder, copy->load + done, size, err));
         TRY(progress_add(copy->compaction->progress, size, err));
     }
-    copy->errands.size = copy->used = 0;
+    copy->requests.size = copy->used = 0;
     return CODE_OK;
 }
 
@@ -60,7 +60,7 @@ static int copy_sample(struct copy *copy, const struct bookmark *bookmark,
     for (size_t i = 0; i < sample_extent_count(record); i++)
         bytes += extents[i].length;
     if (copy->used + bytes > copy->room ||
-        copy->builder.held_bytes + 2 * copy->errands.size > copy->room) {
+        copy->builder.held_bytes + 2 * copy->requests.size > copy->room) {
         TRY(unload(copy, current, err));
         TRY(builder_flush(&copy->builder, err));
     }
@@ -70,9 +70,9 @@ static int copy_sample(struct copy *copy, const struct bookmark *bookmark,
         TRY(extent_check(&extents[i], err));
         if (copy->used + extents[i].length > copy->room)
             TRY(unload(copy, current, err));
-        struct errand errand = {extents[i], copy->load + copy->used,
-                                builder_count(&copy->builder) - 1};
-        if (!buffer_append(&copy->errands, &errand, sizeof errand))
+        struct read_request request = {extents[i], copy->load + copy->used,
+                                       builder_count(&copy->builder) - 1};
+        if (!buffer_append(&copy->requests, &request, sizeof request))
             return FAIL_MEMORY(err);
         copy->used += extents[i].length;
     }
@@ -194,8 +194,8 @@ static int copy_all(struct copy *copy, struct error *err) {
     TRY(versions_each(copy->old, note_totals, copy, err));
     compaction->progress->total = copy->current_bytes;
     TRY(files_check_room(copy->old->folder, copy->current_bytes, "a compact copy", err));
-    TRY(store_begin(copy->old->store, &(struct birth){.heir_of = copy->old->record}, &copy->new,
-                    err));
+    TRY(store_begin(copy->old->store, &(struct dataset_spec){.copy_of = copy->old->record},
+                    &copy->new, err));
     TRY(copy_schema(copy->new, dataset_schema(copy->old), err));
     copy->builder.dataset = copy->new;
     copy->room = compaction->memory / 2;
@@ -214,11 +214,11 @@ int compact_run(struct dataset *dataset, struct compaction *compaction, struct e
     TRY(dataset_freeze(dataset, err));
     compaction->bytes_before = files_disk_bytes(dataset->folder, "");
     struct copy copy = {.old = dataset, .compaction = compaction};
-    disk_open(&copy.disk, dataset->blocks, true);
+    block_reader_open(&copy.reader, dataset->blocks, true);
     int code = copy_all(&copy, err);
-    disk_close(&copy.disk);
+    block_reader_close(&copy.reader);
     builder_destroy(&copy.builder);
-    buffer_free(&copy.errands);
+    buffer_free(&copy.requests);
     free(copy.load);
     if (code == CODE_OK) {
         compaction->bytes_after = files_disk_bytes(copy.new->folder, "");

@@ -56,9 +56,10 @@ static void probe(struct dataset *dataset, struct survey *survey, struct bookmar
     }
 }
 
-int layout_survey(struct dataset *dataset, struct layout *layout, struct error *err) {
+int fragmentation_estimate(struct dataset *dataset, struct fragmentation *layout,
+                           struct error *err) {
     struct survey survey = {0};
-    *layout = (struct layout){0};
+    *layout = (struct fragmentation){0};
     if (dataset->mock)
         return CODE_OK;
     TRY(versions_each(dataset, note_version, &survey, err));

@@ -3,10 +3,11 @@
 
 #include "daemon/dataset/dataset.h"
 
-struct layout {
+struct fragmentation {
     uint64_t unused_bytes; /* Of segments, beyond what the newest samples take. */
     bool wasteful;         /* That is worth freeing. */
     bool scattered; /* Samples with neighbouring keys lie apart, so blocks take many reads. */
 };
 
-int layout_survey(struct dataset *dataset, struct layout *layout, struct error *err);
+int fragmentation_estimate(struct dataset *dataset, struct fragmentation *layout,
+                           struct error *err);

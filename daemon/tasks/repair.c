@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-/* In `doomed`, followed by a key to remove, or by the name of a record to delete. */
-struct doom {
+/* In `removals`, followed by a key to remove, or by the name of a record to delete. */
+struct removal {
     uint32_t size;
     bool is_key;
 };
@@ -29,10 +29,10 @@ int repair_begin(struct repair *repair, struct dataset *dataset, struct error *e
     return CODE_OK;
 }
 
-static int condemn(struct repair *repair, struct key bytes, bool is_key, struct error *err) {
-    struct doom doom = {(uint32_t)bytes.size, is_key};
-    bool kept = buffer_append(&repair->doomed, &doom, sizeof doom) &&
-                buffer_append(&repair->doomed, bytes.bytes, bytes.size);
+static int list_removal(struct repair *repair, struct key bytes, bool is_key, struct error *err) {
+    struct removal entry = {(uint32_t)bytes.size, is_key};
+    bool kept = buffer_append(&repair->removals, &entry, sizeof entry) &&
+                buffer_append(&repair->removals, bytes.bytes, bytes.size);
     return kept ? CODE_OK : FAIL_MEMORY(err);
 }
 
@@ -65,20 +65,20 @@ int repair_note(struct repair *repair, const struct bookmark *bookmark,
     if (in_draft && bookmark_same_key(bookmark, &repair->last))
         return CODE_OK;
     if (!continues)
-        repair->settled = repair->doomed.size;
+        repair->settled = repair->removals.size;
 
     /* Without its key, no removal can hide it. It is deleted, unless an older record tells the key.
      */
     if (!in_draft || (!record && !name_gives_key(bookmark, schema->key_kind, key))) {
-        TRY(condemn(repair, (struct key){bookmark->name, bookmark->size}, false, err));
-        repair->settled = in_draft ? repair->settled : repair->doomed.size;
+        TRY(list_removal(repair, (struct key){bookmark->name, bookmark->size}, false, err));
+        repair->settled = in_draft ? repair->settled : repair->removals.size;
         return CODE_OK;
     }
-    repair->doomed.size = repair->settled;
+    repair->removals.size = repair->settled;
     repair->last = *bookmark;
     if (!intact || !record || continues ||
         (before.size && is_superseded(repair, schema->key_kind, key)))
-        return condemn(repair, key, true, err);
+        return list_removal(repair, key, true, err);
     if (!record->removed)
         totals_count(&repair->totals, record, 1);
     return CODE_OK;
@@ -86,7 +86,7 @@ int repair_note(struct repair *repair, const struct bookmark *bookmark,
 
 bool repair_is_needed(const struct repair *repair) {
     const Record__Version *draft = repair->draft;
-    return repair->doomed.size || repair->totals.version.samples != draft->samples ||
+    return repair->removals.size || repair->totals.version.samples != draft->samples ||
            !hash_equal(repair->totals.digest, hash_load(draft->digest.data, draft->digest.len));
 }
 
@@ -98,18 +98,18 @@ struct commit {
 static int commit_in(struct txn *txn, void *context, struct error *err) {
     struct commit *commit = context;
     struct repair *repair = commit->repair;
-    const uint8_t *doomed = repair->doomed.data;
-    struct doom doom;
+    const uint8_t *removals = repair->removals.data;
+    struct removal entry;
     uint64_t changes = 0;
-    for (size_t at = 0; at < repair->doomed.size; at += doom.size, changes++) {
-        memcpy(&doom, doomed + at, sizeof doom);
-        at += sizeof doom;
-        struct key bytes = {doomed + at, doom.size};
+    for (size_t at = 0; at < repair->removals.size; at += entry.size, changes++) {
+        memcpy(&entry, removals + at, sizeof entry);
+        at += sizeof entry;
+        struct key bytes = {removals + at, entry.size};
         Record__Sample removal = RECORD__SAMPLE__INIT;
         removal.removed = true;
-        TRY(doom.is_key ? samples_put(txn, repair->totals.schema, bytes, repair->draft->number,
-                                      &removal, err)
-                        : txn_delete(txn, TABLE_SAMPLES, bytes, err));
+        TRY(entry.is_key ? samples_put(txn, repair->totals.schema, bytes, repair->draft->number,
+                                       &removal, err)
+                         : txn_delete(txn, TABLE_SAMPLES, bytes, err));
     }
     repair->totals.version.changes = repair->draft->changes + max_u64(changes, 1);
     TRY(versions_put_draft(txn, &repair->totals.version, err));
@@ -125,6 +125,6 @@ int repair_commit(struct repair *repair, uint64_t *version, struct error *err) {
 
 void repair_end(struct repair *repair) {
     record_free(repair->draft);
-    buffer_free(&repair->doomed);
+    buffer_free(&repair->removals);
     repair->dataset->frozen = false;
 }

@@ -12,8 +12,8 @@ struct repair {
     struct totals totals;
     struct bookmark last;       /* Of the draft's records. */
     struct bookmark unreadable; /* The record before, if that could not be read. */
-    struct buffer doomed;
-    size_t settled; /* Past this, `doomed` has only records of `unreadable`'s key. */
+    struct buffer removals;
+    size_t settled; /* Past this, `removals` has only records of `unreadable`'s key. */
 };
 
 /* Refused while the dataset has writers. Unless it fails, call repair_end(). */

@@ -42,7 +42,7 @@ struct shuffle {
     struct sorting sorting;
     struct sorter *sorter;
     struct receipt receipt;
-    struct loading loading;
+    struct block_load load;
     uint8_t *records, *column; /* Each has room for a unit of records. */
 
     struct dataset *made;
@@ -123,9 +123,9 @@ static char *make_fingerprint(const struct shuffle *shuffle) {
 
 static int begin_dataset(struct shuffle *shuffle, struct error *err) {
     char *fingerprint = make_fingerprint(shuffle);
-    struct birth birth = {.fingerprint = fingerprint,
-                          .creator_uid = shuffle->shuffling->creator_uid};
-    int code = fingerprint ? store_begin(shuffle->dataset->store, &birth, &shuffle->made, err)
+    struct dataset_spec spec = {.fingerprint = fingerprint,
+                                .creator_uid = shuffle->shuffling->creator_uid};
+    int code = fingerprint ? store_begin(shuffle->dataset->store, &spec, &shuffle->made, err)
                            : FAIL_MEMORY(err);
     free(fingerprint);
     TRY(code);
@@ -219,12 +219,12 @@ static int make_records(struct shuffle *shuffle, uint64_t first, uint64_t count,
             write_sources(shuffle, field, first, count);
             continue;
         }
-        loading_begin(&shuffle->loading, shuffle->column,
-                      loading_room(count * field->row_bytes, LOADING_ANY_SKEW));
-        TRY(rows_load(shuffle->rows, field->index, first, first + count, &shuffle->loading, err));
+        block_load_begin(&shuffle->load, shuffle->column,
+                         block_load_room(count * field->row_bytes, BLOCK_LOAD_ANY_SKEW));
+        TRY(rows_load(shuffle->rows, field->index, first, first + count, &shuffle->load, err));
         for (uint64_t row = 0; row < count; row++)
             memcpy(shuffle->records + row * shuffle->sorting.record_bytes + field->offset,
-                   shuffle->loading.bytes + row * field->row_bytes, field->row_bytes);
+                   shuffle->load.bytes + row * field->row_bytes, field->row_bytes);
     }
     return CODE_OK;
 }
@@ -313,7 +313,7 @@ int shuffle_run(struct dataset *dataset, const Record__Version *version,
     shuffle->dataset = dataset;
     shuffle->sorting =
         (struct sorting){.progress = shuffling->progress, .take = take_sorted, .context = shuffle};
-    disk_open(&shuffle->loading.disk, dataset->blocks, true);
+    block_reader_open(&shuffle->load.reader, dataset->blocks, true);
     int code = make(shuffle, version, dataset, err);
 
     builder_destroy(&shuffle->builder);
@@ -324,7 +324,7 @@ int shuffle_run(struct dataset *dataset, const Record__Version *version,
         store_abandon(shuffle->made);
     if (shuffle->rows)
         shuffle->rows->source.free(&shuffle->rows->source);
-    loading_destroy(&shuffle->loading);
+    block_load_destroy(&shuffle->load);
     hasher_free(shuffle->hasher);
     budget_refund(&shuffle->receipt);
     free(shuffle->records);

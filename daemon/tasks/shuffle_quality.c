@@ -37,7 +37,8 @@ static void list_rows(const struct epoch *epoch, uint64_t step, uint64_t slots, 
     }
 }
 
-int mixing_measure(const struct rows *rows, struct mixing *mixing, struct error *err) {
+int shuffle_quality_measure(const struct rows *rows, struct shuffle_quality *mixing,
+                            struct error *err) {
     const struct order *order = &rows->order;
     uint64_t slots = min_u64(order->settings.batch, order->settings.rows);
     uint64_t count = min_u64(slots, MOST_ROWS), steps = max_u64(order->full_steps, 1);
@@ -59,6 +60,7 @@ int mixing_measure(const struct rows *rows, struct mixing *mixing, struct error 
         theirs += count_samples(&rows->eligible, list, count);
     }
     free(list);
-    *mixing = (struct mixing){(double)ours / (double)batches, (double)theirs / (double)batches};
+    *mixing =
+        (struct shuffle_quality){(double)ours / (double)batches, (double)theirs / (double)batches};
     return CODE_OK;
 }

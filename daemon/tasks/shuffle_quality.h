@@ -4,8 +4,9 @@
 #include "daemon/stream/rows/rows.h"
 
 /* Distinct samples in a global batch, on average. Of a larger batch, 65,536 rows are counted. */
-struct mixing {
+struct shuffle_quality {
     double ours, uniform;
 };
 
-int mixing_measure(const struct rows *rows, struct mixing *mixing, struct error *err);
+int shuffle_quality_measure(const struct rows *rows, struct shuffle_quality *mixing,
+                            struct error *err);

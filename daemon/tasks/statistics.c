@@ -108,7 +108,7 @@ static void add_bytes(const struct row_field *field, struct stripe *stripe, cons
     }
 }
 
-static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *disk,
+static int add_stripe(struct pass *pass, struct stripe *stripe, struct block_reader *reader,
                       struct error *err) {
     const struct rows *rows = pass->rows;
     const struct eligible *eligible = &rows->eligible;
@@ -132,7 +132,7 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
             struct extent extent = column_extent(&rows->snapshot->columns[field->field], run.sample,
                                                  offset, min_u64(end - offset, CHUNK_BYTES));
             const uint8_t *bytes;
-            int code = disk_view(disk, &extent, &bytes, err);
+            int code = block_reader_get(reader, &extent, &bytes, err);
             if (code != CODE_OK)
                 return snapshot_blame(rows->snapshot, run.sample, code, err);
             add_bytes(field, stripe, bytes, extent.length);
@@ -148,21 +148,21 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct disk *dis
 }
 
 static void add_stripes(struct pass *pass) {
-    struct disk disk = {0};
-    disk_open(&disk, pass->rows->snapshot->origin.blocks, pass->bypass);
+    struct block_reader reader = {0};
+    block_reader_open(&reader, pass->rows->snapshot->origin.blocks, pass->bypass);
     for (unsigned i; (i = pass->next++) < pass->count;) {
         struct stripe *stripe = &pass->stripes[i];
-        stripe->failure.code = add_stripe(pass, stripe, &disk, &stripe->failure);
+        stripe->failure.code = add_stripe(pass, stripe, &reader, &stripe->failure);
         if (stripe->failure.code != CODE_OK)
             pass->failed = true;
     }
-    disk_close(&disk);
+    block_reader_close(&reader);
 }
 
 static void *help(void *pass) {
-    pulse_begin("gathers statistics");
+    watchdog_begin("gathers statistics");
     add_stripes(pass);
-    pulse_end();
+    watchdog_end();
     return NULL;
 }
 

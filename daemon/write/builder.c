@@ -35,8 +35,8 @@ uint64_t builder_version(const struct builder *builder, size_t index) {
 
 int builder_add(struct builder *builder, struct key key, uint64_t version,
                 const Record__Sample *record, struct error *err) {
-    if (!builder->packer)
-        TRY(packer_new(builder->dataset, &builder->packer, err));
+    if (!builder->chunker)
+        TRY(chunker_new(builder->dataset, &builder->chunker, err));
     Record__Sample bare = *record;
     bare.n_extents = 0;
     size_t dims_size = dataset_schema(builder->dataset)->dim_count * sizeof(uint64_t);
@@ -64,7 +64,7 @@ static void advance(struct builder *builder) {
     while (builder->field_left == 0 && builder->whole < builder_count(builder)) {
         struct entry *entry = entry_at(builder, builder->whole);
         if (!builder->in_field)
-            entry->first_extent = (uint32_t)packer_extent_count(builder->packer);
+            entry->first_extent = (uint32_t)chunker_extent_count(builder->chunker);
         builder->field = builder->in_field ? builder->field + 1 : 0;
         builder->in_field = !entry->removed && builder->field < schema->field_count;
         if (!builder->in_field) {
@@ -73,8 +73,8 @@ static void advance(struct builder *builder) {
         }
         const struct field *field = &schema->fields[builder->field];
         builder->field_left = field_bytes(field, entry->dims);
-        packer_begin_field(builder->packer, builder->field, builder->field_left,
-                           builder->field_left / max_u64(field_rows(field, entry->dims), 1));
+        chunker_begin_field(builder->chunker, builder->field, builder->field_left,
+                            builder->field_left / max_u64(field_rows(field, entry->dims), 1));
     }
 }
 
@@ -83,7 +83,7 @@ int builder_feed(struct builder *builder, const uint8_t *bytes, size_t size, str
         advance(builder);
         taken = min_u64(size - done, builder->field_left);
         assert(taken > 0);
-        TRY(packer_write(builder->packer, bytes + done, taken, err));
+        TRY(chunker_write(builder->chunker, bytes + done, taken, err));
         builder->field_left -= taken;
     }
     return CODE_OK;
@@ -132,7 +132,7 @@ int builder_flush(struct builder *builder, struct error *err) {
     advance(builder);
     assert(builder->whole == builder_count(builder));
     struct flush flush = {.builder = builder};
-    int code = packer_finish(builder->packer, &flush.written, err);
+    int code = chunker_finish(builder->chunker, &flush.written, err);
     if (code == CODE_OK)
         code = written_sync(&flush.written, builder->dataset, err);
     if (code == CODE_OK)
@@ -145,6 +145,6 @@ int builder_flush(struct builder *builder, struct error *err) {
 void builder_destroy(struct builder *builder) {
     clear(builder);
     buffer_free(&builder->entries);
-    packer_free(builder->packer, false);
-    builder->packer = NULL;
+    chunker_free(builder->chunker, false);
+    builder->chunker = NULL;
 }

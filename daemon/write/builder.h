@@ -7,7 +7,7 @@
 /* Zero all but `dataset`, which must have its schema. */
 struct builder {
     struct dataset *dataset;
-    struct packer *packer;
+    struct chunker *chunker;
     struct buffer entries;
     uint64_t held_bytes; /* By the records that are not yet in the index. */
 

@@ -16,13 +16,13 @@ struct open_chunk {
     uint32_t number; /* Its index in `places`, once it has an extent. */
 };
 
-struct packer {
+struct chunker {
     struct dataset *dataset;
     struct appender *appender;
 
     size_t chunk_bytes;
-    /* A chunk's place is known only once it is full. Until packer_finish(), an extent's page is the
-     * chunk's index in `places`. */
+    /* A chunk's place is known only once it is full. Until chunker_finish(), an extent's page is
+     * the chunk's index in `places`. */
     struct buffer extents, places;
 
     size_t field;
@@ -83,125 +83,127 @@ static void return_appender(struct dataset *dataset, struct appender *appender) 
         appender_close(appender);
 }
 
-int packer_new(struct dataset *dataset, struct packer **out, struct error *err) {
+int chunker_new(struct dataset *dataset, struct chunker **out, struct error *err) {
     size_t fields = dataset_schema(dataset)->field_count;
-    struct packer *packer = calloc(1, sizeof *packer + fields * sizeof *packer->chunks);
-    if (!packer)
+    struct chunker *chunker = calloc(1, sizeof *chunker + fields * sizeof *chunker->chunks);
+    if (!chunker)
         return FAIL_MEMORY(err);
-    packer->dataset = dataset;
-    packer->field_count = fields;
-    packer->chunk_bytes = CHUNK_BYTES;
-    while (packer->chunk_bytes * fields > ALL_OPEN_CHUNKS_BYTES && packer->chunk_bytes > 128 * KIB)
-        packer->chunk_bytes /= 2;
-    *out = packer;
+    chunker->dataset = dataset;
+    chunker->field_count = fields;
+    chunker->chunk_bytes = CHUNK_BYTES;
+    while (chunker->chunk_bytes * fields > ALL_OPEN_CHUNKS_BYTES &&
+           chunker->chunk_bytes > 128 * KIB)
+        chunker->chunk_bytes /= 2;
+    *out = chunker;
     return CODE_OK;
 }
 
-void packer_free(struct packer *packer, bool synced) {
-    if (!packer)
+void chunker_free(struct chunker *chunker, bool synced) {
+    if (!chunker)
         return;
-    if (packer->appender && synced)
-        return_appender(packer->dataset, packer->appender);
+    if (chunker->appender && synced)
+        return_appender(chunker->dataset, chunker->appender);
     else
-        appender_close(packer->appender);
-    retention_end_segments(packer->dataset, packer, NULL);
-    for (size_t i = 0; i < packer->field_count; i++)
-        buffer_free(&packer->chunks[i].bytes);
-    buffer_free(&packer->extents);
-    buffer_free(&packer->places);
-    free(packer);
+        appender_close(chunker->appender);
+    retention_end_segments(chunker->dataset, chunker, NULL);
+    for (size_t i = 0; i < chunker->field_count; i++)
+        buffer_free(&chunker->chunks[i].bytes);
+    buffer_free(&chunker->extents);
+    buffer_free(&chunker->places);
+    free(chunker);
 }
 
 /* A write takes its file's lock, and so waits for every direct read of it. That cuts a writer to a
  * third of its rate, so it leaves a segment that is read so, unless that is small. */
-static bool can_go_on(const struct packer *packer) {
-    const struct appender *appender = packer->appender;
+static bool can_go_on(const struct chunker *chunker) {
+    const struct appender *appender = chunker->appender;
     return appender && appender_has_room(appender) &&
-           (appender_segment(appender) >= packer->dataset->files.source.read_directly ||
+           (appender_segment(appender) >= chunker->dataset->files.source.read_directly ||
             appender_size(appender) < SMALLEST_SEGMENT_LEFT);
 }
 
-static int store_chunk(struct packer *packer, struct open_chunk *chunk, struct error *err) {
+static int store_chunk(struct chunker *chunker, struct open_chunk *chunk, struct error *err) {
     if (chunk->bytes.size == 0)
         return CODE_OK;
 
-    while (!can_go_on(packer)) {
-        if (packer->appender)
-            TRY(appender_sync(packer->appender, err));
-        appender_close(packer->appender);
-        packer->appender = NULL;
-        TRY(take_appender(packer->dataset, packer, &packer->appender, err));
+    while (!can_go_on(chunker)) {
+        if (chunker->appender)
+            TRY(appender_sync(chunker->appender, err));
+        appender_close(chunker->appender);
+        chunker->appender = NULL;
+        TRY(take_appender(chunker->dataset, chunker, &chunker->appender, err));
     }
-    struct extent *place = (struct extent *)packer->places.data + chunk->number;
-    TRY(appender_append(packer->appender, chunk->bytes.data, chunk->bytes.size, place, err));
+    struct extent *place = (struct extent *)chunker->places.data + chunk->number;
+    TRY(appender_append(chunker->appender, chunk->bytes.data, chunk->bytes.size, place, err));
     chunk->bytes.size = 0;
     return CODE_OK;
 }
 
-void packer_begin_field(struct packer *packer, size_t field, uint64_t bytes, uint64_t row_bytes) {
-    packer->field = field;
-    packer->field_left = bytes;
-    packer->row_bytes = row_bytes <= packer->chunk_bytes ? row_bytes : 1;
+void chunker_begin_field(struct chunker *chunker, size_t field, uint64_t bytes,
+                         uint64_t row_bytes) {
+    chunker->field = field;
+    chunker->field_left = bytes;
+    chunker->row_bytes = row_bytes <= chunker->chunk_bytes ? row_bytes : 1;
 }
 
-static int begin_extent(struct packer *packer, struct open_chunk *chunk, struct error *err) {
-    if (packer->chunk_bytes - chunk->bytes.size < packer->row_bytes)
-        TRY(store_chunk(packer, chunk, err));
+static int begin_extent(struct chunker *chunker, struct open_chunk *chunk, struct error *err) {
+    if (chunker->chunk_bytes - chunk->bytes.size < chunker->row_bytes)
+        TRY(store_chunk(chunker, chunk, err));
     struct extent extent = {0};
     if (chunk->bytes.size == 0) {
-        chunk->number = (uint32_t)BUFFER_COUNT(packer->places, struct extent);
-        if (!buffer_append(&packer->places, &extent, sizeof extent))
+        chunk->number = (uint32_t)BUFFER_COUNT(chunker->places, struct extent);
+        if (!buffer_append(&chunker->places, &extent, sizeof extent))
             return FAIL_MEMORY(err);
     }
-    uint64_t room = packer->chunk_bytes - chunk->bytes.size;
-    packer->extent_left = min_u64(packer->field_left, room - room % packer->row_bytes);
-    packer->field_left -= packer->extent_left;
+    uint64_t room = chunker->chunk_bytes - chunk->bytes.size;
+    chunker->extent_left = min_u64(chunker->field_left, room - room % chunker->row_bytes);
+    chunker->field_left -= chunker->extent_left;
     extent.page = chunk->number;
     extent.offset = (uint32_t)chunk->bytes.size;
-    extent.length = (uint32_t)packer->extent_left;
-    return buffer_append(&packer->extents, &extent, sizeof extent) ? CODE_OK : FAIL_MEMORY(err);
+    extent.length = (uint32_t)chunker->extent_left;
+    return buffer_append(&chunker->extents, &extent, sizeof extent) ? CODE_OK : FAIL_MEMORY(err);
 }
 
-int packer_write(struct packer *packer, const void *bytes, size_t size, struct error *err) {
-    struct open_chunk *chunk = &packer->chunks[packer->field];
+int chunker_write(struct chunker *chunker, const void *bytes, size_t size, struct error *err) {
+    struct open_chunk *chunk = &chunker->chunks[chunker->field];
     for (const uint8_t *next = bytes; size;) {
-        if (packer->extent_left == 0)
-            TRY(begin_extent(packer, chunk, err));
-        size_t taken = min_u64(size, packer->extent_left);
+        if (chunker->extent_left == 0)
+            TRY(begin_extent(chunker, chunk, err));
+        size_t taken = min_u64(size, chunker->extent_left);
         if (!buffer_append(&chunk->bytes, next, taken))
             return FAIL_MEMORY(err);
-        packer->extent_left -= taken;
+        chunker->extent_left -= taken;
         next += taken;
         size -= taken;
     }
     return CODE_OK;
 }
 
-size_t packer_extent_count(const struct packer *packer) {
-    return BUFFER_COUNT(packer->extents, struct extent);
+size_t chunker_extent_count(const struct chunker *chunker) {
+    return BUFFER_COUNT(chunker->extents, struct extent);
 }
 
-int packer_finish(struct packer *packer, struct written *written, struct error *err) {
-    for (size_t i = 0; i < packer->field_count; i++)
-        TRY(store_chunk(packer, &packer->chunks[i], err));
-    if (packer_extent_count(packer) == 0)
+int chunker_finish(struct chunker *chunker, struct written *written, struct error *err) {
+    for (size_t i = 0; i < chunker->field_count; i++)
+        TRY(store_chunk(chunker, &chunker->chunks[i], err));
+    if (chunker_extent_count(chunker) == 0)
         return CODE_OK;
-    if (!appender_is_in_place(packer->appender))
+    if (!appender_is_in_place(chunker->appender))
         return FAIL(err, CODE_IO, "%s was moved or cut while it was written; write again",
-                    segment_name(appender_segment(packer->appender)).text);
-    int fd = appender_reopen(packer->appender);
+                    segment_name(appender_segment(chunker->appender)).text);
+    int fd = appender_reopen(chunker->appender);
     if (fd < 0)
         return FAIL_ERRNO(err, "cannot open a segment to sync it");
-    struct extent *extents = packer->extents.data;
-    for (size_t i = 0; i < packer_extent_count(packer); i++) {
-        const struct extent *place = (struct extent *)packer->places.data + extents[i].page;
+    struct extent *extents = chunker->extents.data;
+    for (size_t i = 0; i < chunker_extent_count(chunker); i++) {
+        const struct extent *place = (struct extent *)chunker->places.data + extents[i].page;
         extents[i].segment = place->segment;
         extents[i].page = place->page;
     }
     *written =
-        (struct written){packer->extents, true, fd, packer, appender_segment(packer->appender)};
-    packer->extents = (struct buffer){0};
-    packer->places.size = 0;
+        (struct written){chunker->extents, true, fd, chunker, appender_segment(chunker->appender)};
+    chunker->extents = (struct buffer){0};
+    chunker->places.size = 0;
     return CODE_OK;
 }
 

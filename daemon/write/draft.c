@@ -18,20 +18,21 @@ static void advance_counters(struct totals *totals, struct key key, const Record
 struct drafting {
     struct dataset *dataset;
     struct totals totals;
-    struct ledger_head head;
+    struct commit_log_head head;
 };
 
 static int apply_one(struct txn *txn, struct drafting *drafting, const struct change *change,
                      struct extent *extents, struct error *err) {
     struct totals *totals = &drafting->totals;
     struct key key = change_key(change);
-    bool spent; /* Another writer's copy may have come and gone. */
-    TRY(spent_has(txn, drafting->dataset, key, &spent, err));
-    if (spent)
+    bool evicted; /* Another writer's copy may have come and gone. */
+    TRY(evicted_keys_has(txn, drafting->dataset, key, &evicted, err));
+    if (evicted)
         return CODE_OK;
     Record__Sample *old, record = RECORD__SAMPLE__INIT;
     TRY(samples_get(txn, totals->schema, key, VERSION_DRAFT, &old, err));
-    /* Claims let an add through only if the key is free, or another writer has the same bytes. */
+    /* Pending keys let an add through only if the key is free, or another writer has the same
+     * bytes. */
     bool already_there = old && (change->mode == WIRE__PUT__MODE__ADD || drafting->head.size_limit);
     if (change->shared)
         already_there |= change->mode == WIRE__PUT__MODE__REMOVE
@@ -59,7 +60,7 @@ static int apply_one(struct txn *txn, struct drafting *drafting, const struct ch
         advance_counters(totals, key, &record);
     }
     totals->version.changes++;
-    TRY(ledger_list(txn, &drafting->head, key, totals->version.number, &record, err));
+    TRY(commit_log_list(txn, &drafting->head, key, totals->version.number, &record, err));
     return samples_put(txn, totals->schema, key, totals->version.number, &record, err);
 }
 
@@ -67,7 +68,7 @@ int draft_apply(struct txn *txn, struct dataset *dataset, const struct change *c
                 size_t count, struct extent *extents, struct error *err) {
     struct drafting drafting = {.dataset = dataset};
     Record__Version *draft;
-    TRY(ledger_get_head(txn, &drafting.head, err));
+    TRY(commit_log_get_head(txn, &drafting.head, err));
     TRY(versions_get_draft(txn, &draft, err));
     totals_init(&drafting.totals, dataset_schema(dataset), draft);
     int code = CODE_OK;

@@ -86,24 +86,24 @@ static bool is_shuffled(const json_t *a, const json_t *b) {
 /* NOLINTBEGIN(misc-no-recursion): each level lengthens the path, up to LONGEST_PATH. */
 static void compare(struct comparison *comparison, json_t *stored, json_t *offered);
 
-static void compare_part(struct comparison *comparison, const char *mark, const char *name,
+static void compare_part(struct comparison *comparison, const char *point, const char *name,
                          json_t *stored, json_t *offered) {
     size_t used = strlen(comparison->path);
-    snprintf(comparison->path + used, sizeof comparison->path - used, "%s%s", mark, name);
+    snprintf(comparison->path + used, sizeof comparison->path - used, "%s%s", point, name);
     compare(comparison, stored, offered);
     comparison->path[used] = '\0';
 }
 
-static void compare_objects(struct comparison *comparison, const char *mark, json_t *stored,
+static void compare_objects(struct comparison *comparison, const char *point, json_t *stored,
                             json_t *offered) {
     const char *name;
     json_t *value;
     json_object_foreach(stored, name, value) {
-        compare_part(comparison, mark, name, value, json_object_get(offered, name));
+        compare_part(comparison, point, name, value, json_object_get(offered, name));
     }
     json_object_foreach(offered, name, value) {
         if (!json_object_get(stored, name))
-            compare_part(comparison, mark, name, NULL, value);
+            compare_part(comparison, point, name, NULL, value);
     }
 }
 

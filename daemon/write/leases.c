@@ -81,7 +81,7 @@ static int judge(struct txn *txn, struct renewal *renewal, struct key key,
     bool stored = sample_is_fresh(record, stamp);
     record_free(record);
     if (!stored)
-        TRY(spent_has(txn, dataset, key, &stored, err));
+        TRY(evicted_keys_has(txn, dataset, key, &stored, err));
     *state = stored ? WIRE__LEASED__STATE__STORED : WIRE__LEASED__STATE__MISSING;
     if (stored || !request->wanted)
         return CODE_OK;
@@ -89,7 +89,7 @@ static int judge(struct txn *txn, struct renewal *renewal, struct key key,
     struct lease **found = tfind(&key, &dataset->leases, key_order);
     uint64_t patience = request->patience_ms;
     bool taken = found ? !patience || (clock_now() - (*found)->since) / MILLISECOND < patience
-                       : !patience && claims_has(dataset, key);
+                       : !patience && pending_keys_has(dataset, key);
     *state = taken ? WIRE__LEASED__STATE__TAKEN : WIRE__LEASED__STATE__GRANTED;
     if (taken)
         return CODE_OK;
@@ -123,7 +123,7 @@ int leases_renew(struct dataset *dataset, struct buffer *held, const Wire__Lease
     if (request->keep > 2 * MAX_SAMPLES_PER_PUT)
         return FAIL(err, CODE_INVALID, "a writer takes at most %d keys at a time",
                     MAX_SAMPLES_PER_PUT);
-    /* A flush drops its claims under this lock, and only once the index has their samples. */
+    /* A flush drops its pending keys under this lock, and only once the index has their samples. */
     pthread_mutex_lock(&dataset->write_lock);
     keep_newest(dataset, held, request->keep);
     int code = request->keys.len

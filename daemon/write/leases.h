@@ -1,5 +1,5 @@
 /* Shares out the keys that need writing, so that each is made once. A lease lasts while its writer
- * makes the sample; from the put to the flush, the key's claim stands in for it. Leases live only
+ * makes the sample; from the put to the flush, its key is pending instead. Leases live only
  * in memory: losing one can cost repeated work, but never a sample. */
 #pragma once
 

@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* What a key will hold once its writers flush. */
-struct claim {
+struct pending_key {
     struct key key;     /* First, for key_order(). */
     const void *writer; /* NULL if several writers are adding the same bytes. */
     unsigned references;
@@ -91,8 +91,8 @@ int put_check(const Wire__Put *put, struct schema **schema, struct error *err) {
     return *schema ? check_all(put, *schema, err) : FAIL_MEMORY(err);
 }
 
-static struct claim *find_claim(struct dataset *dataset, struct key key) {
-    struct claim **found = tfind(&key, &dataset->claims, key_order);
+static struct pending_key *find_pending(struct dataset *dataset, struct key key) {
+    struct pending_key **found = tfind(&key, &dataset->pending_keys, key_order);
     return found ? *found : NULL;
 }
 
@@ -163,8 +163,8 @@ static int verify_equals(const struct comparison *comparison, struct error *err)
     return code;
 }
 
-int claims_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                   struct error *err) {
+int pending_keys_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                         struct error *err) {
     for (size_t i = 0; i < put->n_entries; i++)
         changes[i] =
             (struct change){.entry = put->entries[i], .mode = put->mode, .shared = put->shared};
@@ -190,19 +190,19 @@ static int decide_one(struct txn *txn, const struct decision *decision, struct c
     struct dataset *dataset = decision->dataset;
     struct key key = change_key(change);
     uint32_t kind = decision->put->key_kind;
-    const struct claim *claim = find_claim(dataset, key);
+    const struct pending_key *pending = find_pending(dataset, key);
     bool removing = change->mode == WIRE__PUT__MODE__REMOVE, exists, same;
-    if (claim && claim->shared && change->shared && claim->removed == removing) {
+    if (pending && pending->shared && change->shared && pending->removed == removing) {
         change->needed = true; /* The other writer may never flush. */
         return CODE_OK;
     }
-    if (claim) {
-        exists = !claim->removed;
-        same = exists && !removing && hash_equal(claim->hash, change_hash(change));
+    if (pending) {
+        exists = !pending->removed;
+        same = exists && !removing && hash_equal(pending->hash, change_hash(change));
         /* Only our own copy is sure to be durable after our flush. */
         change->needed =
-            !same || claim->writer != decision->writer || change->mode != WIRE__PUT__MODE__ADD;
-        if (!same && claim->writer != decision->writer)
+            !same || pending->writer != decision->writer || change->mode != WIRE__PUT__MODE__ADD;
+        if (!same && pending->writer != decision->writer)
             return FAIL(err, CODE_CONFLICT,
                         "another writer is giving key %s of dataset %s other bytes; once it has "
                         "flushed, `replace` can change them",
@@ -264,54 +264,54 @@ static int settle_repeats(const Wire__Put *put, struct change *changes, struct e
     return code;
 }
 
-int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
-                  struct change *changes, struct error *err) {
+int pending_keys_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
+                        struct change *changes, struct error *err) {
     struct decision decision = {dataset, writer, put, changes};
     TRY(index_read(dataset->index, decide_in, &decision, err));
     return settle_repeats(put, changes, err);
 }
 
-int claims_take(struct dataset *dataset, const void *writer, struct change *change,
-                struct error *err) {
+int pending_keys_take(struct dataset *dataset, const void *writer, struct change *change,
+                      struct error *err) {
     struct key key = change_key(change);
-    struct claim *claim = find_claim(dataset, key);
-    if (!claim) {
-        claim = malloc(sizeof *claim + key.size);
-        if (!claim)
+    struct pending_key *pending = find_pending(dataset, key);
+    if (!pending) {
+        pending = malloc(sizeof *pending + key.size);
+        if (!pending)
             return FAIL_MEMORY(err);
-        *claim = (struct claim){.key = {claim->key_bytes, key.size},
-                                .writer = writer,
-                                .shared = true,
-                                .hash = change_hash(change)};
+        *pending = (struct pending_key){.key = {pending->key_bytes, key.size},
+                                        .writer = writer,
+                                        .shared = true,
+                                        .hash = change_hash(change)};
         if (key.size)
-            memcpy(claim->key_bytes, key.bytes, key.size);
-        if (!tsearch(claim, &dataset->claims, key_order)) {
-            free(claim);
+            memcpy(pending->key_bytes, key.bytes, key.size);
+        if (!tsearch(pending, &dataset->pending_keys, key_order)) {
+            free(pending);
             return FAIL_MEMORY(err);
         }
     }
-    if (claim->writer != writer)
-        claim->writer = NULL;
-    claim->references++;
-    claim->removed = change->mode == WIRE__PUT__MODE__REMOVE;
-    claim->shared &= change->shared;
-    bool unsure = claim->shared && !hash_equal(claim->hash, change_hash(change));
-    claim->hash = unsure ? (struct hash){0} : change_hash(change);
-    change->claim = claim;
+    if (pending->writer != writer)
+        pending->writer = NULL;
+    pending->references++;
+    pending->removed = change->mode == WIRE__PUT__MODE__REMOVE;
+    pending->shared &= change->shared;
+    bool unsure = pending->shared && !hash_equal(pending->hash, change_hash(change));
+    pending->hash = unsure ? (struct hash){0} : change_hash(change);
+    change->pending = pending;
     return CODE_OK;
 }
 
-void claims_drop(struct dataset *dataset, struct change *change) {
-    struct claim *claim = change->claim;
-    change->claim = NULL;
-    if (!claim || --claim->references)
+void pending_keys_drop(struct dataset *dataset, struct change *change) {
+    struct pending_key *pending = change->pending;
+    change->pending = NULL;
+    if (!pending || --pending->references)
         return;
-    tdelete(claim, &dataset->claims, key_order);
-    free(claim);
+    tdelete(pending, &dataset->pending_keys, key_order);
+    free(pending);
 }
 
-bool claims_has(struct dataset *dataset, struct key key) {
-    return find_claim(dataset, key) != NULL;
+bool pending_keys_has(struct dataset *dataset, struct key key) {
+    return find_pending(dataset, key) != NULL;
 }
 
 struct log_check {
@@ -324,20 +324,21 @@ static int check_logged_change(struct txn *txn, struct dataset *dataset, bool fi
                                struct change *change, struct error *err) {
     const struct schema *schema = dataset_schema(dataset);
     struct key key = change_key(change);
-    bool limited = dataset->retention.size_limit, spent;
+    bool limited = dataset->retention.size_limit, evicted;
     Record__Sample *record;
-    TRY(spent_has(txn, dataset, key, &spent, err));
+    TRY(evicted_keys_has(txn, dataset, key, &evicted, err));
     TRY(samples_get(txn, schema, key, VERSION_DRAFT, &record, err));
     bool exists = record != NULL;
     record_free(record);
-    change->needed = !spent;
-    if (limited && !spent && (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
+    change->needed = !evicted;
+    if (limited && !evicted &&
+        (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
         return FAIL(err, CODE_CONFLICT,
                     "dataset %s has a size limit, so key %s can be neither replaced nor removed; "
                     "only add new keys",
                     quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
     /* A fill may still make again what a repair has removed. */
-    if (finished && !spent && !exists && (limited || !change->shared))
+    if (finished && !evicted && !exists && (limited || !change->shared))
         return FAIL(err, CODE_CONFLICT,
                     "dataset %s is finished, so its followers would never get the new key %s; "
                     "write it to another dataset",
@@ -359,8 +360,8 @@ static int check_log_in(struct txn *txn, void *context, struct error *err) {
     return CODE_OK;
 }
 
-int claims_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                     struct error *err) {
+int pending_keys_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                           struct error *err) {
     return index_read(dataset->index, check_log_in, &(struct log_check){dataset, put, changes},
                       err);
 }

@@ -1,4 +1,4 @@
-/* Deciding what a put does. A key that a writer has accepted but not flushed is *claimed*, so that
+/* Deciding what a put does. A key that a writer has accepted but not flushed is *pending*, so that
  * conflicts show at once, across writers too. Calls need the dataset's write lock, unless they say
  * not. */
 #pragma once
@@ -6,16 +6,17 @@
 #include "daemon/dataset/dataset.h"
 #include "proto/wire.pb-c.h"
 
-struct claim;
+struct pending_key;
 
 /* One entry of an accepted put. */
 struct change {
     const Wire__Put__Entry *entry;
     Wire__Put__Mode mode;
     bool shared;
-    bool needed;         /* False if the dataset has it already. */
-    struct claim *claim; /* Set by claims_take(). */
-    uint64_t intact_at; /* Set by claims_prepare(): where an equal sample was found intact, or 0. */
+    bool needed;                 /* False if the dataset has it already. */
+    struct pending_key *pending; /* Set by pending_keys_take(). */
+    uint64_t intact_at; /* Set by pending_keys_prepare(): where an equal sample was found intact, or
+                           0. */
     size_t first_extent, extent_count;
 };
 
@@ -30,15 +31,15 @@ bool sample_is_fresh(const Record__Sample *record, ProtobufCBinaryData stamp);
 int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
 
 /* Starts one change for each entry, without the lock. It reads what a `replace` may leave alone. */
-int claims_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                   struct error *err);
+int pending_keys_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                         struct error *err);
 /* Completes the changes, or refuses the put. The dataset stays as it is. */
-int claims_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
-                  struct change *changes, struct error *err);
+int pending_keys_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
+                        struct change *changes, struct error *err);
 /* Refuses what a size limit or the log's end forbids, and passes over dropped keys. */
-int claims_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                     struct error *err);
-int claims_take(struct dataset *dataset, const void *writer, struct change *change,
-                struct error *err);
-void claims_drop(struct dataset *dataset, struct change *change);
-bool claims_has(struct dataset *dataset, struct key key);
+int pending_keys_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
+                           struct error *err);
+int pending_keys_take(struct dataset *dataset, const void *writer, struct change *change,
+                      struct error *err);
+void pending_keys_drop(struct dataset *dataset, struct change *change);
+bool pending_keys_has(struct dataset *dataset, struct key key);

@@ -1,12 +1,12 @@
 /* Changes that a writer has accepted and that are not yet durable. Once its payload is written, a
- * backlog needs nothing more of its writer, so another thread may flush it. */
+ * write batch needs nothing more of its writer, so another thread may flush it. */
 #pragma once
 
 #include "daemon/write/chunker.h"
 #include "daemon/write/pending_keys.h"
 
 /* Zero all but `dataset` and `writer_id` to start. */
-struct backlog {
+struct write_batch {
     struct dataset *dataset;
     struct key writer_id;
     struct buffer puts, changes;
@@ -17,8 +17,8 @@ struct backlog {
     struct written written;
 };
 
-static inline size_t backlog_count(const struct backlog *backlog) {
-    return BUFFER_COUNT(backlog->changes, struct change);
+static inline size_t write_batch_count(const struct write_batch *batch) {
+    return BUFFER_COUNT(batch->changes, struct change);
 }
 
 /* What else the flush's transaction does. */
@@ -29,10 +29,11 @@ struct flush_extras {
     uint64_t version; /* Set to the newest after a commit. */
 };
 
-/* Makes the whole changes durable. It clears the backlog even on failure. */
-int backlog_flush(struct backlog *backlog, struct flush_extras *extras, struct error *err);
-/* Forgets every change, and drops its claim. */
-void backlog_clear(struct backlog *backlog);
+/* Makes the whole changes durable. It clears the write batch even on failure. */
+int write_batch_flush(struct write_batch *batch, struct flush_extras *extras, struct error *err);
+/* Forgets every change, and its key is no longer pending. */
+void write_batch_clear(struct write_batch *batch);
 
 /* The last sequence that this writer has flushed, or 0. */
-int backlog_durable_sequence(const struct backlog *backlog, uint64_t *sequence, struct error *err);
+int write_batch_durable_sequence(const struct write_batch *batch, uint64_t *sequence,
+                                 struct error *err);

@@ -17,13 +17,13 @@
 struct writer {
     struct dataset *dataset;
     uint8_t id[WRITER_ID_BYTES];
-    struct packer *packer;
+    struct chunker *chunker;
     struct hasher *hasher;
     struct error failure;
     struct buffer leases;
 
-    /* While the flusher thread waits for the disk with one backlog, the next one fills. */
-    struct backlog open, flushing;
+    /* While the flusher thread waits for the disk with one write batch, the next one fills. */
+    struct write_batch open, flushing;
     pthread_t flusher;
     bool has_flusher;
     struct error flusher_failure;
@@ -42,7 +42,7 @@ int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], stru
     writer->dataset = dataset;
     memcpy(writer->id, id, sizeof writer->id);
     writer->open =
-        (struct backlog){.dataset = dataset, .writer_id = {writer->id, sizeof writer->id}};
+        (struct write_batch){.dataset = dataset, .writer_id = {writer->id, sizeof writer->id}};
     writer->hasher = hasher_new();
     pthread_mutex_lock(&dataset->write_lock);
     dataset->writers++;
@@ -51,7 +51,7 @@ int writer_open(struct dataset *dataset, const uint8_t id[WRITER_ID_BYTES], stru
     pthread_mutex_unlock(&dataset->write_lock);
     if (code == CODE_OK)
         code = writer->hasher
-                   ? backlog_durable_sequence(&writer->open, &writer->durable_sequence, err)
+                   ? write_batch_durable_sequence(&writer->open, &writer->durable_sequence, err)
                    : FAIL_MEMORY(err);
     if (code != CODE_OK) {
         writer_close(writer, NULL);
@@ -72,14 +72,14 @@ static int check_health(const struct writer *writer, struct error *err) {
 static int settle(struct writer *writer, int code, struct error *err) {
     writer->failure.code = code;
     if (code != CODE_OK)
-        backlog_clear(&writer->open);
+        write_batch_clear(&writer->open);
     return check_health(writer, err);
 }
 
 static void *flush_behind(void *context) {
     struct writer *writer = context;
     struct error *failure = &writer->flusher_failure;
-    failure->code = backlog_flush(&writer->flushing, &(struct flush_extras){0}, failure);
+    failure->code = write_batch_flush(&writer->flushing, &(struct flush_extras){0}, failure);
     return NULL;
 }
 
@@ -97,19 +97,19 @@ static int join_flusher(struct writer *writer, struct error *err) {
 
 static int flush(struct writer *writer, bool background, struct flush_extras *extras,
                  struct error *err) {
-    struct backlog *open = &writer->open;
+    struct write_batch *open = &writer->open;
     TRY(join_flusher(writer, err));
-    if (writer->packer)
-        TRY(packer_finish(writer->packer, &open->written, err));
-    struct backlog *flushing = &writer->flushing;
+    if (writer->chunker)
+        TRY(chunker_finish(writer->chunker, &open->written, err));
+    struct write_batch *flushing = &writer->flushing;
     *flushing = *open;
-    *open = (struct backlog){
+    *open = (struct write_batch){
         .dataset = open->dataset, .writer_id = open->writer_id, .sequence = open->sequence};
     writer->has_flusher =
         background && pthread_create(&writer->flusher, NULL, flush_behind, writer) == 0;
     if (writer->has_flusher)
         return CODE_OK;
-    TRY(backlog_flush(flushing, extras, err));
+    TRY(write_batch_flush(flushing, extras, err));
     writer->durable_sequence = flushing->sequence;
     return CODE_OK;
 }
@@ -146,7 +146,7 @@ int writer_close(struct writer *writer, struct error *err) {
     join_flusher(writer, &writer->failure);
     leases_end(writer->dataset, &writer->leases);
     writer->dataset->writers--;
-    packer_free(writer->packer, writer->failure.code == CODE_OK);
+    chunker_free(writer->chunker, writer->failure.code == CODE_OK);
     hasher_free(writer->hasher);
     free(writer);
     return code;
@@ -164,13 +164,13 @@ static void begin_field(struct writer *writer, const struct schema *schema) {
     if (!change->needed)
         return;
     if (writer->field == 0) {
-        change->first_extent = packer_extent_count(writer->packer);
+        change->first_extent = chunker_extent_count(writer->chunker);
         hasher_begin_sample(writer->hasher, schema->key_kind, change_key(change), entry->meta.data,
                             entry->meta.len);
     }
     field_begin_hash(field, entry->dims, writer->hasher);
-    packer_begin_field(writer->packer, writer->field, writer->field_left,
-                       writer->field_left / max_u64(field_rows(field, entry->dims), 1));
+    chunker_begin_field(writer->chunker, writer->field, writer->field_left,
+                        writer->field_left / max_u64(field_rows(field, entry->dims), 1));
 }
 
 static int end_sample(struct writer *writer, const struct schema *schema, struct error *err) {
@@ -180,7 +180,7 @@ static int end_sample(struct writer *writer, const struct schema *schema, struct
         !hash_equal(hasher_finish(writer->hasher), hash_load(promised.data, promised.len)))
         return FAIL(err, CODE_DAMAGED, "sample %s changed on its way to the daemon",
                     key_phrase(schema->key_kind, change_key(change)).text);
-    change->extent_count = packer_extent_count(writer->packer) - change->first_extent;
+    change->extent_count = chunker_extent_count(writer->chunker) - change->first_extent;
     writer->open.whole++;
     writer->field = 0;
     return CODE_OK;
@@ -192,7 +192,7 @@ static int advance(struct writer *writer, struct error *err) {
     while (writer->field_left == 0) {
         if (++writer->field == schema->field_count)
             TRY(end_sample(writer, schema, err));
-        if (writer->open.whole == backlog_count(&writer->open)) {
+        if (writer->open.whole == write_batch_count(&writer->open)) {
             writer->open.sequence = writer->accepted_sequence;
             break;
         }
@@ -212,10 +212,10 @@ static uint64_t payload_bytes(const struct schema *schema, const Wire__Put *put)
 static int begin_payload(struct writer *writer, const Wire__Put *put, struct error *err) {
     const struct schema *schema = dataset_schema(writer->dataset);
     writer->accepted_sequence = put->sequence;
-    if (!writer->packer)
-        TRY(packer_new(writer->dataset, &writer->packer, err));
+    if (!writer->chunker)
+        TRY(chunker_new(writer->dataset, &writer->chunker, err));
     if (put->mode == WIRE__PUT__MODE__REMOVE) {
-        writer->open.whole = backlog_count(&writer->open);
+        writer->open.whole = write_batch_count(&writer->open);
         writer->open.sequence = put->sequence;
         return CODE_OK;
     }
@@ -246,16 +246,16 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
                         key_decode_integer(put->entries[0]->key.data) != dataset->next_key;
     if (state->stale_keys)
         return CODE_OK;
-    TRY(claims_decide(dataset, writer, put, changes, err));
-    TRY(claims_check_log(dataset, put, changes, err));
+    TRY(pending_keys_decide(dataset, writer, put, changes, err));
+    TRY(pending_keys_check_log(dataset, put, changes, err));
     state->unchanged = true;
     for (size_t i = 0; i < put->n_entries; i++)
         state->unchanged &= !changes[i].needed;
-    /* Without a packer, a writer has flushed all that it has, and left its segment. */
+    /* Without a chunker, a writer has flushed all that it has, and left its segment. */
     int code = state->unchanged
                    ? CODE_OK
                    : retention_admit(dataset, *offered, payload_bytes(*offered, put),
-                                     put->n_entries, !writer->packer, &writer->open.promised, err);
+                                     put->n_entries, !writer->chunker, &writer->open.promised, err);
     if ((state->no_room = code == CODE_NO_ROOM))
         return CODE_OK;
     TRY(code);
@@ -266,13 +266,13 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
     return CODE_OK;
 }
 
-static int take_claims(struct writer *writer, const Wire__Put *put, struct change *changes,
+static int add_pending(struct writer *writer, const Wire__Put *put, struct change *changes,
                        struct error *err) {
     struct dataset *dataset = writer->dataset;
     writer->open.changes.size += put->n_entries * sizeof *changes;
     for (size_t i = 0; i < put->n_entries; i++) {
         if (changes[i].needed)
-            TRY(claims_take(dataset, writer, &changes[i], err));
+            TRY(pending_keys_take(dataset, writer, &changes[i], err));
         if (put->key_kind == KEY_INTEGER)
             dataset->next_key = key_after(dataset->next_key, change_key(&changes[i]));
     }
@@ -286,14 +286,14 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
         !buffer_reserve(&writer->open.puts, sizeof(Wire__Put *)))
         return FAIL_MEMORY(err);
     struct change *changes =
-        (struct change *)writer->open.changes.data + backlog_count(&writer->open);
-    TRY(claims_prepare(writer->dataset, put, changes, err));
+        (struct change *)writer->open.changes.data + write_batch_count(&writer->open);
+    TRY(pending_keys_prepare(writer->dataset, put, changes, err));
 
     pthread_mutex_lock(&writer->dataset->write_lock);
     int code = decide(writer, put, offered, changes, state, err);
     bool taken = code == CODE_OK && !state->stale_keys && !state->unchanged && !state->no_room;
     if (taken)
-        code = take_claims(writer, put, changes, &writer->failure);
+        code = add_pending(writer, put, changes, &writer->failure);
     state->next_key = writer->dataset->next_key;
     pthread_mutex_unlock(&writer->dataset->write_lock);
     if (!taken)
@@ -308,18 +308,18 @@ static int accept_checked(struct writer *writer, Wire__Put **owned, struct schem
 
 /* Followers need this writer's samples to move on, and its segment cannot go while it is open. */
 static int stand_aside(struct writer *writer, struct error *err) {
-    if (!writer->packer)
+    if (!writer->chunker)
         return CODE_OK;
     TRY(settle(writer, flush(writer, false, &(struct flush_extras){0}, &writer->failure), err));
-    packer_free(writer->packer, true);
-    writer->packer = NULL;
+    chunker_free(writer->chunker, true);
+    writer->chunker = NULL;
     return CODE_OK;
 }
 
 int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *state,
                   struct error *err) {
     TRY(check_between_puts(writer, err));
-    if (backlog_count(&writer->open) >= MAX_HELD_CHANGES ||
+    if (write_batch_count(&writer->open) >= MAX_HELD_CHANGES ||
         writer->open.put_bytes >= MAX_HELD_PUT_BYTES)
         TRY(writer_flush(writer, &(Wire__Flush)WIRE__FLUSH__INIT, state, err));
     *state = (struct writer_state){0};
@@ -342,7 +342,7 @@ static int feed(struct writer *writer, const uint8_t *bytes, size_t size, struct
     while (size) {
         size_t taken = min_u64(min_u64(size, writer->field_left), FEED_STEP);
         if (current(writer)->needed) {
-            TRY(packer_write(writer->packer, bytes, taken, err));
+            TRY(chunker_write(writer->chunker, bytes, taken, err));
             hasher_update(writer->hasher, bytes, taken);
         }
         bytes += taken;

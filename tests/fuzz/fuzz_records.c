@@ -52,11 +52,11 @@ static void in_index(const char *name, bool writes, txn_body *body, void *contex
 }
 
 static const ProtobufCMessageDescriptor *type_of(enum table_id table, struct key key) {
-    if (table == TABLE_LEDGER)
-        return *key.bytes == LEDGER_HEAD      ? &record__ledger__descriptor
-               : *key.bytes == LEDGER_SEGMENT ? &record__segment_use__descriptor
-               : *key.bytes == LEDGER_MARK    ? &record__mark__descriptor
-               : *key.bytes == LEDGER_CURSOR  ? &record__cursor__descriptor
+    if (table == TABLE_LOG)
+        return *key.bytes == LOG_HEAD         ? &record__log_head__descriptor
+               : *key.bytes == LOG_SEGMENT    ? &record__segment_use__descriptor
+               : *key.bytes == LOG_SEEK_POINT ? &record__seek_point__descriptor
+               : *key.bytes == LOG_CURSOR     ? &record__cursor__descriptor
                                               : &record__listed__descriptor;
     if (table == TABLE_SAMPLES || table == TABLE_WRITERS)
         return table == TABLE_SAMPLES ? &record__sample__descriptor : &record__writer__descriptor;

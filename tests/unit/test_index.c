@@ -24,7 +24,7 @@ static int churn(struct txn *txn, void *context, struct error *failure) {
     static const uint8_t filler[20000];
     uint64_t seed = *(uint64_t *)context;
     for (uint64_t runs = random_below(&seed, 4); runs; runs--) {
-        enum table_id table = random_below(&seed, 2) ? TABLE_SAMPLES : TABLE_LEDGER;
+        enum table_id table = random_below(&seed, 2) ? TABLE_SAMPLES : TABLE_LOG;
         uint64_t first = random_below(&seed, KEYS), removes = random_below(&seed, 2);
         uint64_t count = random_below(&seed, random_below(&seed, 4) ? 20 : KEYS << removes);
         for (uint64_t i = 0; i < count; i++) {
@@ -52,7 +52,7 @@ TEST(every_commit_passes_the_check) {
     int fd = openat(folder, INDEX_FILE, O_RDONLY | O_CLOEXEC);
     for (uint64_t commit = 1; commit <= (wanted ? strtoull(wanted, NULL, 10) : 100); commit++) {
         SUCCEEDS(index_write(index, churn, &(uint64_t){commit * 0x9e3779b97f4a7c15}, &err));
-        SUCCEEDS(tree_check(fd, names, 0, &err));
+        SUCCEEDS(lmdb_check(fd, names, 0, &err));
         if (commit % 25 == 0) {
             index_close(index);
             SUCCEEDS(index_open(folder, &index, &err));

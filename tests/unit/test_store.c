@@ -22,7 +22,8 @@ static uint8_t payload[LARGEST + 256];
 static void open_all(void) {
     struct writer_state state;
     SUCCEEDS(store_open(folder, &store, &err));
-    SUCCEEDS(store_acquire(store, "d", 1, &(struct birth){.fingerprint = ""}, &dataset, &err));
+    SUCCEEDS(
+        store_acquire(store, "d", 1, &(struct dataset_spec){.fingerprint = ""}, &dataset, &err));
     dataset->segment_bytes = 4 * MIB;
     SUCCEEDS(writer_open(dataset, (uint8_t[WRITER_ID_BYTES]){0}, &writer, &state, &err));
 }

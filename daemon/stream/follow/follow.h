@@ -10,8 +10,9 @@
 
 /* The dataset must outlive the stream. Free it through its source. */
 int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *request,
-                struct budget *budget, unsigned threads, struct source **out, struct error *err);
+                struct budget *budget, unsigned threads, struct batch_source **out,
+                struct error *err);
 /* Call once its stream is open. Until then, freeing it leaves no new cursor behind. */
-void follow_confirm(struct source *source);
+void follow_confirm(struct batch_source *source);
 /* Lets go of its cursor. */
-int follow_release(struct source *source, struct error *err);
+int follow_release(struct batch_source *source, struct error *err);

@@ -9,14 +9,14 @@
 /* The samples that have been counted towards a window. */
 struct tally {
     bool begun;
-    struct mark mark;
-    struct ledger_place end;
-    uint64_t eligible; /* With those that the mark skips. */
+    struct seek_point point;
+    struct commit_log_place end;
+    uint64_t eligible; /* With those that the seek point skips. */
     bool ended;        /* No more will come. */
 };
 
 struct follow {
-    struct source source;
+    struct batch_source source;
     struct follower follower;
     struct dataset *dataset;
     Wire__OpenStream *request;
@@ -25,14 +25,14 @@ struct follow {
     bool confirmed;
     uint64_t most_rows; /* That it can ever serve. */
 
-    struct stretch model; /* It lays out the slots, and is never read. */
-    uint64_t start;       /* The sample with which step 0's window begins. */
+    struct log_slice model; /* It lays out the slots, and is never read. */
+    uint64_t start;         /* The sample with which step 0's window begins. */
     uint64_t row_bytes, window_steps, window_rows;
     struct hash identity, order;
 
     /* Only entering changes these. */
     struct tally tally;
-    struct stretch window;
+    struct log_slice window;
     uint64_t first_step, first_sample;
 
     /* For the retention's calls. */
@@ -41,6 +41,7 @@ struct follow {
     _Atomic uint64_t awaited_step;          /* ...this step, unless that is UINT64_MAX. */
 };
 
-int follow_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err);
-int follow_fill(struct source *source, const struct assignment *assignment, struct error *err);
-struct slice follow_slice(const struct source *source, uint64_t step);
+int follow_enter(struct batch_source *source, uint64_t epoch, uint64_t step, struct error *err);
+int follow_make_batch(struct batch_source *source, const struct assignment *assignment,
+                      struct error *err);
+struct slice follow_slice(const struct batch_source *source, uint64_t step);

@@ -9,7 +9,7 @@
 
 struct span {
     struct dataset *dataset;
-    struct ledger_place place;
+    struct commit_log_place place;
     uint64_t left;
     sample_visitor *visit;
     void *context;
@@ -32,7 +32,7 @@ static int visit_counted(struct key key, const Record__Sample *record, void *con
 
 static int walk(struct span *span, struct error *err) {
     bool ended;
-    TRY(ledger_walk(span->dataset, &span->place, visit_counted, span, &ended, err));
+    TRY(commit_log_walk(span->dataset, &span->place, visit_counted, span, &ended, err));
     return span->left ? FAIL(err, CODE_DAMAGED, "the commit log has lost samples") : CODE_OK;
 }
 
@@ -44,24 +44,24 @@ static int scan(const struct snapshot *snapshot, sample_visitor *visit, void *co
     return walk(&span, err);
 }
 
-int stretch_skip(struct dataset *dataset, struct ledger_place *place, uint64_t samples,
-                 struct error *err) {
+int log_slice_skip(struct dataset *dataset, struct commit_log_place *place, uint64_t samples,
+                   struct error *err) {
     struct span span = {dataset, *place, samples, NULL, NULL};
     TRY(walk(&span, err));
     *place = span.place;
     return CODE_OK;
 }
 
-int stretch_open(struct stretch *stretch, struct dataset *dataset, const struct ledger_place *first,
-                 uint64_t samples, Wire__OpenStream *request, struct budget *budget,
-                 struct error *err) {
+int log_slice_open(struct log_slice *slice, struct dataset *dataset,
+                   const struct commit_log_place *first, uint64_t samples,
+                   Wire__OpenStream *request, struct budget *budget, struct error *err) {
     struct schema *schema = dataset->schema;
 
-    *stretch = (struct stretch){0};
+    *slice = (struct log_slice){0};
     TRY(budget_charge(
         budget, samples * (TABLE_BYTES_PER_SAMPLE + schema->field_count * TABLE_BYTES_PER_FIELD),
-        "the list of a window's samples", &stretch->receipt, err));
-    struct log_range *range = stretch->range = calloc(1, sizeof *range);
+        "the list of a window's samples", &slice->receipt, err));
+    struct log_range *range = slice->range = calloc(1, sizeof *range);
     if (!range)
         return FAIL_MEMORY(err);
     range->span = (struct span){dataset, *first, samples, NULL, NULL};
@@ -77,27 +77,27 @@ int stretch_open(struct stretch *stretch, struct dataset *dataset, const struct 
     if (code == CODE_OK)
         code = snapshot_list(snapshot, scan, err);
     if (code == CODE_OK)
-        code = rows_select(snapshot, request, &stretch->rows, err);
+        code = rows_select(snapshot, request, &slice->rows, err);
     snapshot_release(snapshot);
     return code;
 }
 
-void stretch_close(struct stretch *stretch) {
-    if (stretch->rows)
-        source_free(&stretch->rows->source);
-    if (stretch->range)
-        segments_destroy(&stretch->range->files);
-    free(stretch->range);
-    budget_refund(&stretch->receipt);
-    *stretch = (struct stretch){0};
+void log_slice_close(struct log_slice *slice) {
+    if (slice->rows)
+        batch_source_free(&slice->rows->source);
+    if (slice->range)
+        segments_destroy(&slice->range->files);
+    free(slice->range);
+    budget_refund(&slice->receipt);
+    *slice = (struct log_slice){0};
 }
 
-/* Nothing of a new stretch counts as checked, so pages that this brings in still will be. */
-void stretch_foresee(const struct stretch *stretch) {
-    const struct rows *rows = stretch->rows;
+/* Nothing of a new slice counts as checked, so pages that this brings in still will be. */
+void log_slice_prefetch(const struct log_slice *slice) {
+    const struct rows *rows = slice->rows;
     struct extent chunk = {UINT32_MAX, 0, 0, 0};
     struct block_source *blocks = rows->snapshot->origin.blocks;
-    struct disk disk = {0};
+    struct block_reader reader = {0};
     for (size_t i = 0; i < rows->field_count && !rows->source.receives; i++) {
         const struct column *column = &rows->snapshot->columns[rows->fields[i].field];
         for (uint64_t piece = 0; piece < column->piece_starts[rows->snapshot->samples]; piece++) {
@@ -107,8 +107,8 @@ void stretch_foresee(const struct stretch *stretch) {
             chunk = (struct extent){extent->segment, extent->page, 0, 0};
             chunk.length = (uint32_t)min_u64(
                 CHUNK_BYTES, SEGMENT_BYTES - min_u64(extent_file_offset(&chunk), SEGMENT_BYTES));
-            blocks->ops->prefetch(blocks, &disk, &chunk);
+            blocks->ops->prefetch(blocks, &reader, &chunk);
         }
     }
-    disk_close(&disk);
+    block_reader_close(&reader);
 }

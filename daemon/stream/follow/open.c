@@ -14,56 +14,56 @@ static struct follow *follow_of(struct follower *follower) {
 
 /* The oldest commit in the window of a step. False if that is not known, or no longer. */
 static bool version_at(struct follow *follow, uint64_t step, uint64_t *version) {
-    struct mark mark;
+    struct seek_point point;
     bool found;
-    if (marks_find(follow->dataset, follow->order, step / follow->window_steps, &mark, &found,
-                   NULL) != CODE_OK)
+    if (seek_points_find(follow->dataset, follow->order, step / follow->window_steps, &point,
+                         &found, NULL) != CODE_OK)
         return true; /* With no change, so that all is held. */
     if (found)
-        *version = ledger_name_number(ledger_key(&mark.place.entry));
+        *version = commit_log_name_number(commit_log_key(&point.place.entry));
     return found;
 }
 
 /* It goes by the batches that were taken: after a restart, those in the ring are made again. */
-static struct standing standing_of(struct follower *follower) {
+static struct follower_position position_of(struct follower *follower) {
     struct follow *follow = follow_of(follower);
     const struct ring_header *progress = follow->source.progress;
-    struct standing standing = {.step = progress ? progress->step : 0};
+    struct follower_position position = {.step = progress ? progress->step : 0};
     if (!follow->planned)
-        return standing;
-    uint64_t keep = min_u64(follow->request->rows->following->keep_steps, standing.step), unused;
-    if (!version_at(follow, standing.step - keep, &standing.version) &&
+        return position;
+    uint64_t keep = min_u64(follow->request->rows->following->keep_steps, position.step), unused;
+    if (!version_at(follow, position.step - keep, &position.version) &&
         follow->start < follow->dataset->retention.dropped_samples &&
-        !version_at(follow, standing.step, &unused))
-        standing.version = NEEDS_NOTHING;
-    standing.starved =
-        standing.step >= follow->awaited_step && follow->commits == follow->commits_seen;
-    return standing;
+        !version_at(follow, position.step, &unused))
+        position.version = NEEDS_NOTHING;
+    position.starved =
+        position.step >= follow->awaited_step && follow->commits == follow->commits_seen;
+    return position;
 }
 
 static void notify(struct follower *follower) {
     follow_of(follower)->commits++;
-    source_rouse(&follow_of(follower)->source);
+    batch_source_wake(&follow_of(follower)->source);
 }
 
-static void follow_free(struct source *source) {
+static void follow_free(struct batch_source *source) {
     struct follow *follow = (struct follow *)source;
     if (!follow->confirmed)
         cursors_withdraw(follow->dataset, &follow->follower);
     cursors_detach(follow->dataset, &follow->follower);
-    stretch_close(&follow->window);
-    stretch_close(&follow->model);
+    log_slice_close(&follow->window);
+    log_slice_close(&follow->model);
     frame_free_message(follow->request);
     free(follow);
 }
 
-void follow_confirm(struct source *source) {
+void follow_confirm(struct batch_source *source) {
     struct follow *follow = (struct follow *)source;
     follow->confirmed = true;
     cursors_confirm(follow->dataset, &follow->follower);
 }
 
-int follow_release(struct source *source, struct error *err) {
+int follow_release(struct batch_source *source, struct error *err) {
     struct follow *follow = (struct follow *)source;
     if (source->free != follow_free)
         return FAIL(err, CODE_INVALID, "only a loader with follow=True has a cursor");
@@ -98,11 +98,11 @@ static int look_at(struct key key, const Record__Sample *record, void *context, 
     return search->row_bytes ? CODE_END : CODE_OK;
 }
 
-static int find_rows(struct dataset *dataset, const struct ledger_head *head, struct search *search,
-                     struct ledger_place *place, struct error *err) {
+static int find_rows(struct dataset *dataset, const struct commit_log_head *head,
+                     struct search *search, struct commit_log_place *place, struct error *err) {
     bool ended;
-    *place = ledger_first_place(head);
-    TRY(ledger_walk(dataset, place, look_at, search, &ended, err));
+    *place = commit_log_first_place(head);
+    TRY(commit_log_walk(dataset, place, look_at, search, &ended, err));
     return search->row_bytes
                ? CODE_OK
                : FAIL(
@@ -113,17 +113,18 @@ static int find_rows(struct dataset *dataset, const struct ledger_head *head, st
 
 static int put_row_bytes(struct txn *txn, void *context, struct error *err) {
     struct follow *follow = context;
-    struct ledger_head head;
-    TRY(ledger_get_head(txn, &head, err));
+    struct commit_log_head head;
+    TRY(commit_log_get_head(txn, &head, err));
     follow->row_bytes = head.row_bytes = head.row_bytes ? head.row_bytes : follow->row_bytes;
-    return ledger_put_head(txn, follow->dataset, &head, err);
+    return commit_log_put_head(txn, follow->dataset, &head, err);
 }
 
 /* An average would change as samples come, so the first follower fixes the width for all. */
-static int settle_width(struct follow *follow, const struct ledger_head *head, struct error *err) {
+static int settle_width(struct follow *follow, const struct commit_log_head *head,
+                        struct error *err) {
     const struct schema *schema = dataset_schema(follow->dataset);
     struct search search = {schema, schema->field_count, 0, 0};
-    struct ledger_place place;
+    struct commit_log_place place;
     if ((follow->row_bytes = head->row_bytes))
         return CODE_OK;
     TRY(find_rows(follow->dataset, head, &search, &place, err));
@@ -154,23 +155,24 @@ static int check_limit(const struct follow *follow, uint64_t all_row_bytes, stru
         quote(follow->dataset->name).text, phrase_size(limit).text, way_out);
 }
 
-static int make_model(struct follow *follow, const struct ledger_head *head, struct error *err) {
+static int make_model(struct follow *follow, const struct commit_log_head *head,
+                      struct error *err) {
     Wire__OpenStream *request = follow->request;
     struct search search = {.schema = dataset_schema(follow->dataset)};
-    struct ledger_place place;
+    struct commit_log_place place;
     size_t fields[MAX_FIELDS], count;
     TRY(request_pick_fields(request, search.schema, fields, &count, err));
     search.field = fields[0];
     TRY(find_rows(follow->dataset, head, &search, &place, err));
     TRY(check_limit(follow, search.all_row_bytes, err));
-    TRY(stretch_open(&follow->model, follow->dataset, &place, 1, request, follow->budget, err));
+    TRY(log_slice_open(&follow->model, follow->dataset, &place, 1, request, follow->budget, err));
     struct rows_span span = {.count = request->rows->global_batch, .row_bytes = follow->row_bytes};
     return rows_plan_span(follow->model.rows, request, &span, follow->budget, follow->threads, err);
 }
 
 static void describe(struct follow *follow) {
     const struct rows *model = follow->model.rows;
-    struct source *source = &follow->source;
+    struct batch_source *source = &follow->source;
     source->slot_bytes = model->source.slot_bytes;
     source->batch_bytes = model->source.batch_bytes;
     source->parts = model->source.parts;
@@ -189,7 +191,7 @@ static void describe(struct follow *follow) {
     follow->order = hash_bytes(&order, sizeof order);
 }
 
-static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
+static struct window_need need_of(const void *context, size_t index, uint64_t window_bytes) {
     const struct follow *follow = context;
     const struct rows *model = follow->model.rows;
     struct order_settings settings = model->order.settings;
@@ -197,84 +199,85 @@ static struct demand demand_of(const void *context, size_t index, uint64_t windo
     settings.window_rows = min_u64(window_bytes / follow->row_bytes, follow->most_rows);
     settings.rows = max_u64(settings.window_rows, settings.batch);
     order_init(&order, &settings);
-    struct demand demand = rows_demand(model, &order, index);
+    struct window_need demand = rows_window_need(model, &order, index);
     demand.most_bytes = demand.all_bytes;
     demand.stored_bytes = settings.rows * model->fields[index].in_bytes;
     demand.all_bytes = UINT64_MAX; /* There is always another window. */
     return demand;
 }
 
-static int load(const void *context, size_t index, const struct crate *crate,
-                struct loading *loading, struct error *err) {
-    const struct terms *window = &((const struct follow *)context)->window.rows->source.terms;
-    return window->load(window->context, index, crate, loading, err);
+static int load(const void *context, size_t index, const struct cached_block *block,
+                struct block_load *load, struct error *err) {
+    const struct window_spec *window = &((const struct follow *)context)->window.rows->source.spec;
+    return window->load(window->context, index, block, load, err);
 }
 
 static void forget(void *context) {
     struct follow *follow = context;
     struct rows *rows = follow->window.rows;
     for (unsigned i = 0; rows && i < rows->lane_count; i++)
-        rows_drop_crates(rows, &rows->lanes[i]);
+        rows_drop_blocks(rows, &rows->lanes[i]);
 }
 
 /* It reserves one window, and reads none ahead: the next is seldom written yet. */
-static int set_terms(struct follow *follow, struct error *err) {
+static int set_window_spec(struct follow *follow, struct error *err) {
     struct rows *model = follow->model.rows;
-    struct terms *terms = &follow->source.terms;
+    struct window_spec *spec = &follow->source.spec;
     Record__Version *newest;
     bool finished;
-    TRY(ledger_is_finished(follow->dataset, &finished, err));
+    TRY(commit_log_is_finished(follow->dataset, &finished, err));
     TRY(versions_find(follow->dataset, 0, NULL, &newest, err));
     size_t leader = model->fields[0].field;
     follow->most_rows = finished && leader < newest->n_rows ? newest->rows[leader] : ORDER_MAX_ROWS;
     record_free(newest);
-    rows_set_terms(model, follow->request->rows->window_bytes, follow->budget);
+    rows_set_window_spec(model, follow->request->rows->window_bytes, follow->budget);
     model->min_steps_ahead = 0;
-    *terms = model->source.terms;
+    *spec = model->source.spec;
     const struct hash log[] = {follow->identity, follow->order};
     const uint64_t order[] = {follow->request->seed, follow->request->shuffle,
                               follow->request->rows->global_batch};
-    terms->blocks = follow->dataset->blocks;
-    terms->cutting = hash_bytes(log, sizeof log);
-    terms->order = hash_bytes(order, sizeof order);
-    terms->lanes_ahead = 0;
-    terms->steps = FOLLOW_STEPS;
-    terms->reach = follow->window_steps;
-    terms->context = follow;
-    terms->demand = demand_of;
-    terms->load = load;
-    terms->forget = forget;
+    spec->blocks = follow->dataset->blocks;
+    spec->partition = hash_bytes(log, sizeof log);
+    spec->order = hash_bytes(order, sizeof order);
+    spec->lanes_ahead = 0;
+    spec->steps = FOLLOW_STEPS;
+    spec->reach = follow->window_steps;
+    spec->context = follow;
+    spec->demand = need_of;
+    spec->load = load;
+    spec->forget = forget;
     return CODE_OK;
 }
 
 static int plan(struct follow *follow, uint32_t uid, struct error *err) {
     const Wire__OpenStream__Rows *rows = follow->request->rows;
-    const Wire__OpenStream__Following *wish = rows->following;
+    const Wire__OpenStream__Following *following = rows->following;
     struct cursor_request cursor = {uid,
-                                    {wish->cursor.data, wish->cursor.len},
-                                    wish->cursor_rank,
-                                    wish->cursor_ranks,
-                                    wish->expiry_ms};
-    struct ledger_head head;
+                                    {following->cursor.data, following->cursor.len},
+                                    following->cursor_rank,
+                                    following->cursor_ranks,
+                                    following->expiry_ms};
+    struct commit_log_head head;
     TRY(cursors_attach(follow->dataset, &cursor, &follow->follower, err));
-    TRY(ledger_start(follow->dataset, err));
-    TRY(ledger_read_head(follow->dataset, &head, err));
+    TRY(commit_log_start(follow->dataset, err));
+    TRY(commit_log_read_head(follow->dataset, &head, err));
     TRY(settle_width(follow, &head, err));
     follow->identity = head.identity;
-    follow->start = wish->resumes ? wish->start : head.dropped_samples;
+    follow->start = following->resumes ? following->start : head.dropped_samples;
     follow->window_steps = max_u64(
         min_u64(rows->window_bytes / follow->row_bytes, ORDER_MAX_ROWS) / rows->global_batch, 1);
     follow->window_rows = follow->window_steps * rows->global_batch;
     TRY(make_model(follow, &head, err));
     describe(follow);
     if (!follow->source.receives)
-        TRY(set_terms(follow, err));
+        TRY(set_window_spec(follow, err));
     follow->planned = true;
     return CODE_OK;
 }
 
 int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *request,
-                struct budget *budget, unsigned threads, struct source **out, struct error *err) {
+                struct budget *budget, unsigned threads, struct batch_source **out,
+                struct error *err) {
     TRY(request_check_settings(request, request->rows->window_bytes, err));
     TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
                             err));
@@ -288,14 +291,14 @@ int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *r
     struct follow *follow = calloc(1, sizeof *follow);
     if (!follow)
         return FAIL_MEMORY(err);
-    follow->source = (struct source){.steps = FOLLOW_STEPS,
-                                     .noun = "rows",
-                                     .receives = request->replica_role == REPLICA_RECEIVES,
-                                     .enter = follow_enter,
-                                     .slice = follow_slice,
-                                     .fill = follow_fill,
-                                     .free = follow_free};
-    follow->follower = (struct follower){.standing = standing_of, .notify = notify};
+    follow->source = (struct batch_source){.steps = FOLLOW_STEPS,
+                                           .noun = "rows",
+                                           .receives = request->replica_role == REPLICA_RECEIVES,
+                                           .enter = follow_enter,
+                                           .slice = follow_slice,
+                                           .make_batch = follow_make_batch,
+                                           .free = follow_free};
+    follow->follower = (struct follower){.position = position_of, .notify = notify};
     follow->dataset = dataset;
     follow->budget = budget;
     follow->threads = threads;

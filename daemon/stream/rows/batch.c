@@ -3,7 +3,7 @@
  *
  * From the maps, a block enters its lane's window when the first of its rows is wanted. That is
  * when its pages are verified; nothing is copied from a block that has not been admitted. From
- * crates, a part first makes sure that all of its rows are there. */
+ * cached blocks, a part first makes sure that all of its rows are there. */
 #include "daemon/base/guard.h"
 #include "daemon/dataset/reader.h"
 #include "daemon/kernels/gather.h"
@@ -89,12 +89,12 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _At
 static void enter_window(const struct rows *rows, struct lane *lane, const struct assignment *job) {
     bool same_epoch = lane->window.steps && lane->epoch.number == job->epoch;
     if (same_epoch && job->step - lane->window.first_step < lane->window.steps &&
-        lane->from_crates == job->from_crates)
+        lane->from_cache == job->from_cache)
         return;
     if (!same_epoch)
         epoch_init(&lane->epoch, &rows->order, job->epoch);
     epoch_window(&lane->epoch, lane->number, job->step, &lane->window);
-    lane->from_crates = job->from_crates;
+    lane->from_cache = job->from_cache;
     memset(lane->blocks, 0, lane->block_count * sizeof *lane->blocks);
 }
 
@@ -171,13 +171,13 @@ static void copy_field(struct rows *rows, const struct row_field *field, const s
         copy_split_row(rows, field, group->samples[i], group->rows[i], out + i * field->out_bytes);
 }
 
-static void copy_from_crates(const struct rows *rows, const struct lane *lane, size_t index,
-                             const struct place *places, uint64_t first_slot,
-                             const struct group *group, uint8_t *slot) {
+static void copy_from_cache(const struct rows *rows, const struct lane *lane, size_t index,
+                            const struct place *places, uint64_t first_slot,
+                            const struct group *group, uint8_t *slot) {
     const struct row_field *field = &rows->fields[index];
     const uint8_t *addresses[GROUP];
     for (size_t i = 0; i < group->count; i++)
-        addresses[i] = rows_crate_bytes(rows, lane, index, first_slot + i, places[i]);
+        addresses[i] = rows_cached_bytes(rows, lane, index, first_slot + i, places[i]);
     gather_rows(&(struct gather){field->cast, slot + field->offset + group->at * field->out_bytes,
                                  addresses, group->count, field->elements});
 }
@@ -196,13 +196,13 @@ static uint64_t lane_end(const struct task *task, const struct lane *lane) {
 static int await_lane(const struct task *task, struct lane *lane, struct error *err) {
     const struct assignment *job = task->job;
     TRY(rows_hold(task->rows, lane, job->epoch, job->step, err));
-    const struct holding *holding = lane->holding;
+    const struct held_window *held = lane->held;
     int code = CODE_OK;
     for (uint64_t slot = lane->first_slot, end = lane_end(task, lane);
-         holding->ready < holding->count && slot < end; slot += GROUP) {
+         held->ready < held->count && slot < end; slot += GROUP) {
         struct place places[GROUP];
         size_t count = min_u64(end - slot, GROUP);
-        window_places(&holding->epoch, &holding->window, job->step, slot, count, places);
+        window_places(&held->epoch, &held->window, job->step, slot, count, places);
         TRY(note_wait(&code, rows_await(task->rows, lane, job->part, slot, places, count, err)));
     }
     return code;
@@ -211,8 +211,8 @@ static int await_lane(const struct task *task, struct lane *lane, struct error *
 static int fill_lane(const struct task *task, struct lane *lane, struct error *err) {
     struct rows *rows = task->rows;
     const struct assignment *job = task->job;
-    if (!job->from_crates && lane->holding)
-        rows_drop_crates(rows, lane);
+    if (!job->from_cache && lane->held)
+        rows_drop_blocks(rows, lane);
     enter_window(rows, lane, job);
 
     for (uint64_t slot = lane->first_slot, end = lane_end(task, lane); slot < end; slot += GROUP) {
@@ -228,8 +228,8 @@ static int fill_lane(const struct task *task, struct lane *lane, struct error *e
             ids[i] = rows->first_id + group.samples[i];
         memcpy(job->slot + rows->positions_offset + at, group.positions, size);
         for (size_t i = 0; i < rows->field_count && !rows->source.receives; i++) {
-            if (rows->fields[i].in_bytes && job->from_crates)
-                copy_from_crates(rows, lane, i, places, slot, &group, job->slot);
+            if (rows->fields[i].in_bytes && job->from_cache)
+                copy_from_cache(rows, lane, i, places, slot, &group, job->slot);
             else if (rows->fields[i].in_bytes)
                 copy_field(rows, &rows->fields[i], &group, job->slot);
         }
@@ -243,14 +243,15 @@ static int fill_part(void *context, struct error *err) {
     unsigned first = task->job->part * rows->lane_count / rows->source.parts;
     unsigned end = (task->job->part + 1) * rows->lane_count / rows->source.parts;
     int code = CODE_OK;
-    for (unsigned i = first; task->job->from_crates && i < end; i++)
+    for (unsigned i = first; task->job->from_cache && i < end; i++)
         TRY(note_wait(&code, await_lane(task, &rows->lanes[i], err)));
     for (unsigned i = first; code == CODE_OK && i < end; i++)
         code = fill_lane(task, &rows->lanes[i], err);
     return code;
 }
 
-int rows_fill(struct source *source, const struct assignment *assignment, struct error *err) {
+int rows_make_batch(struct batch_source *source, const struct assignment *assignment,
+                    struct error *err) {
     struct task task = {(struct rows *)source, assignment, source->slice(source, assignment->step)};
     int code = guard_run(fill_part, &task, err);
     gather_finish();

@@ -120,7 +120,7 @@ static void set_order(struct rows *rows, const Wire__OpenStream *request,
     rows->widest_bytes = span->row_bytes;
     rows->first_row = span->first;
     rows->first_id = span->first_id;
-    rows->first_crate = span->first_crate;
+    rows->first_block = span->first_block;
     order_init(&rows->order, &(struct order_settings){
                                  .rows = span->count,
                                  .batch = request->rows->global_batch,
@@ -162,8 +162,8 @@ static int plan_order(struct rows *rows, const Wire__OpenStream *request, struct
 
 static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, uint64_t *offset,
                    struct error *err) {
-    *offset = source_reserve(&rows->source, count, sizeof(int64_t));
-    return source_add_column(
+    *offset = batch_source_reserve(&rows->source, count, sizeof(int64_t));
+    return batch_source_add_column(
         &rows->source,
         (struct slot_column){
             .name = "", .dtype = DTYPE_I64, .rank = 1, .role = role, .offset = *offset},
@@ -174,15 +174,15 @@ static int lay_out_slot(struct rows *rows, uint64_t count, struct error *err) {
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *served = &rows->fields[i];
         const struct field *stored = &rows->snapshot->schema->fields[served->field];
-        served->offset = source_reserve_field(&rows->source, count, served->out_bytes);
+        served->offset = batch_source_reserve_field(&rows->source, count, served->out_bytes);
         rows->source.batch_bytes += count * served->out_bytes;
-        TRY(source_add_column(&rows->source,
-                              (struct slot_column){.name = stored->name,
-                                                   .dtype = served->cast.to,
-                                                   .rank = stored->rank ? stored->rank : 1,
-                                                   .row_dims = served->row_dims,
-                                                   .offset = served->offset},
-                              err));
+        TRY(batch_source_add_column(&rows->source,
+                                    (struct slot_column){.name = stored->name,
+                                                         .dtype = served->cast.to,
+                                                         .rank = stored->rank ? stored->rank : 1,
+                                                         .row_dims = served->row_dims,
+                                                         .offset = served->offset},
+                                    err));
     }
     TRY(add_ids(rows, WIRE__STREAM__ROLE__SAMPLE_IDS, count, &rows->ids_offset, err));
     return add_ids(rows, WIRE__STREAM__ROLE__POSITIONS, count, &rows->positions_offset, err);
@@ -226,16 +226,16 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         if (!lane->blocks)
             return FAIL_MEMORY(err);
     }
-    source_divide(&rows->source, rows->source.slot_bytes, threads, count);
+    batch_source_divide(&rows->source, rows->source.slot_bytes, threads, count);
     return CODE_OK;
 }
 
-static struct slice rows_slice(const struct source *source, uint64_t step) {
+static struct slice rows_slice(const struct batch_source *source, uint64_t step) {
     const struct rows *rows = (const struct rows *)source;
     return order_slice(&rows->order, step, rows->data_rank, rows->data_size);
 }
 
-static void rows_free(struct source *source) {
+static void rows_free(struct batch_source *source) {
     struct rows *rows = (struct rows *)source;
     for (unsigned i = 0; i < rows->lane_count; i++)
         free(rows->lanes[i].blocks);
@@ -253,12 +253,12 @@ int rows_select(struct snapshot *snapshot, Wire__OpenStream *request, struct row
     struct rows *rows = calloc(1, sizeof *rows);
     if (!rows)
         return FAIL_MEMORY(err);
-    rows->source = (struct source){.noun = "rows",
-                                   .receives = request->replica_role == REPLICA_RECEIVES,
-                                   .plan = WIRE__STREAM__INIT,
-                                   .slice = rows_slice,
-                                   .fill = rows_fill,
-                                   .free = rows_free};
+    rows->source = (struct batch_source){.noun = "rows",
+                                         .receives = request->replica_role == REPLICA_RECEIVES,
+                                         .plan = WIRE__STREAM__INIT,
+                                         .slice = rows_slice,
+                                         .make_batch = rows_make_batch,
+                                         .free = rows_free};
     rows->snapshot = snapshot;
     snapshot->references++;
     rows->data_rank = request->data_rank;
@@ -269,7 +269,7 @@ int rows_select(struct snapshot *snapshot, Wire__OpenStream *request, struct row
     if (code == CODE_OK)
         *out = rows;
     else
-        source_free(&rows->source);
+        batch_source_free(&rows->source);
     return code;
 }
 
@@ -289,7 +289,7 @@ static int plan(struct rows *rows, const Wire__OpenStream *request, struct budge
     TRY(lay_out_slot(rows, rows_slice(&rows->source, 0).slots, err));
     TRY(make_lanes(rows, budget, threads, err));
     if (!rows->snapshot->origin.blocks->in_memory && !rows->source.receives)
-        rows_set_terms(rows, request->rows->window_bytes, budget);
+        rows_set_window_spec(rows, request->rows->window_bytes, budget);
     return CODE_OK;
 }
 
@@ -304,6 +304,6 @@ int rows_open(struct snapshot *snapshot, Wire__OpenStream *request, struct budge
     if (code == CODE_OK)
         *out = rows;
     else
-        source_free(&rows->source);
+        batch_source_free(&rows->source);
     return code;
 }

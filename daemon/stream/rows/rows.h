@@ -1,5 +1,5 @@
-/* Streams of shuffled rows. open.c checks a request and plans it; batch.c serves it, from
- * the maps or from the crates that read_ahead.c holds. */
+/* Streams of shuffled rows. open.c checks a request and plans it; batch.c serves it, from the maps
+ * or from the cached blocks that read_ahead.c holds. */
 #pragma once
 
 #include "daemon/base/budget.h"
@@ -24,16 +24,16 @@ struct block {
     uint64_t runs : 20;
 };
 
-/* A crate's number is its first eligible row, and its piece says how many it has. */
+/* A cached block's number is its first eligible row, and its piece says how many it has. */
 enum { WHOLE_BLOCK, ONE_ROW };
 
-/* A window's crates: for each block, one for each field. */
-struct holding {
-    struct holding *next;
+/* A window's cached blocks: one for each of its blocks and fields. */
+struct held_window {
+    struct held_window *next;
     struct epoch epoch;
     struct window window;
     uint64_t count, held, ready; /* The first `held` are set, and the first `ready` are loaded. */
-    struct crate *crates[];
+    struct cached_block *blocks[];
 };
 
 struct lane {
@@ -43,21 +43,21 @@ struct lane {
     struct window window; /* No steps at first. */
     struct block *blocks;
     uint64_t block_count;
-    bool from_crates;
+    bool from_cache;
 
-    struct holding *holding, *last;
+    struct held_window *held, *last;
     uint64_t lead, lead_lanes; /* Steps by which the next window is read ahead, with these lanes. */
-    struct crate **loose;      /* For each slot and field, where the holding has none. */
+    struct cached_block **loose; /* For each slot and field, where the held window has none. */
     uint64_t loose_count, loose_epoch, loose_step;
 };
 
 struct rows {
-    struct source source;
+    struct batch_source source;
 
     struct snapshot *snapshot;
     struct eligible eligible;
     struct order order;
-    uint64_t first_row, first_id, first_crate; /* As in its span. */
+    uint64_t first_row, first_id, first_block; /* As in its span. */
     bool one_window;                           /* It is a span, so it reads nothing ahead. */
     uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
@@ -86,7 +86,7 @@ struct rows_span {
     uint64_t first, count;
     uint64_t row_bytes;   /* In place of the version's widest. */
     uint64_t first_id;    /* What the first sample is called in batches. */
-    uint64_t first_crate; /* Its crates are numbered from here. */
+    uint64_t first_block; /* Its cached blocks are numbered from here. */
     uint64_t seed;
 };
 
@@ -96,32 +96,33 @@ int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const str
 
 /* Reads the eligible rows [first, end) of the `index`-th served field. */
 int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
-              struct loading *loading, struct error *err);
+              struct block_load *load, struct error *err);
 
 /* What a window of `order` needs of the `index`-th served field. */
-struct demand rows_demand(const struct rows *rows, const struct order *order, size_t index);
+struct window_need rows_window_need(const struct rows *rows, const struct order *order,
+                                    size_t index);
 
 /* ---- For this module's own files ------------------------------------------------------------- */
 
-int rows_fill(struct source *source, const struct assignment *assignment, struct error *err);
+int rows_make_batch(struct batch_source *source, const struct assignment *assignment,
+                    struct error *err);
 
-void rows_set_terms(struct rows *rows, uint64_t window_bytes, const struct budget *budget);
+void rows_set_window_spec(struct rows *rows, uint64_t window_bytes, const struct budget *budget);
 /* Moves the lane's holdings on to this step. */
 int rows_hold(struct rows *rows, struct lane *lane, uint64_t epoch, uint64_t step,
               struct error *err);
-/* As supply_await(), for the rows of the slots from `slot` on. */
+/* As cache_client_await(), for the rows of the slots from `slot` on. */
 int rows_await(struct rows *rows, struct lane *lane, unsigned part, uint64_t slot,
                const struct place *places, size_t count, struct error *err);
-void rows_drop_crates(struct rows *rows, struct lane *lane);
+void rows_drop_blocks(struct rows *rows, struct lane *lane);
 
 /* Of a row that has been awaited. */
-static inline const uint8_t *rows_crate_bytes(const struct rows *rows, const struct lane *lane,
-                                              size_t index, uint64_t slot, struct place place) {
+static inline const uint8_t *rows_cached_bytes(const struct rows *rows, const struct lane *lane,
+                                               size_t index, uint64_t slot, struct place place) {
     uint64_t at = place.block * rows->field_count + index;
-    const struct crate *crate =
-        at < lane->holding->held
-            ? lane->holding->crates[at]
-            : lane->loose[(slot - lane->first_slot) * rows->field_count + index];
-    return crate->bytes +
-           (crate->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
+    const struct cached_block *block =
+        at < lane->held->held ? lane->held->blocks[at]
+                              : lane->loose[(slot - lane->first_slot) * rows->field_count + index];
+    return block->bytes +
+           (block->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
 }

@@ -16,8 +16,8 @@ struct task {
     unsigned part;
     uint8_t *slot;
     _Atomic int *patience;
-    const struct booking *booking; /* NULL for the maps. */
-    uint32_t member;               /* That is being read. */
+    const struct held_batch *batch; /* NULL for the maps. */
+    uint32_t member;                /* That is being read. */
     uint64_t sample;
 };
 
@@ -29,78 +29,78 @@ struct target {
 };
 
 /* Rows of one sample that stand together in the batch. */
-struct stretch {
+struct row_range {
     uint64_t at;         /* In the batch. */
     uint64_t first, end; /* In the sample, with its padding. */
     uint64_t length;     /* The sample's, without. */
     bool counts;         /* The sample is no repeat. */
 };
 
-static void pad(const struct form *form, uint8_t *out, uint64_t elements) {
-    size_t size = dtype_size(form->cast.to), total = elements * size;
-    if (memcmp(form->padding, (uint8_t[sizeof form->padding]){0}, size) == 0)
+static void pad(const struct collation *collation, uint8_t *out, uint64_t elements) {
+    size_t size = dtype_size(collation->cast.to), total = elements * size;
+    if (memcmp(collation->padding, (uint8_t[sizeof collation->padding]){0}, size) == 0)
         memset(out, 0, total);
     else
         for (size_t at = 0; at < total; at += size)
-            memcpy(out + at, form->padding, size);
+            memcpy(out + at, collation->padding, size);
 }
 
 static void write_positions(const struct task *task, const struct served *served,
-                            struct stretch stretch, uint64_t real) {
+                            struct row_range range, uint64_t real) {
     uint64_t *ids = (uint64_t *)(task->slot + served->layouts[LAYOUT(POSITION_IDS)].offset);
-    uint8_t *mask = task->slot + served->layouts[LAYOUT(LOSS_MASK)].offset + stretch.at;
-    uint64_t rows = stretch.end - stretch.first;
+    uint8_t *mask = task->slot + served->layouts[LAYOUT(LOSS_MASK)].offset + range.at;
+    uint64_t rows = range.end - range.first;
     for (uint64_t i = 0; i < rows; i++)
-        ids[stretch.at + i] = stretch.first + i;
-    memset(mask, stretch.counts, real);
+        ids[range.at + i] = range.first + i;
+    memset(mask, range.counts, real);
     memset(mask + real, 0, rows - real);
 }
 
-static int fill_stretch(const struct task *task, const struct target *target,
-                        struct stretch stretch, struct error *err) {
-    uint64_t first = max_u64(stretch.at, target->first);
-    uint64_t end = min_u64(stretch.at + (stretch.end - stretch.first), target->end);
+static int fill_range(const struct task *task, const struct target *target, struct row_range range,
+                      struct error *err) {
+    uint64_t first = max_u64(range.at, target->first);
+    uint64_t end = min_u64(range.at + (range.end - range.first), target->end);
     if (first >= end)
         return CODE_OK;
-    stretch.first += first - stretch.at;
-    stretch.end = stretch.first + (end - first);
-    stretch.at = first;
+    range.first += first - range.at;
+    range.end = range.first + (end - first);
+    range.at = first;
 
     const struct samples *samples = task->samples;
-    const struct form *form = &target->served->form;
-    struct reading reading = {samples->snapshot, form->field, task->sample,
-                              task->patience,    NULL,        NULL};
-    uint64_t width = target->row_elements, row_bytes = width * dtype_size(form->cast.to);
-    uint64_t real = min_u64(stretch.end, max_u64(stretch.length, stretch.first)) - stretch.first;
+    const struct collation *collation = &target->served->collation;
+    struct field_reader reader = {
+        samples->snapshot, collation->field, task->sample, task->patience, NULL, NULL};
+    uint64_t width = target->row_elements, row_bytes = width * dtype_size(collation->cast.to);
+    uint64_t real = min_u64(range.end, max_u64(range.length, range.first)) - range.first;
     if (target->served->writes_layouts)
-        write_positions(task, target->served, stretch, real);
+        write_positions(task, target->served, range, real);
     if (samples->source.receives)
         return CODE_OK;
-    uint8_t *out = task->slot + target->served->spot.offset + stretch.at * row_bytes;
-    pad(form, out + real * row_bytes, (end - first - real) * width);
+    uint8_t *out = task->slot + target->served->spot.offset + range.at * row_bytes;
+    pad(collation, out + real * row_bytes, (end - first - real) * width);
     if (real * width == 0)
         return CODE_OK;
-    if (task->booking)
-        booking_point(task->booking, samples, task->member,
-                      (size_t)(target->served - samples->fields), &reading);
-    if (form->patched)
-        return patch_copy(&reading, samples->shaping.patch, form->cast, stretch.first, real, out,
+    if (task->batch)
+        held_batch_point(task->batch, samples, task->member,
+                         (size_t)(target->served - samples->fields), &reader);
+    if (collation->patched)
+        return patch_copy(&reader, samples->shaping.patch, collation->cast, range.first, real, out,
                           err);
-    return reading_copy(&reading, form->cast, stretch.first * width, real * width, out, err);
+    return field_reader_copy(&reader, collation->cast, range.first * width, real * width, out, err);
 }
 
 /* Of 2 * size equal chunks, a context rank gets its own and its mirror image. */
-static int fill_sequence(const struct task *task, const struct target *target, struct stretch whole,
-                         struct error *err) {
+static int fill_sequence(const struct task *task, const struct target *target,
+                         struct row_range whole, struct error *err) {
     const struct shaping *shaping = &task->samples->shaping;
     uint64_t chunks = 2 * (uint64_t)shaping->context_size, chunk = whole.end / chunks;
     if (shaping->context_size == 1)
-        return fill_stretch(task, target, whole, err);
+        return fill_range(task, target, whole, err);
     const uint64_t ours[] = {shaping->context_rank, chunks - 1 - shaping->context_rank};
     for (size_t i = 0; i < COUNT_OF(ours); i++, whole.at += chunk) {
         whole.first = ours[i] * chunk;
         whole.end = whole.first + chunk;
-        TRY(fill_stretch(task, target, whole, err));
+        TRY(fill_range(task, target, whole, err));
     }
     return CODE_OK;
 }
@@ -108,12 +108,13 @@ static int fill_sequence(const struct task *task, const struct target *target, s
 static int fill_field(struct task *task, const struct served *served, struct error *err) {
     const struct samples *samples = task->samples;
     const struct members *members = &task->members;
-    const struct form *form = &served->form;
-    struct shape shape = form_shape(form, &samples->shaping, member_id(samples, members, 0));
-    bool stacked = form->joining == JOIN_STACK;
+    const struct collation *collation = &served->collation;
+    struct shape shape =
+        collation_shape(collation, &samples->shaping, member_id(samples, members, 0));
+    bool stacked = collation->joining == JOIN_STACK;
     struct sequences sequences = {.rows = shape_elements(&shape, 0) * members->count};
     if (!stacked)
-        sequences = samples_sequences(samples, form, members);
+        sequences = samples_sequences(samples, collation, members);
     struct target target = {served, stacked ? 1 : shape_elements(&shape, 1),
                             sequences.rows * task->part / samples->source.parts,
                             sequences.rows * (task->part + 1) / samples->source.parts};
@@ -122,14 +123,14 @@ static int fill_field(struct task *task, const struct served *served, struct err
     for (uint64_t i = 0, at = 0; i < members->count && at < target.end; i++) {
         task->member = (uint32_t)i;
         task->sample = member_id(samples, members, task->member);
-        struct stretch whole = {.at = at, .counts = i < members->valid};
+        struct row_range whole = {.at = at, .counts = i < members->valid};
         if (stacked) {
             at += whole.end = whole.length = shape_elements(&shape, 0);
-            TRY(fill_stretch(task, &target, whole, err));
+            TRY(fill_range(task, &target, whole, err));
             continue;
         }
-        whole.length = form_length(form, &samples->shaping, task->sample);
-        whole.end = sequences_padded(samples, form, &sequences, whole.length);
+        whole.length = collation_length(collation, &samples->shaping, task->sample);
+        whole.end = sequences_padded(samples, collation, &sequences, whole.length);
         at += whole.end / samples->shaping.context_size;
         TRY(fill_sequence(task, &target, whole, err));
     }
@@ -150,8 +151,8 @@ static int fill_part(struct samples *samples, const struct assignment *job, stru
                         .slot = job->slot,
                         .patience = job->patience};
     assert(task.members.count <= samples->most);
-    if (job->from_crates)
-        TRY(samples_book(samples, job->part, job->step, &task.booking, err));
+    if (job->from_cache)
+        TRY(samples_hold(samples, job->part, job->step, &task.batch, err));
     if (job->part == 0)
         samples_write_labels(samples, &task.members, job->step, job->slot);
     int code = guard_run(fill_fields, &task, err);
@@ -159,9 +160,10 @@ static int fill_part(struct samples *samples, const struct assignment *job, stru
     return snapshot_blame(samples->snapshot, task.sample, code, err);
 }
 
-int samples_fill(struct source *source, const struct assignment *assignment, struct error *err) {
+int samples_make_batch(struct batch_source *source, const struct assignment *assignment,
+                       struct error *err) {
     int code = fill_part((struct samples *)source, assignment, err);
-    if (!fill_must_wait(code) && source->supply)
+    if (!fill_must_wait(code) && source->cache_client)
         samples_pass((struct samples *)source, assignment->part, assignment->step);
     return code;
 }

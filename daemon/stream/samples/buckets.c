@@ -19,8 +19,10 @@ struct directory {
 static bool same_shapes(const struct samples *samples, uint64_t a, uint64_t b) {
     for (size_t i = 0; i < samples->field_count; i++) {
         size_t count;
-        const uint64_t *x = form_fixed_dims(&samples->fields[i].form, &samples->shaping, a, &count);
-        const uint64_t *y = form_fixed_dims(&samples->fields[i].form, &samples->shaping, b, &count);
+        const uint64_t *x =
+            collation_fixed_dims(&samples->fields[i].collation, &samples->shaping, a, &count);
+        const uint64_t *y =
+            collation_fixed_dims(&samples->fields[i].collation, &samples->shaping, b, &count);
         if (count && memcmp(x, y, count * sizeof *x) != 0)
             return false;
     }
@@ -34,7 +36,7 @@ static uint32_t *entry_for(const struct directory *directory, uint64_t sample) {
     for (size_t i = 0; i < samples->field_count; i++) {
         size_t count;
         const uint64_t *dims =
-            form_fixed_dims(&samples->fields[i].form, &samples->shaping, sample, &count);
+            collation_fixed_dims(&samples->fields[i].collation, &samples->shaping, sample, &count);
         at = count ? hash_checksum(dims, count * sizeof *dims, at) : at;
     }
     for (;; at++) {
@@ -71,7 +73,7 @@ static int sort_samples(struct directory *directory, uint32_t *numbers, struct e
 }
 
 int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
-                   struct lineup_settings *settings, struct error *err) {
+                   struct plan_settings *settings, struct error *err) {
     uint64_t batch = request->samples->global_batch;
     TRY(request_check_batch(request, "a global batch", batch, MAX_BATCH_ROWS, err));
     struct directory directory = {.samples = samples};
@@ -85,8 +87,8 @@ int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uin
 }
 
 int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err) {
-    const struct bucketing *bucketing = lineup_bucketing(samples->lineup);
-    struct source *source = &samples->source;
+    const struct bucketing *bucketing = cached_plan_bucketing(samples->cached_plan);
+    struct batch_source *source = &samples->source;
     uint64_t ranks = samples->data_size, largest = 0;
     for (uint32_t i = 0; i < bucketing->buckets; i++)
         largest = max_u64(largest, bucketing->sizes[i]);

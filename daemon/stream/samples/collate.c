@@ -45,17 +45,17 @@ int shaping_init(struct shaping *shaping, const struct snapshot *snapshot,
                                      : take_patch(shaping, mock->patch, mock->n_patch, err);
 }
 
-static int set_padding(struct form *form, const struct field *field, double value,
+static int set_padding(struct collation *collation, const struct field *field, double value,
                        struct error *err) {
-    uint32_t dtype = form->cast.to;
+    uint32_t dtype = collation->cast.to;
     int bits = dtype == DTYPE_BOOL ? 1 : 8 * (int)dtype_size(dtype);
     double span = 2 * (double)((uint64_t)1 << (bits - 1));
     double low = dtype_is_signed_integer(dtype) ? -span / 2 : 0;
-    if (form->joining == JOIN_STACK)
+    if (collation->joining == JOIN_STACK)
         return FAIL(err, CODE_INVALID, "field %s has a pad value, but is never padded",
                     quote(field->name).text);
     if (convert_can_make(dtype)) {
-        convert((struct cast){DTYPE_F64, dtype}, form->padding, &value, 1);
+        convert((struct cast){DTYPE_F64, dtype}, collation->padding, &value, 1);
         return CODE_OK;
     }
     bool fits = dtype_is_float(dtype) ? value == 0 : value >= low && value < low + span;
@@ -63,11 +63,11 @@ static int set_padding(struct form *form, const struct field *field, double valu
     if (!fits || (value < 0 ? (double)(int64_t)integer : (double)integer) != value)
         return FAIL(err, CODE_INVALID, "field %s is %s, and cannot be padded with %g",
                     quote(field->name).text, dtype_name(dtype), value);
-    memcpy(form->padding, &integer, sizeof integer);
+    memcpy(collation->padding, &integer, sizeof integer);
     return CODE_OK;
 }
 
-static int take_exceptions(struct form *forms, const struct schema *schema,
+static int take_exceptions(struct collation *collations, const struct schema *schema,
                            const Wire__OpenStream *request, struct error *err) {
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
     const ProtobufCBinaryData *names = packs ? request->packs->stack : request->samples->pad;
@@ -77,49 +77,49 @@ static int take_exceptions(struct form *forms, const struct schema *schema,
         if (!packs && schema->fields[field].rank == 0)
             return FAIL(err, CODE_INVALID, "field %s is a scalar, so it has no length to pad",
                         quote(schema->fields[field].name).text);
-        forms[field].joining = packs ? JOIN_STACK : JOIN_PAD;
-        forms[field].any_length = !packs;
-        forms[field].patched &= !packs;
+        collations[field].joining = packs ? JOIN_STACK : JOIN_PAD;
+        collations[field].any_length = !packs;
+        collations[field].patched &= !packs;
     }
     return CODE_OK;
 }
 
-int forms_init(struct form *forms, const struct shaping *shaping, const Wire__OpenStream *request,
-               struct error *err) {
+int collations_init(struct collation *collations, const struct shaping *shaping,
+                    const Wire__OpenStream *request, struct error *err) {
     const struct schema *schema = shaping->snapshot->schema;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS, any_patched = false;
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
-        struct form *form = &forms[i];
-        *form = (struct form){.field = i,
-                              .cast = request_cast(request, field),
-                              .patched = shaping->patch[0] && field->rank == 4,
-                              .any_length = packs && field->rank};
-        if (form->any_length || form->patched)
-            form->joining = packs && !request->packs->padded ? JOIN_CONCATENATE : JOIN_PAD;
-        any_patched |= form->patched;
+        struct collation *collation = &collations[i];
+        *collation = (struct collation){.field = i,
+                                        .cast = request_cast(request, field),
+                                        .patched = shaping->patch[0] && field->rank == 4,
+                                        .any_length = packs && field->rank};
+        if (collation->any_length || collation->patched)
+            collation->joining = packs && !request->packs->padded ? JOIN_CONCATENATE : JOIN_PAD;
+        any_patched |= collation->patched;
     }
     if (shaping->patch[0] && !any_patched)
         return FAIL(
             err, CODE_INVALID,
             "`patch` is for fields of [channels, frames, height, width], and no field has 4 "
             "axes; store an image with a frame axis of 1");
-    TRY(take_exceptions(forms, schema, request, err));
+    TRY(take_exceptions(collations, schema, request, err));
     for (size_t i = 0; i < request->shaping->n_pad_values; i++) {
         const Wire__OpenStream__PadValue *given = request->shaping->pad_values[i];
         size_t field;
         TRY(schema_find(schema, given->field.data, given->field.len, &field, err));
-        TRY(set_padding(&forms[field], &schema->fields[field], given->value, err));
+        TRY(set_padding(&collations[field], &schema->fields[field], given->value, err));
     }
     return CODE_OK;
 }
 
-int form_check(const struct form *form, const struct shaping *shaping, uint64_t sample,
-               struct error *err) {
-    if (!form->patched)
+int collation_check(const struct collation *collation, const struct shaping *shaping,
+                    uint64_t sample, struct error *err) {
+    if (!collation->patched)
         return CODE_OK;
-    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
-    const char *name = shaping->snapshot->schema->fields[form->field].name;
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, collation->field, sample);
+    const char *name = shaping->snapshot->schema->fields[collation->field].name;
     const uint32_t *patch = shaping->patch;
     if (dims[1] % patch[0] || dims[2] % patch[1] || dims[3] % patch[2])
         return FAIL(err, CODE_INVALID,
@@ -127,7 +127,8 @@ int form_check(const struct form *form, const struct shaping *shaping, uint64_t 
                     "of %s; use another patch, or leave the sample out with `keys`",
                     quote(name).text, snapshot_phrase(shaping->snapshot, sample).text,
                     phrase_shape(dims, 4).text, patch_phrase(patch).text);
-    if (dims[0] > MAX_TOKEN_BYTES / dtype_size(form->cast.from) / patch[0] / patch[1] / patch[2])
+    if (dims[0] >
+        MAX_TOKEN_BYTES / dtype_size(collation->cast.from) / patch[0] / patch[1] / patch[2])
         return FAIL(
             err, CODE_INVALID,
             "patches of %s of the %" PRIu64 " channels of field %s pass the limit of %s a token",
@@ -135,36 +136,39 @@ int form_check(const struct form *form, const struct shaping *shaping, uint64_t 
     return CODE_OK;
 }
 
-uint64_t form_length(const struct form *form, const struct shaping *shaping, uint64_t sample) {
-    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
+uint64_t collation_length(const struct collation *collation, const struct shaping *shaping,
+                          uint64_t sample) {
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, collation->field, sample);
     const uint32_t *patch = shaping->patch;
-    if (form->patched)
+    if (collation->patched)
         return dims[1] / patch[0] * (dims[2] / patch[1]) * (dims[3] / patch[2]);
-    return tensor_rows(dims, shaping->snapshot->schema->fields[form->field].rank);
+    return tensor_rows(dims, shaping->snapshot->schema->fields[collation->field].rank);
 }
 
-struct shape form_shape(const struct form *form, const struct shaping *shaping, uint64_t sample) {
-    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
+struct shape collation_shape(const struct collation *collation, const struct shaping *shaping,
+                             uint64_t sample) {
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, collation->field, sample);
     const uint32_t *patch = shaping->patch;
     struct shape shape;
-    shape.rank = form->patched ? 2 : shaping->snapshot->schema->fields[form->field].rank;
+    shape.rank = collation->patched ? 2 : shaping->snapshot->schema->fields[collation->field].rank;
     for (size_t axis = 0; axis < shape.rank; axis++)
         shape.dims[axis] = dims[axis];
-    if (form->patched) {
-        shape.dims[0] = form_length(form, shaping, sample);
+    if (collation->patched) {
+        shape.dims[0] = collation_length(collation, shaping, sample);
         shape.dims[1] = dims[0] * patch[0] * patch[1] * patch[2];
     }
     return shape;
 }
 
-const uint64_t *form_fixed_dims(const struct form *form, const struct shaping *shaping,
-                                uint64_t sample, size_t *count) {
-    const uint64_t *dims = snapshot_shape(shaping->snapshot, form->field, sample);
-    *count = shaping->snapshot->schema->fields[form->field].rank;
-    if (!form->any_length)
+const uint64_t *collation_fixed_dims(const struct collation *collation,
+                                     const struct shaping *shaping, uint64_t sample,
+                                     size_t *count) {
+    const uint64_t *dims = snapshot_shape(shaping->snapshot, collation->field, sample);
+    *count = shaping->snapshot->schema->fields[collation->field].rank;
+    if (!collation->any_length)
         return dims;
-    *count = form->patched ? 1 : *count - 1;
-    return form->patched ? dims : dims + 1;
+    *count = collation->patched ? 1 : *count - 1;
+    return collation->patched ? dims : dims + 1;
 }
 
 uint64_t shape_elements(const struct shape *shape, uint32_t first) {

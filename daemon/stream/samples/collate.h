@@ -23,7 +23,7 @@ struct shaping {
     uint64_t multiple;     /* With what the context axis needs. */
 };
 
-struct form {
+struct collation {
     size_t field;
     struct cast cast;
     enum joining joining;
@@ -43,19 +43,21 @@ int shaping_init(struct shaping *shaping, const struct snapshot *snapshot,
                  const Wire__OpenStream__Shaping *request, const Wire__Mock *mock,
                  struct error *err);
 
-/* Fills a form for each of the schema's fields. */
-int forms_init(struct form *forms, const struct shaping *shaping, const Wire__OpenStream *request,
-               struct error *err);
+/* Fills a collation for each of the schema's fields. */
+int collations_init(struct collation *collations, const struct shaping *shaping,
+                    const Wire__OpenStream *request, struct error *err);
 
 /* Must pass before the calls below are made for a sample. */
-int form_check(const struct form *form, const struct shaping *shaping, uint64_t sample,
-               struct error *err);
-struct shape form_shape(const struct form *form, const struct shaping *shaping, uint64_t sample);
+int collation_check(const struct collation *collation, const struct shaping *shaping,
+                    uint64_t sample, struct error *err);
+struct shape collation_shape(const struct collation *collation, const struct shaping *shaping,
+                             uint64_t sample);
 /* Its rows, or its tokens if it is patched. */
-uint64_t form_length(const struct form *form, const struct shaping *shaping, uint64_t sample);
+uint64_t collation_length(const struct collation *collation, const struct shaping *shaping,
+                          uint64_t sample);
 /* The stored dims that must be equal for two samples to share a batch. */
-const uint64_t *form_fixed_dims(const struct form *form, const struct shaping *shaping,
-                                uint64_t sample, size_t *count);
+const uint64_t *collation_fixed_dims(const struct collation *collation,
+                                     const struct shaping *shaping, uint64_t sample, size_t *count);
 
 /* Of the axes from `first` on. */
 uint64_t shape_elements(const struct shape *shape, uint32_t first);

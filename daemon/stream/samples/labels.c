@@ -3,18 +3,19 @@
 
 #include <string.h>
 
-struct sequences samples_sequences(const struct samples *samples, const struct form *form,
+struct sequences samples_sequences(const struct samples *samples, const struct collation *collation,
                                    const struct members *members) {
     const struct shaping *shaping = &samples->shaping;
     struct sequences sequences = {0};
     /* Padding goes by the whole global batch, so that its slices are alike on any mesh. */
-    for (uint32_t i = 0; i < (form->any_length ? members->size : 1); i++) {
-        uint64_t length = form_length(form, shaping, samples_id(samples, members->group[i]));
+    for (uint32_t i = 0; i < (collation->any_length ? members->size : 1); i++) {
+        uint64_t length =
+            collation_length(collation, shaping, samples_id(samples, members->group[i]));
         length = round_up(length, shaping->multiple);
         sequences.common = max_u64(sequences.common, length);
         sequences.rows += length;
     }
-    if (form->joining == JOIN_PAD)
+    if (collation->joining == JOIN_PAD)
         sequences.rows = sequences.common * members->count;
     sequences.rows /= shaping->context_size;
     return sequences;
@@ -38,8 +39,9 @@ static void write_offsets(const struct samples *samples, const struct served *se
     offsets[0][0] = offsets[1][0] = 0;
     for (uint32_t i = 0; i < count; i++) {
         uint64_t real =
-            form_length(&served->form, &samples->shaping, member_id(samples, members, i));
-        const uint64_t both[] = {real, sequences_padded(samples, &served->form, sequences, real)};
+            collation_length(&served->collation, &samples->shaping, member_id(samples, members, i));
+        const uint64_t both[] = {real,
+                                 sequences_padded(samples, &served->collation, sequences, real)};
         lengths[i] = (int64_t)real;
         for (size_t kind = 0; kind < 2; kind++) {
             sums[kind] += both[kind];
@@ -56,8 +58,8 @@ static void write_grids(const struct samples *samples, const struct served *serv
     int32_t *grids =
         shaped(slot, served->layouts[LAYOUT(GRID_SIZES)], (uint64_t[]){members->count, 3}, 2);
     for (uint32_t i = 0; i < members->count; i++) {
-        const uint64_t *dims =
-            snapshot_shape(samples->snapshot, served->form.field, member_id(samples, members, i));
+        const uint64_t *dims = snapshot_shape(samples->snapshot, served->collation.field,
+                                              member_id(samples, members, i));
         for (size_t axis = 0; axis < 3; axis++)
             *grids++ = (int32_t)(dims[axis + 1] / samples->shaping.patch[axis]);
     }
@@ -65,13 +67,14 @@ static void write_grids(const struct samples *samples, const struct served *serv
 
 static void describe_field(const struct samples *samples, const struct served *served,
                            const struct members *members, uint8_t *slot) {
-    const struct form *form = &served->form;
-    struct shape shape = form_shape(form, &samples->shaping, member_id(samples, members, 0));
+    const struct collation *collation = &served->collation;
+    struct shape shape =
+        collation_shape(collation, &samples->shaping, member_id(samples, members, 0));
     uint64_t dims[MAX_AXES + 1] = {members->count};
-    size_t outer = form->joining != JOIN_CONCATENATE;
+    size_t outer = collation->joining != JOIN_CONCATENATE;
     memcpy(dims + outer, shape.dims, shape.rank * sizeof *dims);
-    if (form->joining != JOIN_STACK) {
-        struct sequences sequences = samples_sequences(samples, form, members);
+    if (collation->joining != JOIN_STACK) {
+        struct sequences sequences = samples_sequences(samples, collation, members);
         dims[outer] = outer ? sequences.rows / members->count : sequences.rows;
         if (served->writes_layouts)
             write_offsets(samples, served, members, &sequences, slot);
@@ -81,7 +84,7 @@ static void describe_field(const struct samples *samples, const struct served *s
         return;
     shaped(slot, served->layouts[LAYOUT(POSITION_IDS)], dims, outer + 1);
     shaped(slot, served->layouts[LAYOUT(LOSS_MASK)], dims, outer + 1);
-    if (form->patched)
+    if (collation->patched)
         write_grids(samples, served, members, slot);
 }
 
@@ -118,11 +121,11 @@ static void name_samples(const struct samples *samples, const struct members *me
 static struct step_totals add_up(const struct samples *samples, uint64_t step) {
     const uint32_t *starts = samples->schedule->starts;
     const double *sums = samples->mask_sums.data;
-    uint64_t packs = lineup_packing(samples->lineup)->packs_per_step;
+    uint64_t packs = cached_plan_packing(samples->cached_plan)->packs_per_step;
     struct step_totals totals = {.step = step + 1};
     for (uint32_t i = starts[step * packs]; i < starts[(step + 1) * packs]; i++) {
         uint64_t sample = samples_id(samples, samples->schedule->samples[i]);
-        totals.tokens += (int64_t)form_length(&samples->by, &samples->shaping, sample);
+        totals.tokens += (int64_t)collation_length(&samples->by, &samples->shaping, sample);
         totals.mask_sum += sums ? sums[sample] : 0;
     }
     return totals;

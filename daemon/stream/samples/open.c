@@ -17,27 +17,27 @@ struct opening {
     bool packs;
     uint64_t window_bytes;
 
-    struct form *forms; /* For every field, served or not. */
+    struct collation *collations; /* For every field, served or not. */
     struct subset subset;
     uint32_t *numbers;
     struct receipt receipt;
 };
 
-static int choose_forms(struct opening *opening, struct error *err) {
+static int choose_collations(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
     const struct schema *schema = samples->snapshot->schema;
 
     size_t picked[MAX_FIELDS];
-    opening->forms = calloc(schema->field_count, sizeof *opening->forms);
+    opening->collations = calloc(schema->field_count, sizeof *opening->collations);
     samples->fields = calloc(schema->field_count, sizeof *samples->fields);
-    if (!opening->forms || !samples->fields)
+    if (!opening->collations || !samples->fields)
         return FAIL_MEMORY(err);
     TRY(request_pick_fields(opening->request, schema, picked, &samples->field_count, err));
     TRY(shaping_init(&samples->shaping, samples->snapshot, opening->request->shaping,
                      opening->packs ? samples->snapshot->origin.pack_defaults : NULL, err));
-    TRY(forms_init(opening->forms, &samples->shaping, opening->request, err));
+    TRY(collations_init(opening->collations, &samples->shaping, opening->request, err));
     for (size_t i = 0; i < samples->field_count; i++)
-        samples->fields[i].form = opening->forms[picked[i]];
+        samples->fields[i].collation = opening->collations[picked[i]];
     return CODE_OK;
 }
 
@@ -72,7 +72,7 @@ static int list_eligible(struct opening *opening, struct error *err) {
     }
 
     size_t size = samples->count * sizeof(uint32_t);
-    TRY(lineup_charge(opening->budget, samples->count, &opening->receipt, err));
+    TRY(cached_plan_charge(opening->budget, samples->count, &opening->receipt, err));
     if (!(opening->numbers = malloc(size)))
         return FAIL_MEMORY(err);
     if (samples->ids || (!subset->bits && !(opening->packs && request->packs->skip_oversize)))
@@ -100,13 +100,13 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
     sequence->shuffle = opening->request->shuffle;
 }
 
-static int make_lineup(struct opening *opening, struct error *err) {
+static int make_plan(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
-    struct lineup_settings settings;
+    struct plan_settings settings;
     memset(&settings, 0, sizeof settings);
     settings.packs = opening->packs;
     TRY(opening->packs
-            ? samples_measure(samples, opening->request, opening->forms, opening->numbers,
+            ? samples_measure(samples, opening->request, opening->collations, opening->numbers,
                               &settings, err)
             : samples_bucket(samples, opening->request, opening->numbers, &settings, err));
     describe_sequence(opening,
@@ -116,7 +116,8 @@ static int make_lineup(struct opening *opening, struct error *err) {
     if (samples->source.plan.skipped)
         samples->shapes_hash = hash_add(samples->shapes_hash, hash_bytes(samples->ids, size));
 
-    int code = lineup_acquire(&settings, opening->numbers, opening->receipt, &samples->lineup, err);
+    int code = cached_plan_acquire(&settings, opening->numbers, opening->receipt,
+                                   &samples->cached_plan, err);
     opening->numbers = NULL;
     opening->receipt = (struct receipt){0};
     return code;
@@ -125,9 +126,9 @@ static int make_lineup(struct opening *opening, struct error *err) {
 static int plan(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
     TRY(request_check(opening->request, samples->snapshot, opening->window_bytes, err));
-    TRY(choose_forms(opening, err));
+    TRY(choose_collations(opening, err));
     TRY(list_eligible(opening, err));
-    TRY(make_lineup(opening, err));
+    TRY(make_plan(opening, err));
     if (opening->packs)
         samples_count_packs(samples);
     else
@@ -138,13 +139,13 @@ static int plan(struct opening *opening, struct error *err) {
     TRY(metas_open(&samples->metas, samples->snapshot, err));
     TRY(samples_lay_out(samples, err));
     if (!samples->snapshot->origin.blocks->in_memory && !samples->source.receives)
-        samples_set_terms(samples, opening->window_bytes);
-    return lineup_enter(samples->lineup, 0, &samples->schedule, err);
+        samples_set_window_spec(samples, opening->window_bytes);
+    return cached_plan_enter(samples->cached_plan, 0, &samples->schedule, err);
 }
 
 struct members samples_members(const struct samples *samples, const struct schedule *schedule,
                                uint64_t step) {
-    const struct packing *packing = lineup_packing(samples->lineup);
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
     if (!packing) {
         uint32_t size = schedule_group_size(schedule, step);
         uint32_t count = samples->data_size > 1 ? samples->most : size;
@@ -168,7 +169,7 @@ struct members samples_members(const struct samples *samples, const struct sched
 
 /* The array has room behind its entries for a counter for each sample. */
 static void count_servings(struct samples *samples) {
-    const struct packing *packing = lineup_packing(samples->lineup);
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
     uint64_t groups = samples->source.steps / samples->per_rank;
     uint32_t *seen = samples->servings + samples->count;
     memset(seen, 0, samples->snapshot->samples * sizeof *seen);
@@ -179,30 +180,31 @@ static void count_servings(struct samples *samples) {
     }
 }
 
-static int samples_enter(struct source *source, uint64_t epoch, uint64_t step, struct error *err) {
+static int samples_enter(struct batch_source *source, uint64_t epoch, uint64_t step,
+                         struct error *err) {
     struct samples *samples = (struct samples *)source;
     samples->totals.step = 0;
     samples_look_from(samples, epoch, step);
-    TRY(lineup_enter(samples->lineup, epoch, &samples->schedule, err));
+    TRY(cached_plan_enter(samples->cached_plan, epoch, &samples->schedule, err));
     if (samples->servings)
         count_servings(samples);
     /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
-    if (!supply_fits_cache(source->supply))
-        lineup_enter(samples->lineup, epoch + 1, &samples->next_schedule, NULL);
+    if (!cache_client_fits_cache(source->cache_client))
+        cached_plan_enter(samples->cached_plan, epoch + 1, &samples->next_schedule, NULL);
     return CODE_OK;
 }
 
-static struct slice samples_slice(const struct source *source, uint64_t step) {
+static struct slice samples_slice(const struct batch_source *source, uint64_t step) {
     const struct samples *samples = (const struct samples *)source;
     struct members members = samples_members(samples, samples->schedule, step);
     return (struct slice){members.first, members.count, members.valid, members.global_valid};
 }
 
-static void samples_free(struct source *source) {
+static void samples_free(struct batch_source *source) {
     struct samples *samples = (struct samples *)source;
-    lineup_leave(samples->lineup, &samples->schedule);
-    lineup_leave(samples->lineup, &samples->next_schedule);
-    lineup_release(samples->lineup);
+    cached_plan_leave(samples->cached_plan, &samples->schedule);
+    cached_plan_leave(samples->cached_plan, &samples->next_schedule);
+    cached_plan_release(samples->cached_plan);
     pthread_mutex_destroy(&samples->ahead.lock);
     table_close(&samples->metas.table);
     table_close(&samples->mask_sums);
@@ -223,13 +225,13 @@ int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, str
     struct samples *samples = calloc(1, sizeof *samples);
     if (!samples)
         return FAIL_MEMORY(err);
-    samples->source = (struct source){.noun = "samples",
-                                      .receives = request->replica_role == REPLICA_RECEIVES,
-                                      .plan = WIRE__STREAM__INIT,
-                                      .enter = samples_enter,
-                                      .slice = samples_slice,
-                                      .fill = samples_fill,
-                                      .free = samples_free};
+    samples->source = (struct batch_source){.noun = "samples",
+                                            .receives = request->replica_role == REPLICA_RECEIVES,
+                                            .plan = WIRE__STREAM__INIT,
+                                            .enter = samples_enter,
+                                            .slice = samples_slice,
+                                            .make_batch = samples_make_batch,
+                                            .free = samples_free};
     pthread_mutex_init(&samples->ahead.lock, NULL);
     samples->snapshot = snapshot;
     snapshot->references++;
@@ -244,15 +246,15 @@ int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, str
                               .window_bytes = packs ? request->packs->window_bytes
                                                     : request->samples->window_bytes};
     int code = plan(&opening, err);
-    free(opening.forms);
+    free(opening.collations);
     free(opening.numbers);
     subset_destroy(&opening.subset);
     budget_refund(&opening.receipt);
     if (code != CODE_OK) {
-        source_free(&samples->source);
+        batch_source_free(&samples->source);
         return code;
     }
-    source_divide(&samples->source, samples->source.batch_bytes, threads, SOURCE_MAX_PARTS);
+    batch_source_divide(&samples->source, samples->source.batch_bytes, threads, SOURCE_MAX_PARTS);
     *out = samples;
     return CODE_OK;
 }

@@ -9,54 +9,56 @@
 
 /* Without `by`, the largest patched field, or else any sequence if all have as many rows. */
 static int choose_by(struct samples *samples, const Record__Version *version,
-                     ProtobufCBinaryData name, const struct form *forms, struct error *err) {
+                     ProtobufCBinaryData name, const struct collation *collations,
+                     struct error *err) {
     const struct schema *schema = samples->snapshot->schema;
     size_t by = schema->field_count, other = by;
     for (size_t i = 0; i < schema->field_count && i < version->n_rows && i < version->n_bytes;
          i++) {
-        if (forms[i].joining == JOIN_STACK)
+        if (collations[i].joining == JOIN_STACK)
             continue;
         if (by == schema->field_count ||
-            (forms[i].patched && (!forms[by].patched || version->bytes[i] > version->bytes[by])))
+            (collations[i].patched &&
+             (!collations[by].patched || version->bytes[i] > version->bytes[by])))
             by = i;
         else if (version->rows[i] != version->rows[by])
             other = i;
     }
     if (name.len)
         TRY(schema_find(schema, name.data, name.len, &by, err));
-    else if (other < schema->field_count && !forms[by].patched)
+    else if (other < schema->field_count && !collations[by].patched)
         return FAIL(
             err, CODE_INVALID,
             "fields %s and %s differ in length; say with `by` whose rows the budget counts, "
             "or give a `patch` for latents",
             quote(schema->fields[by].name).text, quote(schema->fields[other].name).text);
-    if (by == schema->field_count || forms[by].joining == JOIN_STACK)
+    if (by == schema->field_count || collations[by].joining == JOIN_STACK)
         return FAIL(err, CODE_INVALID,
                     "the budget counts the rows of a field, which must be neither a scalar nor in "
                     "`stack`; choose another with `by`");
-    samples->by = forms[by];
+    samples->by = collations[by];
     return CODE_OK;
 }
 
-static int check_joinable(const struct samples *samples, const struct form *form,
+static int check_joinable(const struct samples *samples, const struct collation *collation,
                           struct error *err) {
     const struct snapshot *snapshot = samples->snapshot;
-    const struct field *field = &snapshot->schema->fields[form->field];
+    const struct field *field = &snapshot->schema->fields[collation->field];
     uint64_t first = samples_id(samples, 0);
     size_t count;
-    const uint64_t *expected = form_fixed_dims(form, &samples->shaping, first, &count);
+    const uint64_t *expected = collation_fixed_dims(collation, &samples->shaping, first, &count);
     for (uint32_t i = 1; count && i < samples->count; i++) {
         uint64_t sample = samples_id(samples, i);
-        if (memcmp(expected, form_fixed_dims(form, &samples->shaping, sample, &count),
+        if (memcmp(expected, collation_fixed_dims(collation, &samples->shaping, sample, &count),
                    count * sizeof *expected) != 0)
             return FAIL(
                 err, CODE_INVALID,
                 "field %s is %s in sample %s but %s in sample %s, so they cannot share a "
                 "pack; %sleave one out with `keys`, or the field with `fields`",
                 quote(field->name).text,
-                phrase_shape(snapshot_shape(snapshot, form->field, first), field->rank).text,
+                phrase_shape(snapshot_shape(snapshot, collation->field, first), field->rank).text,
                 snapshot_phrase(snapshot, first).text,
-                phrase_shape(snapshot_shape(snapshot, form->field, sample), field->rank).text,
+                phrase_shape(snapshot_shape(snapshot, collation->field, sample), field->rank).text,
                 snapshot_phrase(snapshot, sample).text,
                 field->rank == 4 && !samples->shaping.patch[0] ? "give a `patch`, or " : "");
     }
@@ -70,8 +72,8 @@ static int take_lengths(struct samples *samples, uint64_t budget, bool skip, uin
     uint32_t kept = 0;
     for (uint32_t i = 0; i < samples->count; i++) {
         uint64_t sample = samples_id(samples, i);
-        TRY(form_check(&samples->by, &samples->shaping, sample, err));
-        uint64_t length = max_u64(form_length(&samples->by, &samples->shaping, sample), 1);
+        TRY(collation_check(&samples->by, &samples->shaping, sample, err));
+        uint64_t length = max_u64(collation_length(&samples->by, &samples->shaping, sample), 1);
         if (samples->shaping.pad_multiple > 1)
             length = round_up(length, samples->shaping.pad_multiple);
         culprit = length > longest ? sample : culprit;
@@ -121,8 +123,8 @@ static int check_enough(const struct samples *samples, uint64_t count, const cha
 }
 
 int samples_measure(struct samples *samples, const Wire__OpenStream *request,
-                    const struct form *forms, uint32_t *numbers, struct lineup_settings *settings,
-                    struct error *err) {
+                    const struct collation *collations, uint32_t *numbers,
+                    struct plan_settings *settings, struct error *err) {
     const Wire__OpenStream__Packs *packs = request->packs;
     const Wire__Mock *defaults = samples->snapshot->origin.pack_defaults;
     uint64_t budget = packs->max_tokens || !defaults ? packs->max_tokens : defaults->max_tokens;
@@ -134,10 +136,10 @@ int samples_measure(struct samples *samples, const Wire__OpenStream *request,
             "the same limit",
             PACK_MAX_TOKENS);
     TRY(request_check_batch(request, "packs_per_step", per_step, PACK_MAX_PER_STEP, err));
-    TRY(choose_by(samples, samples->snapshot->version, packs->by, forms, err));
+    TRY(choose_by(samples, samples->snapshot->version, packs->by, collations, err));
     TRY(take_lengths(samples, budget, packs->skip_oversize, numbers, err));
     for (size_t i = 0; i < samples->field_count; i++)
-        TRY(check_joinable(samples, &samples->fields[i].form, err));
+        TRY(check_joinable(samples, &samples->fields[i].collation, err));
     TRY(check_enough(samples, samples->count, "that are eligible", per_step, err));
     if (packs->effective_batch)
         TRY(check_enough(samples, packs->effective_batch, "of effective_batch_size", per_step,
@@ -160,8 +162,8 @@ int samples_measure(struct samples *samples, const Wire__OpenStream *request,
 }
 
 void samples_count_packs(struct samples *samples) {
-    const struct packing *packing = lineup_packing(samples->lineup);
-    struct source *source = &samples->source;
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
+    struct batch_source *source = &samples->source;
     samples->per_rank = packing->packs_per_step / samples->data_size;
     samples->most = packing_most_samples(packing);
     source->steps = packing->steps * samples->per_rank;

@@ -22,7 +22,7 @@ struct cursor {
 };
 
 struct patcher {
-    const struct reading *reading;
+    const struct field_reader *reader;
     const uint64_t *dims;
     const uint32_t *patch;
     uint64_t size, token_bytes, channel_bytes, field_bytes;
@@ -36,8 +36,8 @@ struct patcher {
 static const uint8_t *seek_line(const struct patcher *patcher, struct cursor *cursor,
                                 uint64_t offset, uint64_t size, uint8_t *spare) {
     for (uint64_t done = 0; done < size;) {
-        struct key piece =
-            reading_bytes(patcher->reading, offset + done, patcher->field_bytes - offset - done);
+        struct key piece = field_reader_bytes(patcher->reader, offset + done,
+                                              patcher->field_bytes - offset - done);
         *cursor = (struct cursor){offset + done, offset + done + piece.size, piece.bytes};
         if (done == 0 && piece.size >= size)
             return piece.bytes;
@@ -72,19 +72,20 @@ static uint64_t corner_of(const uint64_t *dims, const uint32_t *patch, uint64_t 
            token % across * patch[2];
 }
 
-int patch_copy(const struct reading *reading, const uint32_t patch[3], struct cast cast,
+int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struct cast cast,
                uint64_t first, uint64_t count, uint8_t *out, struct error *err) {
-    const uint64_t *dims = snapshot_shape(reading->snapshot, reading->field, reading->sample);
+    const uint64_t *dims = snapshot_shape(reader->snapshot, reader->field, reader->sample);
     const uint64_t frame = dims[2] * dims[3], across = dims[3] / patch[2], end = first + count;
     const uint64_t low = corner_of(dims, patch, first);
     const uint64_t high = corner_of(dims, patch, end - 1) + (patch[0] - 1) * frame +
                           (patch[1] - 1) * dims[3] + patch[2];
     for (uint64_t channel = 0; channel < dims[0]; channel++)
-        TRY(reading_copy(reading, cast, channel * dims[1] * frame + low, high - low, NULL, err));
+        TRY(field_reader_copy(reader, cast, channel * dims[1] * frame + low, high - low, NULL,
+                              err));
 
     struct patcher patcher;
     const uint64_t width = dims[0] * patch[0] * patch[1] * patch[2];
-    patcher.reading = reading;
+    patcher.reader = reader;
     patcher.dims = dims;
     patcher.patch = patch;
     patcher.size = dtype_size(cast.from);

@@ -5,6 +5,6 @@
 
 #include "daemon/stream/samples/field_reader.h"
 
-/* Writes `count` tokens from `first` on. The sample must have passed form_check(). */
-int patch_copy(const struct reading *reading, const uint32_t patch[3], struct cast cast,
+/* Writes `count` tokens from `first` on. The sample must have passed collation_check(). */
+int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struct cast cast,
                uint64_t first, uint64_t count, uint8_t *out, struct error *err);

@@ -19,13 +19,13 @@ struct epoch_plan {
     struct receipt receipt;
 };
 
-struct lineup {
-    struct lineup *next; /* The registry's lock guards these three. */
+struct cached_plan {
+    struct cached_plan *next; /* The registry's lock guards these three. */
     unsigned references;
     struct hash recipe;
 
     bool settled; /* The task of settling sets these. */
-    struct lineup_settings settings;
+    struct plan_settings settings;
     uint32_t *numbers, *sizes;
 
     pthread_mutex_t lock; /* Guards the next two. Never held while planning. */
@@ -36,20 +36,20 @@ struct lineup {
 };
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct lineup *registry;
+static struct cached_plan *registry;
 
-int lineup_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
-                  struct error *err) {
+int cached_plan_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
+                       struct error *err) {
     return budget_charge(budget, samples * BYTES_PER_SAMPLE, "the plan of an epoch's samples",
                          receipt, err);
 }
 
-static bool settle(struct lineup *lineup) {
-    struct lineup_settings *settings = &lineup->settings;
+static bool settle(struct cached_plan *cached_plan) {
+    struct plan_settings *settings = &cached_plan->settings;
     struct bucketing *bucketing = &settings->bucketing;
     if (settings->packs) {
         struct packing packing = settings->packing;
-        packing.lengths = lineup->numbers;
+        packing.lengths = cached_plan->numbers;
         if ((settings->samples_per_step &&
              !packing_derive(&packing, settings->samples_per_step, settings->ranks)) ||
             !packing_settle(&packing))
@@ -57,87 +57,87 @@ static bool settle(struct lineup *lineup) {
         settings->packing = packing;
         return true;
     }
-    bucketing->bucket_of = lineup->numbers;
-    bucketing->sizes = lineup->sizes = calloc(bucketing->buckets, sizeof(uint32_t));
-    for (uint32_t i = 0; lineup->sizes && i < bucketing->sequence.count; i++)
-        lineup->sizes[lineup->numbers[i]]++;
-    return lineup->sizes != NULL;
+    bucketing->bucket_of = cached_plan->numbers;
+    bucketing->sizes = cached_plan->sizes = calloc(bucketing->buckets, sizeof(uint32_t));
+    for (uint32_t i = 0; cached_plan->sizes && i < bucketing->sequence.count; i++)
+        cached_plan->sizes[cached_plan->numbers[i]]++;
+    return cached_plan->sizes != NULL;
 }
 
-int lineup_acquire(const struct lineup_settings *settings, uint32_t *numbers,
-                   struct receipt receipt, struct lineup **out, struct error *err) {
+int cached_plan_acquire(const struct plan_settings *settings, uint32_t *numbers,
+                        struct receipt receipt, struct cached_plan **out, struct error *err) {
     struct hash recipe = hash_bytes(settings, sizeof *settings);
     pthread_mutex_lock(&registry_lock);
-    struct lineup *lineup = registry;
-    while (lineup && !hash_equal(lineup->recipe, recipe))
-        lineup = lineup->next;
-    if (!lineup && (lineup = calloc(1, sizeof *lineup))) {
-        *lineup = (struct lineup){.next = registry,
-                                  .recipe = recipe,
-                                  .lock = PTHREAD_MUTEX_INITIALIZER,
-                                  .settings = *settings,
-                                  .numbers = numbers,
-                                  .receipt = receipt};
-        registry = lineup;
+    struct cached_plan *cached_plan = registry;
+    while (cached_plan && !hash_equal(cached_plan->recipe, recipe))
+        cached_plan = cached_plan->next;
+    if (!cached_plan && (cached_plan = calloc(1, sizeof *cached_plan))) {
+        *cached_plan = (struct cached_plan){.next = registry,
+                                            .recipe = recipe,
+                                            .lock = PTHREAD_MUTEX_INITIALIZER,
+                                            .settings = *settings,
+                                            .numbers = numbers,
+                                            .receipt = receipt};
+        registry = cached_plan;
     } else {
         free(numbers);
         budget_refund(&receipt);
     }
-    if (lineup)
-        lineup->references++;
+    if (cached_plan)
+        cached_plan->references++;
     pthread_mutex_unlock(&registry_lock);
-    if (!lineup)
+    if (!cached_plan)
         return FAIL_MEMORY(err);
 
-    struct task task = {.owner = lineup, .what = "sizing the batches"};
+    struct task task = {.owner = cached_plan, .what = "sizing the batches"};
     int code = task_begin(&task, err);
     if (code == CODE_OK) {
-        lineup->settled = lineup->settled || settle(lineup);
-        code = lineup->settled ? CODE_OK : FAIL_MEMORY(err);
+        cached_plan->settled = cached_plan->settled || settle(cached_plan);
+        code = cached_plan->settled ? CODE_OK : FAIL_MEMORY(err);
         task_end(&task);
     }
     if (code == CODE_OK)
-        *out = lineup;
+        *out = cached_plan;
     else
-        lineup_release(lineup);
+        cached_plan_release(cached_plan);
     return code;
 }
 
-void lineup_release(struct lineup *lineup) {
-    if (!lineup)
+void cached_plan_release(struct cached_plan *cached_plan) {
+    if (!cached_plan)
         return;
     pthread_mutex_lock(&registry_lock);
-    struct lineup **link = &registry;
-    while (*link != lineup)
+    struct cached_plan **link = &registry;
+    while (*link != cached_plan)
         link = &(*link)->next;
-    bool last = --lineup->references == 0;
+    bool last = --cached_plan->references == 0;
     if (last)
-        *link = lineup->next;
+        *link = cached_plan->next;
     pthread_mutex_unlock(&registry_lock);
     if (!last)
         return;
-    pthread_mutex_destroy(&lineup->lock);
-    budget_refund(&lineup->receipt);
-    free(lineup->numbers);
-    free(lineup->sizes);
-    free(lineup);
+    pthread_mutex_destroy(&cached_plan->lock);
+    budget_refund(&cached_plan->receipt);
+    free(cached_plan->numbers);
+    free(cached_plan->sizes);
+    free(cached_plan);
 }
 
-struct hash lineup_recipe(const struct lineup *lineup) {
-    return lineup->recipe;
+struct hash cached_plan_recipe(const struct cached_plan *cached_plan) {
+    return cached_plan->recipe;
 }
 
-const struct sequence *lineup_sequence(const struct lineup *lineup) {
-    const struct lineup_settings *settings = &lineup->settings;
+const struct sequence *cached_plan_sequence(const struct cached_plan *cached_plan) {
+    const struct plan_settings *settings = &cached_plan->settings;
     return settings->packs ? &settings->packing.sequence : &settings->bucketing.sequence;
 }
 
-const struct bucketing *lineup_bucketing(const struct lineup *lineup) {
-    return lineup->settings.packs ? NULL : &lineup->settings.bucketing;
+const struct bucketing *cached_plan_bucketing(const struct cached_plan *cached_plan) {
+    return cached_plan->settings.packs ? NULL : &cached_plan->settings.bucketing;
 }
 
-const struct packing *lineup_packing(const struct lineup *lineup) {
-    return lineup->settings.packs ? &lineup->settings.packing : NULL;
+const struct packing *cached_plan_packing(const struct cached_plan *cached_plan) {
+    return cached_plan->settings.packs ? &cached_plan->settings.packing : NULL;
 }
 
 static void free_plan(struct epoch_plan *plan) {
@@ -146,80 +146,82 @@ static void free_plan(struct epoch_plan *plan) {
     free(plan);
 }
 
-static const struct schedule *share_plan(struct lineup *lineup, uint64_t epoch) {
-    pthread_mutex_lock(&lineup->lock);
-    struct epoch_plan *plan = lineup->epochs;
+static const struct schedule *share_plan(struct cached_plan *cached_plan, uint64_t epoch) {
+    pthread_mutex_lock(&cached_plan->lock);
+    struct epoch_plan *plan = cached_plan->epochs;
     while (plan && plan->epoch != epoch)
         plan = plan->next;
     if (plan)
         plan->references++;
-    pthread_mutex_unlock(&lineup->lock);
+    pthread_mutex_unlock(&cached_plan->lock);
     return plan ? &plan->schedule : NULL;
 }
 
-static int make_plan(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
-                     struct error *err) {
-    const struct lineup_settings *settings = &lineup->settings;
+static int make_plan(struct cached_plan *cached_plan, uint64_t epoch,
+                     const struct schedule **schedule, struct error *err) {
+    const struct plan_settings *settings = &cached_plan->settings;
     struct epoch_plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return FAIL_MEMORY(err);
     plan->epoch = epoch;
     plan->references = 1;
-    pthread_mutex_lock(&lineup->lock);
-    unsigned others = lineup->plan_count++;
-    pthread_mutex_unlock(&lineup->lock);
+    pthread_mutex_lock(&cached_plan->lock);
+    unsigned others = cached_plan->plan_count++;
+    pthread_mutex_unlock(&cached_plan->lock);
     int code = CODE_OK;
     if (others >= SCHEDULES_PAID_FOR)
-        code = budget_charge(lineup->receipt.budget,
-                             lineup->receipt.bytes / BYTES_PER_SAMPLE * SCHEDULE_BYTES_PER_SAMPLE,
-                             "the plan of another epoch", &plan->receipt, err);
+        code =
+            budget_charge(cached_plan->receipt.budget,
+                          cached_plan->receipt.bytes / BYTES_PER_SAMPLE * SCHEDULE_BYTES_PER_SAMPLE,
+                          "the plan of another epoch", &plan->receipt, err);
     if (code == CODE_OK &&
         !(settings->packs ? packing_schedule(&settings->packing, epoch, &plan->schedule)
                           : bucketing_schedule(&settings->bucketing, epoch, &plan->schedule)))
         code = FAIL_MEMORY(err);
-    pthread_mutex_lock(&lineup->lock);
+    pthread_mutex_lock(&cached_plan->lock);
     if (code == CODE_OK) {
-        plan->next = lineup->epochs;
-        lineup->epochs = plan;
+        plan->next = cached_plan->epochs;
+        cached_plan->epochs = plan;
         *schedule = &plan->schedule;
     } else {
-        lineup->plan_count--;
+        cached_plan->plan_count--;
     }
-    pthread_mutex_unlock(&lineup->lock);
+    pthread_mutex_unlock(&cached_plan->lock);
     if (code != CODE_OK)
         free_plan(plan);
     return code;
 }
 
-int lineup_enter(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
-                 struct error *err) {
+int cached_plan_enter(struct cached_plan *cached_plan, uint64_t epoch,
+                      const struct schedule **schedule, struct error *err) {
     if (*schedule && ((const struct epoch_plan *)*schedule)->epoch == epoch)
         return CODE_OK;
-    lineup_leave(lineup, schedule);
-    if ((*schedule = share_plan(lineup, epoch)))
+    cached_plan_leave(cached_plan, schedule);
+    if ((*schedule = share_plan(cached_plan, epoch)))
         return CODE_OK;
-    struct task task = {
-        .owner = lineup, .recipe = hash_bytes(&epoch, sizeof epoch), .what = "planning an epoch"};
+    struct task task = {.owner = cached_plan,
+                        .recipe = hash_bytes(&epoch, sizeof epoch),
+                        .what = "planning an epoch"};
     TRY(task_begin(&task, err));
-    *schedule = share_plan(lineup, epoch);
-    int code = *schedule ? CODE_OK : make_plan(lineup, epoch, schedule, err);
+    *schedule = share_plan(cached_plan, epoch);
+    int code = *schedule ? CODE_OK : make_plan(cached_plan, epoch, schedule, err);
     task_end(&task);
     return code;
 }
 
-void lineup_leave(struct lineup *lineup, const struct schedule **schedule) {
+void cached_plan_leave(struct cached_plan *cached_plan, const struct schedule **schedule) {
     if (!*schedule)
         return;
-    pthread_mutex_lock(&lineup->lock);
-    struct epoch_plan **link = &lineup->epochs, *plan = (struct epoch_plan *)*schedule;
+    pthread_mutex_lock(&cached_plan->lock);
+    struct epoch_plan **link = &cached_plan->epochs, *plan = (struct epoch_plan *)*schedule;
     while (*link != plan)
         link = &(*link)->next;
     bool last = --plan->references == 0;
     if (last) {
         *link = plan->next;
-        lineup->plan_count--;
+        cached_plan->plan_count--;
     }
-    pthread_mutex_unlock(&lineup->lock);
+    pthread_mutex_unlock(&cached_plan->lock);
     if (last)
         free_plan(plan);
     *schedule = NULL;

@@ -8,10 +8,10 @@
 #include "proto/error.h"
 #include "proto/hash.h"
 
-struct lineup;
+struct cached_plan;
 
 /* All that a plan depends on. Zero it with memset() first, because it is hashed. */
-struct lineup_settings {
+struct plan_settings {
     bool packs;
     struct bucketing bucketing;       /* Without its arrays. */
     struct packing packing;           /* Likewise. */
@@ -20,21 +20,21 @@ struct lineup_settings {
 };
 
 /* Charges what a plan of this many samples takes. */
-int lineup_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
-                  struct error *err);
+int cached_plan_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
+                       struct error *err);
 
 /* `numbers` has each sample's bucket or length. Takes it and the receipt over, even on failure. */
-int lineup_acquire(const struct lineup_settings *settings, uint32_t *numbers,
-                   struct receipt receipt, struct lineup **out, struct error *err);
-void lineup_release(struct lineup *lineup);
+int cached_plan_acquire(const struct plan_settings *settings, uint32_t *numbers,
+                        struct receipt receipt, struct cached_plan **out, struct error *err);
+void cached_plan_release(struct cached_plan *cached_plan);
 
-struct hash lineup_recipe(const struct lineup *lineup);
-const struct sequence *lineup_sequence(const struct lineup *lineup);
+struct hash cached_plan_recipe(const struct cached_plan *cached_plan);
+const struct sequence *cached_plan_sequence(const struct cached_plan *cached_plan);
 /* NULL for the other kind. */
-const struct bucketing *lineup_bucketing(const struct lineup *lineup);
-const struct packing *lineup_packing(const struct lineup *lineup);
+const struct bucketing *cached_plan_bucketing(const struct cached_plan *cached_plan);
+const struct packing *cached_plan_packing(const struct cached_plan *cached_plan);
 
 /* Leaves the schedule in `*schedule`, if there is one, and puts that of `epoch` there. */
-int lineup_enter(struct lineup *lineup, uint64_t epoch, const struct schedule **schedule,
-                 struct error *err);
-void lineup_leave(struct lineup *lineup, const struct schedule **schedule);
+int cached_plan_enter(struct cached_plan *cached_plan, uint64_t epoch,
+                      const struct schedule **schedule, struct error *err);
+void cached_plan_leave(struct cached_plan *cached_plan, const struct schedule **schedule);

@@ -1,5 +1,5 @@
-/* Holds the crates of the coming batches of samples or packs. A crate is one field of a block of
- * small samples, or one stored piece of a larger sample's field. */
+/* Holds the cached blocks of the coming batches of samples or packs. A cached block is one field of
+ * a block of small samples, or one stored piece of a larger sample's field. */
 #include "daemon/dataset/versions.h"
 #include "daemon/stream/samples/samples.h"
 #include "proto/dtype.h"
@@ -14,16 +14,17 @@
 /* Each fill books this much more at most, so that the first batch does not wait for the rest. */
 #define STEPS_AT_ONCE 2
 #define ENTRIES_AT_ONCE 1024
-#define ENTRY_BYTES (sizeof(struct crate *) + sizeof(uint32_t))
+#define ENTRY_BYTES (sizeof(struct cached_block *) + sizeof(uint32_t))
 
-/* One batch. It has an entry for each field of each member, which may take several crates. */
-struct booking {
-    struct booking *next;
+/* One batch. It has an entry for each field of each member, which may take several cached blocks.
+ */
+struct held_batch {
+    struct held_batch *next;
     uint64_t epoch, step;
     struct members members;
-    uint64_t entries, booked;
+    uint64_t entries, held;
     _Atomic bool ready;
-    struct buffer crates;
+    struct buffer blocks;
     uint32_t starts[];
 };
 
@@ -42,59 +43,58 @@ static uint32_t block_end(const struct samples *samples, uint64_t first) {
     return (uint32_t)min_u64(first + samples->ahead.block, samples->count);
 }
 
-/* A block's crate ends in a table of where each of its samples starts. */
+/* A cached block ends in a table of where each of its samples starts. */
 static uint64_t block_room(uint64_t bytes, uint64_t count) {
-    return loading_room(bytes + count * sizeof(uint64_t), LOADING_ANY_SKEW);
+    return block_load_room(bytes + count * sizeof(uint64_t), BLOCK_LOAD_ANY_SKEW);
 }
 
-static uint8_t *start_entry(const struct crate *crate, uint8_t *frame, uint64_t eligible) {
-    return frame + crate->room - (eligible - crate->number + 1) * sizeof(uint64_t);
+static uint8_t *start_entry(const struct cached_block *block, uint8_t *frame, uint64_t eligible) {
+    return frame + block->room - (eligible - block->number + 1) * sizeof(uint64_t);
 }
 
-static int load(const void *context, size_t index, const struct crate *crate,
-                struct loading *loading, struct error *err) {
+static int load(const void *context, size_t index, const struct cached_block *block,
+                struct block_load *load, struct error *err) {
     const struct samples *samples = context;
-    size_t field = samples->fields[index].form.field;
+    size_t field = samples->fields[index].collation.field;
     const struct column *column = &samples->snapshot->columns[field];
-    if (crate->piece != WHOLE_BLOCK) {
-        uint64_t sample = samples_id(samples, (uint32_t)crate->number);
-        const struct piece *piece = &column->pieces[column->piece_starts[sample] + crate->piece];
-        TRY(loading_add(loading, column, sample, piece->start, piece->extent.length, err));
-        return loading_finish(loading, samples->snapshot, err);
+    if (block->piece != WHOLE_BLOCK) {
+        uint64_t sample = samples_id(samples, (uint32_t)block->number);
+        const struct piece *piece = &column->pieces[column->piece_starts[sample] + block->piece];
+        TRY(block_load_add(load, column, sample, piece->start, piece->extent.length, err));
+        return block_load_finish(load, samples->snapshot, err);
     }
-    uint32_t first = (uint32_t)crate->number, end = block_end(samples, first);
+    uint32_t first = (uint32_t)block->number, end = block_end(samples, first);
     for (uint32_t i = first; i < end; i++) {
         uint64_t sample = samples_id(samples, i);
-        TRY(loading_add(loading, column, sample, 0, size_in_block(samples, field, sample), err));
+        TRY(block_load_add(load, column, sample, 0, size_in_block(samples, field, sample), err));
     }
-    TRY(loading_finish(loading, samples->snapshot, err));
+    TRY(block_load_finish(load, samples->snapshot, err));
     uint64_t start = 0;
     for (uint32_t i = first; i < end; i++) {
-        memcpy(start_entry(crate, loading->frame, i), &start, sizeof start);
+        memcpy(start_entry(block, load->frame, i), &start, sizeof start);
         start += size_in_block(samples, field, samples_id(samples, i));
     }
     return CODE_OK;
 }
 
-void booking_point(const struct booking *booking, const struct samples *samples, uint32_t member,
-                   size_t index, struct reading *reading) {
-    const uint32_t *start = &booking->starts[member * samples->field_count + index];
-    struct crate *const *crates = (struct crate *const *)booking->crates.data + *start;
-    if (start[0] == start[1] || crates[0]->piece != WHOLE_BLOCK) {
-        reading->pieces = crates;
+void held_batch_point(const struct held_batch *batch, const struct samples *samples,
+                      uint32_t member, size_t index, struct field_reader *reader) {
+    const uint32_t *start = &batch->starts[member * samples->field_count + index];
+    struct cached_block *const *blocks = (struct cached_block *const *)batch->blocks.data + *start;
+    if (start[0] == start[1] || blocks[0]->piece != WHOLE_BLOCK) {
+        reader->pieces = blocks;
         return;
     }
     uint64_t offset;
-    memcpy(&offset,
-           start_entry(*crates, crates[0]->frame, member_number(&booking->members, member)),
+    memcpy(&offset, start_entry(*blocks, blocks[0]->frame, member_number(&batch->members, member)),
            sizeof offset);
-    reading->whole = crates[0]->bytes + offset;
+    reader->whole = blocks[0]->bytes + offset;
 }
 
 /* Blocks are shared by a window's batches, so the whole next window is read while they are served.
  * Other samples are read just some way ahead. */
 static uint64_t steps_ahead(const struct samples *samples, uint64_t window_bytes) {
-    const struct sequence *sequence = lineup_sequence(samples->lineup);
+    const struct sequence *sequence = cached_plan_sequence(samples->cached_plan);
     uint64_t steps = samples->source.steps, batch = divide_up(samples->count, steps);
     uint64_t window = max_u64(window_bytes / samples->widest_bytes, 1);
     if (sequence->shuffle && sequence->block > 1)
@@ -103,36 +103,36 @@ static uint64_t steps_ahead(const struct samples *samples, uint64_t window_bytes
     return min_u64(max_u64(min_u64(window, most) / batch, 1), min_u64(steps, MOST_STEPS_AHEAD)) + 1;
 }
 
-static struct demand demand_of(const void *context, size_t index, uint64_t window_bytes) {
+static struct window_need need_of(const void *context, size_t index, uint64_t window_bytes) {
     const struct samples *samples = context;
     const struct served *served = &samples->fields[index];
     uint64_t block = samples->ahead.block, blocks = divide_up(samples->count, block);
-    uint64_t cost = served->crates_cost / blocks + 1;
+    uint64_t cost = served->cache_cost / blocks + 1;
     /* A rank's samples within reach. In a shuffle, each may lie in a block of its own. */
     uint64_t steps = steps_ahead(samples, window_bytes), ranks = samples->data_size;
     uint64_t reached = divide_up(steps * samples->count, samples->source.steps * ranks);
-    uint64_t pins = reached * ENTRY_BYTES + steps * sizeof(struct booking);
+    uint64_t pins = reached * ENTRY_BYTES + steps * sizeof(struct held_batch);
     uint64_t all_ranks = (divide_up(reached * ranks, block) + 1) * cost;
-    bool shared = block > 1, spread = shared && lineup_sequence(samples->lineup)->shuffle;
-    return (struct demand){
-        .field = served->form.field,
+    bool shared = block > 1, spread = shared && cached_plan_sequence(samples->cached_plan)->shuffle;
+    return (struct window_need){
+        .field = served->collation.field,
         .lane_bytes =
             (shared ? min_u64(reached * cost, all_ranks) : reached * cost) * (1 + spread) + pins,
         .most_bytes = all_ranks * (1 + spread) + pins * ranks,
-        .all_bytes = served->crates_cost,
+        .all_bytes = served->cache_cost,
         .stored_bytes = served->stored_bytes,
     };
 }
 
 static void drop_oldest(struct samples *samples) {
     struct lookahead *ahead = &samples->ahead;
-    struct booking *booking = ahead->oldest;
-    supply_release(samples->source.supply, booking->crates.data,
-                   BUFFER_COUNT(booking->crates, struct crate *));
-    ahead->oldest = booking->next;
-    ahead->current = ahead->current == booking ? booking->next : ahead->current;
-    buffer_free(&booking->crates);
-    free(booking);
+    struct held_batch *batch = ahead->oldest;
+    cache_client_release(samples->source.cache_client, batch->blocks.data,
+                         BUFFER_COUNT(batch->blocks, struct cached_block *));
+    ahead->oldest = batch->next;
+    ahead->current = ahead->current == batch ? batch->next : ahead->current;
+    buffer_free(&batch->blocks);
+    free(batch);
 }
 
 static void forget(void *context) {
@@ -142,25 +142,25 @@ static void forget(void *context) {
 }
 
 /* From the version's totals, as if all samples had the average size. */
-static uint64_t estimate_crates(const struct samples *samples, uint64_t stored_bytes) {
+static uint64_t estimate_blocks(const struct samples *samples, uint64_t stored_bytes) {
     uint64_t size = divide_up(stored_bytes, samples->snapshot->samples),
              block = samples->ahead.block;
     uint64_t count = samples->count, pieces = divide_up(size, CHUNK_BYTES) + (size > CHUNK_PAGE);
     if (block == 1)
-        return count * (size + pieces * (crate_cost(1) + CHUNK_PAGE) + crate_cost(1));
-    return count / block * crate_cost(block_room(size * block, block)) +
-           crate_cost(block_room(size * (count % block), count % block));
+        return count * (size + pieces * (cached_block_cost(1) + CHUNK_PAGE) + cached_block_cost(1));
+    return count / block * cached_block_cost(block_room(size * block, block)) +
+           cached_block_cost(block_room(size * (count % block), count % block));
 }
 
-void samples_set_terms(struct samples *samples, uint64_t window_bytes) {
+void samples_set_window_spec(struct samples *samples, uint64_t window_bytes) {
     const Record__Version *version = samples->snapshot->version;
     struct lookahead *ahead = &samples->ahead;
-    ahead->block = lineup_sequence(samples->lineup)->block;
+    ahead->block = cached_plan_sequence(samples->cached_plan)->block;
     ahead->steps = steps_ahead(samples, window_bytes);
     for (size_t i = 0; i < samples->field_count; i++) {
         struct served *served = &samples->fields[i];
-        served->stored_bytes = version_field_bytes(version, served->form.field);
-        served->crates_cost = estimate_crates(samples, served->stored_bytes);
+        served->stored_bytes = version_field_bytes(version, served->collation.field);
+        served->cache_cost = estimate_blocks(samples, served->stored_bytes);
     }
     struct {
         struct hash keys, kept;
@@ -169,13 +169,13 @@ void samples_set_terms(struct samples *samples, uint64_t window_bytes) {
              samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}},
              ahead->block};
     struct {
-        struct hash lineup;
+        struct hash cached_plan;
         uint64_t ranks, steps;
-    } order = {lineup_recipe(samples->lineup), samples->data_size, samples->source.steps};
-    samples->source.terms = (struct terms){
+    } order = {cached_plan_recipe(samples->cached_plan), samples->data_size, samples->source.steps};
+    samples->source.spec = (struct window_spec){
         .blocks = samples->snapshot->origin.blocks,
         .segments = version->next_segment,
-        .cutting = snapshot_recipe(samples->snapshot, "pieces", &cut, sizeof cut),
+        .partition = snapshot_recipe(samples->snapshot, "pieces", &cut, sizeof cut),
         .order = hash_bytes(&order, sizeof order),
         .lanes = (uint64_t)1 << samples->data_rank % 64,
         .all_lanes = (unsigned)min_u64(samples->data_size, 64),
@@ -185,7 +185,7 @@ void samples_set_terms(struct samples *samples, uint64_t window_bytes) {
         .data_size = samples->data_size,
         .field_count = samples->field_count,
         .context = samples,
-        .demand = demand_of,
+        .demand = need_of,
         .load = load,
         .forget = forget,
     };
@@ -198,64 +198,63 @@ void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step) {
         ahead->part_steps[i] = step;
 }
 
-static bool hold(struct samples *samples, struct booking *booking, struct wish wish,
+static bool hold(struct samples *samples, struct held_batch *batch, struct block_request request,
                  enum need need) {
-    struct crate *crate;
-    return buffer_reserve(&booking->crates, sizeof(struct crate *)) &&
-           supply_hold(samples->source.supply, &wish, 1, need, &crate) &&
-           buffer_append(&booking->crates, &crate, sizeof(struct crate *));
+    struct cached_block *block;
+    return buffer_reserve(&batch->blocks, sizeof(struct cached_block *)) &&
+           cache_client_hold(samples->source.cache_client, &request, 1, need, &block) &&
+           buffer_append(&batch->blocks, &block, sizeof(struct cached_block *));
 }
 
-static bool hold_block(struct samples *samples, struct booking *booking, uint32_t eligible,
+static bool hold_block(struct samples *samples, struct held_batch *batch, uint32_t eligible,
                        size_t index, enum need need) {
     uint32_t first = eligible - eligible % samples->ahead.block, end = block_end(samples, first);
-    struct wish wish = {(uint32_t)index, WHOLE_BLOCK, first, 0};
-    if (hold(samples, booking, wish, need == NEED_LATER ? need : NEED_AT_ANY_COST))
+    struct block_request request = {(uint32_t)index, WHOLE_BLOCK, first, 0};
+    if (hold(samples, batch, request, need == NEED_LATER ? need : NEED_AT_ANY_COST))
         return true;
     uint64_t bytes = 0;
     for (uint32_t i = first; i < end; i++)
-        bytes += size_in_block(samples, samples->fields[index].form.field, samples_id(samples, i));
-    wish.room = block_room(bytes, end - first);
-    return hold(samples, booking, wish, need);
+        bytes +=
+            size_in_block(samples, samples->fields[index].collation.field, samples_id(samples, i));
+    request.room = block_room(bytes, end - first);
+    return hold(samples, batch, request, need);
 }
 
 /* A small sample whose block finds no room in time is read alone, like a large one. */
-static bool book_entry(struct samples *samples, struct booking *booking, enum need need) {
-    size_t index = booking->booked % samples->field_count,
-           field = samples->fields[index].form.field;
+static bool hold_entry(struct samples *samples, struct held_batch *batch, enum need need) {
+    size_t index = batch->held % samples->field_count,
+           field = samples->fields[index].collation.field;
     uint32_t eligible =
-        member_number(&booking->members, (uint32_t)(booking->booked / samples->field_count));
+        member_number(&batch->members, (uint32_t)(batch->held / samples->field_count));
     const struct column *column = &samples->snapshot->columns[field];
     uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
-    uint64_t done =
-        BUFFER_COUNT(booking->crates, struct crate *) - booking->starts[booking->booked];
+    uint64_t done = BUFFER_COUNT(batch->blocks, struct cached_block *) - batch->starts[batch->held];
     if (!done && samples->ahead.block > 1 && size_in_block(samples, field, sample)) {
-        bool held = hold_block(samples, booking, eligible, index, need);
+        bool held = hold_block(samples, batch, eligible, index, need);
         if (held || need == NEED_LATER)
             return held;
     }
     for (; first + done < column->piece_starts[sample + 1]; done++) {
         const struct extent *extent = &column->pieces[first + done].extent;
-        struct wish wish = {(uint32_t)index, (uint32_t)done, eligible,
-                            loading_room(extent->length, extent->offset % CHUNK_PAGE)};
-        if (!hold(samples, booking, wish, need) &&
-            (need == NEED_LATER || !hold(samples, booking, wish, NEED_AT_ANY_COST)))
+        struct block_request request = {
+            (uint32_t)index, (uint32_t)done, eligible,
+            block_load_room(extent->length, extent->offset % CHUNK_PAGE)};
+        if (!hold(samples, batch, request, need) &&
+            (need == NEED_LATER || !hold(samples, batch, request, NEED_AT_ANY_COST)))
             return false;
     }
     return true;
 }
 
-static bool complete(struct samples *samples, struct booking *booking, enum need need) {
-    while (booking->booked < booking->entries && book_entry(samples, booking, need))
-        booking->starts[++booking->booked] =
-            (uint32_t)BUFFER_COUNT(booking->crates, struct crate *);
-    return booking->booked == booking->entries;
+static bool complete(struct samples *samples, struct held_batch *batch, enum need need) {
+    while (batch->held < batch->entries && hold_entry(samples, batch, need))
+        batch->starts[++batch->held] = (uint32_t)BUFFER_COUNT(batch->blocks, struct cached_block *);
+    return batch->held == batch->entries;
 }
 
 /* Counted from the start of the epoch that is being filled, and so negative before it. */
-static int64_t step_of(const struct samples *samples, const struct booking *booking) {
-    return (int64_t)((booking->epoch - samples->ahead.epoch) * samples->source.steps +
-                     booking->step);
+static int64_t step_of(const struct samples *samples, const struct held_batch *batch) {
+    return (int64_t)((batch->epoch - samples->ahead.epoch) * samples->source.steps + batch->step);
 }
 
 static uint64_t slowest_step(const struct samples *samples) {
@@ -265,7 +264,7 @@ static uint64_t slowest_step(const struct samples *samples) {
     return step;
 }
 
-/* The first step that has no booking. */
+/* The first step that has no held batch. */
 static uint64_t frontier(const struct samples *samples) {
     const struct lookahead *ahead = &samples->ahead;
     return ahead->current ? (uint64_t)step_of(samples, ahead->newest) + 1 : slowest_step(samples);
@@ -276,63 +275,63 @@ static uint64_t horizon(const struct samples *samples) {
                    samples->source.steps * (samples->next_schedule ? 2 : 1));
 }
 
-static bool add_booking(struct samples *samples) {
+static bool add_held_batch(struct samples *samples) {
     struct lookahead *ahead = &samples->ahead;
     uint64_t step = frontier(samples), later = step >= samples->source.steps;
     step %= samples->source.steps;
     struct members members =
         samples_members(samples, later ? samples->next_schedule : samples->schedule, step);
     uint64_t entries = (uint64_t)members.count * samples->field_count;
-    struct booking *booking = malloc(sizeof *booking + (entries + 1) * sizeof(uint32_t));
-    if (!booking)
+    struct held_batch *batch = malloc(sizeof *batch + (entries + 1) * sizeof(uint32_t));
+    if (!batch)
         return false;
-    *booking = (struct booking){
+    *batch = (struct held_batch){
         .epoch = ahead->epoch + later, .step = step, .members = members, .entries = entries};
-    booking->starts[0] = 0;
-    *(ahead->oldest ? &ahead->newest->next : &ahead->oldest) = booking;
-    ahead->current = ahead->current ? ahead->current : booking;
-    ahead->newest = booking;
+    batch->starts[0] = 0;
+    *(ahead->oldest ? &ahead->newest->next : &ahead->oldest) = batch;
+    ahead->current = ahead->current ? ahead->current : batch;
+    ahead->newest = batch;
     return true;
 }
 
-static void book_ahead(struct samples *samples) {
+static void hold_ahead(struct samples *samples) {
     struct lookahead *ahead = &samples->ahead;
     uint64_t end = horizon(samples), entries = 0;
     for (unsigned steps = 0; complete(samples, ahead->newest, NEED_LATER); steps++) {
         entries += ahead->newest->entries;
         if (frontier(samples) >= end || (steps >= STEPS_AT_ONCE && entries >= ENTRIES_AT_ONCE) ||
-            !add_booking(samples))
+            !add_held_batch(samples))
             return;
     }
 }
 
-static struct booking *book_step(struct samples *samples, uint64_t step) {
+static struct held_batch *hold_step(struct samples *samples, uint64_t step) {
     struct lookahead *ahead = &samples->ahead;
     while (frontier(samples) <= step)
         if ((ahead->current && !complete(samples, ahead->newest, NEED_NOW)) ||
-            !add_booking(samples))
+            !add_held_batch(samples))
             return NULL;
-    struct booking *booking = ahead->current;
-    while (booking && step_of(samples, booking) < (int64_t)step)
-        booking = booking->next;
-    if (!booking || !complete(samples, booking, NEED_NOW))
+    struct held_batch *batch = ahead->current;
+    while (batch && step_of(samples, batch) < (int64_t)step)
+        batch = batch->next;
+    if (!batch || !complete(samples, batch, NEED_NOW))
         return NULL;
-    book_ahead(samples);
-    return booking;
+    hold_ahead(samples);
+    return batch;
 }
 
-int samples_book(struct samples *samples, unsigned part, uint64_t step, const struct booking **out,
-                 struct error *err) {
+int samples_hold(struct samples *samples, unsigned part, uint64_t step,
+                 const struct held_batch **out, struct error *err) {
     pthread_mutex_lock(&samples->ahead.lock);
-    struct booking *booking = book_step(samples, step);
+    struct held_batch *batch = hold_step(samples, step);
     pthread_mutex_unlock(&samples->ahead.lock);
-    if (!booking)
+    if (!batch)
         return FAIL_MEMORY(err);
-    if (!booking->ready)
-        TRY(supply_await(samples->source.supply, part, booking->crates.data,
-                         BUFFER_COUNT(booking->crates, struct crate *), err));
-    booking->ready = true;
-    *out = booking;
+    if (!batch->ready)
+        TRY(cache_client_await(samples->source.cache_client, part, batch->blocks.data,
+                               BUFFER_COUNT(batch->blocks, struct cached_block *), err));
+    batch->ready = true;
+    *out = batch;
     return CODE_OK;
 }
 
@@ -342,7 +341,7 @@ void samples_pass(struct samples *samples, unsigned part, uint64_t step) {
     ahead->part_steps[part] = step + 1;
     while (ahead->current && step_of(samples, ahead->current) < (int64_t)slowest_step(samples))
         ahead->current = ahead->current->next;
-    if (ahead->oldest && (!ahead->current || ahead->newest->booked < ahead->newest->entries ||
+    if (ahead->oldest && (!ahead->current || ahead->newest->held < ahead->newest->entries ||
                           frontier(samples) + 1 >= horizon(samples)))
         while (ahead->oldest != ahead->current)
             drop_oldest(samples);

@@ -1,7 +1,6 @@
-/* Streams of whole samples, in buckets or in packs. open.c checks a request, and has it
- * planned by buckets.c or packs.c; slot.c lays out a slot; batch.c
- * copies the fields into it, and labels.c writes all that describes them. read_ahead.c
- * reads ahead. */
+/* Streams of whole samples, in buckets or in packs. open.c checks a request, and has it planned by
+ * buckets.c or packs.c; slot.c lays out a slot; batch.c copies the fields into it, and labels.c
+ * writes all that describes them. read_ahead.c reads ahead. */
 #pragma once
 
 #include "daemon/snapshot/metas.h"
@@ -20,12 +19,12 @@ struct spot {
 };
 
 struct served {
-    struct form form;
+    struct collation collation;
     struct spot spot;
     /* Sequences that always have equal lengths share the first one's layouts. */
     bool writes_layouts;
     struct spot layouts[LAYOUTS];
-    uint64_t stored_bytes, crates_cost;
+    uint64_t stored_bytes, cache_cost;
 };
 
 struct step_totals {
@@ -34,7 +33,7 @@ struct step_totals {
     double mask_sum;
 };
 
-struct booking;
+struct held_batch;
 
 struct lookahead {
     pthread_mutex_t lock; /* Between the parts. */
@@ -43,12 +42,12 @@ struct lookahead {
     uint64_t epoch;
     uint64_t part_steps[SOURCE_MAX_PARTS]; /* The next that each part fills. */
     /* In step order. Those before `current` are filled, and kept until the others reach far enough
-     * to hold every crate that is needed again. */
-    struct booking *oldest, *current, *newest;
+     * to hold every cached block that is needed again. */
+    struct held_batch *oldest, *current, *newest;
 };
 
 struct samples {
-    struct source source;
+    struct batch_source source;
 
     struct snapshot *snapshot;
     struct metas metas;
@@ -61,7 +60,7 @@ struct samples {
     uint32_t *ids, count;
     struct receipt ids_receipt;
     struct hash keys_hash, shapes_hash;
-    struct lineup *lineup;
+    struct cached_plan *cached_plan;
     const struct schedule *schedule;      /* Of the epoch that was entered last. */
     const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
     uint64_t widest_bytes;                /* In an average sample. */
@@ -76,7 +75,7 @@ struct samples {
 
     uint32_t *examples; /* For buckets: each one's first sample. */
 
-    struct form by;        /* For packs, to the end. */
+    struct collation by;   /* For packs, to the end. */
     struct buffer skipped; /* The first few, as uint64_t. */
     struct table mask_sums;
     struct step_totals totals; /* Only part 0 uses it. */
@@ -95,11 +94,11 @@ static inline uint64_t samples_id(const struct samples *samples, uint32_t eligib
 /* Each fills a number for each eligible sample and the settings but for the sequence. The second
  * may leave samples out. */
 int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uint32_t *numbers,
-                   struct lineup_settings *settings, struct error *err);
+                   struct plan_settings *settings, struct error *err);
 int samples_measure(struct samples *samples, const Wire__OpenStream *request,
-                    const struct form *forms, uint32_t *numbers, struct lineup_settings *settings,
-                    struct error *err);
-/* Each completes `source` from the lineup. */
+                    const struct collation *collations, uint32_t *numbers,
+                    struct plan_settings *settings, struct error *err);
+/* Each completes `source` from the cached plan. */
 int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err);
 void samples_count_packs(struct samples *samples);
 
@@ -132,28 +131,30 @@ struct sequences {
     uint64_t rows;   /* That this rank gets of them all. */
 };
 
-static inline uint64_t sequences_padded(const struct samples *samples, const struct form *form,
+static inline uint64_t sequences_padded(const struct samples *samples,
+                                        const struct collation *collation,
                                         const struct sequences *sequences, uint64_t length) {
-    return form->joining == JOIN_PAD ? sequences->common
-                                     : round_up(length, samples->shaping.multiple);
+    return collation->joining == JOIN_PAD ? sequences->common
+                                          : round_up(length, samples->shaping.multiple);
 }
 
-struct sequences samples_sequences(const struct samples *samples, const struct form *form,
+struct sequences samples_sequences(const struct samples *samples, const struct collation *collation,
                                    const struct members *members);
 void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
                           uint8_t *slot);
-int samples_fill(struct source *source, const struct assignment *assignment, struct error *err);
+int samples_make_batch(struct batch_source *source, const struct assignment *assignment,
+                       struct error *err);
 
-void samples_set_terms(struct samples *samples, uint64_t window_bytes);
+void samples_set_window_spec(struct samples *samples, uint64_t window_bytes);
 /* Call while no part runs, with the step that they will start at. */
 void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step);
 
-/* Gives the step's crates once they are ready, as supply_await() does. */
-int samples_book(struct samples *samples, unsigned part, uint64_t step, const struct booking **out,
-                 struct error *err);
-/* The part has filled its step, from crates or not. */
+/* Gives the step's cached blocks once they are ready, as cache_client_await() does. */
+int samples_hold(struct samples *samples, unsigned part, uint64_t step,
+                 const struct held_batch **out, struct error *err);
+/* The part has filled its step, from cached blocks or not. */
 void samples_pass(struct samples *samples, unsigned part, uint64_t step);
 
-/* Points a reading at the crates of the `index`-th served field of a batch's `member`. */
-void booking_point(const struct booking *booking, const struct samples *samples, uint32_t member,
-                   size_t index, struct reading *reading);
+/* Points a reader at the cached blocks of the `index`-th served field of a batch's `member`. */
+void held_batch_point(const struct held_batch *batch, const struct samples *samples,
+                      uint32_t member, size_t index, struct field_reader *reader);

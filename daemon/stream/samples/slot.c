@@ -25,7 +25,7 @@ static double least(double a, double b) {
 
 /* `padded` says that each sample of a batch takes as much as its largest. */
 static uint64_t batch_bound(const struct samples *samples, struct amounts amounts, bool padded) {
-    const struct packing *packing = lineup_packing(samples->lineup);
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
     double bound = amounts.largest * samples->most;
     if (packing && (packing->padded || !padded))
         bound = least(bound, amounts.per_token * packing->budget);
@@ -36,7 +36,7 @@ static uint64_t batch_bound(const struct samples *samples, struct amounts amount
 }
 
 static double inverse_length(const struct samples *samples, uint32_t eligible) {
-    const struct packing *packing = lineup_packing(samples->lineup);
+    const struct packing *packing = cached_plan_packing(samples->cached_plan);
     return packing ? 1.0 / packing->lengths[eligible] : 1;
 }
 
@@ -44,14 +44,14 @@ static int add_spot(struct samples *samples, struct slot_column column, uint64_t
                     struct spot *spot, struct error *err) {
     if (!spot->room) {
         spot->room = max_u64(room, 1);
-        spot->offset =
-            (column.role == WIRE__STREAM__ROLE__FIELD ? source_reserve_field : source_reserve)(
-                &samples->source, spot->room, dtype_size(column.dtype));
-        spot->shape_offset = source_reserve(&samples->source, column.rank, sizeof(uint64_t));
+        spot->offset = (column.role == WIRE__STREAM__ROLE__FIELD ? batch_source_reserve_field
+                                                                 : batch_source_reserve)(
+            &samples->source, spot->room, dtype_size(column.dtype));
+        spot->shape_offset = batch_source_reserve(&samples->source, column.rank, sizeof(uint64_t));
     }
     column.offset = spot->offset;
     column.shape_offset = spot->shape_offset;
-    return source_add_column(&samples->source, column, err);
+    return batch_source_add_column(&samples->source, column, err);
 }
 
 struct survey {
@@ -61,16 +61,16 @@ struct survey {
 
 static int add_field(struct samples *samples, struct served *served, struct survey *survey,
                      struct error *err) {
-    const struct form *form = &served->form;
+    const struct collation *collation = &served->collation;
     const struct shaping *shaping = &samples->shaping;
-    const struct field *field = &samples->snapshot->schema->fields[form->field];
+    const struct field *field = &samples->snapshot->schema->fields[collation->field];
     struct amounts rows = {0}, elements = {0};
-    bool stacked = form->joining == JOIN_STACK, padded = form->joining == JOIN_PAD;
+    bool stacked = collation->joining == JOIN_STACK, padded = collation->joining == JOIN_PAD;
     bool plain = shaping->multiple == 1;
-    survey->lengths_hash = form->patched ? form->field + 1 : 0;
+    survey->lengths_hash = collation->patched ? collation->field + 1 : 0;
     for (uint32_t i = 0; i < samples->count; i++) {
-        TRY(form_check(form, shaping, samples_id(samples, i), err));
-        struct shape shape = form_shape(form, shaping, samples_id(samples, i));
+        TRY(collation_check(collation, shaping, samples_id(samples, i), err));
+        struct shape shape = collation_shape(collation, shaping, samples_id(samples, i));
         uint64_t length = stacked ? 1 : shape.dims[0], size;
         survey->lengths_hash += seed_derive(i, length);
         if (!stacked && !plain)
@@ -89,21 +89,23 @@ static int add_field(struct samples *samples, struct served *served, struct surv
     double batches = (double)samples->source.steps * samples->data_size;
     uint64_t room = batch_bound(samples, elements, padded);
     samples->source.batch_bytes +=
-        (uint64_t)least(elements.total / batches, (double)room) * dtype_size(form->cast.to);
-    uint32_t rank = (form->patched ? 2 : field->rank) + (form->joining != JOIN_CONCATENATE);
-    return add_spot(samples,
-                    (struct slot_column){.name = field->name, .dtype = form->cast.to, .rank = rank},
-                    room, &served->spot, err);
+        (uint64_t)least(elements.total / batches, (double)room) * dtype_size(collation->cast.to);
+    uint32_t rank =
+        (collation->patched ? 2 : field->rank) + (collation->joining != JOIN_CONCATENATE);
+    return add_spot(
+        samples,
+        (struct slot_column){.name = field->name, .dtype = collation->cast.to, .rank = rank}, room,
+        &served->spot, err);
 }
 
 static int add_layouts(struct samples *samples, size_t index, const struct survey *surveys,
                        struct error *err) {
     size_t guide = 0;
-    while (samples->fields[guide].form.joining == JOIN_STACK ||
+    while (samples->fields[guide].collation.joining == JOIN_STACK ||
            surveys[guide].lengths_hash != surveys[index].lengths_hash)
         guide++;
     struct served *served = &samples->fields[guide];
-    uint32_t row_rank = served->form.joining == JOIN_PAD ? 2 : 1;
+    uint32_t row_rank = served->collation.joining == JOIN_PAD ? 2 : 1;
     uint64_t most = samples->most, rows = surveys[guide].rows;
     const struct {
         const char *name;
@@ -126,7 +128,7 @@ static int add_layouts(struct samples *samples, size_t index, const struct surve
                                      .rank = layouts[i].rank,
                                      .role = (Wire__Stream__Role)(WIRE__STREAM__ROLE__LENGTHS + i),
                                      .owner = (uint32_t)index};
-        if (i != LAYOUT(GRID_SIZES) || served->form.patched)
+        if (i != LAYOUT(GRID_SIZES) || served->collation.patched)
             TRY(add_spot(samples, column, layouts[i].room, &served->layouts[i], err));
     }
     return CODE_OK;
@@ -156,7 +158,7 @@ static int add_labels(struct samples *samples, struct error *err) {
     if (samples->servings)
         TRY(add_label(samples, WIRE__STREAM__ROLE__SERVINGS, DTYPE_I64, samples->most,
                       &samples->servings_spot, err));
-    if (lineup_packing(samples->lineup))
+    if (cached_plan_packing(samples->cached_plan))
         TRY(add_label(samples, WIRE__STREAM__ROLE__GLOBAL_TOKENS, DTYPE_I64, 0,
                       &samples->global_tokens, err));
     if (samples->mask_sums.data)
@@ -170,7 +172,7 @@ int samples_lay_out(struct samples *samples, struct error *err) {
     for (size_t i = 0; i < samples->field_count; i++)
         TRY(add_field(samples, &samples->fields[i], &surveys[i], err));
     for (size_t i = 0; i < samples->field_count; i++)
-        if (samples->fields[i].form.joining != JOIN_STACK)
+        if (samples->fields[i].collation.joining != JOIN_STACK)
             TRY(add_layouts(samples, i, surveys, err));
     return add_labels(samples, err);
 }
