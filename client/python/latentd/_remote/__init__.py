@@ -1,0 +1,1 @@
+"""Datasets in a bucket or on a shared file system."""
