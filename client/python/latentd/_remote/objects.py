@@ -1,0 +1,317 @@
+"""Packing samples into a part's index and data objects, and unpacking them.
+
+A data object is one field of a part's samples, in key order. For shuffling rows, its blocks are
+dealt into extents, so that one large read brings a little of many samples. It is then cut into
+pages that each end with a checksum.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from latentd import _dtypes
+from latentd._errors import DamagedError, InvalidError
+from latentd._remote import format
+from latentd._remote.format import CHECKSUM_BYTES, PAGE_BYTES, Field, PartIndex, Texts
+
+BLOCK_BYTES = 128 << 10
+EXTENT_BYTES = 8 << 20
+NO_STAMP = bytes(16)
+
+_CHECKSUM = struct.Struct("<Q")
+_INDEX_HEADER_BYTES = 2 << 20
+"""Room for the most fields, with the longest names."""
+
+
+@dataclass(slots=True)
+class Sample:
+    """All about a sample but its payload."""
+
+    key: Any
+    dims: Sequence[int]
+    """Every field's shape, one after another."""
+    size: int
+    hash: bytes | None = None
+    """Without one, packing works it out."""
+    stamp: bytes = NO_STAMP
+    meta: bytes = b""
+    kept: Sequence[int] = ()
+
+
+Payload = Callable[[Sample], Sequence[memoryview]]
+"""Gives the bytes of each field of a sample."""
+
+
+def _with_length(content: bytes) -> bytes:
+    return struct.pack("<Q", len(content)) + content
+
+
+def sample_hash(sample: Sample, fields: Sequence[Field], tensors: Iterable[Any]) -> bytes:
+    """As proto/hash.h defines it."""
+    if isinstance(sample.key, str):
+        kind, key = 2, sample.key.encode()
+    else:
+        kind, key = 1, (sample.key + 2**63).to_bytes(8, "big")
+    hasher = xxhash.xxh3_128(
+        struct.pack("<Q", kind) + _with_length(key) + _with_length(sample.meta)
+    )
+    axis = 0
+    for field, tensor in zip(fields, tensors, strict=True):
+        shape = struct.pack(f"<{field.rank}Q", *sample.dims[axis : axis + field.rank])
+        dtype = struct.pack("<Q", _dtypes.CODES[field.dtype])
+        hasher.update(_with_length(field.name.encode()) + dtype + _with_length(shape))
+        hasher.update(tensor)
+        axis += field.rank
+    return hasher.digest()
+
+
+def _index_bytes(key: Any) -> int:
+    return len(key.encode()) + 1 if isinstance(key, str) else 8
+
+
+def check_size(key: Any, size: int) -> None:
+    if size > format.MAX_PART_BYTES:
+        raise InvalidError(
+            f"sample {key!r} has {size} bytes, and a sample in a location at most "
+            f"{format.MAX_PART_BYTES}; split it into several"
+        )
+
+
+def split(samples: Iterable[Sample], part_bytes: int) -> Iterator[list[Sample]]:
+    """The samples of each part. Parts are as large as they may be, since they then mix best."""
+    part: list[Sample] = []
+    size, index = 0, _INDEX_HEADER_BYTES
+    for sample in samples:
+        check_size(sample.key, sample.size)
+        entry = _index_bytes(sample.key) + len(sample.meta) + 41
+        entry += 8 * (len(sample.dims) + len(sample.kept))
+        if _INDEX_HEADER_BYTES + entry > format.MAX_INDEX_BYTES:
+            raise InvalidError(
+                f"the mask of sample {sample.key!r} has too many gaps for a location"
+            )
+        if part and (
+            size + sample.size > part_bytes
+            or index + entry > format.MAX_INDEX_BYTES
+            or len(part) == format.MAX_PART_SAMPLES
+        ):
+            yield part
+            part, size, index = [], 0, _INDEX_HEADER_BYTES
+        part.append(sample)
+        size, index = size + sample.size, index + entry
+    if part:
+        yield part
+
+
+def _key_kind(keys: Sequence[Any]) -> str | None:
+    return None if not keys else "string" if isinstance(keys[0], str) else "integer"
+
+
+def removal(keys: Sequence[Any] = ()) -> PartIndex:
+    """A part without samples."""
+    kind, none = _key_kind(keys), np.zeros(0, np.uint64)
+    return PartIndex(
+        key_kind=kind,
+        fields=(),
+        objects=(),
+        block_bytes=(),
+        extents=1,
+        keys=format.key_array([], kind),
+        hashes=b"",
+        stamps=b"",
+        dims=none.reshape(0, 0),
+        metas=Texts(b""),
+        kept_runs=none,
+        kept=none,
+        removed=format.key_array(sorted(keys), kind),
+    )
+
+
+def removals(keys: Iterable[Any]) -> list[PartIndex]:
+    parts = split((Sample(key, (), 0) for key in sorted(keys)), format.MAX_PART_BYTES)
+    return [removal([sample.key for sample in part]) for part in parts]
+
+
+@dataclass(frozen=True)
+class _Dealing:
+    """Where the bytes of one data object go."""
+
+    size: int
+    block_bytes: int
+    extents: int
+
+    def runs(self, start: int, length: int) -> Iterator[tuple[slice, slice]]:
+        """For a tensor at `start`, each run's place in the tensor and in the dealt bytes."""
+        block, done = self.block_bytes, 0
+        blocks = self.size // block if block and self.extents > 1 else 0
+        each, longer = divmod(blocks, self.extents)
+        while done < length:
+            at, count = start + done, length - done
+            if at < blocks * block:
+                number, offset = divmod(at, block)
+                turn, extent = divmod(number, self.extents)
+                at = (extent * each + min(extent, longer) + turn) * block + offset
+                count = min(count, block - offset)
+            yield slice(done, done + count), slice(at, at + count)
+            done += count
+
+
+def _choose_blocks(fields: Sequence[Field], dims: Any, sizes: Any) -> tuple[list[int], int]:
+    """Fields whose rows line up with the widest one's get the same rows in each block."""
+    first_axes = np.cumsum([0, *(field.rank for field in fields)])
+    rows = [
+        dims[:, axis].astype(np.int64) if field.rank else np.ones(len(dims), np.int64)
+        for field, axis in zip(fields, first_axes, strict=False)
+    ]
+    means = [int(size.sum()) // max(int(n.sum()), 1) for size, n in zip(sizes, rows, strict=True)]
+    even = [(size == n * mean).all() for size, n, mean in zip(sizes, rows, means, strict=True)]
+    widest = int(np.argmax(means))
+    if not means[widest] or not even[widest]:
+        return [0] * len(fields), 1
+    block_rows = max(BLOCK_BYTES // means[widest], 1)
+    block_bytes = [
+        block_rows * mean if is_even and (n == rows[widest]).all() else 0
+        for mean, is_even, n in zip(means, even, rows, strict=True)
+    ]
+    return block_bytes, max(1, round(int(sizes[widest].sum()) / EXTENT_BYTES))
+
+
+def _pages(identifier: bytes, size: int) -> Iterator[tuple[slice, slice, int]]:
+    """Each page's place in the dealt bytes and in the object, and the seed of its checksum."""
+    seed = int.from_bytes(identifier[:8], "little")
+    for number, start in enumerate(range(0, size, PAGE_BYTES)):
+        length, at = min(PAGE_BYTES, size - start), start + number * CHECKSUM_BYTES
+        yield slice(start, start + length), slice(at, at + length), (seed + number) % 2**64
+
+
+class Packer:
+    """Makes one part. Nothing is read or allocated until it is needed, so that a part which is
+    already stored costs only its index."""
+
+    def __init__(
+        self, fields: Sequence[Field], samples: Sequence[Sample], payload: Payload, layout: str
+    ) -> None:
+        self._fields, self._given, self._payload = tuple(fields), samples, payload
+        self._samples = sorted(samples, key=lambda sample: sample.key)
+        dims = np.array([sample.dims for sample in self._samples], np.uint64)
+        self._dims = dims.reshape(len(samples), sum(field.rank for field in fields))
+        self._sizes = format.tensor_sizes(fields, self._dims).astype(np.int64)
+        block_bytes, extents = [0] * len(fields), 1
+        if layout == "rows":
+            block_bytes, extents = _choose_blocks(fields, self._dims, self._sizes)
+        self._dealings = [
+            _Dealing(size, block, extents)
+            for size, block in zip(self._sizes.sum(1).tolist(), block_bytes, strict=True)
+        ]
+        self._buffers: list[memoryview] = []
+        if any(sample.hash is None for sample in samples):
+            self._gather()
+        self.index = self._make_index()
+
+    def _gather(self) -> None:
+        """The dealt bytes go to the end of each buffer, so that paging can move them in place."""
+        dealings = self._dealings
+        self._buffers = [np.empty(format.stored_size(d.size), np.uint8).data for d in dealings]
+        dealt = [b[len(b) - d.size :] for b, d in zip(self._buffers, dealings, strict=True)]
+        starts = (self._sizes.cumsum(1) - self._sizes).T
+        places = {sample.key: place for place, sample in enumerate(self._samples)}
+        for sample in self._given:
+            tensors = self._payload(sample)
+            sample.hash = sample.hash or sample_hash(sample, self._fields, tensors)
+            own_starts = starts[places[sample.key]].tolist()
+            for tensor, out, dealing, start in zip(
+                tensors, dealt, dealings, own_starts, strict=True
+            ):
+                for source, target in dealing.runs(start, len(tensor)):
+                    out[target] = tensor[source]
+
+    def _make_index(self) -> PartIndex:
+        samples, keys = self._samples, [sample.key for sample in self._samples]
+        hashes = b"".join(sample.hash or b"" for sample in samples)
+        summary = format.content_id(hashes)
+        stamps = [sample.stamp for sample in samples]
+        metas = [sample.meta for sample in samples]
+        runs = [len(sample.kept) // 2 for sample in samples]
+        return PartIndex(
+            key_kind=_key_kind(keys),
+            fields=self._fields,
+            objects=tuple(
+                format.content_id(
+                    summary + struct.pack("<QQ", d.block_bytes, d.extents) + field.name.encode()
+                )
+                for field, d in zip(self._fields, self._dealings, strict=True)
+            ),
+            block_bytes=tuple(dealing.block_bytes for dealing in self._dealings),
+            extents=self._dealings[0].extents,
+            keys=format.key_array(keys, _key_kind(keys)),
+            hashes=hashes,
+            stamps=b"".join(stamps) if set(stamps) != {NO_STAMP} else b"",
+            dims=self._dims,
+            metas=Texts.of(metas if any(metas) else ()),
+            kept_runs=np.array(runs if any(runs) else [], np.uint64),
+            kept=np.array([word for sample in samples for word in sample.kept], np.uint64),
+            removed=format.key_array([], _key_kind(keys)),
+        )
+
+    def objects(self) -> dict[str, memoryview]:
+        """The data objects, by name."""
+        if not self._buffers:
+            self._gather()
+        buffers, self._buffers, objects = self._buffers, [], {}
+        for identifier, dealing, out in zip(
+            self.index.objects, self._dealings, buffers, strict=True
+        ):
+            dealt = out[len(out) - dealing.size :]
+            for source, target, seed in _pages(identifier, dealing.size):
+                out[target] = dealt[source]
+                _CHECKSUM.pack_into(out, target.stop, xxhash.xxh3_64_intdigest(out[target], seed))
+            if dealing.size:
+                objects[format.data_name(identifier)] = out
+        return objects
+
+
+def samples_of(index: PartIndex) -> list[Sample]:
+    count, kept = index.count, index.kept.tolist()
+    stamps, metas = index.stamps or NO_STAMP * count, index.metas.split() or [b""] * count
+    ends = [0, *((2 * index.kept_runs.cumsum()).tolist() or [0] * count)]
+    rows = zip(index.keys.tolist(), index.dims.tolist(), index.sizes.sum(0).tolist(), strict=True)
+    return [
+        Sample(
+            key,
+            dims,
+            size,
+            index.hashes[16 * i : 16 * i + 16],
+            stamps[16 * i : 16 * i + 16],
+            metas[i],
+            kept[ends[i] : ends[i + 1]],
+        )
+        for i, (key, dims, size) in enumerate(rows)
+    ]
+
+
+class Unpacker:
+    """Checks one data object, and gives its samples' bytes. It overwrites `stored`."""
+
+    def __init__(self, index: PartIndex, field: int, stored: memoryview, what: str) -> None:
+        sizes = index.sizes[field]
+        self._sizes, self._starts = sizes.tolist(), (sizes.cumsum() - sizes).tolist()
+        self._dealing = _Dealing(sum(self._sizes), index.block_bytes[field], index.extents)
+        if len(stored) != (expected := format.stored_size(self._dealing.size)):
+            raise DamagedError(f"{what} is damaged: it has {len(stored)} bytes, not {expected}")
+        for target, source, seed in _pages(index.objects[field], self._dealing.size):
+            (checksum,) = _CHECKSUM.unpack_from(stored, source.stop)
+            if checksum != xxhash.xxh3_64_intdigest(stored[source], seed):
+                raise DamagedError(
+                    f"{what} is damaged: the page at byte {source.start} fails its checksum"
+                )
+            stored[target] = stored[source]
+        self._dealt = stored
+
+    def __getitem__(self, place: int) -> memoryview:
+        runs = self._dealing.runs(self._starts[place], self._sizes[place])
+        return memoryview(b"".join(self._dealt[source] for _, source in runs))
