@@ -14,7 +14,7 @@ client_objects = static_library(
     'lib/dataset/dataset.c', 'lib/dataset/keyset.c', 'lib/dataset/manage.c',
     'lib/dataset/mixture.c', 'lib/dataset/mock.c', 'lib/dataset/request_builder.c',
     'lib/dataset/rewrite.c', 'lib/dataset/sample.c', 'lib/dataset/statistics.c',
-    'lib/dataset/wan.c',
+    'lib/dataset/remote.c', 'lib/dataset/wan.c',
     'lib/write/fill.c', 'lib/write/put_request.c', 'lib/write/writer.c',
     'lib/stream/options.c', 'lib/stream/ring.c', 'lib/stream/slot.c', 'lib/stream/state.c',
     'lib/stream/stream.c',

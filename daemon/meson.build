@@ -23,7 +23,10 @@ modules = {
   'write': [
     'builder', 'chunker', 'draft', 'fingerprint', 'leases', 'pending_keys', 'write_batch', 'writer',
   ],
-  'snapshot': ['eligible', 'metas', 'mock', 'snapshot', 'stored', 'subset', 'sums'],
+  'remote': ['fetcher', 'local_cache', 'parts', 'remote', 'transfer'],
+  'snapshot': [
+    'eligible', 'metas', 'mock', 'snapshot', 'storage_order', 'stored', 'subset', 'sums',
+  ],
   'catalog': ['dataset_open', 'store', 'store_root', 'summary'],
   'select': ['mixture', 'view_files', 'views'],
   'cache': [
@@ -31,7 +34,7 @@ modules = {
     'reservation',
   ],
   'stream': ['activity', 'batch_source', 'repeats', 'request', 'scheduler'],
-  'stream/rows': ['batch', 'open', 'read_ahead'],
+  'stream/rows': ['batch', 'open', 'read_ahead', 'stored_rows'],
   'stream/samples': [
     'batch', 'buckets', 'collate', 'field_reader', 'labels', 'open', 'packs', 'patch', 'plan_cache',
     'read_ahead', 'slot',
@@ -42,7 +45,9 @@ modules = {
   ],
   'session': ['access', 'accounts', 'admission', 'dataset_ref', 'log', 'session', 'stream_input'],
   'reports': ['dataset', 'plan', 'status', 'verify'],
-  'requests': ['dispatch', 'inspect', 'manage', 'read', 'rewrite', 'statistics', 'stream', 'write'],
+  'requests': [
+    'dispatch', 'inspect', 'manage', 'read', 'remote', 'rewrite', 'statistics', 'stream', 'write',
+  ],
   'server': ['cgroup', 'config', 'connection', 'flags', 'jobs', 'listener', 'server', 'supervisor'],
 }
 sources = []

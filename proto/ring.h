@@ -39,12 +39,14 @@ enum bottleneck {
     BOTTLENECK_THREADS,
     BOTTLENECK_DISK,
     BOTTLENECK_MEMORY,
-    BOTTLENECK_PRODUCER
+    BOTTLENECK_PRODUCER,
+    BOTTLENECK_NETWORK
 };
 
 static inline const char *bottleneck_name(uint64_t bottleneck) {
-    static const char *const names[] = {"trainer", "threads", "disk", "memory", "producer"};
-    return bottleneck <= BOTTLENECK_PRODUCER ? names[bottleneck] : "unknown";
+    static const char *const names[] = {"trainer", "threads",  "disk",
+                                        "memory",  "producer", "network"};
+    return bottleneck <= BOTTLENECK_NETWORK ? names[bottleneck] : "unknown";
 }
 
 struct ring_slot {

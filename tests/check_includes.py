@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-DAEMON = """base plan kernels segment index dataset log write snapshot catalog select cache stream
+DAEMON = """base plan kernels segment index dataset log write remote snapshot catalog select cache stream
     stream/rows stream/samples stream/follow tasks session reports requests server"""
 LAYERS = [
     ["proto", *(f"daemon/{name}" for name in DAEMON.split())],

@@ -392,6 +392,63 @@ latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_datas
 /* Keys that are still yours go to the others when the writer is closed. */
 void latentd_fill_close(latentd_fill *fill);
 
+/* ---- Remote datasets ------------------------------------------------------------------------- */
+
+/* The daemon opens no network connection. A client *attaches* a location as a read-only dataset of
+ * its own, tells it of the location's parts, and fetches the bytes that it asks for. The Python
+ * package does all three; a C program can then open that dataset by the name that `latentctl ls`
+ * shows. docs/publishing.md has the format of a location. */
+
+#define LATENTD_KEEP_CACHE_SIZE UINT64_MAX
+
+typedef struct latentd_attach_options {
+    uint32_t struct_size;
+    const char *location;    /* For reports and messages. */
+    const uint8_t *identity; /* The location's 16 bytes. Others than before are LATENTD_CONFLICT. */
+    const char *fingerprint; /* JSON, or NULL. */
+    uint64_t cache_size;     /* Of the store's disk, for keeping what has been fetched. */
+} latentd_attach_options;
+
+/* Makes the dataset if need be, and gives the number of parts that it has. */
+latentd_status latentd_attach(latentd_client *client, const char *name,
+                              const latentd_attach_options *options, uint64_t *parts,
+                              latentd_error *error);
+
+/* Up to 1 GiB of samples that take the place of any with their keys, and keys that are removed. */
+typedef struct latentd_part {
+    uint32_t struct_size;
+    uint32_t extents;             /* That each dealt field has. */
+    uint64_t number;              /* From 0, over all versions. */
+    bool ends_version, finishes;  /* The second as latentd_finish(). */
+    size_t field_count;           /* 0 if it has no samples. */
+    const latentd_tensor *fields; /* Names, dtypes and ranks, in the order of the names. */
+    const uint8_t *objects;       /* An id of 16 bytes for each field. */
+    const uint64_t *block_bytes;  /* For each field; 0 if it is not dealt. */
+    const latentd_keys *keys;
+    const uint8_t *hashes, *stamps;   /* As in latentd_sample, for each. `stamps` may be NULL. */
+    const uint64_t *dims;             /* Each sample's fields' shapes, one after another. */
+    const char *const *metas;         /* NULL, or JSON or NULL for each sample. */
+    const uint64_t *kept_runs, *kept; /* NULL, or as in latentd_sample, one after another. */
+    const latentd_keys *removed;      /* May be NULL. */
+} latentd_part;
+
+/* Takes consecutive parts with up to 48 MiB of all that, durably and all or none. It passes over
+ * those that it has, so processes may race. Gives the number of parts that it has then. */
+latentd_status latentd_add_parts(latentd_client *client, const char *name,
+                                 const latentd_part *const *parts, size_t count, uint64_t *known,
+                                 latentd_error *error);
+
+typedef struct latentd_fetcher latentd_fetcher;
+
+/* Makes this process the dataset's fetcher. Fails with LATENTD_BUSY if it has one. */
+latentd_status latentd_fetcher_open(latentd_client *client, const char *name,
+                                    latentd_fetcher **fetcher, latentd_error *error);
+/* A SOCK_SEQPACKET socket, which ends if the daemon goes away. Each message is an object's id, and
+ * an offset and a length in it as two uint64_t; a stream socket comes with it. Write a uint32_t
+ * status to that, then those bytes or else the cause as text, and close it. */
+int latentd_fetcher_socket(const latentd_fetcher *fetcher);
+void latentd_fetcher_close(latentd_fetcher *fetcher);
+
 /* ---- Mock data and FLOPs --------------------------------------------------------------------- */
 
 /* Zero is the default for each. Members of the other kind must be zero. */
@@ -474,6 +531,7 @@ typedef struct latentd_following {
     const char *cursor;
     uint64_t
         keep_steps; /* It also holds this many that were taken, for a saved state to go back to. */
+    uint64_t first_sample; /* At a location: the samples of its log to pass over. */
 } latentd_following;
 
 /* What a follower has for its `steps`. */
@@ -708,8 +766,8 @@ typedef struct latentd_stream_info {
 const latentd_stream_info *latentd_stream_describe(const latentd_stream *stream);
 
 /* What kept the stream from going faster in the few seconds before its newest batch: "disk",
- * "threads", "memory", "producer", or "trainer" if the caller hardly waited. It is "producer" also
- * while a follower waits for a commit. The text is static. */
+ * "network", "threads", "memory", "producer", or "trainer" if the caller hardly waited. It is
+ * "producer" also while a follower waits for a commit. The text is static. */
 const char *latentd_stream_bottleneck(const latentd_stream *stream);
 
 /* What `latentctl plan --json` prints. A stream reads no payload before its first seek or batch, so

@@ -33,7 +33,7 @@ void task_work_for(const struct requester *requester) {
     own.tell_at = 0;
 }
 
-static int check_wanted(struct error *err) {
+int task_check_wanted(struct error *err) {
     if (!own.requester || !*own.requester->gone)
         return CODE_OK;
     for (const struct task *task = own.task; task; task = task->outer)
@@ -81,7 +81,7 @@ static int await_end(struct task *task, struct error *err) {
     waiters = &self;
     task->waiters++;
     int code = CODE_OK;
-    while (self.task && (code = check_wanted(err)) == CODE_OK) {
+    while (self.task && (code = task_check_wanted(err)) == CODE_OK) {
         if (is_time_to_tell()) {
             struct task_report report = report_of(task);
             own.requester->tell(&report, own.requester->context);
@@ -103,7 +103,7 @@ static int await_end(struct task *task, struct error *err) {
 }
 
 int task_begin(struct task *task, struct error *err) {
-    int code = check_wanted(err);
+    int code = task_check_wanted(err);
     pthread_mutex_lock(&lock);
     for (struct task *twin; code == CODE_OK && (twin = find_twin(task));)
         code = await_end(twin, err);
@@ -144,7 +144,7 @@ int task_advance(uint64_t done, uint64_t total, struct error *err) {
         struct task_report report = report_of(task);
         own.requester->tell(&report, own.requester->context);
     }
-    return check_wanted(err);
+    return task_check_wanted(err);
 }
 
 void tasks_each(task_visitor *visit, void *context) {

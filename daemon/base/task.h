@@ -54,5 +54,8 @@ void task_end(struct task *task);
  * for it. It is cheap enough to call for each sample. */
 int task_advance(uint64_t done, uint64_t total, struct error *err);
 
+/* Fails likewise once nobody waits for this thread's task, or else for its requester's reply. */
+int task_check_wanted(struct error *err);
+
 /* `visit` must not wait. */
 void tasks_each(task_visitor *visit, void *context);

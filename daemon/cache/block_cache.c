@@ -57,10 +57,17 @@ void block_cache_clear_queues(struct cache_client *client) {
         client->cache->wake(client->cache->context);
 }
 
+static bool has_reader_for(const struct block_cache *cache, const struct block_source *blocks) {
+    return blocks->read_bytes
+               ? blocks->loads < READERS_PER_REMOTE && cache->remote_readers < MOST_REMOTE_READERS
+               : cache->busy_readers - cache->remote_readers < BLOCK_CACHE_READERS;
+}
+
 static struct cache_client *next_in_turn(const struct block_cache *cache) {
     struct cache_client *chosen = NULL;
     for (struct cache_client *client = cache->clients; client; client = client->next)
-        if (has_work(client) && (!chosen || client->turn < chosen->turn))
+        if (has_work(client) && has_reader_for(cache, client->spec->blocks) &&
+            (!chosen || client->turn < chosen->turn))
             chosen = client;
     return chosen;
 }
@@ -85,6 +92,8 @@ static void load_block(struct cache_client *client, struct cached_block *block,
     cache->turn = client->turn;
     client->turn += max_u64(block->room, LEAST_COST);
     client->loads++;
+    spec->blocks->loads++;
+    cache->remote_readers += spec->blocks->read_bytes > 0;
     block->state = BLOCK_LOADING;
     block->frame = arena_take(&cache->arena, block->room);
     block_cache_wake(cache);
@@ -92,17 +101,27 @@ static void load_block(struct cache_client *client, struct cached_block *block,
 
     struct error err;
     block_reader_open(&load->reader, spec->blocks, !client->fits_cache);
+    load->reader.cancelled = &client->cancels_loads;
     block_load_begin(load, block->frame, block->room);
     err.code =
         block->frame ? spec->load(spec->context, index, block, load, &err) : FAIL_MEMORY(&err);
     block_reader_close_file(&load->reader);
     block->bytes = load->bytes;
-    if (err.code != CODE_OK && (block->failure = malloc(sizeof err)))
+    if (err.code != CODE_OK && err.code != CODE_INTERRUPTED &&
+        (block->failure = malloc(sizeof err)))
         *block->failure = err;
 
     pthread_mutex_lock(&cache->pool.lock);
-    block->state = err.code == CODE_OK ? BLOCK_READY : BLOCK_FAILED;
-    if (err.code != CODE_OK)
+    spec->blocks->loads--;
+    cache->remote_readers -= spec->blocks->read_bytes > 0;
+    if (err.code == CODE_INTERRUPTED) { /* Any other stream that holds it asks for it again. */
+        arena_give(&cache->arena, block->frame, block->room);
+        block->frame = NULL;
+    }
+    block->state = err.code == CODE_OK            ? BLOCK_READY
+                   : err.code == CODE_INTERRUPTED ? BLOCK_WANTED
+                                                  : BLOCK_FAILED;
+    if (block->state == BLOCK_FAILED)
         cached_block_unlist(cache, block);
     if (block->awaited)
         wake_waiters(cache, block);
@@ -138,7 +157,7 @@ void block_cache_wake(struct block_cache *cache) {
         return;
     if (cache->busy_readers < cache->pool.count)
         pthread_cond_signal(&cache->pool.work);
-    else if (cache->pool.count < BLOCK_CACHE_READERS)
+    else
         thread_pool_add(&cache->pool);
 }
 

@@ -88,7 +88,7 @@ int block_sets_join(struct cache_client *client, uint64_t ring_bytes, struct err
     if (!budget_adjust(cache->budget, max_u64(cache->reserved, cache->receipt.bytes),
                        &cache->receipt))
         return refuse(client, ring_bytes, err);
-    client->fits_cache = spec->segments <= MOST_MAPPED_SEGMENTS;
+    client->fits_cache = spec->segments <= MOST_MAPPED_SEGMENTS && !spec->blocks->read_bytes;
     if (block_sets_in_page_cache(cache) > max_u64(cache->page_cache, cached))
         client->fits_cache = false;
     return CODE_OK;

@@ -112,8 +112,10 @@ static void restart_locked(struct cache_client *client) {
     while (client->forgetting)
         pthread_cond_wait(&client->cache->pool.quiet, &client->cache->pool.lock);
     forget(client);
+    client->cancels_loads = true;
     while (client->loads)
         pthread_cond_wait(&client->cache->pool.quiet, &client->cache->pool.lock);
+    client->cancels_loads = false;
     client->position = -1;
     client->is_cold = client->is_demoted = false;
     client->is_short = false;

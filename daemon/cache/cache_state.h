@@ -9,7 +9,9 @@
 #include "daemon/cache/cached_block.h"
 #include "daemon/cache/window_spec.h"
 
-#define BLOCK_CACHE_READERS 32
+#define BLOCK_CACHE_READERS 32 /* For the disk. Those that wait for a network do not count. */
+#define READERS_PER_REMOTE 48
+#define MOST_REMOTE_READERS 1024
 
 /* One field of some data, cut one way. */
 struct block_set {
@@ -57,6 +59,7 @@ struct cache_client {
     struct queue urgent, later;
     uint64_t turn; /* Bytes read for it, from the block cache's turn when it last had to wait. */
     unsigned loads;
+    _Atomic bool cancels_loads;
     _Atomic uint64_t waiting;
     const struct cached_block *awaited[CACHE_CLIENT_MAX_PARTS];
 
@@ -83,7 +86,7 @@ struct block_cache {
     struct cached_block *oldest, *newest; /* Of those that are kept, which no stream holds. */
 
     uint64_t turn, read_bytes;
-    unsigned busy_readers;
+    unsigned busy_readers, remote_readers;
 };
 
 /* ---- block_table.c

@@ -4,6 +4,7 @@
 #include "daemon/log/commit_log.h"
 #include "daemon/log/cursors.h"
 #include "daemon/log/retention.h"
+#include "daemon/remote/remote.h"
 #include "daemon/segment/appender.h"
 #include "daemon/snapshot/mock.h"
 #include "daemon/snapshot/snapshot.h"
@@ -40,6 +41,11 @@ int dataset_format(int folder, const struct dataset_spec *spec, struct error *er
     record.id = wire_bytes(id, sizeof id);
     record.fingerprint = wire_text(spec->fingerprint);
     record.creator_uid = spec->creator_uid;
+    if (spec->location.len) {
+        record.format = ATTACHED_FORMAT;
+        record.location = spec->location;
+        record.id = wire_bytes(spec->id, sizeof id);
+    }
     if (spec->mock)
         record.mock = spec->mock->recipe;
     if (spec->copy_of) {
@@ -104,7 +110,7 @@ static int load_records(struct txn *txn, void *context, struct error *err) {
     dataset->record = record;
     if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
         return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
-    if (dataset->record->format != STORE_FORMAT)
+    if (record->format != (record->location.len ? ATTACHED_FORMAT : STORE_FORMAT))
         return FAIL(err, CODE_PROTOCOL,
                     "it has format %u, and this latentd reads %d; upgrade latentd",
                     dataset->record->format, STORE_FORMAT);
@@ -118,6 +124,8 @@ static int load_records(struct txn *txn, void *context, struct error *err) {
     record_free(draft);
     TRY(files_each(dataset->folder, note_segment, &dataset->next_segment, err));
     TRY(load_retention(dataset, txn, err));
+    if (record->location.len && !record->mock.len)
+        TRY(remote_open(dataset, txn, err));
     return load_schema(dataset, err);
 }
 
@@ -155,6 +163,7 @@ void dataset_close(struct dataset *dataset) {
         appender_close(spares[i]);
     buffer_free(&dataset->spare_appenders);
     snapshot_release(dataset->snapshot);
+    remote_close(dataset->remote);
     segments_destroy(&dataset->files);
     if (!dataset->mock)
         free(dataset->schema);

@@ -9,6 +9,8 @@ struct dataset_spec {
     uint32_t creator_uid;
     const struct mock *mock;        /* NULL for an empty dataset. */
     const Record__Dataset *copy_of; /* If set, it takes this one's identity instead. */
+    ProtobufCBinaryData location;   /* If set, it is attached to that, with this id. */
+    const uint8_t *id;
 };
 
 /* The folder must be empty. */

@@ -39,6 +39,8 @@ int summary_make(struct dataset *dataset, struct summary *summary, struct error 
                                 .streams = dataset->streams,
                                 .disk_bytes = files_disk_bytes(dataset->folder, "")};
     memcpy(summary->name, dataset->name, sizeof summary->name);
+    if (dataset->remote)
+        remote_report(dataset->remote, &summary->remote);
     policy_rules(dataset, &summary->rules);
     return versions_each(dataset, note_version, &(struct filling){summary, false}, err);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/dataset/policy.h"
+#include "daemon/remote/remote.h"
 
 /* All zeros before the first commit. */
 struct version_summary {
@@ -18,6 +19,7 @@ struct summary {
     unsigned writers, streams;
     uint64_t disk_bytes, uncommitted;
     struct version_summary newest;
+    struct remote_report remote;
     struct rules rules; /* Last, so that a kept summary ends after its grants. */
 };
 

@@ -60,7 +60,19 @@ static int check_rewrite(struct dataset *dataset, struct error *err) {
                : CODE_OK;
 }
 
+int dataset_check_stored(const struct dataset *dataset, const char *what, struct error *err) {
+    ProtobufCBinaryData location = dataset->record->location;
+    return dataset->remote
+               ? FAIL(err, CODE_INVALID,
+                      "dataset %s is this node's list of what %s holds, so it cannot be %s; name "
+                      "the location itself, or copy it into the store first",
+                      quote(dataset->name).text, quote_bytes(location.data, location.len).text,
+                      what)
+               : CODE_OK;
+}
+
 int dataset_freeze(struct dataset *dataset, struct error *err) {
+    TRY(dataset_check_stored(dataset, "compacted or repaired", err));
     pthread_mutex_lock(&dataset->write_lock);
     int code = dataset_check_not_frozen(dataset, err);
     if (code == CODE_OK && dataset->writers)

@@ -8,6 +8,7 @@
 #include "proto/buffer.h"
 
 #define STORE_FORMAT 1
+#define ATTACHED_FORMAT 2 /* Of a dataset whose payload is at a location. */
 #define DATASET_RECORD_KEY ((struct key){(const uint8_t *)"dataset", 7}) /* In TABLE_INFO. */
 
 struct mock;
@@ -40,7 +41,8 @@ struct dataset {
         old_records; /* With replaced fingerprints, which a thread may still be reading. */
     struct schema *_Atomic schema; /* NULL until the first sample, then fixed. */
     struct segments files;
-    struct block_source *blocks; /* Its files, or a mock's values. */
+    struct block_source *blocks; /* Its files, a mock's values, or its remote. */
+    struct remote *remote;       /* NULL unless it is attached to a location. */
     struct table_folder tables;
     _Atomic unsigned writers, streams;
 
@@ -73,6 +75,8 @@ const struct schema *dataset_schema(struct dataset *dataset);
 /* Stores the first sample's schema and takes it over on success. Needs the write lock. */
 int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct error *err);
 
+/* Fails for an attached dataset. `what` completes "... it cannot be ... here". */
+int dataset_check_stored(const struct dataset *dataset, const char *what, struct error *err);
 /* Fails with CODE_BUSY if it has writers or followers, or is frozen already. */
 int dataset_freeze(struct dataset *dataset, struct error *err);
 /* Needs the write lock, until the change is made. */

@@ -36,20 +36,25 @@ int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t 
                 uint64_t *size, struct error *err) {
     struct block_reader reader = {0};
     block_reader_open(&reader, dataset->blocks, false);
+    struct buffer requests = {0};
+    const struct read_request *failed;
     uint64_t done = 0;
-    int code = CODE_OK;
-    for (size_t i = 0; code == CODE_OK && i < sample_extent_count(record) && done < *size; i++) {
-        struct extent piece = sample_extents(record)[i];
-        uint32_t skipped = (uint32_t)min_u64(offset, piece.length);
+    bool listed = true;
+    for (size_t i = 0; listed && i < sample_extent_count(record) && done < *size; i++) {
+        struct read_request request = {sample_extents(record)[i], (uint8_t *)out + done, 0};
+        uint32_t skipped = (uint32_t)min_u64(offset, request.extent.length);
         offset -= skipped;
-        piece.offset += skipped;
-        piece.length = (uint32_t)min_u64(piece.length - skipped, *size - done);
-        const uint8_t *bytes;
-        if (piece.length && (code = block_reader_get(&reader, &piece, &bytes, err)) == CODE_OK)
-            memcpy((uint8_t *)out + done, bytes, piece.length);
-        done += piece.length;
+        request.extent.offset += skipped;
+        request.extent.length = (uint32_t)min_u64(request.extent.length - skipped, *size - done);
+        done += request.extent.length;
+        listed = !request.extent.length || buffer_append(&requests, &request, sizeof request);
     }
+    int code = listed ? block_reader_run(&reader, requests.data,
+                                         BUFFER_COUNT(requests, struct read_request), NULL, 0,
+                                         &failed, err)
+                      : FAIL_MEMORY(err);
     block_reader_close(&reader);
+    buffer_free(&requests);
     *size = done;
     return code;
 }

@@ -83,8 +83,8 @@ static bool is_whole(const struct schema *schema, const Record__Sample *record) 
                 return false;
             const struct extent *extent = &sample_extents(record)[next];
             if (extent->length == 0 || extent->length > left ||
-                ((extent->offset | extent->length) & odd_bits) ||
-                extent_check(extent, NULL) != CODE_OK)
+                ((extent->offset | extent->length) & odd_bits) || extent->segment >= MAX_SEGMENTS ||
+                extent->length > LONGEST_EXTENT)
                 return false;
             left -= extent->length;
         }

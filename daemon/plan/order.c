@@ -8,6 +8,13 @@ static uint64_t at_least_one(uint64_t value) {
     return value ? value : 1;
 }
 
+unsigned order_remote_lanes(uint64_t window_bytes) {
+    unsigned lanes = ORDER_MAX_LANES;
+    while (lanes < REMOTE_MAX_LANES && window_bytes / REMOTE_LANE_BYTES >= (uint64_t)2 * lanes)
+        lanes *= 2;
+    return lanes;
+}
+
 void order_init(struct order *order, const struct order_settings *settings) {
     *order = (struct order){.settings = *settings};
     order->full_steps = settings->rows / settings->batch;
@@ -15,7 +22,8 @@ void order_init(struct order *order, const struct order_settings *settings) {
         order->full_steps = min_u64(order->full_steps, settings->max_steps);
     order->tail = settings->rows - order->full_steps * settings->batch;
     order->steps = order->full_steps + (order->tail && !settings->drop_last);
-    order->lanes = (unsigned)min_u64(ORDER_MAX_LANES, settings->batch);
+    order->lanes =
+        (unsigned)min_u64(settings->lanes ? settings->lanes : ORDER_MAX_LANES, settings->batch);
     uint64_t fit = min_u64(settings->window_rows / settings->batch, order->full_steps);
     order->window_steps = settings->shuffle ? at_least_one(fit) : 1;
 }

@@ -12,18 +12,25 @@
 /* Saved states carry this. Any change to the rows that a setting yields needs a new number. */
 #define ORDER_VERSION 1
 #define ORDER_MAX_LANES 64
+
+/* Remote rows are listed as they are stored, in blocks as large as a request. A large window has
+ * more lanes, so that more nodes can each read their own. */
+#define REMOTE_ORDER_VERSION 2
+#define REMOTE_LANE_BYTES ((uint64_t)64 << 20)
+#define REMOTE_MAX_LANES 1024
 #define ORDER_MAX_ROWS ((uint64_t)1 << 56)
 #define ORDER_BLOCK_BYTES ((uint64_t)128 << 10)
 
 struct order_settings {
     uint64_t rows;        /* 1 to ORDER_MAX_ROWS. */
     uint64_t batch;       /* The global batch size, 1 to 2^31. */
-    uint64_t block_rows;  /* 1 to ORDER_BLOCK_BYTES. */
+    uint64_t block_rows;  /* 1 to 2^20 - 1. */
     uint64_t window_rows; /* Under one batch counts as one batch. */
     uint64_t seed;
     uint64_t max_steps; /* 0 for no limit. Needs drop_last. */
     bool shuffle;
     bool drop_last;
+    unsigned lanes; /* 0 for ORDER_MAX_LANES. */
 };
 
 struct order {
@@ -71,6 +78,9 @@ struct slice {
     uint64_t first_slot, slots;
     uint64_t valid, global_valid;
 };
+
+/* A power of two, so that any such number of nodes up to it divides the lanes. */
+unsigned order_remote_lanes(uint64_t window_bytes);
 
 void order_init(struct order *order, const struct order_settings *settings);
 /* `size` must divide the batch. */

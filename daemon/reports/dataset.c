@@ -79,6 +79,16 @@ json_t *report_policy(const struct summary *summary) {
                      "disk_bytes", report_count(summary->disk_bytes));
 }
 
+static json_t *remote_json(const struct remote_report *remote) {
+    return json_pack("{ss sI sI sf sI sI sI sb}", "location", remote->location, "fetched_bytes",
+                     report_count(remote->fetched_bytes), "requests",
+                     report_count(remote->requests), "fetch_seconds",
+                     (double)remote->fetch_ns / 1e9, "cache_bytes",
+                     report_count(remote->cache_bytes), "cache_size",
+                     report_count(remote->cache_size), "cache_read_bytes",
+                     report_count(remote->cache_read_bytes), "has_fetcher", remote->has_fetcher);
+}
+
 static json_t *summary_json(const struct summary *summary) {
     json_t *object = report_policy(summary);
     int failed = json_object_update_new(
@@ -86,6 +96,8 @@ static json_t *summary_json(const struct summary *summary) {
                           (int)summary->writers, "streams", (int)summary->streams, "uncommitted",
                           report_count(summary->uncommitted)));
     failed |= json_object_update_new(object, version_json(summary->newest));
+    if (*summary->remote.location)
+        failed |= json_object_set_new(object, "remote", remote_json(&summary->remote));
     if (failed)
         json_decref(object);
     return failed ? NULL : object;

@@ -138,6 +138,7 @@ static int audit_all(struct dataset *dataset, struct repair *repair, bool drops_
 
 int report_verify(struct dataset *dataset, bool repairs, bool drops_unreadable,
                   const _Atomic bool *cancelled, json_t **out, struct error *err) {
+    TRY(dataset_check_stored(dataset, "verified", err));
     if (!repairs || dataset->mock)
         return audit_all(dataset, NULL, false, cancelled, out, err);
     struct repair repair;

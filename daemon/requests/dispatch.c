@@ -47,6 +47,12 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_share(session, request->share, err);
     case WIRE__REQUEST__BODY_DELETE_CURSOR:
         return handle_delete_cursor(session, request->delete_cursor, err);
+    case WIRE__REQUEST__BODY_ATTACH:
+        return handle_attach(session, request->attach, err);
+    case WIRE__REQUEST__BODY_ADD_PARTS:
+        return handle_add_parts(session, request->add_parts, err);
+    case WIRE__REQUEST__BODY_OPEN_FETCHER:
+        return handle_open_fetcher(session, request->open_fetcher, err);
     case WIRE__REQUEST__BODY_QUOTA:
         return handle_quota(session, request->quota, err);
     case WIRE__REQUEST__BODY_DESCRIBE:
@@ -162,6 +168,8 @@ void session_end(struct session *session) {
                     "left, and its last samples for %s could not be flushed: %s",
                     quote(session->role.dataset->name).text, err.message);
     shared_memory_destroy(&session->ring);
+    if (session->role.fetches)
+        fetcher_disconnect(&session->role.dataset->remote->fetcher);
     rewrite_end(session->rewrite);
 
     pthread_mutex_lock(&service->lock);

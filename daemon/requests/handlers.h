@@ -38,6 +38,12 @@ int handle_progress(struct session *session, struct error *err);
 /* Stops it if it still runs. */
 void rewrite_end(struct rewrite *rewrite);
 
+/* remote.c */
+int handle_attach(struct session *session, const Wire__Attach *request, struct error *err);
+int handle_add_parts(struct session *session, const Wire__AddParts *request, struct error *err);
+int handle_open_fetcher(struct session *session, const Wire__OpenFetcher *request,
+                        struct error *err);
+
 /* manage.c */
 int handle_share(struct session *session, const Wire__Share *request, struct error *err);
 int handle_quota(struct session *session, const Wire__Quota *request, struct error *err);

@@ -60,6 +60,7 @@ static int gather_statistics(struct session *session, struct snapshot *snapshot,
     struct rows *rows;
     struct table table;
     TRY(request_check(request, snapshot, 1, err));
+    request->shuffle = snapshot->origin.blocks->read_bytes > 0; /* So it is read as it is stored. */
     TRY(rows_select(snapshot, request, &rows, err));
     int code = moments_open(&table, rows, session->service->threads, session->budget, err);
     if (code == CODE_OK)

@@ -60,7 +60,7 @@ static int take_size_limit(struct session *session, const Wire__OpenWriter *requ
 
 static int become_writer(struct session *session, const Wire__OpenWriter *request,
                          const char *fingerprint, struct error *err) {
-    struct dataset_spec spec = {fingerprint, session->peer.uid, NULL, NULL};
+    struct dataset_spec spec = {.fingerprint = fingerprint, .creator_uid = session->peer.uid};
     struct role role = {.writes = true};
     memcpy(role.writer_id, request->writer_id.data, WRITER_ID_BYTES);
     TRY(fingerprint_check(fingerprint, err));
@@ -72,6 +72,8 @@ static int become_writer(struct session *session, const Wire__OpenWriter *reques
                            request->dataset_id.len ? NULL : &spec, &role.dataset, err);
     if (code == CODE_OK)
         code = dataset_ref_check_id(role.dataset, request->dataset_id, err);
+    if (code == CODE_OK)
+        code = dataset_check_stored(role.dataset, "written to", err);
     if (code == CODE_OK && role.dataset->mock)
         code = FAIL(err, CODE_CONFLICT, "dataset %s is a mock; write under another name",
                     quote(role.dataset->name).text);
@@ -209,7 +211,10 @@ int handle_make_mock(struct session *session, const Wire__MakeMock *request, str
             : FAIL_MEMORY(err);
     if (code == CODE_OK)
         code = make_mock(session, request->name,
-                         &(struct dataset_spec){fingerprint, session->peer.uid, mock, NULL}, err);
+                         &(struct dataset_spec){.fingerprint = fingerprint,
+                                                .creator_uid = session->peer.uid,
+                                                .mock = mock},
+                         err);
     mock_free(mock);
     free(fingerprint);
     free(recipe);

@@ -12,6 +12,7 @@ void block_reader_open(struct block_reader *reader, struct block_source *source,
     reader->bypass = bypass;
     reader->bytes_read = 0;
     reader->last = (struct extent){0};
+    reader->scanned.object = NULL;
 }
 
 void block_reader_close_file(struct block_reader *reader) {
@@ -24,6 +25,13 @@ void block_reader_close(struct block_reader *reader) {
     block_reader_close_file(reader);
     free(reader->spare);
     reader->spare = NULL;
+    buffer_free(&reader->scanned.bytes);
+}
+
+int block_reader_need_spare(struct block_reader *reader, struct error *err) {
+    if (!reader->spare && !(reader->spare = aligned_alloc(CHUNK_PAGE, CHUNK_BYTES)))
+        return FAIL_MEMORY(err);
+    return CODE_OK;
 }
 
 static bool same_chunk(const struct extent *a, const struct extent *b) {
@@ -32,8 +40,8 @@ static bool same_chunk(const struct extent *a, const struct extent *b) {
 
 static int read_into(struct block_reader *reader, const struct extent *extent, uint8_t *frame,
                      const uint8_t **bytes, struct error *err) {
-    if (!frame && !reader->spare && !(reader->spare = aligned_alloc(CHUNK_PAGE, CHUNK_BYTES)))
-        return FAIL_MEMORY(err);
+    if (!frame)
+        TRY(block_reader_need_spare(reader, err));
     reader->prefetched &= same_chunk(&reader->last, extent);
     reader->last = *extent;
     return reader->source->ops->read(reader->source, reader, extent, frame ? frame : reader->spare,
@@ -104,6 +112,8 @@ static size_t prefetch_groups(struct block_reader *reader, const struct read_req
 int block_reader_run(struct block_reader *reader, const struct read_request *requests, size_t count,
                      uint8_t *frame, uint64_t room, const struct read_request **failed,
                      struct error *err) {
+    if (reader->source->read_bytes)
+        return reader->source->ops->read_all(reader->source, reader, requests, count, err);
     for (size_t done = 0, groups = 0, prefetched = 0; done < count; groups++) {
         if (groups >= 2 && done >= prefetched)
             prefetched = done + prefetch_groups(reader, requests + done, count - done);

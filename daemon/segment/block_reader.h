@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/segment/block_source.h"
+#include "proto/buffer.h"
 
 /* Bytes to fetch, and where to put them. `owner` is the caller's. */
 struct read_request {
@@ -21,7 +22,15 @@ struct open_segment {
     uint64_t sums[CHUNK_BYTES / CHUNK_PAGE];
 };
 
+/* What remote.c does. */
+struct scanned_bytes {
+    const void *object;
+    uint64_t offset;
+    struct buffer bytes;
+};
+
 struct block_reader {
+    const _Atomic bool *cancelled; /* If set, a wait for the network ends once this is true. */
     struct block_source *source;
     bool bypass;         /* Long reads go past the page cache. */
     uint64_t bytes_read; /* Of payload pages. */
@@ -31,6 +40,7 @@ struct block_reader {
     struct extent last;
     bool prefetched; /* The rest of its chunk has been asked for. */
     struct open_segment file;
+    struct scanned_bytes scanned;
 };
 
 /* Checksums and narrow fields share their pages with other reads, so the kernel may keep them. */
@@ -43,13 +53,14 @@ static inline bool block_reader_goes_direct(const struct block_reader *reader, u
 void block_reader_open(struct block_reader *reader, struct block_source *source, bool bypass);
 void block_reader_close_file(struct block_reader *reader);
 void block_reader_close(struct block_reader *reader);
+int block_reader_need_spare(struct block_reader *reader, struct error *err);
 
 /* `*bytes` is valid until the next call. Reading neighbours in turn makes it read ahead. */
 int block_reader_get(struct block_reader *reader, const struct extent *extent,
                      const uint8_t **bytes, struct error *err);
 
 /* Runs the requests in order, each group of neighbours as one read. After a failure, `*failed` is
- * the one at fault.
+ * the one at fault, if that is known.
  *
  * `frame`, unless NULL, is aligned memory of `room` bytes that may all be overwritten. If the first
  * request goes to `frame` plus its offset in a page, the disk writes its group there directly. */

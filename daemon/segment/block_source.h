@@ -1,8 +1,8 @@
 /* Where a snapshot's payload comes from. A block source gives the verified bytes of an extent in
  * one of two ways: it reads them into the caller's memory, or it maps them.
  *
- * Segment files (segments.h), a mock's values (mock.h) and mixtures (mixture.h) are block sources.
- * Any thread may use one. */
+ * Segment files (segments.h), a mock's values (mock.h) locations (remote.h) and mixtures
+ * (mixture.h) are block sources. Any thread may use one. */
 #pragma once
 
 #include "daemon/segment/chunk.h"
@@ -13,7 +13,14 @@
 struct block_source;
 struct block_reader;
 
+struct read_request;
+
 #define FULL_PATIENCE 256
+
+struct stored_place {
+    bool is_remote;          /* If not, the rest is 0. */
+    uint64_t offset, length; /* In its segment's object; and the bytes that follow it there. */
+};
 
 struct block_source_ops {
     /* `pages` is aligned, and has room for the pages that the extent touches, up to a chunk's.
@@ -37,12 +44,22 @@ struct block_source_ops {
      * `worth_keeping` bytes. */
     void (*begin_maps)(struct block_source *source);
     void (*end_maps)(struct block_source *source, uint64_t worth_keeping);
+
+    /* A source with `read_bytes` has these, and cannot be mapped. The first gets many extents at
+     * once. The second says where an extent starts, which is the same on every node. */
+    int (*read_all)(struct block_source *source, struct block_reader *reader,
+                    const struct read_request *requests, size_t count, struct error *err);
+    int (*place)(struct block_source *source, const struct extent *extent,
+                 struct stored_place *place, struct error *err);
+    bool (*is_fetching)(struct block_source *source);
 };
 
 /* Comes first in the struct that implements it. */
 struct block_source {
     const struct block_source_ops *ops;
-    bool in_memory;                 /* It is always mapped, so its streams need no window. */
+    uint64_t read_bytes; /* For remote data, what a request should have to be worth it. Else 0. */
+    unsigned loads;      /* The block cache's count. */
+    bool in_memory;      /* It is always mapped, so its streams need no window. */
     _Atomic uint32_t read_directly; /* Streams may bypass the page cache on segments below this. */
 };
 

@@ -22,7 +22,8 @@
 #define SEGMENT_PREFIX "segment-"
 #define CHUNK_PAGE ((size_t)4096)
 #define CHUNK_BYTES MIB
-#define CHUNK_SUMS_OFFSET 16 /* LMDB's own page header comes first. */
+#define LONGEST_EXTENT (16 * MIB) /* Only a remote dataset's are longer than a chunk. */
+#define CHUNK_SUMS_OFFSET 16      /* LMDB's own page header comes first. */
 
 /* Bytes [offset, offset + length) of the payload of the chunk that starts at `page`. */
 struct extent {

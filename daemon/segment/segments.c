@@ -331,8 +331,12 @@ static void prefetch(struct block_source *source, struct block_reader *reader,
 }
 
 void segments_init(struct segments *segments, int folder, uint64_t seed) {
-    static const struct block_source_ops ops = {read_extent, prefetch,   map_extent,
-                                                locate,      begin_maps, end_maps};
+    static const struct block_source_ops ops = {.read = read_extent,
+                                                .prefetch = prefetch,
+                                                .map = map_extent,
+                                                .locate = locate,
+                                                .begin_maps = begin_maps,
+                                                .end_maps = end_maps};
     segments->source.ops = &ops;
     segments->folder = folder;
     segments->seed = seed;

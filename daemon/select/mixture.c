@@ -3,6 +3,7 @@
 #include "daemon/base/task.h"
 #include "daemon/catalog/store.h"
 #include "daemon/dataset/versions.h"
+#include "daemon/segment/block_reader.h"
 #include "proto/dtype.h"
 #include "proto/frame.h"
 
@@ -121,6 +122,45 @@ static void locate(struct block_source *source, const struct extent *extents, si
     }
 }
 
+static int read_all(struct block_source *source, struct block_reader *reader,
+                    const struct read_request *requests, size_t count, struct error *err) {
+    const struct mixture *mixture = (const struct mixture *)source;
+    struct read_request *own = malloc((count + 1) * sizeof *own);
+    int code = own ? CODE_OK : FAIL_MEMORY(err);
+    for (size_t part = 0; code == CODE_OK && part < mixture->count; part++) {
+        const struct read_request *failed;
+        size_t taken = 0;
+        for (size_t i = 0; i < count; i++) {
+            if (mixture->owners[requests[i].extent.segment] != part)
+                continue;
+            own[taken] = requests[i];
+            reader->source = resolve(source, &own[taken++].extent);
+        }
+        code = taken ? block_reader_run(reader, own, taken, NULL, 0, &failed, err) : CODE_OK;
+    }
+    reader->source = source;
+    free(own);
+    return code;
+}
+
+static int place(struct block_source *source, const struct extent *extent, struct stored_place *out,
+                 struct error *err) {
+    struct extent own = *extent;
+    source = resolve(source, &own);
+    *out = (struct stored_place){0};
+    return source->read_bytes ? source->ops->place(source, &own, out, err) : CODE_OK;
+}
+
+static bool is_fetching(struct block_source *source) {
+    const struct mixture *mixture = (const struct mixture *)source;
+    bool any = false;
+    for (size_t i = 0; i < mixture->count; i++) {
+        struct block_source *each = mixture->parts[i].snapshot->origin.blocks;
+        any |= each->read_bytes && each->ops->is_fetching(each);
+    }
+    return any;
+}
+
 static void begin_maps(struct block_source *source) {
     const struct mixture *mixture = (const struct mixture *)source;
     for (size_t i = 0; i < mixture->count; i++) {
@@ -154,6 +194,8 @@ static int number_segments(struct mixture *mixture, uint32_t *count, struct erro
         mixture->ranges[i] =
             (struct weighted_range){each->dataset->name, samples, version->samples, each->weight};
         each->first_segment = *count;
+        mixture->blocks.read_bytes =
+            max_u64(mixture->blocks.read_bytes, each->snapshot->origin.blocks->read_bytes);
         samples += version->samples;
         *count += segments_of(each);
     }
@@ -183,8 +225,9 @@ static int copy_field(struct copy *copy, size_t field, uint64_t sample, struct e
     tensor_bytes(stored->dtype, shape, stored->rank, &bytes);
     bool kept = !stored->rank || buffer_append(&copy->dims, shape, stored->rank * sizeof *shape);
     for (uint64_t done = 0; kept && done < bytes;) {
-        struct extent extent = column_extent(&copy->snapshot->columns[field], sample, done,
-                                             min_u64(bytes - done, CHUNK_BYTES));
+        struct extent extent = column_extent(
+            &copy->snapshot->columns[field], sample, done,
+            min_u64(bytes - done, copy->snapshot->uniform ? CHUNK_BYTES : LONGEST_EXTENT));
         if (extent.segment >= segments_of(copy->part))
             return FAIL(err, CODE_DAMAGED, "the index of dataset %s points outside its segments",
                         quote(copy->part->dataset->name).text);
@@ -281,7 +324,8 @@ static struct hash digest_of(const struct mixture_part *parts, size_t count) {
 
 static int make(struct mixture *mixture, struct error *err) {
     static const struct block_source_ops ops = {read_extent, prefetch,   map_extent,
-                                                locate,      begin_maps, end_maps};
+                                                locate,      begin_maps, end_maps,
+                                                read_all,    place,      is_fetching};
     Record__Version version = RECORD__VERSION__INIT;
     struct hash digest = digest_of(mixture->parts, mixture->count);
     free(mixture->schema); /* Another stream may have tried and failed. */

@@ -18,7 +18,7 @@
 
 static struct path name_of(const struct dataset *dataset, struct hash digest) {
     struct path name;
-    snprintf(name.text, sizeof name.text, "%.32s-%.32s",
+    snprintf(name.text, sizeof name.text, "%u-%.32s-%.32s", dataset->record->creator_uid,
              phrase_hex(dataset->id, sizeof dataset->id).text,
              phrase_hex(digest.bytes, HASH_BYTES).text);
     return name;

@@ -48,7 +48,7 @@ struct role {
     struct stream *stream;
     uint32_t data_rank, data_size, replica_role;
     uint8_t writer_id[WRITER_ID_BYTES];
-    bool writes;
+    bool writes, fetches;
 };
 
 struct session {

@@ -2,6 +2,7 @@
 
 #include "daemon/base/task.h"
 #include "daemon/dataset/reader.h"
+#include "daemon/snapshot/storage_order.h"
 #include "proto/dtype.h"
 
 #include <stdlib.h>
@@ -74,7 +75,9 @@ struct build {
     size_t field;
     const struct subset *subset;
     const struct filter *filter;
-    uint64_t sample;
+    bool as_stored;
+    uint64_t sample, done;
+    uint32_t *order;
     struct block_reader reader;
 };
 
@@ -119,7 +122,7 @@ static int add_filtered(struct build *build, struct run run, uint64_t count, str
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
     for (uint64_t done = 0; done < count; done += ROWS_AT_ONCE) {
-        TRY(task_advance(build->sample, build->snapshot->samples, err));
+        TRY(task_advance(build->done, build->snapshot->samples, err));
         bool ignored[ROWS_AT_ONCE];
         size_t step = min_u64(count - done, ROWS_AT_ONCE);
         memset(ignored, 0, step);
@@ -140,11 +143,13 @@ static int add_filtered(struct build *build, struct run run, uint64_t count, str
 static int add_samples(struct build *build, struct error *err) {
     const struct snapshot *snapshot = build->snapshot;
     uint32_t rank = snapshot->schema->fields[build->field].rank;
-    for (; build->sample < snapshot->samples; build->sample++) {
-        uint64_t sample = build->sample;
+    if (build->as_stored)
+        TRY(storage_order_samples(snapshot, &build->order, err));
+    for (; build->done < snapshot->samples; build->done++) {
+        uint64_t sample = build->sample = build->order ? build->order[build->done] : build->done;
         if (!subset_has(build->subset, sample))
             continue;
-        TRY(task_advance(sample, snapshot->samples, err));
+        TRY(task_advance(build->done, snapshot->samples, err));
         struct run run = {.sample = sample};
         uint64_t *kept;
         size_t words = snapshot_kept(snapshot, sample, &kept);
@@ -169,6 +174,7 @@ static int build_table(void *context, struct error *err) {
     block_reader_open(&build->reader, build->snapshot->origin.blocks, false);
     int code = add_samples(build, err);
     block_reader_close(&build->reader);
+    free(build->order);
     if (code != CODE_OK)
         return snapshot_blame(build->snapshot, build->sample, code, err);
     TRY(table_resize(table, (eligible->run_count + 1) * sizeof(struct run), err));
@@ -176,8 +182,16 @@ static int build_table(void *context, struct error *err) {
     return CODE_OK;
 }
 
+void eligible_take_runs(struct eligible *eligible) {
+    eligible->runs = eligible->table.data;
+    eligible->run_count = eligible->table.size / sizeof(struct run) - 1;
+    eligible->rows = eligible->runs[eligible->run_count].start;
+}
+
 int eligible_open(struct eligible *eligible, const struct snapshot *snapshot, size_t field,
-                  const struct subset *subset, const struct filter *filter, struct error *err) {
+                  const struct subset *subset, const struct filter *filter, bool as_stored,
+                  struct error *err) {
+    as_stored &= snapshot->origin.blocks->read_bytes > 0;
     /* With a filter, streams of any fields that line up with it share one table. */
     if (filter->count)
         field = filter->ignores[0].field;
@@ -185,7 +199,7 @@ int eligible_open(struct eligible *eligible, const struct snapshot *snapshot, si
         uint64_t layout, field;
         struct hash subset, filter;
     } details = {ELIGIBLE_LAYOUT, field, subset->hash, filter->hash};
-    struct build build = {eligible, snapshot, field, subset, filter, 0, {0}};
+    struct build build = {eligible, snapshot, field, subset, filter, as_stored, 0, 0, NULL, {0}};
 
     *eligible = (struct eligible){0};
     if (snapshot->uniform && !subset->bits && !filter->count) {
@@ -194,13 +208,12 @@ int eligible_open(struct eligible *eligible, const struct snapshot *snapshot, si
         eligible->rows = eligible->stride * snapshot->samples;
         return CODE_OK;
     }
-    TRY(table_obtain(&eligible->table, snapshot->origin.tables,
-                     snapshot_recipe(snapshot, "rows", &details, sizeof details),
+    eligible->recipe =
+        snapshot_recipe(snapshot, as_stored ? "stored rows" : "rows", &details, sizeof details);
+    TRY(table_obtain(&eligible->table, snapshot->origin.tables, eligible->recipe,
                      filter->count ? "filtering the rows" : "listing the rows", build_table, &build,
                      err));
-    eligible->runs = eligible->table.data;
-    eligible->run_count = eligible->table.size / sizeof(struct run) - 1;
-    eligible->rows = eligible->runs[eligible->run_count].start;
+    eligible_take_runs(eligible);
     return CODE_OK;
 }
 

@@ -36,11 +36,16 @@ struct eligible {
     uint64_t rows;
     uint64_t stride; /* If not 0, there are no runs: all of a mock's samples have this many rows. */
     struct table table;
+    struct hash recipe;
 };
 
-/* `field` gives each sample's rows. The filter's fields must have as many, with one value each. */
+/* `field` gives each sample's rows. The filter's fields must have as many, with one value each.
+ * With `as_stored`, a remote snapshot's samples come in their storage order. */
 int eligible_open(struct eligible *eligible, const struct snapshot *snapshot, size_t field,
-                  const struct subset *subset, const struct filter *filter, struct error *err);
+                  const struct subset *subset, const struct filter *filter, bool as_stored,
+                  struct error *err);
+/* Points it at the runs in its table. */
+void eligible_take_runs(struct eligible *eligible);
 void eligible_close(struct eligible *eligible);
 
 /* The run among `count` from `run` on that holds an eligible row. */

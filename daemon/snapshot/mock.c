@@ -89,8 +89,12 @@ int mock_load(ProtobufCBinaryData recipe, struct mock **out, struct error *err) 
     if (message->samples == 0 || message->samples > MAX_MOCK_SAMPLES)
         return FAIL(err, CODE_INVALID, "a mock has 1 to %" PRIu64 " samples, not %" PRIu64,
                     MAX_MOCK_SAMPLES, message->samples);
-    static const struct block_source_ops ops = {read_values, prefetch,   map_values,
-                                                locate,      begin_maps, end_maps};
+    static const struct block_source_ops ops = {.read = read_values,
+                                                .prefetch = prefetch,
+                                                .map = map_values,
+                                                .locate = locate,
+                                                .begin_maps = begin_maps,
+                                                .end_maps = end_maps};
     mock->blocks = (struct block_source){.ops = &ops, .in_memory = true};
     mock->recipe = recipe;
     mock->size = CHUNK_PAGE; /* Where a chunk has its checksums. */

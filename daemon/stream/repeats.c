@@ -77,16 +77,14 @@ int repeat_rows(struct batch_source *source, const struct snapshot *snapshot, bo
                                                .units = run->start - repeats.runs[i]->start};
     }
     TRY(settle(&repeats, source, err));
-    int code = table_obtain(
-        &repeated.table, origin->tables,
-        snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking),
-        "repeating the rows", list_runs, &repeats, err);
+    repeated.recipe =
+        snapshot_recipe(snapshot, shuffled ? "repeats" : "turns", &picking, sizeof picking);
+    int code = table_obtain(&repeated.table, origin->tables, repeated.recipe, "repeating the rows",
+                            list_runs, &repeats, err);
     eligible_close(eligible);
     *eligible = repeated;
     TRY(code);
-    eligible->runs = eligible->table.data;
-    eligible->run_count = eligible->table.size / sizeof(struct run) - 1;
-    eligible->rows = eligible->runs[eligible->run_count].start;
+    eligible_take_runs(eligible);
     return CODE_OK;
 }
 

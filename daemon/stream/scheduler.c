@@ -192,8 +192,12 @@ static struct stream **link_to(struct scheduler *scheduler, const struct stream 
 }
 
 static enum bottleneck bottleneck_of(const struct stream *stream) {
-    return activity_bottleneck(&stream->activity, stream->header->client_sleeps,
-                               cache_client_is_short(stream->source->cache_client));
+    enum bottleneck found =
+        activity_bottleneck(&stream->activity, stream->header->client_sleeps,
+                            cache_client_is_short(stream->source->cache_client));
+    struct block_source *blocks = stream->source->spec.blocks;
+    bool fetches = blocks && blocks->read_bytes && blocks->ops->is_fetching(blocks);
+    return found == BOTTLENECK_DISK && fetches ? BOTTLENECK_NETWORK : found;
 }
 
 /* Streams that all want more get equal bytes, whatever the size of their batches. */

@@ -60,7 +60,7 @@ int fragmentation_estimate(struct dataset *dataset, struct fragmentation *layout
                            struct error *err) {
     struct survey survey = {0};
     *layout = (struct fragmentation){0};
-    if (dataset->mock)
+    if (dataset->mock || dataset->remote)
         return CODE_OK;
     TRY(versions_each(dataset, note_version, &survey, err));
     uint64_t stored = files_disk_bytes(dataset->folder, SEGMENT_PREFIX);

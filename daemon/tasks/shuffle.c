@@ -305,6 +305,7 @@ int shuffle_run(struct dataset *dataset, const Record__Version *version,
     if (dataset->mock)
         return FAIL(err, CODE_INVALID, "%s is a mock, whose rows are random already",
                     quote(dataset->name).text);
+    TRY(dataset_check_stored(dataset, "shuffled", err));
     TRY(store_check_free(dataset->store, name.data, name.len, err));
     struct shuffle *shuffle = calloc(1, sizeof *shuffle);
     if (!shuffle)

@@ -95,6 +95,7 @@ static int take_following(struct request_builder *builder, const latentd_followi
     message->cursor_ranks = following.cursor ? builder->request.data_size : 1;
     message->expiry_ms = following.expiry_ms ? following.expiry_ms : DEFAULT_EXPIRY_MS;
     message->keep_steps = following.keep_steps;
+    message->start = following.first_sample;
     return CODE_OK;
 }
 

@@ -75,6 +75,8 @@ static json_t *plan_json(const latentd_stream *stream, const struct session *ses
                   hex(rows ? plan->ignore_hash : plan->shapes_hash).text, "order",
                   (int)plan->order_version, "eligible", (json_int_t)plan->eligible, "steps",
                   (json_int_t)(plan->steps / session_batches_per_step(stream, session)));
+    if (plan->layout_hash.len)
+        json = merged(json, json_pack("{ss}", "layout", hex(plan->layout_hash).text));
     if (session->mixture)
         return merged(json, json_pack("{so}", "sources", mixture_digests_json(session->mixture)));
     return stream_follows(stream)

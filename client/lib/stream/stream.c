@@ -70,7 +70,7 @@ static int session_open(latentd_stream *stream, const struct data_ref *ref, stru
     if (stream_follows(stream)) {
         rows = *request.rows;
         following = *rows.following;
-        following.resumes = stream->session != NULL;
+        following.resumes = stream->session || following.start;
         if (stream->session)
             following.start = ref ? ref->start : ring_plan(stream->session->ring)->log_start;
         rows.following = &following;

@@ -69,7 +69,8 @@ int log_slice_open(struct log_slice *slice, struct dataset *dataset,
     segments_init(&range->files, dataset->folder, dataset->seed);
     struct snapshot_origin origin = {.name = dataset->name,
                                      .schema = schema,
-                                     .blocks = &range->files.source,
+                                     .blocks =
+                                         dataset->remote ? dataset->blocks : &range->files.source,
                                      .tables = &range->tables,
                                      .context = range};
     struct snapshot *snapshot;

@@ -267,6 +267,7 @@ static int plan(struct follow *follow, uint32_t uid, struct error *err) {
     follow->window_steps = max_u64(
         min_u64(rows->window_bytes / follow->row_bytes, ORDER_MAX_ROWS) / rows->global_batch, 1);
     follow->window_rows = follow->window_steps * rows->global_batch;
+
     TRY(make_model(follow, &head, err));
     describe(follow);
     if (!follow->source.receives)

@@ -65,9 +65,12 @@ static int begin_tally(struct follow *follow, uint64_t window, struct error *err
     if (!found) {
         struct commit_log_head head;
         TRY(commit_log_read_head(follow->dataset, &head, err));
-        if (head.dropped_samples != follow->start)
+        if (head.dropped_samples != follow->start && !follow->dataset->remote)
             return commit_log_fail_dropped(follow->dataset, err);
         point = (struct seek_point){.place = commit_log_first_place(&head)};
+        /* A location's log lists the samples that its size limit has dropped, too. */
+        TRY(log_slice_skip(follow->dataset, &point.place, follow->start - head.dropped_samples,
+                           err));
     }
     *tally = (struct tally){.begun = true, .point = point, .end = point.place};
     return CODE_OK;
@@ -149,6 +152,10 @@ static int plan_window(struct follow *follow, const struct seek_point *point, ui
                              .first_block = point->window * follow->window_rows,
                              .seed = seed_derive(follow->request->seed, point->window)};
     TRY(check_shapes(follow, err));
+    if (rows_go_as_stored(follow->window.rows, follow->request)) {
+        TRY(rows_sort_as_stored(follow->window.rows, span.first, rows, span.row_bytes, err));
+        span.first = 0;
+    }
     TRY(rows_plan_span(follow->window.rows, follow->request, &span, follow->budget, follow->threads,
                        err));
     follow->window.rows->source.parts = follow->source.parts;

@@ -10,6 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MOST_BLOCK_ROWS (((uint64_t)1 << 20) - 1) /* What a struct block can count. */
+
 static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
     const struct schema *schema = rows->snapshot->schema;
     size_t picked[MAX_FIELDS];
@@ -100,7 +102,7 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
         code = measure_fields(rows, &subset, &filter, err);
     if (code == CODE_OK)
         code = eligible_open(&rows->eligible, rows->snapshot, rows->fields[0].field, &subset,
-                             &filter, err);
+                             &filter, request->shuffle && !request->rows->following, err);
     rows->source.plan.keys_hash = wire_bytes(&rows->keys_hash, subset.bits ? HASH_BYTES : 0);
     rows->source.plan.ignore_hash = wire_bytes(&rows->ignore_hash, filter.count ? HASH_BYTES : 0);
     rows->keys_hash = subset.hash;
@@ -117,20 +119,28 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
 
 static void set_order(struct rows *rows, const Wire__OpenStream *request,
                       const struct rows_span *span, uint64_t window_rows) {
+    bool as_stored = rows_go_as_stored(rows, request);
+    uint64_t block_bytes =
+        as_stored ? rows->snapshot->origin.blocks->read_bytes : ORDER_BLOCK_BYTES;
     rows->widest_bytes = span->row_bytes;
     rows->first_row = span->first;
     rows->first_id = span->first_id;
     rows->first_block = span->first_block;
-    order_init(&rows->order, &(struct order_settings){
-                                 .rows = span->count,
-                                 .batch = request->rows->global_batch,
-                                 .block_rows = max_u64(ORDER_BLOCK_BYTES / span->row_bytes, 1),
-                                 .window_rows = min_u64(window_rows, INT64_MAX),
-                                 .seed = span->seed,
-                                 .max_steps = request->max_steps,
-                                 .shuffle = request->shuffle,
-                                 .drop_last = request->drop_last,
-                             });
+    order_init(
+        &rows->order,
+        &(struct order_settings){
+            .rows = span->count,
+            .batch = request->rows->global_batch,
+            .block_rows = min_u64(max_u64(block_bytes / span->row_bytes, 1), MOST_BLOCK_ROWS),
+            .lanes = as_stored ? order_remote_lanes(request->rows->window_bytes) : 0,
+            .window_rows = min_u64(window_rows, INT64_MAX),
+            .seed = span->seed,
+            .max_steps = request->max_steps,
+            .shuffle = request->shuffle,
+            .drop_last = request->drop_last,
+        });
+    rows->clips = as_stored && rows->order.window_steps < rows->order.full_steps;
+    rows->source.plan.order_version = as_stored ? REMOTE_ORDER_VERSION : ORDER_VERSION;
 }
 
 static int plan_order(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
@@ -147,7 +157,9 @@ static int plan_order(struct rows *rows, const Wire__OpenStream *request, struct
               &(struct rows_span){.count = eligible, .row_bytes = row_bytes, .seed = request->seed},
               request->rows->window_bytes / row_bytes);
     if (rows->order.steps)
-        return CODE_OK;
+        return rows_go_as_stored(rows, request)
+                   ? rows_sort_as_stored(rows, 0, eligible, row_bytes, err)
+                   : CODE_OK;
     if (eligible < size)
         return FAIL(err, CODE_INVALID,
                     "%" PRIu64 " eligible rows cannot give %" PRIu64
@@ -194,7 +206,7 @@ static void describe_order(struct rows *rows) {
     rows->source.steps = rows->order.steps;
     plan->eligible = settings->rows;
     plan->dropped = settings->drop_last ? rows->order.tail : 0;
-    plan->order_version = ORDER_VERSION;
+
     plan->global_batch = settings->batch;
     plan->block_rows = settings->block_rows;
     plan->window_rows = settings->window_rows;
@@ -226,7 +238,8 @@ static int make_lanes(struct rows *rows, struct budget *budget, unsigned threads
         if (!lane->blocks)
             return FAIL_MEMORY(err);
     }
-    batch_source_divide(&rows->source, rows->source.slot_bytes, threads, count);
+    batch_source_divide(&rows->source, rows->source.slot_bytes, threads,
+                        (unsigned)min_u64(count, SOURCE_MAX_PARTS));
     return CODE_OK;
 }
 

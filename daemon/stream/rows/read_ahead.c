@@ -13,15 +13,31 @@ static uint64_t block_room(const struct row_field *field, uint64_t rows) {
     return block_load_room(max_u64(rows * field->in_bytes, 1), BLOCK_LOAD_ANY_SKEW);
 }
 
+/* The block cache tells 64 lanes apart. Beyond that, this many neighbours count as one, and the
+ * numbers wrap around, which is harmless since a node's ranks are neighbours too. */
+static unsigned lanes_in_group(const struct rows *rows) {
+    return (unsigned)divide_up(rows->order.lanes, max_u64(rows->data_size, ORDER_MAX_LANES));
+}
+
+static uint64_t lane_mask(const struct rows *rows) {
+    uint64_t mask = 0;
+    for (unsigned i = 0; i < rows->lane_count; i++)
+        mask |= (uint64_t)1 << rows->lanes[i].number / lanes_in_group(rows) % 64;
+    return mask;
+}
+
 struct window_need rows_window_need(const struct rows *rows, const struct order *order,
                                     size_t index) {
     const struct row_field *field = &rows->fields[index];
     struct order_settings settings = order->settings;
-    uint64_t size = settings.block_rows, cost = cached_block_cost(block_room(field, size));
+    /* Clipped blocks take little more than their rows. */
+    uint64_t size = divide_up(settings.block_rows, rows->clips ? 16 : 1);
+    uint64_t cost = cached_block_cost(block_room(field, size));
     uint64_t slots = divide_up(settings.batch, order->lanes), rest = settings.rows % size;
     return (struct window_need){
         .field = field->field,
-        .lane_bytes = (divide_up(order->window_steps * slots, size) + 1) * cost,
+        .lane_bytes =
+            (divide_up(order->window_steps * slots, size) + 1) * cost * lanes_in_group(rows),
         .floor_bytes = divide_up(rows->min_steps_ahead * slots, size) * cost,
         .most_bytes = UINT64_MAX,
         .all_bytes =
@@ -56,7 +72,7 @@ static int load(const void *context, size_t index, const struct cached_block *bl
     const struct order_settings *settings = &rows->order.settings;
     uint64_t first = block->number - rows->first_block;
     uint64_t end =
-        min_u64(first + (block->piece == ONE_ROW ? 1 : settings->block_rows), settings->rows);
+        min_u64(first + (block->piece ? block->piece : settings->block_rows), settings->rows);
     return rows_load(rows, index, rows->first_row + first, rows->first_row + end, load, err);
 }
 
@@ -109,9 +125,9 @@ void rows_set_window_spec(struct rows *rows, uint64_t window_bytes, const struct
         .segments = version->next_segment,
         .partition = snapshot_recipe(rows->snapshot, "blocks", &cut, sizeof cut),
         .order = hash_bytes(order, sizeof order),
-        .lanes = UINT64_MAX >> (64 - rows->lane_count) << rows->lanes[0].number,
-        .all_lanes = rows->order.lanes,
-        .lanes_ahead = AHEAD_LANES,
+        .lanes = lane_mask(rows),
+        .all_lanes = (unsigned)min_u64(rows->order.lanes, ORDER_MAX_LANES),
+        .lanes_ahead = rows->order.lanes > ORDER_MAX_LANES ? ORDER_MAX_LANES : AHEAD_LANES,
         .steps = rows->order.steps,
         .reach = rows->order.window_steps + rows->min_steps_ahead,
         .window_bytes = window_bytes,
@@ -152,11 +168,16 @@ static bool hold_blocks(struct rows *rows, struct held_window *held, enum need n
         size_t count = min_u64(held->count - held->held, most);
         for (size_t i = 0; i < count; i++) {
             uint64_t at = held->held + i, index = at % rows->field_count;
-            uint64_t row = window_block(&held->epoch, &held->window, at / rows->field_count).row;
-            requests[i] = (struct block_request){
-                (uint32_t)index, WHOLE_BLOCK, rows->first_block + row,
-                block_room(&rows->fields[index],
-                           min_u64(settings->block_rows, settings->rows - row))};
+            struct block_span span =
+                window_block(&held->epoch, &held->window, at / rows->field_count);
+            uint64_t whole = min_u64(settings->block_rows, settings->rows - span.row);
+            if (!rows->clips)
+                span = (struct block_span){span.row, 0, whole};
+            uint64_t length = span.end - span.begin;
+            requests[i] = (struct block_request){(uint32_t)index,
+                                                 length == whole ? WHOLE_BLOCK : (uint32_t)length,
+                                                 rows->first_block + span.row + span.begin,
+                                                 block_room(&rows->fields[index], length)};
         }
         size_t got = cache_client_hold(rows->source.cache_client, requests, count, need,
                                        held->blocks + held->held);
@@ -177,7 +198,9 @@ static void read_ahead(struct rows *rows, struct lane *lane, uint64_t epoch, uin
             (lane->last->epoch.number - epoch) * steps + last->first_step + last->steps;
         if (start >= steps && (rows->one_window || cache_client_fits_cache(client)))
             return;
-        if (lane->lead_lanes != ahead.lanes)
+        if (rows->order.lanes > ORDER_MAX_LANES)
+            lane->lead = rows->order.window_steps;
+        else if (lane->lead_lanes != ahead.lanes)
             lane->lead = start - ahead_due(&rows->order, ahead, lane->number, start, step);
         lane->lead_lanes = ahead.lanes;
         if (start - step > lane->lead ||

@@ -24,7 +24,8 @@ struct block {
     uint64_t runs : 20;
 };
 
-/* A cached block's number is its first eligible row, and its piece says how many it has. */
+/* A cached block's number is its first eligible row. Its piece is its number of rows, unless it is
+ * whole. */
 enum { WHOLE_BLOCK, ONE_ROW };
 
 /* A window's cached blocks: one for each of its blocks and fields. */
@@ -58,7 +59,9 @@ struct rows {
     struct eligible eligible;
     struct order order;
     uint64_t first_row, first_id, first_block; /* As in its span. */
-    bool one_window;                           /* It is a span, so it reads nothing ahead. */
+    bool clips; /* Of a block that two windows share, each reads its own rows: they are costly. */
+    uint64_t layout_hash; /* If its rows are sorted as they are stored. */
+    bool one_window;      /* It is a span, so it reads nothing ahead. */
     uint64_t widest_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
@@ -94,6 +97,15 @@ struct rows_span {
 int rows_plan_span(struct rows *rows, const Wire__OpenStream *request, const struct rows_span *span,
                    struct budget *budget, unsigned threads, struct error *err);
 
+/* Replaces a remote snapshot's eligible rows by `count` from `first` on, as they are stored. */
+int rows_sort_as_stored(struct rows *rows, uint64_t first, uint64_t count, uint64_t widest_bytes,
+                        struct error *err);
+
+/* True if a request's rows are served in that order. */
+static inline bool rows_go_as_stored(const struct rows *rows, const Wire__OpenStream *request) {
+    return request->shuffle && rows->snapshot->origin.blocks->read_bytes;
+}
+
 /* Reads the eligible rows [first, end) of the `index`-th served field. */
 int rows_load(const struct rows *rows, size_t index, uint64_t first, uint64_t end,
               struct block_load *load, struct error *err);
@@ -108,7 +120,7 @@ int rows_make_batch(struct batch_source *source, const struct assignment *assign
                     struct error *err);
 
 void rows_set_window_spec(struct rows *rows, uint64_t window_bytes, const struct budget *budget);
-/* Moves the lane's holdings on to this step. */
+/* Moves the lane's held windows on to this step. */
 int rows_hold(struct rows *rows, struct lane *lane, uint64_t epoch, uint64_t step,
               struct error *err);
 /* As cache_client_await(), for the rows of the slots from `slot` on. */
@@ -123,6 +135,8 @@ static inline const uint8_t *rows_cached_bytes(const struct rows *rows, const st
     const struct cached_block *block =
         at < lane->held->held ? lane->held->blocks[at]
                               : lane->loose[(slot - lane->first_slot) * rows->field_count + index];
-    return block->bytes +
-           (block->piece == ONE_ROW ? 0 : place.offset * rows->fields[index].in_bytes);
+    uint64_t skipped = block->piece == ONE_ROW            ? place.offset
+                       : block->piece && place.block == 0 ? lane->held->window.skip
+                                                          : 0;
+    return block->bytes + (place.offset - skipped) * rows->fields[index].in_bytes;
 }
