@@ -1,27 +1,28 @@
 executable('copy_limit', 'bench/copy_limit.c', dependencies: proto)
 executable('disk_limit', 'bench/disk_limit.c', dependencies: [plan, proto])
 executable('pack_speed', 'bench/pack_speed.c', dependencies: plan)
-executable('plan_scale', 'bench/plan_scale.c', 'unit/order_rows.c', dependencies: [plan, proto])
+executable('plan_scale', 'bench/plan_scale.c', 'support/c/order_rows.c', dependencies: [plan, proto])
 executable('rows_example', '../examples/rows.c', link_with: liblatentd, include_directories: public)
 
 cmocka = dependency('cmocka', required: get_option('tests'))
 if cmocka.found()
   suites = {
-    'order': {'sources': ['unit/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
-    'schedule': {'sources': [], 'needs': [plan, proto]},
-    'gather': {'sources': [], 'needs': [server]},
-    'text': {'sources': [], 'needs': [proto]},
-    'store': {'sources': ['unit/scratch.c'], 'needs': [server]},
-    'index': {'sources': ['unit/scratch.c'], 'needs': [server]},
-    'client': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
-    'samples': {'sources': ['unit/daemon.c', 'unit/scratch.c'], 'needs': [client]},
-    'windows': {
-      'sources': ['unit/daemon.c', 'unit/scratch.c'],
+    'unit/test_order': {'sources': ['support/c/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
+    'unit/test_schedule': {'sources': [], 'needs': [plan, proto]},
+    'unit/test_gather': {'sources': [], 'needs': [server]},
+    'unit/test_text': {'sources': [], 'needs': [proto]},
+    'unit/test_store': {'sources': ['support/c/scratch.c'], 'needs': [server]},
+    'unit/test_index': {'sources': ['support/c/scratch.c'], 'needs': [server]},
+    'c_api/test_client': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},
+    'c_api/test_samples': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},
+    'c_api/test_windows': {
+      'sources': ['support/c/daemon.c', 'support/c/scratch.c'],
       'needs': [client, server],
     },
   }
-  foreach name, suite : suites
-    program = executable('test_' + name, 'unit/test_' + name + '.c', suite['sources'], dependencies: [cmocka, suite['needs']])
+  foreach path, suite : suites
+    name = path.split('/test_')[1]
+    program = executable('test_' + name, path + '.c', suite['sources'], dependencies: [cmocka, suite['needs']])
     environment = {'LATENTD_PROGRAM': daemon.full_path()}
     test(name, program, env: environment, depends: daemon, timeout: 300)
     if name in ['client', 'samples']
@@ -37,7 +38,7 @@ if cmocka.found()
   with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
   stage_objects = static_library(
     'stage',
-    ['unit/acts.c', 'unit/scratch.c', 'unit/stage.c'],
+    ['support/c/acts.c', 'support/c/scratch.c', 'support/c/stage.c'],
     include_directories: public,
     dependencies: [cmocka, server],
     build_by_default: false,
@@ -68,7 +69,7 @@ if cmocka.found()
       test('seeds of ' + name, program, timeout: 300)
     endif
   endforeach
-  program = executable('test_faults', 'unit/test_faults.c', 'unit/faults.c', dependencies: stage, build_by_default: with_address)
+  program = executable('test_faults', 'faults/test_faults.c', 'faults/faults.c', dependencies: stage, build_by_default: with_address)
   if with_address
     test('faults', program, timeout: 600)
   endif

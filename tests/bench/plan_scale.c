@@ -1,7 +1,7 @@
 /* Plans an order of 10^12 rows, seeks to 90% of an epoch and finds that batch's rows. Prints the
  * seconds that took and the peak resident bytes. */
 #include "proto/clock.h"
-#include "tests/unit/order_rows.h"
+#include "tests/support/c/order_rows.h"
 
 #include <stdio.h>
 #include <stdlib.h>

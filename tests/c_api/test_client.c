@@ -1,6 +1,6 @@
 /* Writers and streams of rows, through the C API. */
 #include "proto/bounds.h"
-#include "tests/unit/daemon.h"
+#include "tests/support/c/daemon.h"
 
 #include <pthread.h>
 #include <signal.h>

@@ -1,6 +1,6 @@
 /* Fills, buckets, packs and mocks, through the C API. */
 #include "proto/bounds.h"
-#include "tests/unit/daemon.h"
+#include "tests/support/c/daemon.h"
 
 #include <math.h>
 #include <signal.h>

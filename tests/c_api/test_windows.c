@@ -3,8 +3,8 @@
 #include "daemon/plan/read_ahead.h"
 #include "daemon/server/cgroup.h"
 #include "proto/bounds.h"
-#include "tests/unit/daemon.h"
-#include "tests/unit/scratch.h"
+#include "tests/support/c/daemon.h"
+#include "tests/support/c/scratch.h"
 
 #include <stdio.h>
 #include <string.h>

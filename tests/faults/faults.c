@@ -1,5 +1,5 @@
 #undef _FILE_OFFSET_BITS /* It would rename mmap(). */
-#include "tests/unit/faults.h"
+#include "tests/faults/faults.h"
 
 #include <dlfcn.h>
 #include <errno.h>

@@ -6,8 +6,8 @@
  *   test_faults all [ACT]  fails the first call, then the second, and so on to the last */
 #include "daemon/base/files.h"
 #include "proto/bounds.h"
-#include "tests/unit/acts.h"
-#include "tests/unit/faults.h"
+#include "tests/faults/faults.h"
+#include "tests/support/c/acts.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "proto/buffer.h"
-#include "tests/unit/stage.h"
+#include "tests/support/c/stage.h"
 
 #include <protobuf-c/protobuf-c.h>
 

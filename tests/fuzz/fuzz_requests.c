@@ -10,8 +10,8 @@
 #include "proto/ring.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/weight.h"
-#include "tests/unit/acts.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/acts.h"
+#include "tests/support/c/check.h"
 
 #include <dlfcn.h>
 #include <signal.h>

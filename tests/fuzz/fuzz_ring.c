@@ -5,7 +5,7 @@
 #include "proto/bounds.h"
 #include "proto/ring.h"
 #include "tests/fuzz/fuzz.h"
-#include "tests/unit/acts.h"
+#include "tests/support/c/acts.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "proto/bounds.h"
 #include "tests/fuzz/fuzz.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <string.h>
 

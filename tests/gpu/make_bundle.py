@@ -13,7 +13,13 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 PURE = ["tqdm", "pytest", "pytest-timeout"]
 COMPILED = ["numpy", "ml_dtypes"]
-TESTS = ["conftest", "support", "clips", "gpu_double", "test_gpu"]
+TESTS = [
+    "python/conftest.py",
+    "python/ranks/test_gpu.py",
+    "support/clips.py",
+    "support/gpu_double.py",
+    "support/support.py",
+]
 PROGRAMS = ["tests/gpu/test_cuda", "tests/copy_limit"]
 
 
@@ -62,7 +68,7 @@ def main(wheel, build, folder):
         slim(bundle / "spare")
         add_programs(build, bundle)
         for name in TESTS:
-            copy(ROOT / f"tests/integration/{name}.py", bundle / "tests/integration")
+            copy(ROOT / "tests" / name, (bundle / "tests" / name).parent)
         for path in (ROOT / "tests/bench").glob("*.py"):
             copy(path, bundle / "tests/bench")
         copy(ROOT / "LICENSE", bundle)

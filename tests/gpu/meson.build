@@ -10,7 +10,7 @@ subdir('double')
 on_double = {'LATENTD_PROGRAM': daemon.full_path(), 'LD_LIBRARY_PATH': double_folder}
 suite_objects = static_library(
   'cuda_suite',
-  ['test_cuda.c', '../unit/daemon.c', '../unit/scratch.c'],
+  ['test_cuda.c', '../support/c/daemon.c', '../support/c/scratch.c'],
   include_directories: public,
   dependencies: [cmocka, client_needs],
 )

@@ -33,7 +33,7 @@ def python_path():
     lacking = [name for name in ("numpy", "ml_dtypes") if importlib.util.find_spec(name) is None]
     if sys.version_info < (3, 11) or (lacking and not spare.is_dir()):
         sys.exit("This bundle needs Python 3.11 to 3.14, or a later one with NumPy and ml_dtypes.")
-    return [HERE / "site", HERE / "tests/integration", *(spare / name for name in lacking)]
+    return [HERE / "site", HERE / "tests/support", *(spare / name for name in lacking)]
 
 
 def library_path():
@@ -60,6 +60,7 @@ def main():
         "pytest_timeout",
         "--timeout=300",
         f"--rootdir={HERE}",
+        f"--confcutdir={HERE}",
         "-c",
         os.devnull,
     ]
@@ -67,7 +68,7 @@ def main():
         "the host": ([sys.executable, "-c", SMOKE_TEST], for_python),
         "finding a GPU": ([sys.executable, "-c", GPU_TEST], for_python),
         "C tests": ([HERE / "build/bench/tests/test_cuda"], for_c),
-        "Python tests": ([sys.executable, *pytest, "tests/integration/test_gpu.py"], for_python),
+        "Python tests": ([sys.executable, *pytest, "tests/python/ranks/test_gpu.py"], for_python),
         "benchmark": (
             [sys.executable, "tests/bench/run.py", "--only=gpu", *sys.argv[1:]],
             for_python,

@@ -3,7 +3,7 @@
 #include "client/lib/gpu/driver.h"
 #include "proto/bounds.h"
 #include "tests/gpu/double/double.h"
-#include "tests/unit/daemon.h"
+#include "tests/support/c/daemon.h"
 
 #include <dlfcn.h>
 #include <signal.h>

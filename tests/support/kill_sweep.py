@@ -1,6 +1,6 @@
 """Kills the daemon, writers and trainers at random points, and checks what comes of it.
 
-    python tests/integration/kill_sweep.py [--seed 0] [--kills 1000]
+    python tests/support/kill_sweep.py [--seed 0] [--kills 1000]
 
 Each round has new datasets and 40 kills, the last of which take everything. What a writer's life
 leaves must be exactly the result of some first part of its calls, which includes all that it had

@@ -1,7 +1,7 @@
 #include "daemon/kernels/gather.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <string.h>
 

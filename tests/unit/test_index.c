@@ -4,8 +4,8 @@
 #include "daemon/index/index.h"
 #include "daemon/index/lmdb_check.h"
 #include "proto/frame.h"
-#include "tests/unit/check.h"
-#include "tests/unit/scratch.h"
+#include "tests/support/c/check.h"
+#include "tests/support/c/scratch.h"
 
 #include <endian.h>
 #include <fcntl.h>

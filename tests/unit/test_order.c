@@ -1,7 +1,7 @@
 #include "proto/bounds.h"
 #include "proto/hash.h"
-#include "tests/unit/check.h"
-#include "tests/unit/order_rows.h"
+#include "tests/support/c/check.h"
+#include "tests/support/c/order_rows.h"
 
 #include <math.h>
 #include <string.h>

@@ -4,7 +4,7 @@
 #include "daemon/plan/pool.h"
 #include "proto/bounds.h"
 #include "proto/hash.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <string.h>
 

@@ -5,8 +5,8 @@
 #include "daemon/write/writer.h"
 #include "proto/dtype.h"
 #include "proto/frame.h"
-#include "tests/unit/check.h"
-#include "tests/unit/scratch.h"
+#include "tests/support/c/check.h"
+#include "tests/support/c/scratch.h"
 
 #include <string.h>
 

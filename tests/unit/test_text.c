@@ -1,7 +1,7 @@
 #include "proto/bounds.h"
 #include "proto/hash.h"
 #include "proto/text.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <string.h>
 

@@ -2,9 +2,8 @@
 
 import os
 import sys
-from pathlib import Path
 
-from support import is_alive, run
+from support import ROOT, is_alive, run
 
 TESTS = """
 import ctypes, pathlib, signal, subprocess, threading
@@ -40,7 +39,8 @@ def test_deaf_to_signals():
 def test_every_kind_of_hang_ends(tmp_path):
     (tmp_path / "test_hangs.py").write_text(TESTS)
     pytest = [sys.executable, "-m", "pytest", "-v", "-p", "pytest_timeout", "-p", "conftest"]
-    settings = {"PYTHONPATH": str(Path(__file__).parent), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    folders = f"{ROOT}/tests/python:{ROOT}/tests/support"
+    settings = {"PYTHONPATH": folders, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     result = run(
         *["sh", "-c", '"$@" & wait $!', "sh", *pytest],
         check=False,

@@ -1,12 +1,11 @@
 import json
 import sys
-from pathlib import Path
 
-from support import run
+from support import ROOT, run
 
 
 def test_kills_lose_no_flushed_sample_and_no_batch():
-    script = Path(__file__).with_name("kill_sweep.py")
+    script = ROOT / "tests/support/kill_sweep.py"
     totals = json.loads(run(sys.executable, script, "--seed=0", "--kills=40").stdout)
     assert sum(totals[f"kills of a {role}"] for role in ["daemon", "writer", "trainer"]) == 40
     assert min(totals["batches"], totals["samples"]) > 0

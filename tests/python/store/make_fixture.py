@@ -1,6 +1,7 @@
 """make_fixture.py FOLDER writes a store in today's format, and what test_format.py expects of it.
 
-Run it once for each new format. Never make the fixture of a released format again.
+Run it once for each new format, with PYTHONPATH=tests/support. Never make the fixture of a released
+format again.
 """
 
 import json

@@ -1,4 +1,4 @@
-#include "tests/unit/acts.h"
+#include "tests/support/c/acts.h"
 
 #include "proto/bounds.h"
 #include "proto/error.h"

@@ -2,7 +2,7 @@
  * and the fuzz targets play them, so a new feature needs only a new act to get both. */
 #pragma once
 
-#include "tests/unit/stage.h"
+#include "tests/support/c/stage.h"
 
 /* All that an act opens, so that it may return at any failure. */
 struct scene {

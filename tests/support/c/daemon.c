@@ -1,6 +1,6 @@
-#include "tests/unit/daemon.h"
+#include "tests/support/c/daemon.h"
 
-#include "tests/unit/scratch.h"
+#include "tests/support/c/scratch.h"
 
 #include <pthread.h>
 #include <signal.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "latentd.h"
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <sys/types.h>
 

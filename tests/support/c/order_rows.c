@@ -1,4 +1,4 @@
-#include "tests/unit/order_rows.h"
+#include "tests/support/c/order_rows.h"
 
 #include "proto/bounds.h"
 

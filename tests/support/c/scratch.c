@@ -1,6 +1,6 @@
-#include "tests/unit/scratch.h"
+#include "tests/support/c/scratch.h"
 
-#include "tests/unit/check.h"
+#include "tests/support/c/check.h"
 
 #include <ftw.h>
 #include <stdio.h>

@@ -1,10 +1,10 @@
-#include "tests/unit/stage.h"
+#include "tests/support/c/stage.h"
 
 #include "daemon/server/config.h"
 #include "daemon/server/server.h"
 #include "proto/address.h"
 #include "proto/clock.h"
-#include "tests/unit/scratch.h"
+#include "tests/support/c/scratch.h"
 
 #include <fcntl.h>
 #include <jansson.h>
