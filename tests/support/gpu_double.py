@@ -1,4 +1,4 @@
-"""Puts two GPUs of the driver's double, and host memory, under latentd/_cuda.py.
+"""Puts two GPUs of the driver's double, and host memory, under latentd/_tensors/_cuda.py.
 
 All of latentd then runs as it would on a GPU, with copies that come late, and so do PyTorch's own
 `torch.cuda.device` and `torch.cuda.stream`. What those call in C++ is modelled here. That shows the
@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 
-from latentd import _cuda
+from latentd._tensors import _cuda
 
 VARIABLE = "LATENTD_TEST_DOUBLE"
 """The path of the double's libcuda.so.1, for a process that is to use it."""

@@ -22,14 +22,14 @@ from latentd._errors import (
     UnavailableError,
     UsageError,
 )
-from latentd._fill import stamp_files
-from latentd._library import lib as _lib
-from latentd._loader import Loader
+from latentd._ffi._library import lib as _lib
+from latentd._fill._fill import stamp_files
+from latentd._loader._loader import Loader
 from latentd._mesh import Mesh
 from latentd._mixture import Mixture, mix
-from latentd._posterior import sample_posterior
+from latentd._recipes._posterior import sample_posterior
+from latentd._recipes._wan import wan_flops
 from latentd._statistics import Statistics
-from latentd._wan import wan_flops
 from latentd._writer import Writer
 
 __version__: str = _lib.latentd_version().decode()

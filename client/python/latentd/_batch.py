@@ -13,7 +13,7 @@ import numpy as np
 
 from latentd import _native
 from latentd._errors import InvalidError
-from latentd._outputs import Makers
+from latentd._tensors._outputs import Makers
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,15 +11,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self
 
-from latentd import _arguments, _dtypes, _fill, _library, _native, _programs, _sharing, _structs
-from latentd._arguments import KeyLike
+from latentd import _native, _programs, _sharing
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError, NotFoundError, TimedOutError
-from latentd._handle import Handle
-from latentd._library import lib
-from latentd._request import optional_count
+from latentd._ffi import _arguments, _library, _structs
+from latentd._ffi._arguments import KeyLike
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
+from latentd._fill import _fill
+from latentd._fill._worker import Encoder
+from latentd._loader._request import optional_count
 from latentd._sharing import Who
-from latentd._work import Encoder
+from latentd._tensors import _dtypes
 from latentd._writer import Writer
 
 Path = str | os.PathLike[str]

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentd import _arguments, _dtypes, _library, _outputs, _structs
-from latentd._arguments import Key
 from latentd._errors import InvalidError, NotFoundError
-from latentd._handle import Handle
-from latentd._library import lib
+from latentd._ffi import _arguments, _library, _structs
+from latentd._ffi._arguments import Key
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
 from latentd._source import Framework, Source
+from latentd._tensors import _dtypes, _outputs
 
 if TYPE_CHECKING:
     from latentd._cache import Cache

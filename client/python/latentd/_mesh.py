@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from latentd import _arguments
 from latentd._errors import DataWarning, InvalidError
-from latentd._outputs import Maker
+from latentd._ffi import _arguments
+from latentd._tensors._outputs import Maker
 
 _SHARDING = ("fsdp", "ep", "efsdp", "edp_shard")
 """Axes that shard weights, over data ranks unless a framework has folded others into them."""

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from latentd import _arguments, _library
-from latentd._arguments import Key
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError
-from latentd._handle import Handle
-from latentd._library import lib
+from latentd._ffi import _arguments, _library
+from latentd._ffi._arguments import Key
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
 from latentd._source import Source
 
 

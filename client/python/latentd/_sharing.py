@@ -4,8 +4,8 @@ import ctypes as c
 from collections.abc import Iterable
 from typing import Any
 
-from latentd import _arguments
 from latentd._errors import InvalidError
+from latentd._ffi import _arguments
 
 Who = str | int | Iterable[str | int]
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from latentd import _dtypes, _making, _statistics
-from latentd._arguments import Key
-from latentd._handle import Handle
-from latentd._library import lib
-from latentd._loader import Loader
-from latentd._request import OnNewData, Replicas
-from latentd._rows import RowsOptions
-from latentd._samples import PacksOptions, SamplesOptions
+from latentd import _statistics
+from latentd._ffi._arguments import Key
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
+from latentd._loader import _factory
+from latentd._loader._loader import Loader
+from latentd._loader._request import OnNewData, Replicas
+from latentd._loader._rows import RowsOptions
+from latentd._loader._samples import PacksOptions, SamplesOptions
+from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -144,7 +146,7 @@ class Source:
             with_info=with_info,
             progress=progress,
         )
-        return _making.make(self, options)
+        return _factory.make(self, options)
 
     def samples(
         self,
@@ -210,7 +212,7 @@ class Source:
             with_info=with_info,
             progress=progress,
         )
-        return _making.make(self, options)
+        return _factory.make(self, options)
 
     def packs(
         self,
@@ -297,7 +299,7 @@ class Source:
             with_info=with_info,
             progress=progress,
         )
-        return _making.make(self, options)
+        return _factory.make(self, options)
 
     def _as_of(self, state: Mapping[str, Any]) -> Source:
         """The same, with the versions that a loaded state names."""

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentd import _arguments, _library, _outputs, _rows, _structs
-from latentd._library import lib
+from latentd._ffi import _arguments, _library, _structs
+from latentd._ffi._library import lib
+from latentd._loader import _rows
+from latentd._tensors import _outputs
 
 if TYPE_CHECKING:
     from latentd._source import Source

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from latentd import _arguments, _download, _inputs, _library
-from latentd._arguments import Key, KeyLike
 from latentd._errors import (
     AccessError,
     ConflictError,
@@ -19,8 +17,11 @@ from latentd._errors import (
     NotFoundError,
     UsageError,
 )
-from latentd._handle import Handle
-from latentd._library import lib
+from latentd._ffi import _arguments, _library
+from latentd._ffi._arguments import Key, KeyLike
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
+from latentd._tensors import _download, _inputs
 
 if TYPE_CHECKING:
     from latentd._cache import Cache

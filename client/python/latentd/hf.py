@@ -15,13 +15,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import transformers
 
-from latentd import _arguments, _mesh
+from latentd import _mesh
 from latentd._errors import ConflictError, InvalidError, NotFoundError, UsageError
-from latentd._hf_inputs import Collator, Parallelism
-from latentd._hf_loops import Batches, EvaluationBatches, LatentdPosition, TrainingBatches
-from latentd._loader import Loader
-from latentd._stream import Stream
-from latentd._torch_loader import TorchLoader
+from latentd._ffi import _arguments
+from latentd._frameworks._hf_inputs import Collator, Parallelism
+from latentd._frameworks._hf_loops import (
+    Batches,
+    EvaluationBatches,
+    LatentdPosition,
+    TrainingBatches,
+)
+from latentd._loader._loader import Loader
+from latentd._loader._stream import Stream
+from latentd._loader._torch_loader import TorchLoader
 
 __all__ = ["Trainer", "attach"]
 

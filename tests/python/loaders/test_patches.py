@@ -303,8 +303,8 @@ def test_the_shape_decides_the_posteriors_axis_if_the_values_do_not(
 def test_the_posteriors_axis_is_checked_once_on_a_gpu(cache, monkeypatch):
     batch = one_batch(cache, [np.zeros((8, 3, 4, 4))], "samples", batch_size=1)
     reads = []
-    monkeypatch.setattr(latentd._cuda, "is_on_gpu", torch.is_tensor)
-    monkeypatch.setattr(latentd._posterior, "_checked_on_gpu", set())
+    monkeypatch.setattr(latentd._tensors._cuda, "is_on_gpu", torch.is_tensor)
+    monkeypatch.setattr(latentd._recipes._posterior, "_checked_on_gpu", set())
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor.shape) or tensor)
     for _ in range(3):
         latentd.sample_posterior(batch, "m")

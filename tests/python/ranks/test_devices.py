@@ -88,7 +88,7 @@ def test_cuda_means_the_chosen_device_or_else_the_ranks_own(
     monkeypatch, local_rank, current, in_use, expected
 ):
     monkeypatch.setenv("LOCAL_RANK", local_rank or "")
-    assert latentd._cuda.own_index(current, 4, in_use.__contains__) == expected
+    assert latentd._tensors._cuda.own_index(current, 4, in_use.__contains__) == expected
 
 
 def test_a_build_without_the_toolkit_works_and_says_what_it_lacks(tmp_path):

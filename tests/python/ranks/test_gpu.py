@@ -183,14 +183,14 @@ def test_a_batch_that_was_copied_during_an_evaluation_can_be_trained_on(numbers)
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("first", range(1, 8))
 def test_a_failed_allocation_loses_no_batch(numbers, monkeypatch, error, first):
-    calls, empty = itertools.count(1), latentd._cuda.Device.empty
+    calls, empty = itertools.count(1), latentd._tensors._cuda.Device.empty
 
     def failing(*arguments):
         if next(calls) in (first, first + 1):
             raise error
         return empty(*arguments)
 
-    monkeypatch.setattr(latentd._cuda.Device, "empty", failing)
+    monkeypatch.setattr(latentd._tensors._cuda.Device, "empty", failing)
     batches, seen, failures = iter(numbers.rows(100, device="cuda")), [], 0
     while len(seen) < 10:
         try:

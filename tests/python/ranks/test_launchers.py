@@ -54,7 +54,7 @@ def test_a_job_goes_on_after_one_of_its_two_agents_is_replaced(start_daemon, tmp
 def attempt(tmp_path, monkeypatch):
     """Runs a function on some ranks of three, as new processes on a store that outlives them.
     Gives each rank's result or error, and the ranks log to tmp_path / "log"."""
-    monkeypatch.setattr("latentd._meeting._LINGER", 0.2)
+    monkeypatch.setattr("latentd._dist._rendezvous._LINGER", 0.2)
     context = multiprocessing.get_context("fork")
     (tmp_path / "log").touch()
 
@@ -110,7 +110,7 @@ def test_a_restarted_fill_does_not_inherit_a_failure(attempt, cache):
 def test_a_wait_says_who_is_missing_and_goes_on(
     attempt, cache, tmp_path, monkeypatch, first, missing
 ):
-    monkeypatch.setattr("latentd._meeting.FIRST_NOTICE", 0.1)
+    monkeypatch.setattr("latentd._dist._rendezvous.FIRST_NOTICE", 0.1)
     log = tmp_path / "log"
 
     def fill(rank):

@@ -363,7 +363,7 @@ def test_a_fill_goes_on_through_daemon_restarts(cache, encode, daemon):
 def test_progress_counts_what_the_others_do(cache, encode, fork, tmp_path, monkeypatch):
     shown = []
     monkeypatch.setattr(
-        latentd._fill.Progress, "show", lambda self, done, total: shown.append(done)
+        latentd._fill._fill.Progress, "show", lambda self, done, total: shown.append(done)
     )
     other = Encoder(tmp_path, lambda keys: 30 in keys and wait_until((tmp_path / "go").exists))
     fork(cache.fill, "d", range(40), other)

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from support import DTYPES, random_bits, same_bits, write_numbered
 
 import latentd
-from latentd._arguments import JsonText
+from latentd._ffi._arguments import JsonText
 from latentd._transfer import exporting
 
 INDEX = "latentd-index.json"

@@ -10,7 +10,7 @@ from job import attempt, write_results
 from torch.distributed.device_mesh import init_device_mesh
 
 import latentd
-from latentd import _exchange
+from latentd._fill import _exchange
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()

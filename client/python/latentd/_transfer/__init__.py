@@ -1,5 +1,4 @@
-"""Importing other tools' caches, and exporting datasets. Each format has a module, which loads its
-libraries only when it reads a file."""
+"""Importing other tools' caches, and exporting datasets."""
 
 from latentd._transfer.exporting import export
 from latentd._transfer.importing import import_path

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latentd import _dtypes
 from latentd._errors import ConflictError, Error, InvalidError, ProtocolError, StorageError
-from latentd._transfer import exported
+from latentd._tensors import _dtypes
+from latentd._transfer.formats import exported
 from latentd._transfer.listing import is_hidden
 from latentd._transfer.progress import bar
 from latentd._transfer.source import as_path, need

@@ -15,15 +15,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from latentd import _inputs, _library
-from latentd._arguments import Key
 from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
-from latentd._library import lib
-from latentd._transfer import exported, formats
-from latentd._transfer.choice import Choice, Fields, Squeeze
+from latentd._ffi import _library
+from latentd._ffi._arguments import Key
+from latentd._ffi._library import lib
+from latentd._fill._worker import Work
+from latentd._tensors import _inputs
+from latentd._transfer.formats import detect, exported
 from latentd._transfer.ledger import Ledger
 from latentd._transfer.listing import Listing
 from latentd._transfer.progress import bar
+from latentd._transfer.selection import Choice, Fields, Squeeze
 from latentd._transfer.source import (
     LeftOut,
     Origin,
@@ -35,7 +37,6 @@ from latentd._transfer.source import (
     blame,
     need,
 )
-from latentd._work import Work
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -230,7 +231,7 @@ def import_path(
     need("xxhash")
     if export := exported.recognise(listing):
         listing.leave_out_all_but([export.path, *(listing.find(f.name) for f in export.files)])
-    source = export.as_source() if export else formats.recognise(listing, bool(keep_masked))
+    source = export.as_source() if export else detect.recognise(listing, bool(keep_masked))
     # What is known already is said before the long wait, and the rest even after a bad file.
     listing.left_out.warn()
     try:

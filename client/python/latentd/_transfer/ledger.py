@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Sequence
 
-from latentd._arguments import Key
+from latentd._ffi._arguments import Key
 
 
 class Ledger:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from latentd._arguments import Key
 from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
+from latentd._ffi._arguments import Key
 
 PIECE_BYTES = 4 << 20
 """Small enough to stay in the processor's cache between hashing and copying."""

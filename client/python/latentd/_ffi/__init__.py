@@ -1,0 +1,1 @@
+"""The C library's calls, structs and objects, through ctypes."""

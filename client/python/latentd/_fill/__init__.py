@@ -1,0 +1,1 @@
+"""`Cache.fill`, in one process, on one node and on several."""

@@ -1,0 +1,224 @@
+"""Encoding once. The ranks of one daemon get their keys from it; _nodes.py does the rest."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from latentd import _mesh
+from latentd._dist import _agreement, _rendezvous
+from latentd._errors import DataWarning, InvalidError, StorageError
+from latentd._ffi import _arguments
+from latentd._fill._group import Team
+from latentd._fill._worker import Encoder, Stamps, Work
+from latentd._loader._request import Given
+from latentd._writer import Writer
+
+if TYPE_CHECKING:
+    from latentd._cache import Cache
+    from latentd._dataset import Dataset
+
+_CALL = _rendezvous.Task(
+    "call this fill",
+    "Inside main_process_first() or Lightning's prepare_data(), the other ranks cannot come: call "
+    "fill outside it, or in setup(), and all ranks share the work. To fill on one rank alone, pass "
+    "mesh=latentd.Mesh()",
+)
+
+
+def _hash_file(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise StorageError(f"cannot stamp {os.fspath(path)!r}: {error.strerror}") from error
+    except (TypeError, ValueError):
+        raise InvalidError(f"{path!r} is not a path") from None
+
+
+def stamp_files(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Each file's SHA-256, for `Cache.fill`. Copying or touching a file leaves its stamp alone."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(_hash_file, _arguments.listed("paths", paths)))
+
+
+def _stamp_text(stamp: Any) -> bytes | None:
+    if stamp is None:
+        return None
+    return _arguments.json_text("a stamp", stamp.hex() if isinstance(stamp, bytes) else stamp)
+
+
+def _pair(keys: list[Any], stamps: Any) -> Stamps:
+    listed = [_arguments.plain_key(key) for key in keys]
+    if isinstance(stamps, Mapping):
+        stamps = {_arguments.without_path(key): stamp for key, stamp in stamps.items()}
+        if lacking := [key for key in listed if key not in stamps]:
+            raise InvalidError(f"`stamps` lacks {len(lacking)} of the keys, such as {lacking[0]!r}")
+        stamps = [stamps[key] for key in listed]
+    stamps = [None] * len(listed) if stamps is None else _arguments.listed("stamps", stamps)
+    if len(stamps) != len(listed):
+        raise InvalidError(f"there are {len(stamps)} stamps for {len(listed)} keys")
+    paired: Stamps = {}
+    for key, text in zip(listed, map(_stamp_text, stamps), strict=True):
+        if paired.setdefault(key, text) != text:
+            raise InvalidError(f"key {key!r} is listed twice, with different stamps")
+    return paired
+
+
+def _with_paths(encode: Encoder, keys: list[Any]) -> Encoder:
+    """Keys that were given as paths reach `encode` as those paths."""
+    paths = {os.fsdecode(key): key for key in keys if isinstance(key, os.PathLike)}
+    return (lambda some: encode([paths.get(key, key) for key in some])) if paths else encode
+
+
+def _summary(values: list[Any]) -> str:
+    return f"{len(values)} with the hash {hashlib.sha256(repr(values).encode()).hexdigest()[:16]}"
+
+
+def _hash_fingerprint(fingerprint: Any) -> str:
+    text = _arguments.json_text("the fingerprint", fingerprint)
+    return f"one with the hash {hashlib.sha256(text).hexdigest()[:16]}"
+
+
+class Progress:
+    """One bar for all ranks, which appears only if there is work."""
+
+    def __init__(self, label: str, shown: bool) -> None:
+        self.label, self._shown = label, shown
+        self._bar: Any = None
+
+    def show(self, done: int, total: int) -> None:
+        if self._bar is None and self._shown and done < total:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=total, initial=done, desc=self.label, unit="sample")
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+
+@dataclass
+class Job:
+    """A fill's checked arguments, and what it has opened."""
+
+    name: str
+    stamps: Stamps
+    encode: Encoder
+    batch_size: int
+    prune: bool
+    partitioned: bool
+    writer: Writer
+    team: Team
+    progress: Progress
+
+    def open(self, stamps: Stamps | None = None) -> Work:
+        return Work(self.writer, self.stamps if stamps is None else stamps, self.team.timeout)
+
+
+def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
+    _mesh.check_type(given["mesh"])
+    if not callable(given["encode"]):
+        raise InvalidError(f"encode must be a function, not a {type(given['encode']).__name__}")
+    keys = _arguments.listed("keys", given["keys"])
+    stamps = _pair(keys, given["stamps"])
+    _arguments.keys(list(stamps))
+    batch_size = _arguments.integer("batch_size", given["batch_size"], 1)
+    writer = cache._open_writer(given, for_fill=True)
+    # Closing flushes what is finished, and lets the others have the keys that are not.
+    closing.callback(writer._handle.close)
+    shown = bool(given["progress"]) and team.rank == team.ranks[0]
+    progress = Progress(f"encoding {given['name']!r}", shown)
+    closing.callback(progress.close)
+    prune, partitioned = bool(given["prune"]), bool(given["partitioned"])
+    return Job(
+        given["name"],
+        stamps,
+        _with_paths(given["encode"], keys),
+        batch_size,
+        prune,
+        partitioned,
+        writer,
+        team,
+        progress,
+    )
+
+
+def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
+    if len(job.team.ranks) == 1:
+        return {"node": ""}
+    keys = sorted(job.stamps)
+    return {
+        "node": cache.status()["instance"],
+        "name": job.name,
+        "keys": _summary(keys),
+        "stamps": _summary([job.stamps[key] for key in keys]),
+        "fingerprint": None if fingerprint is None else _hash_fingerprint(fingerprint),
+        "prune": job.prune,
+        "partitioned": job.partitioned,
+    }
+
+
+def _find_nodes(notes: _rendezvous.Notes) -> list[list[int]]:
+    advice = "Call fill with the same arguments on every rank"
+    names = [name for name in next(iter(notes.values())) if name not in ("node", "fingerprint")]
+    _agreement.require_equal(notes, names, advice)
+    stated = {rank: note for rank, note in notes.items() if note.get("fingerprint")}
+    _agreement.require_equal(stated, ["fingerprint"], advice)
+    return [sorted(group) for group in _agreement.grouped(notes, "node").values()]
+
+
+def _fill_one_node(job: Job) -> Dataset:
+    with job.open() as work:
+        job.progress.show(work.done, len(work.keys))
+        while True:
+            keys = work.take(job.batch_size)
+            job.team.check()
+            job.progress.show(work.done, len(work.keys))
+            if keys is None:
+                return work.finish(job.prune)
+            if keys:
+                work.encode(job.encode, keys)
+
+
+def fill(cache: Cache, given: Given) -> Dataset:
+    team = Team(_mesh.members(given["mesh"]), _arguments.seconds("timeout", given["timeout"]))
+    jobs: list[Job] = []
+    with ExitStack() as closing:
+
+        def prepare() -> dict[str, Any]:
+            jobs.append(_begin(cache, given, team, closing))
+            return _note(cache, jobs[0], given["fingerprint"])
+
+        nodes = _rendezvous.meet(team.ranks, team.timeout, prepare, _find_nodes, _CALL)
+        team.assemble()
+        try:
+            if jobs[0].prune and not jobs[0].stamps:
+                message = (
+                    f"this fill has no keys, so prune=True leaves no sample in the newest version "
+                    f"of dataset {given['name']!r}; if a glob matched nothing, the samples are "
+                    "still in the version before"
+                )
+                warnings.warn(message, DataWarning, stacklevel=3)
+            if len(nodes) == 1:
+                return _fill_one_node(jobs[0])
+            if given["size_limit"] is not None:
+                raise InvalidError(
+                    f"a size limit is for one node, and this fill has {len(nodes)}; give each node "
+                    "a fill of its own with `mesh`"
+                )
+            from latentd._fill._nodes import fill_nodes
+
+            return fill_nodes(jobs[0], nodes)
+        except BaseException as error:
+            team.report(error)
+            raise

@@ -1,0 +1,132 @@
+"""A fill over several daemons. A counter hands out the keys that no node has; then each node's
+first rank fetches what its node lacks from the others, unless the data is to stay partitioned."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentd._dist import _agreement, _rendezvous
+from latentd._errors import Error
+from latentd._fill import _exchange
+
+if TYPE_CHECKING:
+    from latentd._dataset import Dataset
+    from latentd._fill._fill import Job
+
+Bits = np.ndarray[Any, np.dtype[np.bool_]]
+
+
+class _Cluster:
+    def __init__(self, job: Job, nodes: list[list[int]]) -> None:
+        # The ranks have the same keys, but may have listed them in other orders.
+        job.stamps = dict(sorted(job.stamps.items()))
+        self.job, self.team, self.keys = job, job.team, list(job.stamps)
+        self.nodes = nodes
+        self._choose_leaders()
+
+    def _choose_leaders(self) -> None:
+        left = [[rank for rank in ranks if rank in self.team.ranks] for ranks in self.nodes]
+        self.nodes = [ranks for ranks in left if ranks]
+        self.leaders = [ranks[0] for ranks in self.nodes]
+        self.node = next(index for index, ranks in enumerate(self.nodes) if self.team.rank in ranks)
+        self.leads = self.team.rank == self.leaders[self.node]
+
+    def _put(self, name: str, bits: Bits) -> None:
+        self.team.put(f"{name}/{self.node}", zlib.compress(np.packbits(bits).tobytes()))
+
+    def _get(self, name: str, node: int) -> Bits:
+        self.team.wait({f"{name}/{node}": self.leaders[node]})
+        packed = np.frombuffer(zlib.decompress(self.team.get(f"{name}/{node}")), np.uint8)
+        return np.unpackbits(packed, count=len(self.keys)).view(np.bool_)
+
+    def census(self, name: str) -> Bits:
+        """For the leaders: whether each node has each key."""
+        with self.job.open() as work:
+            self._put(name, ~work.missing)
+        return np.stack([self._get(name, node) for node in range(len(self.leaders))])
+
+    def from_leader(self, name: str, choose: Callable[[Bits], Bits]) -> list[Any]:
+        """The keys that this node's leader chooses after a census."""
+        if self.leads:
+            self._put(name, choose(self.census(f"census/{name}")))
+        return [self.keys[index] for index in np.flatnonzero(self._get(name, self.node))]
+
+    def encode(self, turn: int) -> bool:
+        """False if ranks were lost, whose keys then need another turn."""
+        job, team = self.job, self.team
+        todo = self.from_leader(f"todo/{turn}", lambda has: np.logical_not(has.any(axis=0)))
+
+        def show(more: int = 0) -> None:
+            done = len(self.keys) - len(todo) + team.add(f"done/{turn}", more)
+            job.progress.show(done, len(self.keys))
+
+        with job.open({key: job.stamps[key] for key in todo}) as work:
+            show()
+            while (first := team.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
+                team.check()
+                keys = todo[first : first + job.batch_size]
+                work.encode(job.encode, keys)
+                team.add("progress", 1)
+                show(len(keys))
+        job.writer.flush()
+        whole = team.muster(f"encoded/{turn}", show)
+        show()
+        job.progress.close()
+        self._choose_leaders()
+        return whole
+
+    def own(self, has: Bits) -> Bits:
+        """Keys that several nodes hold take turns among them."""
+        holders = has.sum(axis=0)
+        if not holders.all():
+            raise Error(_exchange.lost(self.keys[int(holders.argmin())]))
+        turn = (np.cumsum(holders > 1) - 1) % holders
+        ours: Bits = has[self.node] & (has[: self.node].sum(axis=0) == turn)
+        return ours
+
+    def run(self) -> Dataset:
+        job, stamps = self.job, self.job.stamps
+        turn = 0
+        while not self.encode(turn):
+            turn += 1
+        if job.partitioned:
+            stamps = {key: stamps[key] for key in self.from_leader("own", self.own)}
+        elif self.leads:
+            _exchange.run(job, self.leaders, self.census("exchange"))
+        self.team.gather("exchanged")
+        with job.open(stamps) as work:
+            dataset = work.finish(job.prune)
+        self.team.gather("committed")
+        _rendezvous.meet(
+            self.team.ranks,
+            self.team.timeout,
+            lambda: {"digest": dataset.digest},
+            self._compare,
+            _rendezvous.Task("end this fill", "Run it again, which does only what is missing"),
+        )
+        return dataset
+
+    def _compare(self, notes: _rendezvous.Notes) -> None:
+        if not self.job.partitioned:
+            _agreement.require_equal(
+                notes,
+                ["digest"],
+                "Some keys were encoded on several nodes before, with different results; remove "
+                "the dataset on all nodes but one, and fill it again",
+            )
+
+
+def fill_nodes(job: Job, nodes: list[list[int]]) -> Dataset:
+    try:
+        return _Cluster(job, nodes).run()
+    except RuntimeError as error:
+        if isinstance(error, Error):
+            raise
+        raise Error(
+            f"torch.distributed failed during the fill: {error}. Run it again, which does only "
+            "what is missing"
+        ) from error

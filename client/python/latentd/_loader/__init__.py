@@ -1,0 +1,1 @@
+"""Loaders, from their options to the batches that they yield."""

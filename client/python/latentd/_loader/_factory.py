@@ -1,0 +1,113 @@
+"""Makes a loader of any kind from its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING, Any, get_args
+
+from latentd import _mesh
+from latentd._errors import DataWarning, InvalidError
+from latentd._ffi import _arguments
+from latentd._loader import _delivery
+from latentd._loader._loader import Loader, Output
+from latentd._loader._placement import Opening
+from latentd._loader._request import Options, Replicas, Request, choice
+from latentd._loader._stream import Stream
+from latentd._tensors import _outputs
+
+if TYPE_CHECKING:
+    from latentd._source import Source
+
+
+def _check_dtensor(request: Request, place: _mesh.Place) -> None:
+    if place.as_dtensor is None or request.KIND == "rows":
+        return
+    if request.KIND == "packs" or place.mesh.context[1] > 1:
+        raise InvalidError(
+            "packs and context chunks are no equal slices of one tensor, so they cannot be "
+            "DTensors; leave out `dtensor`"
+        )
+
+
+def _for_output(request: Request, output: Output, place: _mesh.Place) -> Request:
+    """Whatever is sent on, to a device or a replica, is widened only afterwards."""
+    torch = _outputs.torch_for(output.framework)
+    if torch is None:
+        if output.device not in (None, "cpu") or place.as_dtensor or place.replicas:
+            raise InvalidError(
+                '`device`, `dtensor` and replicas="broadcast" need framework="torch"'
+            )
+        return request
+    role = "reads"
+    if place.replicas is not None:
+        role = "sends" if place.replicas.reader == torch.distributed.get_rank() else "receives"
+    travels = role != "reads" or _delivery.target_of(torch, output.device).type != "cpu"
+    return dataclasses.replace(
+        request, keep_narrow=travels, replica_role=_delivery.ROLES.index(role)
+    )
+
+
+def _omissions(name: str, plan: dict[str, Any]) -> str | None:
+    if plan["skipped"]:
+        keys = ", ".join(map(repr, plan["skipped_keys"][:5]))
+        return (
+            f"{plan['skipped']} samples of dataset {name!r} have more than {plan['max_tokens']} "
+            f"tokens and are skipped, such as {keys}; loader.plan() lists them"
+        )
+    if plan.get("unserved_buckets"):
+        first = plan["buckets"][0]
+        return (
+            f"{plan['unserved_buckets']} of the {plan['bucket_count']} buckets of dataset {name!r} "
+            f"have fewer samples than a global batch of {plan['global_batch_size']}, so their "
+            f"{plan['unserved_samples']} samples are never served. One has the shapes "
+            f"{first['shapes']} and the key {first['first_key']!r}; loader.plan() lists them. Pass "
+            "drop_last=False, `pad` the fields whose lengths differ, or use a smaller batch"
+        )
+    return None
+
+
+def make(dataset: Source, options: Options) -> Loader:
+    """Makes a loader on every rank of the mesh, or raises on every rank."""
+    mesh = options.mesh
+    output = Output(
+        options.framework, options.device, options.dtensor, options.with_info, options.progress
+    )
+    found: dict[str, Any] = {}
+
+    def check() -> tuple[Request, _mesh.Place]:
+        broadcast = choice("replicas", options.replicas, get_args(Replicas)) == "broadcast"
+        found["place"] = place = _mesh.locate(mesh, options.mesh_axes, output.dtensor, broadcast)
+        request = options.request()
+        _check_dtensor(request, place)
+        if options.partitioned and (request.follows or hasattr(dataset, "datasets")):
+            raise InvalidError(
+                "partitioned=True is for one version of one dataset, so it takes no mixture and no "
+                "follow=True"
+            )
+        return _for_output(request, output, place), place
+
+    def finish(stream: Stream) -> None:
+        found["makers"] = output.makers(stream, found["place"], timeout)
+
+    timeout = _arguments.seconds("timeout", options.timeout)
+    opening = Opening(dataset, _mesh.members(mesh), timeout, bool(options.partitioned))
+    stream = opening.run(check, finish)
+    loader_type: type[Loader] = Loader
+    if output.framework == "torch":
+        from latentd._loader._torch_loader import TorchLoader
+
+        loader_type = TorchLoader
+    loader = loader_type(stream, output, found["place"].mesh, opening.partitions, found["makers"])
+    loader._assumes_no_world = mesh is None and _mesh.process_group() is None
+    if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
+        warnings.warn(message, DataWarning, stacklevel=3)
+    if stream.request.follows and not any(map(loader.plan().get, ("finished", "writers"))):
+        message = (
+            f"dataset {dataset.name!r} has no writer and is not finished, so this loader will wait "
+            "for one; a writer's finish() tells followers that no more will come"
+        )
+        warnings.warn(message, DataWarning, stacklevel=3)
+    if (reason := stream.path_reason()) and "cuda" in str(output.device):
+        warnings.warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning, stacklevel=3)
+    return loader

@@ -1,0 +1,186 @@
+"""The options that every kind of loader has.
+
+`Options` holds them as the user gave them. It is checked only while the ranks meet, so that one
+rank's mistake is raised on all, and that gives a `Request`, which is ready for the library. A new
+option goes into the method of `Source`, into its kind's options, and from there into the request.
+"""
+
+from __future__ import annotations
+
+import ctypes as c
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+
+from latentd._errors import InvalidError
+from latentd._ffi import _arguments, _library
+from latentd._ffi._handle import Handle
+from latentd._ffi._library import lib
+from latentd._tensors import _dtypes
+
+if TYPE_CHECKING:
+    from latentd._mesh import Mesh
+    from latentd._source import Source
+
+Given = Mapping[str, Any]
+"""A call's arguments by name, as the user passed them."""
+
+OnNewData = Literal["warn", "keep", "next_epoch"]
+Replicas = Literal["read", "broadcast"]
+
+
+_AS_THEY_ARE = (
+    "dtype",
+    "data_rank",
+    "data_size",
+    "seed",
+    "window",
+    "max_steps",
+    "keep_narrow",
+    "replica_role",
+)
+
+
+def count(name: str, value: Any, high: int = _arguments.INT64_MAX) -> int:
+    """0 for None."""
+    return 0 if value is None else _arguments.integer(name, value, 1, high)
+
+
+def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
+    return count(name, given.get(name), high)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        listed = " or ".join(f'"{each}"' for each in choices)
+        raise InvalidError(f"{name} must be {listed}, not {value!r}")
+    return str(value)
+
+
+def names(label: str, value: Any) -> list[str]:
+    listed = [] if value is None else _arguments.one_or_several(label, value)
+    return [_arguments.text("a field's name", name).decode() for name in listed]
+
+
+def name_array(fields: list[str]) -> Any:
+    return _arguments.array(c.c_char_p, [name.encode() for name in fields])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    KIND: ClassVar[str]
+    SIZE: ClassVar[str] = "global_batch_size"
+    """What a saved state calls the size of a step."""
+    SHAPES: ClassVar[str] = "shapes"
+    """What it calls the hash of its filter or shapes."""
+    SETTINGS: ClassVar[tuple[str, ...]] = ("seed", "shuffle", "drop_last", "window")
+
+    batch_size: int
+    """This or the next is 0."""
+    global_batch_size: int
+    fields: list[str]
+    """Empty for all."""
+    keys: list[Any] | None
+    seed: int
+    shuffle: bool
+    window: int
+    drop_last: bool
+    dtype: int
+    on_new_data: str
+    data_rank: int = 0
+    data_size: int = 1
+    context: tuple[int, int] = (0, 1)
+    max_steps: int = 0
+    keep_narrow: bool = False
+    replica_role: int = 0
+
+    @property
+    def follows(self) -> bool:
+        return False
+
+    def placed(self, mesh: Mesh) -> Self:
+        rank, size = mesh.data
+        return dataclasses.replace(self, data_rank=rank, data_size=size, context=mesh.context)
+
+    def step_size(self) -> int:
+        """Over all data ranks, without asking the daemon."""
+        if bool(self.batch_size) == bool(self.global_batch_size):
+            raise InvalidError("give exactly one of batch_size and global_batch_size")
+        return self.global_batch_size or self.batch_size * self.data_size
+
+    def _options(self, dataset: Source) -> c.Structure:
+        """The library's struct, with the members of this kind alone."""
+        raise NotImplementedError
+
+    def open(self, dataset: Source) -> Handle:
+        options = self._options(dataset)
+        options.struct_size = c.sizeof(options)
+        for name in _AS_THEY_ARE:
+            setattr(options, name, getattr(self, name))
+        options.fields, options.field_count = name_array(self.fields), len(self.fields)
+        options.keys = None if self.keys is None else c.pointer(_arguments.keys(self.keys))
+        options.in_order, options.keep_last = not self.shuffle, not self.drop_last
+        function = getattr(lib, f"latentd_{self.KIND}_open")
+        with dataset._handle.shared() as address:
+            stream = _library.call_for_address(function, address, c.byref(options))
+        return Handle(stream, lib.latentd_stream_close, "loader")
+
+    def served(self, dataset: Source) -> dict[str, int]:
+        """The dtype of each field in a batch."""
+        stored = {name: dataset.fields[name] for name in self.fields or dataset.fields}
+        return {
+            name: self.dtype if self.dtype and "float" in dtype else _dtypes.CODES[dtype]
+            for name, dtype in stored.items()
+        }
+
+    def sent(self, dataset: Source) -> dict[str, int]:
+        """The dtype in which each field leaves the daemon."""
+        size, sent = lib.latentd_dtype_size, self.served(dataset)
+        for name, code in sent.items():
+            stored = _dtypes.CODES[dataset.fields[name]]
+            sent[name] = stored if self.keep_narrow and size(stored) < size(code) else code
+        return sent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`Source.rows` describes them. None has a default, so that none can be forgotten."""
+
+    fields: Iterable[str] | None
+    keys: Iterable[_arguments.Key] | None
+    seed: int
+    shuffle: bool
+    window: int
+    drop_last: bool
+    on_new_data: OnNewData
+    mesh: Any
+    mesh_axes: Mapping[str | int, str] | None
+    replicas: Replicas
+    partitioned: bool
+    timeout: float
+    dtype: Any
+    device: Any
+    framework: str
+    dtensor: bool
+    with_info: bool
+    progress: bool
+
+    def request(self) -> Request:
+        raise NotImplementedError
+
+    def _common(self) -> dict[str, Any]:
+        """The arguments that every kind of request takes."""
+        fields = names("fields", self.fields)
+        if self.fields is not None and not fields:
+            raise InvalidError("`fields` is empty; name at least one, or pass None for all")
+        return {
+            "fields": fields,
+            "keys": None if self.keys is None else _arguments.listed("keys", self.keys),
+            "seed": _arguments.seed(self.seed),
+            "shuffle": bool(self.shuffle),
+            "window": _arguments.integer("window, in bytes,", self.window, 1),
+            "drop_last": bool(self.drop_last),
+            "dtype": 0 if self.dtype is None else _dtypes.code_of(self.dtype, "dtype"),
+            "on_new_data": choice("on_new_data", self.on_new_data, get_args(OnNewData)),
+        }

@@ -1,0 +1,1 @@
+"""A module for each format. It loads the format's libraries only when it reads a file."""

@@ -1,0 +1,177 @@
+"""latentd's own export: safetensors files, and an index that is written last.
+
+A file's tensors are named "PLACE/FIELD". Its metadata lists each place's key, meta and hash, and
+its stamp and kept rows if it has any. Samples are in the order of their keys.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentd._errors import ProtocolError
+from latentd._ffi._arguments import JsonText
+from latentd._transfer.formats.tensors import Mapped, Safetensors, read_json
+from latentd._transfer.listing import Listing
+from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, need, spans
+
+INDEX = "latentd-index.json"
+FORMAT = 1
+FILE_NAME = re.compile(r"latentd-(?P<digest>[0-9a-f]{12})-[0-9]+\.safetensors", re.I)
+NO_STAMP = "00" * 16
+
+
+def file_name(digest: str, number: int) -> str:
+    return f"latentd-{digest[:12]}-{number:06}.safetensors"
+
+
+def sum_of(hashes: Iterable[str]) -> str:
+    """The digest of the samples or files with these hashes or digests."""
+    return f"{sum(int(text, 16) for text in hashes) % 2**128:032x}"
+
+
+def checksum(path: Path) -> str:
+    hasher, mapped, step = need("xxhash").xxh3_128(), Mapped(path), 16 << 20
+    for at in range(0, len(mapped.bytes), step):
+        hasher.update(mapped.bytes[at : at + step])
+        mapped.release()
+    return str(hasher.hexdigest())
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    bytes: int
+    xxh3_128: str
+    samples: int
+    digest: str
+
+
+def _unmasked(fields: dict[str, Any], kept: list[int]) -> tuple[dict[str, Any], Any]:
+    """Puts rows back in their places, so that a mask gives them their positions again."""
+    mask = np.zeros(kept[-2] + kept[-1], bool)
+    for first, count in zip(kept[::2], kept[1::2], strict=True):
+        mask[first : first + count] = True
+    spread = {}
+    for name, [array] in fields.items():
+        whole = np.empty((len(mask), *array.shape[1:]), array.dtype) if array.ndim else array
+        if array.ndim:
+            whole[mask] = array
+        spread[name] = [whole]
+    return spread, [mask]
+
+
+def _load(arrays: dict[str, Any], names: list[str], places: range, entries: list[Any]) -> Samples:
+    fields = {name: [arrays[f"{place}/{name}"] for place in places] for name in names}
+    listed = entries[places.start : places.stop]
+    metas = [JsonText(entry["meta"].encode()) if "meta" in entry else None for entry in listed]
+    stamps = bytes.fromhex("".join(entry.get("stamp", NO_STAMP) for entry in listed))
+    if len(stamps) != 16 * len(listed):
+        raise ValueError("a stamp must have 32 hexadecimal digits")
+    mask = None
+    if "kept" in listed[0]:
+        fields, mask = _unmasked(fields, listed[0]["kept"])
+    return Samples(fields, metas, mask, stamps)
+
+
+def _runs(entries: list[Any], first: int, size: int) -> Iterator[range]:
+    """A masked sample is a run of its own."""
+    for span in spans(len(entries), size):
+        start = max(span.start, first)
+        for place in range(start, span.stop):
+            last = place + 1 == span.stop
+            if last or "kept" in entries[place] or "kept" in entries[place + 1]:
+                yield range(start, place + 1)
+                start = place + 1
+
+
+class Export:
+    def __init__(self, listing: Listing, path: Path) -> None:
+        self._listing, self.path = listing, path
+        index = read_json(path)
+        try:
+            if (number := int(index["format"])) != FORMAT:
+                raise ProtocolError(
+                    f"{str(path)!r} has format {number!r}, and this latentd reads {FORMAT}; "
+                    "upgrade it"
+                )
+            self.digest: str = index["digest"]
+            self.fingerprint: Any = index["fingerprint"]
+            self.files = [File(**entry) for entry in index["files"]]
+            self.size = sum(file.bytes for file in self.files)
+            self.samples = sum(file.samples for file in self.files)
+            whole = sum_of(file.digest for file in self.files) == self.digest
+        except (KeyError, TypeError, ValueError) as error:
+            raise SourceError(path, f"it is not an export's index: {error!r}") from None
+        if not whole or self.samples != index.get("samples"):
+            raise SourceError(path, "its files do not add up to its digest and samples")
+
+    def _open(self, file: File) -> tuple[Origin, Safetensors, list[Any]]:
+        origin = Origin(path := self._listing.require(file.name, self.path))
+        with blame(path):
+            if origin.size != file.bytes:
+                raise ValueError(
+                    f"it is {'truncated' if origin.size < file.bytes else 'damaged'}: it has "
+                    f"{origin.size} bytes, and the index says {file.bytes}; copy it again"
+                )
+            if checksum(path) != file.xxh3_128:
+                raise ValueError("it is damaged: its checksum is not the index's; copy it again")
+            content = Safetensors(path)
+            return origin, content, json.loads(content.metadata["samples"])
+
+    def digest_of_first(self, count: int) -> str:
+        terms = []
+        for file in self.files:
+            if count >= file.samples:
+                terms.append(file.digest)
+            elif count > 0:
+                terms += [entry["hash"] for entry in self._open(file)[2][:count]]
+            count -= file.samples
+        return sum_of(terms)
+
+    def pieces(self, skipped: int) -> Iterator[Piece]:
+        for file in self.files:
+            if skipped < file.samples:
+                origin, content, entries = self._open(file)
+                with blame(content.path):
+                    arrays = content.arrays(mapped := Mapped(content.path))
+                    names = [name[2:] for name in arrays if name.startswith("0/")]
+                    for run in _runs(entries, skipped, file.bytes):
+                        keys = [entries[place]["key"] for place in run]
+                        load = partial(_load, arrays, names, run, entries)
+                        yield Piece(origin, keys, load, run.stop / len(entries))
+                        mapped.release()
+            skipped -= file.samples
+
+    def as_source(self) -> Source:
+        """For an import that changes the samples, and so cannot keep their digest and stamps."""
+        files = [self._listing.root / file.name for file in self.files]
+        return Source("latentd", files, self.pieces(0), {"exported": self.fingerprint})
+
+    def bytes_of_first(self, count: int) -> int:
+        """Of the files that have no later samples."""
+        ends = np.cumsum([file.samples for file in self.files])
+        return sum(file.bytes for file in self.files[: np.searchsorted(ends, count, "right")])
+
+
+def recognise(listing: Listing) -> Export | None:
+    if index := listing.find(INDEX):
+        return Export(listing, index)
+    if files := [file for file in listing.files if FILE_NAME.fullmatch(file.name)]:
+        folder = files[0].parent
+        if folder == listing.root:
+            raise SourceError(
+                listing.path,
+                f"it is only part of an export, without {INDEX}; import the whole folder, once "
+                "the export or its copy has finished",
+            )
+        if len(files) == len(listing.ending(".safetensors", ".pt", ".npy", ".npz", ".tar")):
+            raise SourceError(
+                listing.path, f"its exports lie deeper; import one, such as {str(folder)!r}"
+            )
+    return None
