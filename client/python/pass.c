@@ -6,32 +6,32 @@
 typedef struct {
     PyObject base;
     latentd_stream *armed;
-    PyObject *batch_type, *names, *field_makers, *origin;
+    PyObject *batch_type, *names, *field_converters, *spec;
     int form;
 } Pass;
 
-static PyObject *lease_name, *origin_name;
+static PyObject *lease_name, *spec_name;
 
 static void clear(Pass *pass) {
     pass->armed = NULL;
     Py_CLEAR(pass->batch_type);
     Py_CLEAR(pass->names);
-    Py_CLEAR(pass->field_makers);
-    Py_CLEAR(pass->origin);
+    Py_CLEAR(pass->field_converters);
+    Py_CLEAR(pass->spec);
 }
 
 static int pass_init(PyObject *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Pass *pass = (Pass *)self;
-    PyObject *batch_type, *names, *field_makers, *origin;
-    if (!PyArg_ParseTuple(arguments, "OOOiO", &batch_type, &names, &field_makers, &pass->form,
-                          &origin))
+    PyObject *batch_type, *names, *field_converters, *spec;
+    if (!PyArg_ParseTuple(arguments, "OOOiO", &batch_type, &names, &field_converters, &pass->form,
+                          &spec))
         return -1;
     clear(pass);
     pass->batch_type = Py_NewRef(batch_type);
     pass->names = Py_NewRef(names);
-    pass->field_makers = Py_NewRef(field_makers);
-    pass->origin = Py_NewRef(origin);
+    pass->field_converters = Py_NewRef(field_converters);
+    pass->spec = Py_NewRef(spec);
     return 0;
 }
 
@@ -45,8 +45,8 @@ static void pass_free(PyObject *self) {
 static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     for (size_t i = 0; i < batch->field_count; i++) {
         PyObject *name = PyTuple_GetItem(pass->names, (Py_ssize_t)i);
-        PyObject *maker = name ? PyTuple_GetItem(pass->field_makers, (Py_ssize_t)i) : NULL;
-        PyObject *tensor = maker ? lease_make_field(batch, i, pass->form, maker) : NULL;
+        PyObject *converter = name ? PyTuple_GetItem(pass->field_converters, (Py_ssize_t)i) : NULL;
+        PyObject *tensor = converter ? lease_make_field(batch, i, pass->form, converter) : NULL;
         int failed = !tensor || PyDict_SetItem(into, name, tensor) != 0;
         Py_XDECREF(tensor);
         if (failed)
@@ -54,7 +54,7 @@ static int fill(const Pass *pass, latentd_batch *batch, PyObject *into) {
     }
     PyObject *lease = lease_new(batch, NULL, 0);
     int failed = !lease || PyObject_SetAttr(into, lease_name, lease) != 0 ||
-                 PyObject_SetAttr(into, origin_name, pass->origin) != 0;
+                 PyObject_SetAttr(into, spec_name, pass->spec) != 0;
     Py_XDECREF(lease);
     return failed ? -1 : 0;
 }
@@ -67,7 +67,7 @@ static int report_overflow(PyObject *self, const latentd_batch *batch) {
     return none ? 0 : -1;
 }
 
-/* Makers may let other threads run, so this never touches the stream. Releases the batch. */
+/* Converters may let other threads run, so this never touches the stream. Releases the batch. */
 static PyObject *wrap(PyObject *self, latentd_batch *batch) {
     const Pass *pass = (Pass *)self;
     unsigned long long step = batch->step;
@@ -129,8 +129,8 @@ static PyType_Spec pass_spec = {"latentd._native.Pass", sizeof(Pass), 0,
 
 int pass_add_type(PyObject *module) {
     lease_name = PyUnicode_InternFromString("_lease");
-    origin_name = PyUnicode_InternFromString("_origin");
-    PyObject *type = lease_name && origin_name ? PyType_FromSpec(&pass_spec) : NULL;
+    spec_name = PyUnicode_InternFromString("_spec");
+    PyObject *type = lease_name && spec_name ? PyType_FromSpec(&pass_spec) : NULL;
     int result = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
     Py_XDECREF(type);
     return result;

@@ -13,14 +13,14 @@ import numpy as np
 
 from latentd import _native
 from latentd._errors import InvalidError
-from latentd._tensors._outputs import Makers
+from latentd._tensors._outputs import Converters
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class BatchSpec:
     """What all batches of a loader share."""
 
-    makers: Makers
+    converters: Converters
     names: tuple[str, ...]
     seed: int
     patch: tuple[int, int, int] | None
@@ -74,9 +74,9 @@ class Batch(dict[str, Any]):
     as `type(batch)(items)`, and it keeps its attributes if its tensors keep their shapes.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_lease", "_origin", "_placed")
+    __slots__ = ("__dict__", "__weakref__", "_lease", "_placed", "_spec")
     _lease: _native.Lease
-    _origin: Origin
+    _spec: BatchSpec
     _placed: dict[int, Any]
     """On a GPU, the tensors of its layouts by address."""
     _rebuilt = False
@@ -110,7 +110,7 @@ class Batch(dict[str, Any]):
         if len(sources) != 1:
             return
         (source,) = sources.values()
-        for slot in ("_lease", "_origin", "_placed"):
+        for slot in ("_lease", "_spec", "_placed"):
             if hasattr(source, slot):
                 setattr(self, slot, getattr(source, slot))
         vars(self).update(vars(source), _rebuilt=True)
@@ -146,7 +146,7 @@ class Batch(dict[str, Any]):
         if name in self._INFO:
             if f"_{name}" in self:
                 return self[f"_{name}"]
-            absent = getattr(getattr(self, "_origin", None), "absent", {})
+            absent = getattr(getattr(self, "_spec", None), "absent", {})
             reason = "its loader does not give that"
             if "_step" not in self and "step" not in vars(self):
                 reason = (
@@ -157,7 +157,7 @@ class Batch(dict[str, Any]):
         raise AttributeError(f"the batch has no attribute {name!r}{hint}")
 
     def _unless_absent(self, name: str, value: Any) -> Any:
-        if name in self._origin.absent:
+        if name in self._spec.absent:
             raise AttributeError(name)
         return value
 
@@ -167,19 +167,21 @@ class Batch(dict[str, Any]):
     @cached_property
     def sample_ids(self) -> Any:
         """For each row or sample, the sample's index in `loader.dataset.keys()`."""
-        makers = self._origin.makers
-        return self._lease.tensor(0, makers.form, makers.info)
+        converters = self._spec.converters
+        return self._lease.tensor(0, converters.form, converters.info)
 
     @cached_property
     def positions(self) -> Any:
         """For each row, its index in its sample as that was written, before any mask."""
-        makers = self._origin.makers
-        return self._unless_absent("positions", self._lease.tensor(1, makers.form, makers.info))
+        converters = self._spec.converters
+        return self._unless_absent(
+            "positions", self._lease.tensor(1, converters.form, converters.info)
+        )
 
     @cached_property
     def sources(self) -> Any:
         """For each row or sample of a mixture, the index of its dataset."""
-        ends, ids = self._unless_absent("sources", self._origin.source_ends), self.sample_ids
+        ends, ids = self._unless_absent("sources", self._spec.source_ends), self.sample_ids
         found = np.searchsorted(ends, np.asarray(ids), side="right")
         return found if isinstance(ids, np.ndarray) else ids.new_tensor(found)
 
@@ -200,7 +202,7 @@ class Batch(dict[str, Any]):
     @cached_property
     def global_valid(self) -> int:
         """The real rows or samples of all data ranks at this step."""
-        count = self._origin.global_valid or self._lease.counts()[3]
+        count = self._spec.global_valid or self._lease.counts()[3]
         return int(self._unless_absent("global_valid", count))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,14 +233,16 @@ class SampleBatch(Batch):
     _INFO = (*Batch._INFO, "sample_keys", "servings", "meta", "seed", "patch", *_LAYOUTS)
 
     def _layout(self, name: str) -> dict[str, Any]:
-        makers, layout = self._origin.makers, _LAYOUTS.index(name)
-        on_gpu = makers.field_form == _native.ADDRESS
-        form, maker = (
-            (makers.field_form, self._placed.get) if on_gpu else (makers.form, makers.layout)
+        converters, layout = self._spec.converters, _LAYOUTS.index(name)
+        on_gpu = converters.field_form == _native.ADDRESS
+        form, converter = (
+            (converters.field_form, self._placed.get)
+            if on_gpu
+            else (converters.form, converters.layout)
         )
         found = {
-            field: self._lease.layout(index, layout, form, maker)
-            for index, field in enumerate(self._origin.names)
+            field: self._lease.layout(index, layout, form, converter)
+            for index, field in enumerate(self._spec.names)
         }
         found = {field: value for field, value in found.items() if value is not None}
         return self._beside_fields(found) if self._rebuilt else found
@@ -251,8 +255,8 @@ class SampleBatch(Batch):
     @cached_property
     def servings(self) -> Any:
         """For each sample, how often the epoch has served it before: 0 unless a mixture repeats."""
-        makers = self._origin.makers
-        counts = self._lease.tensor(2, makers.form, makers.info)
+        converters = self._spec.converters
+        counts = self._lease.tensor(2, converters.form, converters.info)
         return self.sample_ids * 0 if counts is None else counts
 
     @cached_property
@@ -263,12 +267,12 @@ class SampleBatch(Batch):
     @cached_property
     def seed(self) -> int:
         """The loader's."""
-        return self._origin.seed
+        return self._spec.seed
 
     @cached_property
     def patch(self) -> tuple[int, int, int] | None:
         """The loader's."""
-        return self._origin.patch
+        return self._spec.patch
 
     @cached_property
     def lengths(self) -> dict[str, Any]:
@@ -326,7 +330,7 @@ class Pack(SampleBatch):
     @cached_property
     def by(self) -> str | None:
         """The field whose tokens the budget counts."""
-        return self._origin.by
+        return self._spec.by
 
     @cached_property
     def global_step(self) -> int:

@@ -11,17 +11,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self
 
-from latentd import _native, _programs, _sharing
+from latentd import _native, _programs
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError, NotFoundError, TimedOutError
 from latentd._ffi import _arguments, _library, _structs
-from latentd._ffi._arguments import KeyLike
+from latentd._ffi._arguments import KeyLike, Who
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._fill import _fill
 from latentd._fill._worker import Encoder
-from latentd._loader._request import optional_count
-from latentd._sharing import Who
 from latentd._tensors import _dtypes
 from latentd._writer import Writer
 
@@ -32,20 +30,12 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-def _path(name: str, value: Path | None) -> str | None:
-    if value is None:
-        return None
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
-    if not path or "\0" in path:
-        raise InvalidError(f"{name} must be a path, not {value!r}")
-    return os.path.join(os.getcwd(), os.path.expanduser(path))
-
-
 class Cache:
     """A daemon's datasets. Make one with `connect`. Threads may share it."""
 
     def __init__(self, socket: Path | None, store: Path | None, timeout: float) -> None:
-        self._socket, self._store = _path("socket", socket), _path("store", store)
+        self._socket = None if socket is None else _arguments.path("socket", socket)
+        self._store = None if store is None else _arguments.path("store", store)
         self._timeout = _arguments.seconds("timeout", timeout)
         options = _structs.Options(
             struct_size=c.sizeof(_structs.Options),
@@ -76,20 +66,20 @@ class Cache:
         `size_limit` keeps a new dataset within so many bytes of disk: its oldest samples are
         dropped once every follower has passed them, and until then writes wait for room.
         """
-        return self._open_writer(locals(), for_fill=False)
+        return self._open_writer(name, fingerprint, size_limit, allow_nonfinite, fill=False)
 
-    def _open_writer(self, given: Mapping[str, Any], *, for_fill: bool) -> Writer:
-        name, fingerprint = given["name"], given["fingerprint"]
+    def _open_writer(
+        self, name: str, fingerprint: Any, size_limit: Any, allow_nonfinite: bool, *, fill: bool
+    ) -> Writer:
         text = None if fingerprint is None else _arguments.json_text("the fingerprint", fingerprint)
         options = _structs.WriterOptions(
-            c.sizeof(_structs.WriterOptions), text, optional_count(given, "size_limit"), for_fill
+            c.sizeof(_structs.WriterOptions), text, _arguments.count("size_limit", size_limit), fill
         )
-        with self._handle.shared() as client:
-            address = _library.call_for_address(
-                lib.latentd_writer_open_with, client, _name(name), c.byref(options)
-            )
+        address = self._handle.call_for_address(
+            lib.latentd_writer_open_with, _name(name), c.byref(options)
+        )
         writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self)
-        writer._allow_nonfinite(bool(given["allow_nonfinite"]))
+        writer._allow_nonfinite(bool(allow_nonfinite))
         self._adopt(writer)
         return writer
 
@@ -129,7 +119,22 @@ class Cache:
             timeout: Seconds to wait for a rank that makes no progress.
             progress: Show a bar on the first rank.
         """
-        return _fill.fill(self, locals())
+        options = _fill.Options(
+            name=name,
+            keys=keys,
+            encode=encode,
+            fingerprint=fingerprint,
+            stamps=stamps,
+            batch_size=batch_size,
+            prune=prune,
+            allow_nonfinite=allow_nonfinite,
+            size_limit=size_limit,
+            mesh=mesh,
+            partitioned=partitioned,
+            timeout=timeout,
+            progress=progress,
+        )
+        return _fill.fill(self, options)
 
     def mock(
         self,
@@ -159,11 +164,9 @@ class Cache:
             patch, packed: What `packs()` takes by default: (1, 2, 2), and 1 sample in each.
             text_tokens: "context_embeddings" is [text_tokens, 4096], by default with 512.
         """
-        given = locals()
         if kind not in (None, "activations", "wan"):
             raise InvalidError(f'a mock is of "activations" or of "wan", not of {kind!r}')
         for_wan = any(value is not None for value in (latent, patch, packed, text_tokens))
-        counts = ("samples", "width", "tokens", "packed", "text_tokens")
         options = _structs.MockOptions(
             struct_size=c.sizeof(_structs.MockOptions),
             dtype=0 if dtype is None else _dtypes.code_of(dtype, "dtype"),
@@ -171,10 +174,13 @@ class Cache:
             wan=for_wan if kind is None else kind == "wan",
             patch=_arguments.triple("patch", patch),
             latent=_arguments.triple("latent", latent),
-            **{count: optional_count(given, count) for count in counts},
+            samples=_arguments.count("samples", samples),
+            width=_arguments.count("width", width),
+            tokens=_arguments.count("tokens", tokens),
+            packed=_arguments.count("packed", packed),
+            text_tokens=_arguments.count("text_tokens", text_tokens),
         )
-        with self._handle.shared() as client:
-            _library.call(lib.latentd_mock, client, _name(name), c.byref(options))
+        self._handle.call(lib.latentd_mock, _name(name), c.byref(options))
         return self.dataset(name)
 
     def import_(
@@ -223,7 +229,7 @@ class Cache:
 
         `wait` is how many seconds to wait for one that has rows, from a producer that is starting.
         """
-        number = 0 if version is None else _arguments.integer("version", version, 1)
+        number = _arguments.count("version", version)
         if wait is None:
             return self._open(name, number)
         deadline = time.monotonic() + _arguments.seconds("wait", wait)
@@ -252,8 +258,7 @@ class Cache:
         Its loaders and writers must be closed. With `force` they raise `NotFoundError` instead.
         """
         remove = lib.latentd_force_remove_dataset if force else lib.latentd_remove_dataset
-        with self._handle.shared() as client:
-            _library.call(remove, client, _name(name))
+        self._handle.call(remove, _name(name))
 
     def share(
         self, name: str, *, read: Who = (), write: Who = (), revoke: Who = ()
@@ -263,7 +268,7 @@ class Cache:
         Each argument is one or several of: a user's name or number, "@" and a group's, and
         "everyone". Those who may write may read too. Grants that are not mentioned stay.
         """
-        grants = _sharing.grants(revoke, read, write)
+        grants = _arguments.grants(revoke, read, write)
         return dict(self._report(lib.latentd_share, _name(name), grants, len(grants)))
 
     def set_quota(self, name: str, disk_bytes: int | None) -> dict[str, Any]:
@@ -271,7 +276,7 @@ class Cache:
 
         None lifts the quota. Gives the same report as `share`.
         """
-        size = 0 if disk_bytes is None else _arguments.integer("disk_bytes", disk_bytes, 1)
+        size = _arguments.count("disk_bytes", disk_bytes)
         return dict(self._report(lib.latentd_set_quota, _name(name), size))
 
     def status(self) -> dict[str, Any]:
@@ -285,8 +290,7 @@ class Cache:
     def release_cursor(self, name: str, cursor: str) -> None:
         """Has a follower's cursor hold nothing any more. The owner may release anybody's."""
         text = _arguments.text("a cursor", cursor)
-        with self._handle.shared() as client:
-            _library.call(lib.latentd_release_cursor, client, _name(name), text)
+        self._handle.call(lib.latentd_release_cursor, _name(name), text)
 
     def verify(
         self, name: str, *, repair: bool = False, drop_unreadable: bool = False
@@ -320,10 +324,7 @@ class Cache:
         return Cache, (self._socket, self._store, self._timeout)
 
     def _open(self, name: str, version: int) -> Dataset:
-        with self._handle.shared() as client:
-            address = _library.call_for_address(
-                lib.latentd_dataset_open, client, _name(name), version
-            )
+        address = self._handle.call_for_address(lib.latentd_dataset_open, _name(name), version)
         return self._dataset_at(address)
 
     def _dataset_at(self, address: int) -> Dataset:
@@ -332,10 +333,9 @@ class Cache:
         return dataset
 
     def _dataset_with(self, name: str, digest: str) -> Dataset:
-        with self._handle.shared() as client:
-            address = _library.call_for_address(
-                lib.latentd_dataset_find, client, _name(name), _arguments.text("a digest", digest)
-            )
+        address = self._handle.call_for_address(
+            lib.latentd_dataset_find, _name(name), _arguments.text("a digest", digest)
+        )
         return self._dataset_at(address)
 
     def _adopt(self, child: _Closable) -> None:

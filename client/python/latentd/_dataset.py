@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentd._errors import InvalidError, NotFoundError
-from latentd._ffi import _arguments, _library, _structs
+from latentd._ffi import _arguments, _structs
 from latentd._ffi._arguments import Key
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
@@ -64,8 +64,7 @@ class Dataset(Source):
 
     def keys(self) -> list[Key]:
         """All keys, in order."""
-        with self._handle.shared() as dataset:
-            address = _library.call_for_address(lib.latentd_dataset_keys, dataset)
+        address = self._handle.call_for_address(lib.latentd_dataset_keys)
         try:
             keys = _structs.Keys.from_address(address)
             if keys.strings:
@@ -115,10 +114,7 @@ class Dataset(Source):
     def select(self, keys: Iterable[Key]) -> Dataset:
         """A view with the keys, digest and batches of a dataset that has only these samples."""
         listed = _arguments.keys(_arguments.listed("keys", keys))
-        with self._handle.shared() as dataset:
-            address = _library.call_for_address(
-                lib.latentd_dataset_select, dataset, c.byref(listed)
-            )
+        address = self._handle.call_for_address(lib.latentd_dataset_select, c.byref(listed))
         return self._cache._dataset_at(address)
 
     def __repr__(self) -> str:
@@ -138,12 +134,9 @@ class Dataset(Source):
 
     def _read(self, key: Any, *, payload: bool) -> _Sample:
         struct = _arguments.key(key)
-        with self._handle.shared() as dataset:
-            return _Sample(
-                _library.call_for_address(
-                    lib.latentd_dataset_read, dataset, c.byref(struct), payload
-                )
-            )
+        return _Sample(
+            self._handle.call_for_address(lib.latentd_dataset_read, c.byref(struct), payload)
+        )
 
 
 def _reopen(cache: Cache, name: str, version: int, digest: str) -> Dataset:

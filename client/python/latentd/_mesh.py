@@ -13,7 +13,7 @@ from typing import Any
 
 from latentd._errors import DataWarning, InvalidError
 from latentd._ffi import _arguments
-from latentd._tensors._outputs import Maker
+from latentd._tensors._outputs import Converter
 
 _SHARDING = ("fsdp", "ep", "efsdp", "edp_shard")
 """Axes that shard weights, over data ranks unless a framework has folded others into them."""
@@ -111,7 +111,7 @@ class Place:
     mesh: Mesh
     replica: tuple[int, ...] = ()
     """Coordinates on the axes that are not data axes."""
-    as_dtensor: Maker | None = None
+    as_dtensor: Converter | None = None
     replicas: Replicas | None = None
 
 
@@ -187,7 +187,7 @@ def _roles(mesh: Any, given: Mapping[str | int, str], derived: list[str]) -> lis
     return roles
 
 
-def _dtensor_maker(mesh: Any, roles: list[str]) -> Maker:
+def _dtensor_maker(mesh: Any, roles: list[str]) -> Converter:
     module = importlib.import_module("torch.distributed.tensor")
     if not hasattr(module, "DTensor"):  # It is private in PyTorch 2.4.
         module = importlib.import_module("torch.distributed._tensor")

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from latentd._batch import Batch, Origin
+from latentd._batch import Batch, BatchSpec
 
 INTERRUPTED: int
 ALLOCATE: int
@@ -11,13 +11,13 @@ DISCARD: int
 PARTS: int
 CAPSULE: int
 ADDRESS: int
-"""The form in which a maker gets a tensor: buffer, shape and dtype; DLPack; or a device address."""
+"""How a converter gets a tensor: buffer, shape and dtype; DLPack; or a device address."""
 
 class Lease:
-    def tensor(self, extra: int, form: int, maker: Callable[[Any], Any], /) -> Any:
+    def tensor(self, extra: int, form: int, converter: Callable[[Any], Any], /) -> Any:
         """The sample ids for 0, and the positions for 1."""
 
-    def layout(self, field: int, layout: int, form: int, maker: Callable[[Any], Any], /) -> Any:
+    def layout(self, field: int, layout: int, form: int, converter: Callable[[Any], Any], /) -> Any:
         """As latentd_batch_layout(), with a scalar as an int."""
 
     def labels(self, metas: bool, /) -> list[Any]:
@@ -30,7 +30,7 @@ class Lease:
         """Epoch, step, valid, global_valid, global_step, ends_step, global tokens and mask sum."""
 
 class Pass:
-    """An iterator of batches. Each field's maker gets it in the given form.
+    """An iterator of batches. Each field's converter gets it in the given form.
 
     A subclass provides `_next_slowly()`, for when it is not armed or no batch is ready, and
     `_missed(step)`, for when a batch was taken but could not be wrapped.
@@ -40,9 +40,9 @@ class Pass:
         self,
         batch_type: Callable[[], Batch],
         names: tuple[str, ...],
-        field_makers: tuple[Callable[[Any], Any], ...],
+        field_converters: tuple[Callable[[Any], Any], ...],
         form: int,
-        origin: Origin,
+        spec: BatchSpec,
         /,
     ) -> None: ...
     def __iter__(self) -> Self: ...

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentd._ffi import _arguments, _library, _structs
+from latentd._ffi import _arguments, _structs
 from latentd._ffi._library import lib
 from latentd._loader import _rows
 from latentd._tensors import _outputs
@@ -44,8 +44,7 @@ def gather(source: Source, field: str, ignore: Any, framework: str | None) -> St
         ignores,
         len(ignores),
     )
-    with source._handle.shared() as dataset:
-        address = _library.call_for_address(lib.latentd_dataset_stats, dataset, c.byref(options))
+    address = source._handle.call_for_address(lib.latentd_dataset_stats, c.byref(options))
     try:
         stats = _structs.Stats.from_address(address)
         mean, variance = _copy(stats.mean), _copy(stats.variance)

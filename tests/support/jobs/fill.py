@@ -15,7 +15,7 @@ from latentd._fill import _exchange
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 cache = latentd.connect(sys.argv[2 + rank])
-_exchange.PARCEL_BYTES = 2000
+_exchange.CHUNK_BYTES = 2000
 node_mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("node", "dp"))["dp"]
 
 

@@ -77,7 +77,7 @@ def _next_round(distributed: Any, ranks: list[int]) -> str:
     return f"latentd/{group}/{rounds[group]}/"
 
 
-def corner(distributed: Any, ranks: list[int]) -> tuple[Any, str]:
+def new_prefix(distributed: Any, ranks: list[int]) -> tuple[Any, str]:
     """The store, and a new prefix that each of these ranks gets from its next call. They must have
     met before."""
     attempt = _history(distributed).attempts[ranks[0]]

@@ -15,6 +15,7 @@ from latentd._ffi import _structs
 Key = int | str
 KeyLike = Key | os.PathLike[str]
 """A path stands for its string."""
+Who = str | int | Iterable[str | int]
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
@@ -28,6 +29,11 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
             f"{name} must be an integer from {low} to {high}, not {reprlib.repr(value)}"
         )
     return number
+
+
+def count(name: str, value: Any, high: int = INT64_MAX) -> int:
+    """0 for None."""
+    return 0 if value is None else integer(name, value, 1, high)
 
 
 def seed(value: Any) -> int:
@@ -68,6 +74,15 @@ def text(name: str, value: Any) -> bytes:
         except UnicodeEncodeError:
             pass
     raise InvalidError(f"{name} must be a string of Unicode without NUL, not {reprlib.repr(value)}")
+
+
+def path(name: str, value: Any) -> str:
+    """Absolute, so that it outlasts a change of the working directory."""
+    given = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not isinstance(given, str) or not given or "\0" in given:
+        raise InvalidError(f"{name} must be a path, not {value!r}")
+    given = os.path.expanduser(given)
+    return given if os.path.isabs(given) else os.path.join(os.getcwd(), given)
 
 
 def listed(name: str, values: Any) -> list[Any]:
@@ -150,3 +165,22 @@ def keys(values: list[Any]) -> _structs.Keys:
     if strings < len(kinds):
         raise InvalidError(f"keys must be all integers or all strings, not {reprlib.repr(values)}")
     return _structs.Keys(len(values), strings=array(c.c_char_p, [text("a key", v) for v in values]))
+
+
+def _who(value: Any) -> bytes:
+    if isinstance(value, bool):
+        raise InvalidError(f'share with a user, an "@group" or "everyone", not with {value}')
+    if isinstance(value, str):
+        return text("a user or group", value)
+    return str(integer("a user's number", value, 0, 2**32 - 2)).encode()
+
+
+def grants(revoke: Who, read: Who, write: Who) -> Any:
+    """In the order of latentd_right, so that the most generous comes last and stands."""
+    rights = {"revoke": revoke, "read": read, "write": write}
+    entries = [
+        _structs.Grant(_who(who), right)
+        for right, (name, value) in enumerate(rights.items())
+        for who in one_or_several(name, value)
+    ]
+    return array(_structs.Grant, entries)

@@ -5,9 +5,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from latentd import _native
 from latentd._errors import UsageError
+from latentd._ffi import _library
 
 
 class Handle:
@@ -71,6 +73,14 @@ class Handle:
                 raise self._refuse()
             with self.shared() as address:
                 yield address
+
+    def call(self, function: Any, *arguments: Any) -> None:
+        with self.shared() as address:
+            _library.call(function, address, *arguments)
+
+    def call_for_address(self, function: Any, *arguments: Any) -> int:
+        with self.shared() as address:
+            return _library.call_for_address(function, address, *arguments)
 
     def _free_if_done(self) -> None:
         if self.closed and not self.users:

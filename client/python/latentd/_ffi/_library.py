@@ -4,7 +4,7 @@ import ctypes as c
 from typing import Any, NoReturn
 
 from latentd import _errors, _native
-from latentd._ffi._structs import DatasetInfo, Failure, FillInfo, StreamInfo
+from latentd._ffi._structs import DatasetInfo, Error, FillInfo, StreamInfo
 
 lib = c.CDLL(_native.__file__)
 
@@ -88,7 +88,7 @@ def fail(status: int, message: bytes) -> NoReturn:
 
 
 def call(function: Any, *arguments: Any) -> None:
-    failure = Failure()
+    failure = Error()
     if status := function(*arguments, c.byref(failure)):
         fail(status, failure.message)
 

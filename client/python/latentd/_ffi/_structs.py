@@ -8,7 +8,7 @@ def _members(**types: Any) -> list[tuple[str, Any]]:
     return list(types.items())
 
 
-class Failure(c.Structure):
+class Error(c.Structure):
     _fields_ = _members(status=c.c_int, message=c.c_char * 1020)
 
 
@@ -23,6 +23,10 @@ class Options(c.Structure):
         context=c.c_void_p,
         show_progress=c.c_bool,
     )
+
+
+class Grant(c.Structure):
+    _fields_ = _members(who=c.c_char_p, right=c.c_uint32)
 
 
 class Tensor(c.Structure):

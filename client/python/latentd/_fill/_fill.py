@@ -15,10 +15,8 @@ from latentd import _mesh
 from latentd._dist import _agreement, _rendezvous
 from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._ffi import _arguments
-from latentd._fill._group import Team
+from latentd._fill._group import RankGroup
 from latentd._fill._worker import Encoder, Stamps, Work
-from latentd._loader._request import Given
-from latentd._writer import Writer
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -107,54 +105,53 @@ class Progress:
         self._bar = None
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `Cache.fill`, as the user gave them."""
+
+    name: str
+    keys: Iterable[_arguments.KeyLike]
+    encode: Encoder
+    fingerprint: Mapping[str, Any] | None
+    stamps: Iterable[Any] | Mapping[Any, Any] | None
+    batch_size: int
+    prune: bool
+    allow_nonfinite: bool
+    size_limit: int | None
+    mesh: Any
+    partitioned: bool
+    timeout: float
+    progress: bool
+
+
 class Job:
     """A fill's checked arguments, and what it has opened."""
 
-    name: str
-    stamps: Stamps
-    encode: Encoder
-    batch_size: int
-    prune: bool
-    partitioned: bool
-    writer: Writer
-    team: Team
-    progress: Progress
+    def __init__(self, cache: Cache, options: Options, group: RankGroup, closing: ExitStack):
+        _mesh.check_type(options.mesh)
+        if not callable(options.encode):
+            raise InvalidError(f"encode must be a function, not a {type(options.encode).__name__}")
+        keys = _arguments.listed("keys", options.keys)
+        self.name, self.group = options.name, group
+        self.stamps, self.encode = _pair(keys, options.stamps), _with_paths(options.encode, keys)
+        _arguments.keys(list(self.stamps))
+        self.batch_size = _arguments.integer("batch_size", options.batch_size, 1)
+        self.prune, self.partitioned = bool(options.prune), bool(options.partitioned)
+        self.writer = cache._open_writer(
+            self.name, options.fingerprint, options.size_limit, options.allow_nonfinite, fill=True
+        )
+        # Closing flushes what is finished, and lets the others have the keys that are not.
+        closing.callback(self.writer._handle.close)
+        shown = bool(options.progress) and group.rank == group.ranks[0]
+        self.progress = Progress(f"encoding {self.name!r}", shown)
+        closing.callback(self.progress.close)
 
     def open(self, stamps: Stamps | None = None) -> Work:
-        return Work(self.writer, self.stamps if stamps is None else stamps, self.team.timeout)
-
-
-def _begin(cache: Cache, given: Given, team: Team, closing: ExitStack) -> Job:
-    _mesh.check_type(given["mesh"])
-    if not callable(given["encode"]):
-        raise InvalidError(f"encode must be a function, not a {type(given['encode']).__name__}")
-    keys = _arguments.listed("keys", given["keys"])
-    stamps = _pair(keys, given["stamps"])
-    _arguments.keys(list(stamps))
-    batch_size = _arguments.integer("batch_size", given["batch_size"], 1)
-    writer = cache._open_writer(given, for_fill=True)
-    # Closing flushes what is finished, and lets the others have the keys that are not.
-    closing.callback(writer._handle.close)
-    shown = bool(given["progress"]) and team.rank == team.ranks[0]
-    progress = Progress(f"encoding {given['name']!r}", shown)
-    closing.callback(progress.close)
-    prune, partitioned = bool(given["prune"]), bool(given["partitioned"])
-    return Job(
-        given["name"],
-        stamps,
-        _with_paths(given["encode"], keys),
-        batch_size,
-        prune,
-        partitioned,
-        writer,
-        team,
-        progress,
-    )
+        return Work(self.writer, self.stamps if stamps is None else stamps, self.group.timeout)
 
 
 def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
-    if len(job.team.ranks) == 1:
+    if len(job.group.ranks) == 1:
         return {"node": ""}
     keys = sorted(job.stamps)
     return {
@@ -182,7 +179,7 @@ def _fill_one_node(job: Job) -> Dataset:
         job.progress.show(work.done, len(work.keys))
         while True:
             keys = work.take(job.batch_size)
-            job.team.check()
+            job.group.check()
             job.progress.show(work.done, len(work.keys))
             if keys is None:
                 return work.finish(job.prune)
@@ -190,28 +187,28 @@ def _fill_one_node(job: Job) -> Dataset:
                 work.encode(job.encode, keys)
 
 
-def fill(cache: Cache, given: Given) -> Dataset:
-    team = Team(_mesh.members(given["mesh"]), _arguments.seconds("timeout", given["timeout"]))
+def fill(cache: Cache, options: Options) -> Dataset:
+    group = RankGroup(_mesh.members(options.mesh), _arguments.seconds("timeout", options.timeout))
     jobs: list[Job] = []
     with ExitStack() as closing:
 
         def prepare() -> dict[str, Any]:
-            jobs.append(_begin(cache, given, team, closing))
-            return _note(cache, jobs[0], given["fingerprint"])
+            jobs.append(Job(cache, options, group, closing))
+            return _note(cache, jobs[0], options.fingerprint)
 
-        nodes = _rendezvous.meet(team.ranks, team.timeout, prepare, _find_nodes, _CALL)
-        team.assemble()
+        nodes = _rendezvous.meet(group.ranks, group.timeout, prepare, _find_nodes, _CALL)
+        group.connect()
         try:
             if jobs[0].prune and not jobs[0].stamps:
                 message = (
                     f"this fill has no keys, so prune=True leaves no sample in the newest version "
-                    f"of dataset {given['name']!r}; if a glob matched nothing, the samples are "
+                    f"of dataset {options.name!r}; if a glob matched nothing, the samples are "
                     "still in the version before"
                 )
                 warnings.warn(message, DataWarning, stacklevel=3)
             if len(nodes) == 1:
                 return _fill_one_node(jobs[0])
-            if given["size_limit"] is not None:
+            if options.size_limit is not None:
                 raise InvalidError(
                     f"a size limit is for one node, and this fill has {len(nodes)}; give each node "
                     "a fill of its own with `mesh`"
@@ -220,5 +217,5 @@ def fill(cache: Cache, given: Given) -> Dataset:
 
             return fill_nodes(jobs[0], nodes)
         except BaseException as error:
-            team.report(error)
+            group.report(error)
             raise

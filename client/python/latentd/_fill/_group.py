@@ -1,7 +1,7 @@
 """The ranks of a fill, which talk through torch.distributed's key-value store.
 
-Nothing here is a collective. A rank that fails leaves word, which every wait looks for, and a wait
-ends when no rank has made progress for the timeout.
+Nothing here is a collective. A rank that fails leaves a report, which every wait looks for, and a
+wait ends when no rank has made progress for the timeout.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from latentd._dist import _rendezvous
 _LONGEST_PAUSE = 0.05
 
 
-class Team:
+class RankGroup:
     def __init__(self, ranks: list[int], timeout: float) -> None:
         distributed = _mesh.process_group()
         self.rank: int = 0 if distributed is None else distributed.get_rank()
@@ -26,10 +26,10 @@ class Team:
         self.timeout = timeout
         self.store: Any = None
 
-    def assemble(self) -> None:
+    def connect(self) -> None:
         """Call it once the ranks have met."""
         if len(self.ranks) > 1:
-            self.store, self.prefix = _rendezvous.corner(_mesh.process_group(), self.ranks)
+            self.store, self.prefix = _rendezvous.new_prefix(_mesh.process_group(), self.ranks)
 
     def has(self, *names: str) -> bool:
         return bool(self.store.check([self.prefix + name for name in names]))
@@ -49,26 +49,26 @@ class Team:
 
     def report(self, error: BaseException) -> None:
         if self.store is not None:
-            word = _rendezvous.failure(error)
-            word["message"] = f"on rank {self.rank}: {word['message']}"
+            report = _rendezvous.failure(error)
+            report["message"] = f"on rank {self.rank}: {report['message']}"
             with suppress(RuntimeError):
-                self.put_first("failure", json.dumps(word | {"keys": getattr(error, "keys", [])}))
+                self.put_first("failure", json.dumps(report | {"keys": getattr(error, "keys", [])}))
 
     def check(self) -> None:
         """Raises what another rank has reported. The store may have died with its rank, which need
         not stop the ranks of one node."""
         try:
-            word = (
+            report = (
                 json.loads(self.get("failure"))
                 if self.store is not None and self.has("failure")
                 else None
             )
         except RuntimeError:
-            self.store = word = None
-        if word is not None:
-            error = getattr(_errors, word["error"])(word["message"])
+            self.store = report = None
+        if report is not None:
+            error = getattr(_errors, report["error"])(report["message"])
             if isinstance(error, _errors.EncodeError):
-                error.keys = word["keys"]
+                error.keys = report["keys"]
             raise error
 
     def wait(self, owners: dict[str, int], each_time: Callable[[], None] = lambda: None) -> None:
@@ -96,15 +96,15 @@ class Team:
             time.sleep(pause)
             pause = min(pause * 1.25, _LONGEST_PAUSE)
 
-    def gather(self, stage: str, each_time: Callable[[], None] = lambda: None) -> None:
+    def barrier(self, stage: str, each_time: Callable[[], None] = lambda: None) -> None:
         """Waits until every rank has come this far."""
         self.put(f"{stage}/{self.rank}")
         self.wait({f"{stage}/{rank}": rank for rank in self.ranks}, each_time)
 
-    def muster(self, stage: str, each_time: Callable[[], None]) -> bool:
-        """As `gather`, but the team goes on without the ranks that stay away. True if none did."""
+    def barrier_or_drop(self, stage: str, each_time: Callable[[], None]) -> bool:
+        """As `barrier`, but goes on without the ranks that stay away. True if none did."""
         with suppress(_errors.TimedOutError):
-            self.gather(stage, each_time)
+            self.barrier(stage, each_time)
         self.check()
         present = [rank for rank in self.ranks if self.has(f"{stage}/{rank}")]
         before, self.ranks = self.ranks, json.loads(self.put_first(stage, json.dumps(present)))

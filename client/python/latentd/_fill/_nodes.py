@@ -24,56 +24,58 @@ class _Cluster:
     def __init__(self, job: Job, nodes: list[list[int]]) -> None:
         # The ranks have the same keys, but may have listed them in other orders.
         job.stamps = dict(sorted(job.stamps.items()))
-        self.job, self.team, self.keys = job, job.team, list(job.stamps)
+        self.job, self.group, self.keys = job, job.group, list(job.stamps)
         self.nodes = nodes
         self._choose_leaders()
 
     def _choose_leaders(self) -> None:
-        left = [[rank for rank in ranks if rank in self.team.ranks] for ranks in self.nodes]
+        left = [[rank for rank in ranks if rank in self.group.ranks] for ranks in self.nodes]
         self.nodes = [ranks for ranks in left if ranks]
         self.leaders = [ranks[0] for ranks in self.nodes]
-        self.node = next(index for index, ranks in enumerate(self.nodes) if self.team.rank in ranks)
-        self.leads = self.team.rank == self.leaders[self.node]
+        self.node = next(
+            index for index, ranks in enumerate(self.nodes) if self.group.rank in ranks
+        )
+        self.leads = self.group.rank == self.leaders[self.node]
 
     def _put(self, name: str, bits: Bits) -> None:
-        self.team.put(f"{name}/{self.node}", zlib.compress(np.packbits(bits).tobytes()))
+        self.group.put(f"{name}/{self.node}", zlib.compress(np.packbits(bits).tobytes()))
 
     def _get(self, name: str, node: int) -> Bits:
-        self.team.wait({f"{name}/{node}": self.leaders[node]})
-        packed = np.frombuffer(zlib.decompress(self.team.get(f"{name}/{node}")), np.uint8)
+        self.group.wait({f"{name}/{node}": self.leaders[node]})
+        packed = np.frombuffer(zlib.decompress(self.group.get(f"{name}/{node}")), np.uint8)
         return np.unpackbits(packed, count=len(self.keys)).view(np.bool_)
 
-    def census(self, name: str) -> Bits:
+    def inventory(self, name: str) -> Bits:
         """For the leaders: whether each node has each key."""
         with self.job.open() as work:
             self._put(name, ~work.missing)
         return np.stack([self._get(name, node) for node in range(len(self.leaders))])
 
     def from_leader(self, name: str, choose: Callable[[Bits], Bits]) -> list[Any]:
-        """The keys that this node's leader chooses after a census."""
+        """The keys that this node's leader chooses after an inventory."""
         if self.leads:
-            self._put(name, choose(self.census(f"census/{name}")))
+            self._put(name, choose(self.inventory(f"inventory/{name}")))
         return [self.keys[index] for index in np.flatnonzero(self._get(name, self.node))]
 
     def encode(self, turn: int) -> bool:
         """False if ranks were lost, whose keys then need another turn."""
-        job, team = self.job, self.team
+        job, group = self.job, self.group
         todo = self.from_leader(f"todo/{turn}", lambda has: np.logical_not(has.any(axis=0)))
 
         def show(more: int = 0) -> None:
-            done = len(self.keys) - len(todo) + team.add(f"done/{turn}", more)
+            done = len(self.keys) - len(todo) + group.add(f"done/{turn}", more)
             job.progress.show(done, len(self.keys))
 
         with job.open({key: job.stamps[key] for key in todo}) as work:
             show()
-            while (first := team.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
-                team.check()
+            while (first := group.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
+                group.check()
                 keys = todo[first : first + job.batch_size]
                 work.encode(job.encode, keys)
-                team.add("progress", 1)
+                group.add("progress", 1)
                 show(len(keys))
         job.writer.flush()
-        whole = team.muster(f"encoded/{turn}", show)
+        whole = group.barrier_or_drop(f"encoded/{turn}", show)
         show()
         job.progress.close()
         self._choose_leaders()
@@ -96,14 +98,14 @@ class _Cluster:
         if job.partitioned:
             stamps = {key: stamps[key] for key in self.from_leader("own", self.own)}
         elif self.leads:
-            _exchange.run(job, self.leaders, self.census("exchange"))
-        self.team.gather("exchanged")
+            _exchange.run(job, self.leaders, self.inventory("exchange"))
+        self.group.barrier("exchanged")
         with job.open(stamps) as work:
             dataset = work.finish(job.prune)
-        self.team.gather("committed")
+        self.group.barrier("committed")
         _rendezvous.meet(
-            self.team.ranks,
-            self.team.timeout,
+            self.group.ranks,
+            self.group.timeout,
             lambda: {"digest": dataset.digest},
             self._compare,
             _rendezvous.Task("end this fill", "Run it again, which does only what is missing"),

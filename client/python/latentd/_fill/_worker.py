@@ -83,7 +83,7 @@ class Work:
     def take(self, most: int) -> list[Key] | None:
         """Some keys to encode, none if others hold them all for now, or None at the end."""
         most = max(1, min(most, len(self.keys)))
-        places, count, failure = (c.c_size_t * most)(), c.c_size_t(), _structs.Failure()
+        places, count, failure = (c.c_size_t * most)(), c.c_size_t(), _structs.Error()
         if self._held is not None:
             with self.writer._handle.exclusive():
                 _library.call(

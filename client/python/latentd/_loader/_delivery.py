@@ -14,7 +14,7 @@ from latentd._ffi._library import lib
 from latentd._loader._stream import Stream
 from latentd._mesh import Place
 from latentd._tensors import _cuda, _dtypes, _outputs
-from latentd._tensors._outputs import Maker, Makers
+from latentd._tensors._outputs import Converter, Converters
 from latentd._tensors._upload import MOST_QUEUED, Uploader
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ ROLES = ("reads", "sends", "receives")
 """In the order of latentd_path and latentd_replica_role."""
 
 
-def _chain(steps: Sequence[Maker | None]) -> Maker:
-    def then(first: Maker, second: Maker) -> Maker:
+def _chain(steps: Sequence[Converter | None]) -> Converter:
+    def then(first: Converter, second: Converter) -> Converter:
         return lambda raw: second(first(raw))
 
     return functools.reduce(then, [step for step in steps if step is not None] or [lambda raw: raw])
@@ -47,11 +47,11 @@ def target_of(torch: ModuleType, device: Any) -> Any:
 
 @dataclass(frozen=True)
 class Delivery:
-    """What is left to do in Python for each batch, when the makers cannot do it all."""
+    """What is left to do in Python for each batch, when the converters cannot do it all."""
 
     uploader: Uploader | None
     broadcast: Broadcast | None
-    finishers: tuple[Maker, ...]
+    finishers: tuple[Converter, ...]
 
     def consumer(self) -> int:
         """The stream that is to wait for the next batch, once the GPU has room for that."""
@@ -101,21 +101,23 @@ def _reach(torch: ModuleType, stream: Stream, target: Any) -> tuple[Any, Uploade
     return target, None
 
 
-def makers(framework: str, stream: Stream, device: Any, place: Place, timeout: float) -> Makers:
+def converters(
+    framework: str, stream: Stream, device: Any, place: Place, timeout: float
+) -> Converters:
     torch, request = _outputs.torch_for(framework), stream.request
     wanted, sent = request.served(stream.dataset), request.sent(stream.dataset)
     if torch is None:
         array = _outputs.numpy_array
-        return Makers(_native.PARTS, (array,) * len(wanted), _native.PARTS, array, array, None)
+        return Converters(_native.PARTS, (array,) * len(wanted), _native.PARTS, array, array, None)
 
-    def converter(method: str, code: int) -> Maker:
+    def converter(method: str, code: int) -> Converter:
         dtype = getattr(torch, _dtypes.NAMES[code])
         return lambda tensor: getattr(tensor, method)(dtype)
 
     target, uploader = _reach(torch, stream, target_of(torch, device))
     # The public function wraps this one in Python, which costs more than all the rest of next().
-    plain: Maker = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
-    move: Maker | None = None if target.type == "cpu" else lambda tensor: tensor.to(target)
+    plain: Converter = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+    move: Converter | None = None if target.type == "cpu" else lambda tensor: tensor.to(target)
     starts = [
         [plain, converter("view", code) if "float8" in _dtypes.NAMES[code] else None, move]
         for code in sent.values()
@@ -127,7 +129,7 @@ def makers(framework: str, stream: Stream, device: Any, place: Place, timeout: f
     layout = _chain([plain, move])
     if uploader is None and place.replicas is None:
         whole = tuple(_chain(start + end) for start, end in zip(starts, ends, strict=True))
-        return Makers(_native.CAPSULE, whole, _native.CAPSULE, plain, layout, None)
+        return Converters(_native.CAPSULE, whole, _native.CAPSULE, plain, layout, None)
 
     broadcast = None
     if place.replicas is not None:
@@ -138,9 +140,9 @@ def makers(framework: str, stream: Stream, device: Any, place: Place, timeout: f
         )
     delivery = Delivery(uploader, broadcast, tuple(map(_chain, ends)))
     if uploader is not None:
-        return Makers(
+        return Converters(
             _native.ADDRESS, (int,) * len(wanted), _native.CAPSULE, plain, layout, delivery
         )
-    return Makers(
+    return Converters(
         _native.CAPSULE, tuple(map(_chain, starts)), _native.CAPSULE, plain, layout, delivery
     )

@@ -11,7 +11,7 @@ from latentd._errors import DataWarning, InvalidError
 from latentd._ffi import _arguments
 from latentd._loader import _delivery
 from latentd._loader._loader import Loader, Output
-from latentd._loader._placement import Opening
+from latentd._loader._placement import StreamOpener
 from latentd._loader._request import Options, Replicas, Request, choice
 from latentd._loader._stream import Stream
 from latentd._tensors import _outputs
@@ -88,17 +88,19 @@ def make(dataset: Source, options: Options) -> Loader:
         return _for_output(request, output, place), place
 
     def finish(stream: Stream) -> None:
-        found["makers"] = output.makers(stream, found["place"], timeout)
+        found["converters"] = output.converters(stream, found["place"], timeout)
 
     timeout = _arguments.seconds("timeout", options.timeout)
-    opening = Opening(dataset, _mesh.members(mesh), timeout, bool(options.partitioned))
-    stream = opening.run(check, finish)
+    opener = StreamOpener(dataset, _mesh.members(mesh), timeout, bool(options.partitioned))
+    stream = opener.run(check, finish)
     loader_type: type[Loader] = Loader
     if output.framework == "torch":
         from latentd._loader._torch_loader import TorchLoader
 
         loader_type = TorchLoader
-    loader = loader_type(stream, output, found["place"].mesh, opening.partitions, found["makers"])
+    loader = loader_type(
+        stream, output, found["place"].mesh, opener.partitions, found["converters"]
+    )
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
         warnings.warn(message, DataWarning, stacklevel=3)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from latentd import _errors, _mesh, _native
-from latentd._batch import BY_KIND, Batch, Origin
+from latentd._batch import BY_KIND, Batch, BatchSpec
 from latentd._errors import ConflictError, DataWarning, EndlessError, InvalidError, UsageError
 from latentd._ffi import _arguments, _library
 from latentd._loader import _delivery
@@ -30,14 +30,14 @@ class Output:
     with_info: bool
     progress: bool
 
-    def makers(self, stream: Stream, place: _mesh.Place, timeout: float) -> _outputs.Makers:
+    def converters(self, stream: Stream, place: _mesh.Place, timeout: float) -> _outputs.Converters:
         served = stream.request.served(stream.dataset)
         info = BY_KIND[stream.request.KIND]._INFO
         if self.with_info and (taken := [name for name in info if f"_{name}" in served]):
             raise InvalidError(
                 f"with_info would overwrite the field '_{taken[0]}'; leave it out with `fields`"
             )
-        return _delivery.makers(self.framework, stream, self.device, place, timeout)
+        return _delivery.converters(self.framework, stream, self.device, place, timeout)
 
 
 def _source_ends(stream: Stream) -> tuple[int, ...]:
@@ -67,7 +67,9 @@ def _other_data(stream: Stream, partitions: Partitions | None) -> str | None:
     )
 
 
-def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | None) -> Origin:
+def _spec(
+    stream: Stream, converters: _outputs.Converters, partitions: Partitions | None
+) -> BatchSpec:
     request = stream.request
     plan = stream.plan() if request.KIND != "rows" else {}
     absent, global_valid = {}, None
@@ -85,7 +87,9 @@ def _origin(stream: Stream, makers: _outputs.Makers, partitions: Partitions | No
     ends = _source_ends(stream)
     if not ends:
         absent["sources"] = "that is for mixtures"
-    return Origin(makers, names, request.seed, patch, plan.get("by"), global_valid, ends, absent)
+    return BatchSpec(
+        converters, names, request.seed, patch, plan.get("by"), global_valid, ends, absent
+    )
 
 
 class Loader:
@@ -103,15 +107,15 @@ class Loader:
         output: Output,
         mesh: _mesh.Mesh,
         partitions: Partitions | None,
-        makers: _outputs.Makers | None = None,
+        converters: _outputs.Converters | None = None,
     ) -> None:
         self.mesh = mesh
         """This rank's place."""
         self._stream = stream
         self._output = output
         self._partitions = partitions
-        self._origin = _origin(
-            stream, makers or output.makers(stream, _mesh.Place(mesh), 0), partitions
+        self._spec = _spec(
+            stream, converters or output.converters(stream, _mesh.Place(mesh), 0), partitions
         )
         self._sought = False
         """The next pass goes on from the position, instead of starting its epoch."""
@@ -312,10 +316,10 @@ class Loader:
                 stream.seek(epoch, step)
         return stream
 
-    def _current_origin(self) -> Origin:
-        if self._origin.source_ends not in ((), ends := _source_ends(self._stream)):
-            self._origin = dataclasses.replace(self._origin, source_ends=ends)
-        return self._origin
+    def _current_origin(self) -> BatchSpec:
+        if self._spec.source_ends not in ((), ends := _source_ends(self._stream)):
+            self._spec = dataclasses.replace(self._spec, source_ends=ends)
+        return self._spec
 
     def _warn_of_repeats(self) -> None:
         repeats, self._repeats, self._resumed_epoch = self._repeats, 0, None
@@ -346,13 +350,13 @@ class _Pass(_native.Pass):
         self._loader = loader
         self._token = loader._pass
         self._dataset: object = None
-        """What its origin describes."""
-        self._use(loader._origin)
+        """What its spec describes."""
+        self._use(loader._spec)
 
-    def _use(self, origin: Origin) -> None:
+    def _use(self, spec: BatchSpec) -> None:
         # A batch's `__init__` is for frameworks that rebuild it, and would slow every batch.
         make = functools.partial(dict.__new__, BY_KIND[self._loader._stream.request.KIND])
-        super().__init__(make, origin.names, origin.makers.fields, origin.makers.field_form, origin)
+        super().__init__(make, spec.names, spec.converters.fields, spec.converters.field_form, spec)
 
     def _next_slowly(self) -> Batch:
         loader, handle = self._loader, self._loader._stream.handle
@@ -365,7 +369,7 @@ class _Pass(_native.Pass):
         if (dataset := loader._stream.dataset) is not self._dataset:
             self._use(loader._current_origin())
             self._dataset = dataset
-        delivery = loader._origin.makers.delivery
+        delivery = loader._spec.converters.delivery
         with handle.lock:
             batch = self._take(0) if delivery is None else self._deliver(delivery)
             loader._sought = False

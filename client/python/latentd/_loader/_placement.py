@@ -86,7 +86,7 @@ class Partitions:
         self.saved = shares
 
 
-class Opening:
+class StreamOpener:
     """The steps of making a loader. Any of them may fail on one rank, and then fails on all."""
 
     def __init__(

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from latentd._errors import InvalidError
-from latentd._ffi import _arguments, _library
+from latentd._ffi import _arguments
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._tensors import _dtypes
@@ -22,9 +22,6 @@ from latentd._tensors import _dtypes
 if TYPE_CHECKING:
     from latentd._mesh import Mesh
     from latentd._source import Source
-
-Given = Mapping[str, Any]
-"""A call's arguments by name, as the user passed them."""
 
 OnNewData = Literal["warn", "keep", "next_epoch"]
 Replicas = Literal["read", "broadcast"]
@@ -40,15 +37,6 @@ _AS_THEY_ARE = (
     "keep_narrow",
     "replica_role",
 )
-
-
-def count(name: str, value: Any, high: int = _arguments.INT64_MAX) -> int:
-    """0 for None."""
-    return 0 if value is None else _arguments.integer(name, value, 1, high)
-
-
-def optional_count(given: Given, name: str, high: int = _arguments.INT64_MAX) -> int:
-    return count(name, given.get(name), high)
 
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -122,8 +110,7 @@ class Request:
         options.keys = None if self.keys is None else c.pointer(_arguments.keys(self.keys))
         options.in_order, options.keep_last = not self.shuffle, not self.drop_last
         function = getattr(lib, f"latentd_{self.KIND}_open")
-        with dataset._handle.shared() as address:
-            stream = _library.call_for_address(function, address, c.byref(options))
+        stream = dataset._handle.call_for_address(function, c.byref(options))
         return Handle(stream, lib.latentd_stream_close, "loader")
 
     def served(self, dataset: Source) -> dict[str, int]:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from latentd._errors import InvalidError
 from latentd._ffi import _arguments, _structs
-from latentd._loader._request import Options, Request, count
+from latentd._ffi._arguments import count
+from latentd._loader._request import Options, Request
 
 if TYPE_CHECKING:
     from latentd._source import Source

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from latentd._errors import InvalidError
 from latentd._ffi import _arguments, _structs
-from latentd._loader._request import Options, Request, choice, count, name_array, names
+from latentd._ffi._arguments import count
+from latentd._loader._request import Options, Request, choice, name_array, names
 
 if TYPE_CHECKING:
     from latentd._source import Source

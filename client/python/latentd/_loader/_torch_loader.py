@@ -25,7 +25,7 @@ from latentd import _batch, _mesh
 from latentd._batch import Batch
 from latentd._errors import UsageError
 from latentd._frameworks import _callers, _lightning
-from latentd._loader._placement import Opening
+from latentd._loader._placement import StreamOpener
 from latentd._loader._stream import State, Stream
 from latentd._loader._workers import WorkerLoader
 
@@ -209,15 +209,15 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
         is_alone = self._assumes_no_world and _mesh.world_size() > 1
         if not is_alone or request.follows or self._partitions is not None or self._sought:
             return
-        place, timeout, makers = _mesh.locate(None, None, False, False), 600.0, []
+        place, timeout, converters = _mesh.locate(None, None, False, False), 600.0, []
 
         def finish(stream: Stream) -> None:
-            makers.append(self._output.makers(stream, place, timeout))
+            converters.append(self._output.converters(stream, place, timeout))
 
-        opening = Opening(self.dataset, _mesh.members(None), timeout, False)
-        stream = opening.run(lambda: (request, place), finish)
+        opener = StreamOpener(self.dataset, _mesh.members(None), timeout, False)
+        stream = opener.run(lambda: (request, place), finish)
         self._stream.close()
-        WorkerLoader.__init__(self, stream, self._output, place.mesh, None, makers[-1])
+        WorkerLoader.__init__(self, stream, self._output, place.mesh, None, converters[-1])
         self.set_epoch(epoch)
 
     def _refuse_wrappers(self) -> None:

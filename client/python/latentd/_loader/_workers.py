@@ -43,7 +43,7 @@ class WorkerLoader(Loader):
         worker = get_worker_info()
         if worker is None:
             return super().__iter__()
-        if self._origin.makers.delivery is not None or self._stream.request.follows:
+        if self._spec.converters.delivery is not None or self._stream.request.follows:
             raise UsageError(
                 "a DataLoader's worker can neither use CUDA nor broadcast or follow for its rank; "
                 "the loader reads ahead by itself, so pass num_workers=0"

@@ -9,7 +9,6 @@ from typing import Any
 from latentd._batch import info_of
 from latentd._errors import InvalidError
 from latentd._ffi import _arguments, _library, _structs
-from latentd._loader._request import optional_count
 from latentd._tensors import _cuda
 
 _Lengths = tuple[list[int], int]
@@ -85,7 +84,7 @@ def wan_flops(
         "token_width": token_width,
         "text_width": text_width,
     }
-    sizes = {name: optional_count(given, name, 2**32 - 1) or widths.get(name, 0) for name in given}
+    sizes = {k: _arguments.count(k, v, 2**32 - 1) or widths.get(k, 0) for k, v in given.items()}
     name = None if model is None else _arguments.text("model", model)
     flops = c.c_uint64()
     _library.call(

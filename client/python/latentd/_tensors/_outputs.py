@@ -16,7 +16,7 @@ from latentd._tensors import _dtypes
 if TYPE_CHECKING:
     from latentd._loader._delivery import Delivery
 
-Maker = Callable[[Any], Any]
+Converter = Callable[[Any], Any]
 Parts = tuple[Any, tuple[int, ...], int]
 """A buffer, a shape and the library's dtype."""
 
@@ -55,14 +55,14 @@ def torch_tensor(torch: ModuleType, parts: Parts) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class Makers:
+class Converters:
     """How a stream's tensors are made: see `_native.Pass`."""
 
     field_form: int
-    fields: tuple[Maker, ...]
+    fields: tuple[Converter, ...]
     form: int
-    info: Maker
+    info: Converter
     """For sample ids and positions, which stay on the host."""
-    layout: Maker
+    layout: Converter
     """For offsets, position ids and masks, which go where the fields do."""
     delivery: Delivery | None

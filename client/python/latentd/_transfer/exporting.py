@@ -14,8 +14,7 @@ from latentd._errors import ConflictError, Error, InvalidError, ProtocolError, S
 from latentd._tensors import _dtypes
 from latentd._transfer.formats import exported
 from latentd._transfer.listing import is_hidden
-from latentd._transfer.progress import bar
-from latentd._transfer.source import as_path, need
+from latentd._transfer.source import as_path, bar, need
 
 if TYPE_CHECKING:
     from latentd._cache import Cache

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes as c
 import os
+import sqlite3
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -22,18 +23,17 @@ from latentd._ffi._library import lib
 from latentd._fill._worker import Work
 from latentd._tensors import _inputs
 from latentd._transfer.formats import detect, exported
-from latentd._transfer.ledger import Ledger
 from latentd._transfer.listing import Listing
-from latentd._transfer.progress import bar
-from latentd._transfer.selection import Choice, Fields, Squeeze
+from latentd._transfer.selection import Fields, Selection, Squeeze
 from latentd._transfer.source import (
+    FileSet,
     LeftOut,
-    Origin,
     Piece,
     Samples,
     Source,
     SourceError,
     as_path,
+    bar,
     blame,
     need,
 )
@@ -44,6 +44,26 @@ if TYPE_CHECKING:
     from latentd._writer import Writer
 
 _REMOVALS = 8192
+
+
+class _SeenKeys:
+    """The keys that an import has met, on disk so that memory does not grow with them."""
+
+    def __init__(self) -> None:
+        # Without a name, it is a temporary file that is gone when the process is.
+        self._base = sqlite3.connect("")
+        self._base.execute("CREATE TABLE met (key PRIMARY KEY) WITHOUT ROWID")
+        self.count = 0
+
+    def add(self, keys: Sequence[Key]) -> None:
+        self._base.executemany("INSERT INTO met VALUES (?)", [(key,) for key in keys])
+        self.count += len(keys)
+
+    def __contains__(self, key: Key) -> bool:
+        return bool(self._base.execute("SELECT 1 FROM met WHERE key = ?", (key,)).fetchone())
+
+    def close(self) -> None:
+        self._base.close()
 
 
 def _before(cache: Cache, name: str) -> dict[str, Any] | None:
@@ -82,23 +102,23 @@ def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterato
 
 
 def _followed(pieces: Iterable[Piece], shown: Any) -> Iterator[Piece]:
-    """Shows progress, and checks each origin once it has been read."""
-    origin: Origin | None = None
+    """Shows progress, and checks each set of files once it has been read."""
+    fileset: FileSet | None = None
     done = shown.n
     for piece in pieces:
-        if origin is not None and piece.origin is not origin:
-            origin.check_unchanged()
-            done += origin.size
-        origin = piece.origin
+        if fileset is not None and piece.fileset is not fileset:
+            fileset.check_unchanged()
+            done += fileset.size
+        fileset = piece.fileset
         yield piece
-        shown.update(min(done + int(piece.share * origin.size), shown.total) - shown.n)
-    if origin is not None:
-        origin.check_unchanged()
+        shown.update(min(done + int(piece.share * fileset.size), shown.total) - shown.n)
+    if fileset is not None:
+        fileset.check_unchanged()
     shown.update(shown.total - shown.n)
 
 
 def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
-    path = piece.origin.files[0]
+    path = piece.fileset.files[0]
     with blame(path):
         samples = piece.load()
     is_export = samples.stamps is not None
@@ -112,7 +132,7 @@ def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
             replace=not is_export,
         )
         # This is the hash that a fill makes of a stamp.
-        stamp = need("xxhash").xxh3_128_digest(piece.origin.stamp)
+        stamp = need("xxhash").xxh3_128_digest(piece.fileset.stamp)
         prepared.samples.stamps = samples.stamps or stamp * len(keys)
         with writer._settled() as address:
             _library.call(lib.latentd_write, address, c.byref(prepared.samples))
@@ -121,10 +141,10 @@ def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
         raise SourceError(path, f"{where}: {error}") from None
 
 
-def _chosen(piece: Piece, choice: Choice, left_out: LeftOut) -> Samples:
+def _chosen(piece: Piece, selection: Selection, left_out: LeftOut) -> Samples:
     samples = piece.load()
     try:
-        return choice.apply(samples, left_out)
+        return selection.apply(samples, left_out)
     except ValueError as error:
         # A tar has many samples, which need not be alike.
         raise ValueError(
@@ -132,20 +152,20 @@ def _chosen(piece: Piece, choice: Choice, left_out: LeftOut) -> Samples:
         ) from None
 
 
-def _own_keys(piece: Piece, ledger: Ledger, listing: Listing) -> Sequence[Key]:
+def _own_keys(piece: Piece, seen: _SeenKeys, listing: Listing) -> Sequence[Key]:
     """Tars often start their keys again, so one that is taken gets its file's name in front."""
-    keys, path = piece.keys, piece.origin.files[0]
+    keys, path = piece.keys, piece.fileset.files[0]
     with blame(path):
-        if isinstance(key := keys[0], str) and key in ledger:
+        if isinstance(key := keys[0], str) and key in seen:
             keys = [f"{listing.stem(path).removesuffix('.tar')}/{key}"]
-            if keys[0] in ledger:
+            if keys[0] in seen:
                 raise ValueError(f"it has the key {key!r} several times")
-        ledger.add(keys)
+        seen.add(keys)
     return keys
 
 
-def _drop_others(writer: Writer, dataset: Dataset, ledger: Ledger) -> None:
-    others = [key for key in dataset.keys() if key not in ledger]
+def _drop_others(writer: Writer, dataset: Dataset, seen: _SeenKeys) -> None:
+    others = [key for key in dataset.keys() if key not in seen]
     for first in range(0, len(others), _REMOVALS):
         writer.remove(others[first : first + _REMOVALS])
     warnings.warn(
@@ -157,31 +177,31 @@ def _drop_others(writer: Writer, dataset: Dataset, ledger: Ledger) -> None:
 
 
 def _import_source(
-    cache: Cache, name: str, listing: Listing, source: Source, choice: Choice, progress: bool
+    cache: Cache, name: str, listing: Listing, source: Source, selection: Selection, progress: bool
 ) -> int:
     path = os.fsencode(listing.path).decode(errors="backslashreplace")
     fingerprint = {"format": source.format, "imported_from": path} | source.fingerprint
-    fingerprint |= choice.fingerprint
+    fingerprint |= selection.fingerprint
     before = _before(cache, name)
     unmet = before["samples"] + before["uncommitted"] if before else 0
     size = sum(os.path.getsize(file) for file in source.files if os.path.exists(file))
-    with _writing(cache, name, fingerprint, before is None) as writer, closing(Ledger()) as ledger:
+    with _writing(cache, name, fingerprint, before is None) as writer, closing(_SeenKeys()) as seen:
         with bar(f"importing {name!r}", size, "B", progress) as shown:
             for piece in _followed(source.pieces, shown):
-                keys = _own_keys(piece, ledger, listing)
+                keys = _own_keys(piece, seen, listing)
                 # Asking makes the daemon and us take turns, so it ends with the stored samples.
                 if unmet > 0:
-                    with Work(writer, dict.fromkeys(keys, piece.origin.stamp), 1) as work:
+                    with Work(writer, dict.fromkeys(keys, piece.fileset.stamp), 1) as work:
                         unmet -= work.done
                         if work.done == len(keys):
                             continue
-                load = partial(_chosen, piece, choice, listing.left_out)
+                load = partial(_chosen, piece, selection, listing.left_out)
                 _store(writer, replace(piece, load=load), keys)
-        if not ledger.count:
+        if not seen.count:
             raise InvalidError(f"cannot import {str(listing.path)!r}: it has no samples of tensors")
         dataset = cache.dataset(name, writer.commit())
-        if len(dataset) > ledger.count:
-            _drop_others(writer, dataset, ledger)
+        if len(dataset) > seen.count:
+            _drop_others(writer, dataset, seen)
         return writer.commit()
 
 
@@ -226,7 +246,7 @@ def import_path(
     left_out: LeftOut | None = None,
 ) -> Dataset:
     """Makes a dataset from a file or a folder, or brings it up to date with them."""
-    choice = Choice(fields, squeeze)
+    selection = Selection(fields, squeeze)
     listing = Listing(as_path("path", path), left_out or LeftOut())
     need("xxhash")
     if export := exported.recognise(listing):
@@ -235,10 +255,10 @@ def import_path(
     # What is known already is said before the long wait, and the rest even after a bad file.
     listing.left_out.warn()
     try:
-        if export and not choice.fingerprint:
+        if export and not selection.fingerprint:
             version = _import_export(cache, name, export, progress)
         else:
-            version = _import_source(cache, name, listing, source, choice, progress)
+            version = _import_source(cache, name, listing, source, selection, progress)
     finally:
         listing.left_out.warn()
     return cache.dataset(name, version)

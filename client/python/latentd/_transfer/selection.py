@@ -35,7 +35,7 @@ def _squeezed(name: str, tensors: Any, required: bool) -> Any:
     return [one(tensor) for tensor in tensors]
 
 
-class Choice:
+class Selection:
     def __init__(self, fields: Fields, squeeze: Squeeze) -> None:
         self._renames: dict[str, str] = {}
         if fields is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
+from latentd._ffi import _arguments
 from latentd._ffi._arguments import Key
 
 PIECE_BYTES = 4 << 20
@@ -45,6 +46,14 @@ def need(module: str) -> Any:
             f"this needs {module}, which cannot be loaded ({error}); "
             "install it with: pip install 'latentd[import]'"
         ) from error
+
+
+def bar(label: str, total: int, unit: str, shown: bool, initial: int = 0) -> Any:
+    from tqdm.auto import tqdm
+
+    return tqdm(
+        desc=label, total=total, initial=initial, unit=unit, unit_scale=True, disable=not shown
+    )
 
 
 class LeftOut:
@@ -91,7 +100,7 @@ class Unreadable:
         return "<unreadable>"
 
 
-class Origin:
+class FileSet:
     """The files that some samples come from, as they were before they were opened."""
 
     def __init__(self, *files: Path, first_key: int = 0) -> None:
@@ -140,12 +149,12 @@ def one_sample(fields: dict[str, Any], meta: Any) -> Samples:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    origin: Origin
+    fileset: FileSet
     keys: Sequence[Key]
     load: Callable[[], Samples]
     """Good until the next piece is asked for."""
     share: float = 1.0
-    """How much of the origin is done after this piece."""
+    """How much of its files is done after this piece."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,10 +175,7 @@ def spans(count: int, total_bytes: int) -> Iterator[slice]:
 
 
 def as_path(name: str, value: Any) -> Path:
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InvalidError(f"{name} must be a path, not {value!r}")
-    path = Path(os.path.expanduser(text))
+    path = Path(_arguments.path(name, value))
     # A link to a file keeps its name, which tells the format and the key.
     if os.path.isfile(path):
         return Path(os.path.realpath(path.parent), path.name)

@@ -10,7 +10,7 @@ import numpy as np
 from latentd._transfer.formats.tensors import Mapped, plain, read_json
 from latentd._transfer.listing import Listing
 from latentd._transfer.source import (
-    Origin,
+    FileSet,
     Piece,
     Samples,
     Source,
@@ -145,13 +145,13 @@ def _batches(mapped: Mapped) -> Iterator[tuple[Any, int, int]]:
 def _pieces(listing: Listing, state: Path, names: list[str]) -> Iterator[Piece]:
     key = 0
     for name in names:
-        origin = Origin(path := listing.require(name, state), first_key=key)
+        fileset = FileSet(path := listing.require(name, state), first_key=key)
         with blame(path):
             mapped = Mapped(path)
             for batch, start, end in _batches(mapped):
                 if any(map(_holds_tensors, batch.schema.types)):
                     batch = _flattened(batch)
-                    origin.layout = "structs"
+                    fileset.layout = "structs"
                 numeric = [field.name for field in batch.schema if _is_tensor(field.type)]
                 binary = [field.name for field in batch.schema if _is_binary(field.type)]
                 others = [n for n in batch.schema.names if n not in numeric and n not in binary]
@@ -162,7 +162,7 @@ def _pieces(listing: Listing, state: Path, names: list[str]) -> Iterator[Piece]:
                     keys = range(key + span.start, key + span.stop)
                     load = partial(_load, batch[span], keys.start, numeric, others)
                     done = start + (end - start) * span.stop / len(batch)
-                    yield Piece(origin, keys, load, done / origin.size)
+                    yield Piece(fileset, keys, load, done / fileset.size)
                     mapped.release()
                 key += len(batch)
 

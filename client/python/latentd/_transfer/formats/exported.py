@@ -18,7 +18,16 @@ from latentd._errors import ProtocolError
 from latentd._ffi._arguments import JsonText
 from latentd._transfer.formats.tensors import Mapped, Safetensors, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, need, spans
+from latentd._transfer.source import (
+    FileSet,
+    Piece,
+    Samples,
+    Source,
+    SourceError,
+    blame,
+    need,
+    spans,
+)
 
 INDEX = "latentd-index.json"
 FORMAT = 1
@@ -111,18 +120,18 @@ class Export:
         if not whole or self.samples != index.get("samples"):
             raise SourceError(path, "its files do not add up to its digest and samples")
 
-    def _open(self, file: File) -> tuple[Origin, Safetensors, list[Any]]:
-        origin = Origin(path := self._listing.require(file.name, self.path))
+    def _open(self, file: File) -> tuple[FileSet, Safetensors, list[Any]]:
+        fileset = FileSet(path := self._listing.require(file.name, self.path))
         with blame(path):
-            if origin.size != file.bytes:
+            if fileset.size != file.bytes:
                 raise ValueError(
-                    f"it is {'truncated' if origin.size < file.bytes else 'damaged'}: it has "
-                    f"{origin.size} bytes, and the index says {file.bytes}; copy it again"
+                    f"it is {'truncated' if fileset.size < file.bytes else 'damaged'}: it has "
+                    f"{fileset.size} bytes, and the index says {file.bytes}; copy it again"
                 )
             if checksum(path) != file.xxh3_128:
                 raise ValueError("it is damaged: its checksum is not the index's; copy it again")
             content = Safetensors(path)
-            return origin, content, json.loads(content.metadata["samples"])
+            return fileset, content, json.loads(content.metadata["samples"])
 
     def digest_of_first(self, count: int) -> str:
         terms = []
@@ -137,14 +146,14 @@ class Export:
     def pieces(self, skipped: int) -> Iterator[Piece]:
         for file in self.files:
             if skipped < file.samples:
-                origin, content, entries = self._open(file)
+                fileset, content, entries = self._open(file)
                 with blame(content.path):
                     arrays = content.arrays(mapped := Mapped(content.path))
                     names = [name[2:] for name in arrays if name.startswith("0/")]
                     for run in _runs(entries, skipped, file.bytes):
                         keys = [entries[place]["key"] for place in run]
                         load = partial(_load, arrays, names, run, entries)
-                        yield Piece(origin, keys, load, run.stop / len(entries))
+                        yield Piece(fileset, keys, load, run.stop / len(entries))
                         mapped.release()
             skipped -= file.samples
 

@@ -11,7 +11,7 @@ from latentd._errors import Error
 from latentd._ffi._arguments import Key
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, one_sample
+from latentd._transfer.source import FileSet, Piece, Samples, Source, SourceError, blame, one_sample
 
 _USUAL = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 _SHARED = (".ckpt", ".bin", ".pth.tar", ".pkl", ".pickle", ".sft", ".latent")
@@ -99,8 +99,8 @@ def _pieces(
     # In the order of the keys, which is the order that loaders read in.
     for key in sorted(by_key):
         beside = sidecars.get(file := by_key[key], [])
-        origin = Origin(file, *(sidecar for _, sidecar in beside))
-        yield Piece(origin, [key], partial(_load, file, beside))
+        fileset = FileSet(file, *(sidecar for _, sidecar in beside))
+        yield Piece(fileset, [key], partial(_load, file, beside))
 
 
 def _tensor_names(files: list[Path]) -> set[str]:

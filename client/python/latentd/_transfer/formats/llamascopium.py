@@ -13,8 +13,8 @@ import numpy as np
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing
 from latentd._transfer.source import (
+    FileSet,
     LeftOut,
-    Origin,
     Piece,
     Samples,
     Source,
@@ -128,7 +128,7 @@ def _pieces(listing: Listing, hooks: dict[str, Chunks], keep_masked: bool) -> It
             hook: jsons.get((path.parent, f"{path.stem.lower()}.meta.json"))
             for hook, path in paths.items()
         }
-        origin = Origin(*paths.values(), *filter(None, sidecars.values()), first_key=key)
+        fileset = FileSet(*paths.values(), *filter(None, sidecars.values()), first_key=key)
         chunks = {hook: _Chunk(path, sidecars[hook]) for hook, path in paths.items()}
         first = next(iter(chunks.values()))
         for chunk in chunks.values():
@@ -139,10 +139,10 @@ def _pieces(listing: Listing, hooks: dict[str, Chunks], keep_masked: bool) -> It
                     f"{str(first.path)!r} {first.shape}",
                 )
         count = -(-first.length // FLAT_ROWS) if len(first.shape) == 1 else first.length
-        for span in spans(count, origin.size):
+        for span in spans(count, fileset.size):
             keys = range(key + span.start, key + span.stop)
             load = partial(_load, chunks, span, keep_masked, listing.left_out)
-            yield Piece(origin, keys, load, span.stop / count)
+            yield Piece(fileset, keys, load, span.stop / count)
             for chunk in chunks.values():
                 if chunk.mapped:
                     chunk.mapped.release()

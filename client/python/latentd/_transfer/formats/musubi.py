@@ -10,7 +10,7 @@ from typing import Any
 from latentd._transfer.formats.tensors import Safetensors
 from latentd._transfer.listing import Listing
 from latentd._transfer.source import (
-    Origin,
+    FileSet,
     Piece,
     Samples,
     Source,
@@ -71,7 +71,7 @@ def _pieces(
             wanted = f"{Path(_FRAMES.sub('', name['item'])).name}_{name['model']}_te.safetensors"
             raise SourceError(path, f"its text, {wanted!r}, is missing; cache it, or remove this")
         files = [file for file in (path, paired[path]) if file]
-        yield Piece(Origin(*files), [name["key"]], partial(_load, files, blanks))
+        yield Piece(FileSet(*files), [name["key"]], partial(_load, files, blanks))
 
 
 def _is_musubi(path: Path) -> bool:

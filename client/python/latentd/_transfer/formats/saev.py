@@ -11,7 +11,7 @@ import numpy as np
 
 from latentd._transfer.formats.tensors import Mapped, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Origin, Piece, Samples, Source, SourceError, blame, spans
+from latentd._transfer.source import FileSet, Piece, Samples, Source, SourceError, blame, spans
 
 # Each release has renamed these. The newest is first.
 _TOKENS = ("content_tokens_per_example", "patches_per_ex", "n_patches_per_img")
@@ -101,7 +101,7 @@ def _pieces(listing: Listing, layout: _Layout) -> Iterator[Piece]:
     key, each = 0, 4 * math.prod(layout.shape)
     labels_file = listing.find("labels.bin")
     for path, count in _shards(listing, layout):
-        origin = Origin(path, layout.path, *filter(None, [labels_file]), first_key=key)
+        fileset = FileSet(path, layout.path, *filter(None, [labels_file]), first_key=key)
         with blame(path):
             mapped = Mapped(path)
             size, full = len(mapped.bytes), layout.per_shard * each
@@ -115,7 +115,7 @@ def _pieces(listing: Listing, layout: _Layout) -> Iterator[Piece]:
         for span in spans(count, count * each):
             keys = range(key + span.start, key + span.stop)
             some = None if labels is None else labels[keys.start : keys.stop]
-            yield Piece(origin, keys, partial(_load, layout, acts[span], some), span.stop / count)
+            yield Piece(fileset, keys, partial(_load, layout, acts[span], some), span.stop / count)
             mapped.release()
         key += count
 

@@ -18,8 +18,8 @@ from latentd._errors import DataWarning, Error
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing, is_hidden
 from latentd._transfer.source import (
+    FileSet,
     LeftOut,
-    Origin,
     Piece,
     Samples,
     Source,
@@ -225,7 +225,7 @@ class _Tar:
 def _tar_pieces(
     path: Path, suffixes: set[str], dotted: Counter[str], left_out: LeftOut
 ) -> Iterator[Piece]:
-    origin = Origin(path)
+    fileset = FileSet(path)
     with (
         open(path, "rb") as file,
         tarfile.open(fileobj=file, tarinfo=_Header) as archive,
@@ -237,7 +237,7 @@ def _tar_pieces(
         names = _named(members, suffixes)
         runs = _runs(names)
         ends = {sample: places.stop for _, places, sample in runs}
-        origin.layout = "scattered" if len(ends) < len(runs) else ""
+        fileset.layout = "scattered" if len(ends) < len(runs) else ""
         waiting: dict[int, Reads] = {}
         for key, places, sample in runs:
             if places.stop < ends[sample]:
@@ -251,7 +251,7 @@ def _tar_pieces(
                 continue
             if "." in key.rpartition("/")[2]:
                 dotted[next(iter(dotted), key)] += 1
-            yield Piece(origin, [key], partial(_load, key, reads), places.stop / len(members))
+            yield Piece(fileset, [key], partial(_load, key, reads), places.stop / len(members))
             tar.mapped.release()
 
 
