@@ -1,7 +1,5 @@
 """The connection to a daemon."""
 
-from __future__ import annotations
-
 import ctypes as c
 import json
 import os

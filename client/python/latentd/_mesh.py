@@ -1,7 +1,5 @@
 """Which slice of each global batch is this process's."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

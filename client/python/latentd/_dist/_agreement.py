@@ -1,7 +1,5 @@
 """What the ranks of a loader or a fill must have in common."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

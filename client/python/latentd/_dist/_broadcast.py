@@ -5,8 +5,6 @@ tag that shows whether all are at one step and have their batch. On the host the
 On a GPU that would make the host wait for the step before, so it is read when it has arrived.
 """
 
-from __future__ import annotations
-
 import collections
 import datetime
 import time

@@ -10,8 +10,6 @@ the store, and the others post under whichever number they see there, again if i
 they have met under a number, they believe only an outcome that appeared after they came.
 """
 
-from __future__ import annotations
-
 import collections
 import hashlib
 import json

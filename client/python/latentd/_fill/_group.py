@@ -4,8 +4,6 @@ Nothing here is a collective. A rank that fails leaves a report, which every wai
 wait ends when no rank has made progress for the timeout.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable

@@ -5,8 +5,6 @@ nothing. So a loader looks up the call stack, when it is prepared or saved, and 
 epoch begins.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from types import FrameType

@@ -3,8 +3,6 @@
 They are no `DataLoader`s, so Accelerate neither shards them again nor reads ahead of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Iterating over a stream: epochs, positions and saved states."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

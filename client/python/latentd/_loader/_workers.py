@@ -5,8 +5,6 @@ worker serves every batch, in order, and the others none. A worker has only a co
 the two keep their position in shared memory.
 """
 
-from __future__ import annotations
-
 import ctypes
 import json
 import multiprocessing.context

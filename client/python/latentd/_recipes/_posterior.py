@@ -1,7 +1,5 @@
 """Draws fresh latents from a VAE's cached means and log-variances."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import sys

@@ -1,7 +1,5 @@
 """Training FLOPs of Wan 2.1."""
 
-from __future__ import annotations
-
 import ctypes as c
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Every call of torch.cuda. None is made before a user asks for a GPU or passes its tensors."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterable

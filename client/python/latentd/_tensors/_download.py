@@ -1,7 +1,5 @@
 """Holds what a writer was given while its GPU tensors come to the host."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

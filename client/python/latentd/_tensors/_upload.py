@@ -1,7 +1,5 @@
 """Has the library copy a stream's batches into PyTorch's memory on a GPU."""
 
-from __future__ import annotations
-
 import collections
 import ctypes as c
 import math

@@ -9,7 +9,7 @@ from typing import Any
 
 import latentd
 from latentd._transfer import export, import_path
-from latentd._transfer.source import LeftOut
+from latentd._transfer.reporting import LeftOut
 
 _FAILED, _NO_DAEMON = 1, 3
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from latentd._errors import ConflictError, Error, InvalidError, ProtocolError, StorageError
 from latentd._tensors import _dtypes
 from latentd._transfer.formats import exported
-from latentd._transfer.listing import is_hidden
-from latentd._transfer.source import as_path, bar, need
+from latentd._transfer.listing import as_path, is_hidden
+from latentd._transfer.reporting import bar, need
 
 if TYPE_CHECKING:
     from latentd._cache import Cache

@@ -23,20 +23,10 @@ from latentd._ffi._library import lib
 from latentd._fill._worker import Work
 from latentd._tensors import _inputs
 from latentd._transfer.formats import detect, exported
-from latentd._transfer.listing import Listing
+from latentd._transfer.listing import Listing, as_path
+from latentd._transfer.reporting import LeftOut, SourceError, bar, blame, need
 from latentd._transfer.selection import Fields, Selection, Squeeze
-from latentd._transfer.source import (
-    FileSet,
-    LeftOut,
-    Piece,
-    Samples,
-    Source,
-    SourceError,
-    as_path,
-    bar,
-    blame,
-    need,
-)
+from latentd._transfer.source import FileSet, Piece, Samples, Source
 
 if TYPE_CHECKING:
     from latentd._cache import Cache

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from latentd._errors import NotFoundError
-from latentd._transfer.source import LeftOut, SourceError, blame
+from latentd._ffi import _arguments
+from latentd._transfer.reporting import LeftOut, SourceError, blame
+
+
+def as_path(name: str, value: object) -> Path:
+    path = Path(_arguments.path(name, value))
+    # A link to a file keeps its name, which tells the format and the key.
+    if os.path.isfile(path):
+        return Path(os.path.realpath(path.parent), path.name)
+    return Path(os.path.realpath(path))
 
 
 def is_hidden(name: str) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from latentd._errors import InvalidError
-from latentd._transfer.source import LeftOut, Samples, Unreadable
+from latentd._transfer.reporting import LeftOut
+from latentd._transfer.source import Samples, Unreadable
 
 Fields = str | Iterable[str] | Mapping[str, str] | None
 Squeeze = bool | str | Iterable[str]

@@ -1,92 +1,17 @@
 """What a format gives the importer: pieces, whose keys are known before their tensors are read."""
 
-import importlib
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
-from latentd._ffi import _arguments
 from latentd._ffi._arguments import Key
+from latentd._transfer.reporting import SourceError, blame
 
 PIECE_BYTES = 4 << 20
 """Small enough to stay in the processor's cache between hashing and copying."""
 PIECE_SAMPLES = 4096
-
-
-class SourceError(InvalidError):
-    """A file cannot be imported as it is."""
-
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"cannot import {str(path)!r}: {cause}")
-
-
-@contextmanager
-def blame(path: Path) -> Iterator[None]:
-    """Names the file in whatever a library raises about it."""
-    try:
-        yield
-    except (Error, Warning):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise StorageError(f"cannot read {str(path)!r}: {error.strerror}") from error
-        raise SourceError(path, str(error) or type(error).__name__) from error
-
-
-def need(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(
-            f"this needs {module}, which cannot be loaded ({error}); "
-            "install it with: pip install 'latentd[import]'"
-        ) from error
-
-
-def bar(label: str, total: int, unit: str, shown: bool, initial: int = 0) -> Any:
-    from tqdm.auto import tqdm
-
-    return tqdm(
-        desc=label, total=total, initial=initial, unit=unit, unit_scale=True, disable=not shown
-    )
-
-
-class LeftOut:
-    """Counts what an import does not store."""
-
-    def __init__(self) -> None:
-        self.report: dict[str, dict[str, Any]] = {}
-        """For each kind of thing, its `count` and a few `examples`."""
-        self._met: set[tuple[str, str]] = set()
-        self._told: set[str] = set()
-
-    def add(self, what: str, names: Iterable[object] = (), count: int = 0) -> None:
-        listed = [str(name) for name in names]
-        if listed or count:
-            entry = self.report.setdefault(what, {"count": 0, "examples": []})
-            entry["count"] += count or len(listed)
-            entry["examples"] += listed[: 5 - len(entry["examples"])]
-
-    def add_once(self, what: str, names: Iterable[str]) -> None:
-        """For names that every sample has."""
-        new = [name for name in names if (what, name) not in self._met]
-        self._met.update((what, name) for name in new)
-        self.add(what, new)
-
-    def warn(self) -> None:
-        for what, entry in self.report.items():
-            if what not in self._told:
-                self._told.add(what)
-                count, examples = entry["count"], entry["examples"]
-                listed = f": {', '.join(map(repr, examples))}" if examples else ""
-                more = " and others" if 0 < len(examples) < count else ""
-                message = f"left out {what}, {count} in all{listed}{more}"
-                warnings.warn(message, DataWarning, stacklevel=4)
 
 
 class Unreadable:
@@ -172,11 +97,3 @@ def spans(count: int, total_bytes: int) -> Iterator[slice]:
     """Cuts samples of about equal size into pieces."""
     step = max(1, min(PIECE_SAMPLES, PIECE_BYTES * count // max(total_bytes, 1)))
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
-
-
-def as_path(name: str, value: Any) -> Path:
-    path = Path(_arguments.path(name, value))
-    # A link to a file keeps its name, which tells the format and the key.
-    if os.path.isfile(path):
-        return Path(os.path.realpath(path.parent), path.name)
-    return Path(os.path.realpath(path))

@@ -9,17 +9,8 @@ import numpy as np
 
 from latentd._transfer.formats.tensors import Mapped, plain, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import (
-    FileSet,
-    Piece,
-    Samples,
-    Source,
-    SourceError,
-    Unreadable,
-    blame,
-    need,
-    spans,
-)
+from latentd._transfer.reporting import SourceError, blame, need
+from latentd._transfer.source import FileSet, Piece, Samples, Source, Unreadable, spans
 
 
 def _stored(kind: Any) -> Any:

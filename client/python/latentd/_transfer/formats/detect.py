@@ -4,7 +4,8 @@ import os
 
 from latentd._transfer.formats import arrow, folder, llamascopium, musubi, saev, webdataset
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import Source, SourceError
+from latentd._transfer.reporting import SourceError
+from latentd._transfer.source import Source
 
 _MARKS = ("state.json", "metadata.json", "latentd-index.json")
 

@@ -18,16 +18,8 @@ from latentd._errors import ProtocolError
 from latentd._ffi._arguments import JsonText
 from latentd._transfer.formats.tensors import Mapped, Safetensors, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import (
-    FileSet,
-    Piece,
-    Samples,
-    Source,
-    SourceError,
-    blame,
-    need,
-    spans,
-)
+from latentd._transfer.reporting import SourceError, blame, need
+from latentd._transfer.source import FileSet, Piece, Samples, Source, spans
 
 INDEX = "latentd-index.json"
 FORMAT = 1

@@ -11,7 +11,8 @@ from latentd._errors import Error
 from latentd._ffi._arguments import Key
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import FileSet, Piece, Samples, Source, SourceError, blame, one_sample
+from latentd._transfer.reporting import SourceError, blame
+from latentd._transfer.source import FileSet, Piece, Samples, Source, one_sample
 
 _USUAL = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 _SHARED = (".ckpt", ".bin", ".pth.tar", ".pkl", ".pickle", ".sft", ".latent")

@@ -12,16 +12,8 @@ import numpy as np
 
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import (
-    FileSet,
-    LeftOut,
-    Piece,
-    Samples,
-    Source,
-    SourceError,
-    blame,
-    spans,
-)
+from latentd._transfer.reporting import LeftOut, SourceError, blame
+from latentd._transfer.source import FileSet, Piece, Samples, Source, spans
 
 _NAME = re.compile(r"(?:shard-([0-9]+)-)?chunk-([0-9]+)\.(safetensors|pt)", re.I)
 FLAT_ROWS = 1024

@@ -9,15 +9,8 @@ from typing import Any
 
 from latentd._transfer.formats.tensors import Safetensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import (
-    FileSet,
-    Piece,
-    Samples,
-    Source,
-    SourceError,
-    blame,
-    one_sample,
-)
+from latentd._transfer.reporting import SourceError, blame
+from latentd._transfer.source import FileSet, Piece, Samples, Source, one_sample
 
 _LATENTS = re.compile(r"(?P<key>(?P<item>.+)_[0-9]+x[0-9]+)_(?P<model>[a-z0-9]+)", re.S)
 _TEXT = re.compile(r"(?P<item>.+)_(?P<model>[a-z0-9]+)_te", re.S)

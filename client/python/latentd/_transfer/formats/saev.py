@@ -11,7 +11,8 @@ import numpy as np
 
 from latentd._transfer.formats.tensors import Mapped, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.source import FileSet, Piece, Samples, Source, SourceError, blame, spans
+from latentd._transfer.reporting import SourceError, blame
+from latentd._transfer.source import FileSet, Piece, Samples, Source, spans
 
 # Each release has renamed these. The newest is first.
 _TOKENS = ("content_tokens_per_example", "patches_per_ex", "n_patches_per_img")

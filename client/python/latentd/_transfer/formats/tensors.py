@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from latentd._tensors import _dtypes
-from latentd._transfer.source import Unreadable, blame, need
+from latentd._transfer.reporting import blame, need
+from latentd._transfer.source import Unreadable
 
 _SAFETENSORS = {"BOOL": "bool", "BF16": "bfloat16"}
 _SAFETENSORS |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}

@@ -17,16 +17,8 @@ import numpy as np
 from latentd._errors import DataWarning, Error
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing, is_hidden
-from latentd._transfer.source import (
-    FileSet,
-    LeftOut,
-    Piece,
-    Samples,
-    Source,
-    Unreadable,
-    blame,
-    one_sample,
-)
+from latentd._transfer.reporting import LeftOut, blame
+from latentd._transfer.source import FileSet, Piece, Samples, Source, Unreadable, one_sample
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
