@@ -145,7 +145,7 @@ class Writer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
-            "a writer cannot go to another process; pass the cache, and open one there"
+            "a writer cannot be pickled for another process; pass the cache, and open one there"
         )
 
     def _allow_nonfinite(self, allow: bool) -> None:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import pickle
 import queue
+import re
 import threading
 import time
 from pathlib import Path
@@ -166,6 +167,19 @@ def test_copies_keep_the_attributes_and_rebuilt_batches_explain(numbers):
         assert (twin.valid, twin.sample_ids.tolist()) == (10, (batch["id"] // 10).tolist())
     with pytest.raises(AttributeError, match=r"'sample_ids'.*with_info=True"):
         _ = type(batch)(batch.items()).sample_ids
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy"])
+@pytest.mark.parametrize(("kind", "size"), [("rows", 10), ("samples", 2), ("packs", 30)])
+def test_a_loader_unpickles_by_its_released_names(numbers, kind, size, framework):
+    loader = getattr(numbers, kind)(size, framework=framework)
+    expected = next(iter(loader))["id"].tolist()
+    loader.seek(0)
+    del vars(loader._stream.request)["on_new_data"]
+    # Protocol 2 has the modules' names as lines of text.
+    old, count = re.subn(rb"latentd\._loader\._", b"latentd._", pickle.dumps(loader, 2))
+    assert count == 4
+    assert next(iter(pickle.loads(old)))["id"].tolist() == expected
 
 
 def test_a_process_may_exit_holding_batches(daemon, numbers):

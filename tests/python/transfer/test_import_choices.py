@@ -341,6 +341,22 @@ def test_masked_rows_are_counted(cache, folder):
     assert "mask" not in imported(cache, folder, "y", keep_masked=True)[1]
 
 
+def test_the_command_names_its_flags(daemon, folder):
+    chunk = {"activation": X[None], "tokens": torch.ones(1, 4), "mask": torch.eye(1, 4)}
+    torch.save(chunk, folder / "chunk-0.pt")
+    for number, (flag, words) in enumerate(
+        [
+            ("--squeeze", "(--keep-masked stores them)"),
+            ("--fields=tokens", "entries that --fields does not name"),
+            ("--fields=y", "--fields names 'y'"),
+            ("--fields=,", "--fields must hold names"),
+            ("--fields=tokens=a,mask=a", "--fields gives two tensors"),
+            ("--squeeze-fields=y", "--squeeze-fields names 'y'"),
+        ]
+    ):
+        assert words in daemon.ctl("import", folder, f"x{number}", flag).stderr
+
+
 def test_the_command_chooses_and_reports(daemon, cache, folder):
     np.savez(folder / "0.npz", **{"-a": values(0)[None], "b": values(1)[None], "c": values(2)})
     (folder / "0.jpg").touch()

@@ -7,6 +7,8 @@ from latentd._dist._rendezvous import Notes, name_ranks
 from latentd._errors import ConflictError
 
 _ADVICE = {
+    "order": "That is the version of the shuffle; install the same latentd on every node",
+    "data_size": "That is the number of data-parallel ranks; give every rank the same mesh",
     "digest": "Give every node the same samples, or pass partitioned=True if each holds its own",
     "shapes": "Give every rank the fields, `pad`, `by` and `patch` that decide buckets and lengths",
 }

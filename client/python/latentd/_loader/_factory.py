@@ -25,7 +25,7 @@ def _check_dtensor(request: Request, place: _mesh.Place) -> None:
         return
     if request.KIND == "packs" or place.mesh.context[1] > 1:
         raise InvalidError(
-            "packs and context chunks are no equal slices of one tensor, so they cannot be "
+            "packs and context chunks are not equal slices of one tensor, so they cannot be "
             "DTensors; leave out `dtensor`"
         )
 

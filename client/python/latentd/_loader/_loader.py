@@ -72,7 +72,7 @@ def _spec(
     plan = stream.plan() if request.KIND != "rows" else {}
     absent, global_valid = {}, None
     if request.KIND != "rows":
-        absent["positions"] = "that is for rows, and sequences have `position_ids`"
+        absent["positions"] = "only rows() gives it; sequences have `position_ids`"
     if not getattr(request, "mask", None):
         absent["global_mask_sum"] = "name the field to add up with the loader's `mask`"
     if partitions is not None and request.KIND == "packs":
@@ -84,7 +84,7 @@ def _spec(
     names = tuple(request.served(stream.dataset))
     ends = _source_ends(stream)
     if not ends:
-        absent["sources"] = "that is for mixtures"
+        absent["sources"] = "only a mixture's batches have it"
     return BatchSpec(
         converters, names, request.seed, patch, plan.get("by"), global_valid, ends, absent
     )
@@ -294,8 +294,8 @@ class Loader:
         request = self._stream.request
         if self._output.dtensor or request.replica_role or request.follows:
             raise UsageError(
-                "a loader of DTensors, or one that broadcasts or follows, cannot go to another "
-                "process"
+                'a loader with dtensor=True, replicas="broadcast" or follow=True cannot be '
+                "pickled for another process; make it there"
             )
         state = {"_sought": self._sought, "_assumes_no_world": self._assumes_no_world}
         return type(self), (self._stream, self._output, self.mesh, self._partitions), state

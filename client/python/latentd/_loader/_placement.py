@@ -149,15 +149,8 @@ class StreamOpener:
         return self._note_of(stream)
 
     def _note_of(self, stream: Stream) -> State:
-        return (
-            self.note
-            | stream.save()
-            | {
-                "fields": stream.fields(),
-                "order of fields": stream.request.fields,
-                "dropped": stream.info().dropped,
-            }
-        )
+        fields = {"fields": stream.fields(), "order of fields": stream.request.fields}
+        return self.note | stream.save() | fields | {"dropped": stream.info().dropped}
 
     def _describe_partition(self, request: Request, size: int) -> State:
         if size > 1 and not self.ranks:

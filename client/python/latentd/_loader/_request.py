@@ -75,7 +75,7 @@ class Request:
     window: int
     drop_last: bool
     dtype: int
-    on_new_data: str
+    on_new_data: str = "warn"
     data_rank: int = 0
     data_size: int = 1
     context: tuple[int, int] = (0, 1)

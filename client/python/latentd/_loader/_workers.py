@@ -43,7 +43,7 @@ class WorkerLoader(Loader):
             return super().__iter__()
         if self._spec.converters.delivery is not None or self._stream.request.follows:
             raise UsageError(
-                "a DataLoader's worker can neither use CUDA nor broadcast or follow for its rank; "
+                "a DataLoader's worker cannot use CUDA, replicas='broadcast' or follow=True; "
                 "the loader reads ahead by itself, so pass num_workers=0"
             )
         return self._begin_in_worker() if worker.id == 0 else iter(())
@@ -130,8 +130,8 @@ class WorkerLoader(Loader):
         shared = self._shared
         if shared.tag != self._stream.tag():
             raise UsageError(
-                "a state of another version or size of step was loaded after the workers started; "
-                "make a new DataLoader"
+                "a state with another dataset version or batch size was loaded after the workers "
+                "started; make a new DataLoader"
             )
         self._move(shared.epoch, shared.step, sought=bool(shared.sought))
         batches = super().__iter__()

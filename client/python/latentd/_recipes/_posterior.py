@@ -135,8 +135,8 @@ def _halves(noise: _Noise, moments: Any, dim: int | None) -> tuple[Any, Any]:
         axis = 1 + (dim or 0)
     if axis >= moments.ndim or moments.shape[axis] % 2:
         raise InvalidError(
-            f"field {noise.field!r} is {shape} in this batch, which has no two halves of channels "
-            "there; name the samples' channel axis with `dim`, or another field with `logvar`"
+            f"field {noise.field!r} is {shape} in this batch, which does not split into means and "
+            "log-variances; name the samples' channel axis with `dim`, or a field with `logvar`"
         )
     if dim is None and not patched:
         _check_default_axis(noise, moments)

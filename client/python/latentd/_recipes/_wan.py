@@ -75,13 +75,8 @@ def wan_flops(
     each_text = texts[0] * count if len(texts[0]) == 1 else texts[0]
     if len(each_text) != count:
         raise InvalidError(f"there are {len(each_text)} text lengths for {count} samples")
-    given = {
-        "hidden": hidden,
-        "ffn": ffn,
-        "layers": layers,
-        "token_width": token_width,
-        "text_width": text_width,
-    }
+    given = {"hidden": hidden, "ffn": ffn, "layers": layers}
+    given |= {"token_width": token_width, "text_width": text_width}
     sizes = {k: _arguments.count(k, v, 2**32 - 1) or widths.get(k, 0) for k, v in given.items()}
     name = None if model is None else _arguments.text("model", model)
     flops = c.c_uint64()

@@ -183,7 +183,7 @@ def prepare(
         if masks.rank != 1:
             raise InvalidError(
                 "the mask needs one value for each row of a sample, but has "
-                f"{masks.rank} axes a sample"
+                f"{masks.rank} axes for each"
             )
         samples.masks, samples.mask_lengths = words(masks.addresses), words(masks.dims)
     return Prepared(samples, (columns, masks, structs, table))

@@ -9,7 +9,7 @@ from typing import Any
 
 import latentd
 from latentd._transfer import export, import_path
-from latentd._transfer.reporting import LeftOut
+from latentd._transfer.reporting import OPTIONS, LeftOut
 
 _FAILED, _NO_DAEMON = 1, 3
 
@@ -66,6 +66,7 @@ def main() -> int:
     parser.add_argument("first", metavar="PATH|NAME")
     parser.add_argument("second", metavar="NAME|DIR")
     options = parser.parse_args()
+    OPTIONS.update(fields="--fields", squeeze="--squeeze-fields", keep_masked="--keep-masked")
     warnings.showwarning = _complain
     try:
         with latentd.connect(options.socket, store=options.store) as cache:

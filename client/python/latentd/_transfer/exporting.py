@@ -112,7 +112,7 @@ def _write(dataset: Dataset, folder: Path, progress: bool) -> dict[str, Any]:
             files.append(_write_file(path, entries, parts))
             shown.update(len(entries))
     if exported.sum_of(file.digest for file in files) != dataset.digest:
-        raise ProtocolError("the daemon does not give its samples' hashes; upgrade it to export")
+        raise ProtocolError("this daemon is too old to export; upgrade it")
     index = {
         "format": exported.FORMAT,
         "name": dataset.name,

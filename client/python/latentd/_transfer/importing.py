@@ -81,7 +81,7 @@ def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterato
                     version = writer.commit()
                     error.args = (
                         f"{error}. What was imported is kept, as version {version} of {name!r}; "
-                        "run this again once the file is mended",
+                        "run this again once the file is fixed",
                     )
                 raise
     except BaseException:

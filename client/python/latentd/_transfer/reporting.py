@@ -9,6 +9,9 @@ from typing import Any
 
 from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
 
+OPTIONS = {"fields": "`fields`", "squeeze": "squeeze", "keep_masked": "`keep_masked`"}
+"""What messages call an import's options. latentctl puts its flags here."""
+
 
 class SourceError(InvalidError):
     """A file cannot be imported as it is."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from latentd._errors import InvalidError
-from latentd._transfer.reporting import LeftOut
+from latentd._transfer.reporting import OPTIONS, LeftOut
 from latentd._transfer.source import Samples, Unreadable
 
 Fields = str | Iterable[str] | Mapping[str, str] | None
@@ -14,7 +14,7 @@ Squeeze = bool | str | Iterable[str]
 def _names(option: str, given: Any) -> list[str]:
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(name, str) and name for name in names):
-        raise InvalidError(f"{option} must hold names of fields, not {names!r}")
+        raise InvalidError(f"{OPTIONS[option]} must hold names of fields, not {names!r}")
     return names
 
 
@@ -29,7 +29,8 @@ def _squeezed(name: str, tensors: Any, required: bool) -> Any:
             return tensor.reshape(tensor.shape[1:]) if tensor.ndim > 1 or tensor.size else tensor
         if required:
             raise ValueError(
-                f"squeeze names {name!r}, but its shape {tensor.shape} does not start with 1"
+                f"{OPTIONS['squeeze']} names {name!r}, but its shape {tensor.shape} does not "
+                "start with 1"
             )
         return tensor
 
@@ -44,7 +45,7 @@ class Selection:
             new = _names("fields", fields.values()) if isinstance(fields, Mapping) else old
             self._renames = dict(zip(old, new, strict=True))
             if not old:
-                raise InvalidError("fields is empty; name a field, or pass None for all of them")
+                raise InvalidError("`fields` is empty; name a field, or pass None for all of them")
         self._squeeze = (
             squeeze if isinstance(squeeze, bool) else sorted(set(_names("squeeze", squeeze)))
         )
@@ -59,14 +60,16 @@ class Selection:
                 entry = "" if repr(name) in value.cause else f"entry {name!r}: "
                 raise ValueError(
                     f"{entry}{value.cause}. To import the other tensors, name them in "
-                    "`fields`, for a new dataset"
+                    f"{OPTIONS['fields']}, for a new dataset"
                 )
         if not self.fingerprint:
             return samples
         if self._squeeze:
             required = [] if self._squeeze is True else self._squeeze
             if lacking := [name for name in required if name not in fields]:
-                raise ValueError(f"squeeze names {lacking[0]!r}, but the fields are {list(fields)}")
+                raise ValueError(
+                    f"{OPTIONS['squeeze']} names {lacking[0]!r}, but the fields are {list(fields)}"
+                )
             fields = fields | {
                 name: _squeezed(name, fields[name], bool(required)) for name in required or fields
             }
@@ -84,12 +87,12 @@ class Selection:
             }
             if not found:
                 raise ValueError(
-                    f"fields names {old!r}, but its tensors are {list(samples.fields)}; what is no "
-                    "tensor is kept as meta without being named"
+                    f"{OPTIONS['fields']} names {old!r}, but its tensors are {list(samples.fields)}"
+                    "; other values are kept as meta without being named"
                 )
             for name, value in found.items():
                 if chosen.setdefault(new + name[len(old) :], value) is not value:
-                    raise ValueError(f"fields gives two tensors the name {new!r}")
+                    raise ValueError(f"{OPTIONS['fields']} gives two tensors the name {new!r}")
                 unused.pop(name, None)
-        left_out.add_once("entries that `fields` does not name", unused)
+        left_out.add_once(f"entries that {OPTIONS['fields']} does not name", unused)
         return chosen

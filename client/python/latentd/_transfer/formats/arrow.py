@@ -95,7 +95,7 @@ def _tensors(column: Any, name: str, first_row: int) -> list[Any]:
         counts, inner = np.diff(bounds), offsets[bounds] - offsets[0]
         axes.append(np.diff(inner) // np.maximum(counts, 1))
         if (uneven := np.diff(offsets) != np.repeat(axes[-1], counts)).any():
-            raise refuse(uneven.argmax(), "has lists of different lengths, so it is no tensor")
+            raise refuse(uneven.argmax(), "has lists of different lengths, unlike a tensor")
         column, bounds = column.values[int(offsets[0]) : int(offsets[-1])], inner
         if not len(column) and not _is_list(_stored(column.type)):
             break

@@ -34,8 +34,8 @@ def _source(listing: Listing, keep_masked: bool) -> Source:
         listing.path,
         f"its caches lie deeper; import one, such as {str(inner[0])!r}"
         if inner
-        else "it is no export, no cache of llamascopium, SAELens, Hugging Face or saev, and has "
-        f"no file that ends in {', '.join(folder.SUFFIXES + webdataset.SUFFIXES)}",
+        else "it is not an export or a cache of llamascopium, SAELens, Hugging Face or saev, and "
+        f"has no file that ends in {', '.join(folder.SUFFIXES + webdataset.SUFFIXES)}",
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing
-from latentd._transfer.reporting import LeftOut, SourceError, blame
+from latentd._transfer.reporting import OPTIONS, LeftOut, SourceError, blame
 from latentd._transfer.source import FileSet, Piece, Samples, Source, spans
 
 _NAME = re.compile(r"(?:shard-([0-9]+)-)?chunk-([0-9]+)\.(safetensors|pt)", re.I)
@@ -87,7 +87,7 @@ def _load(chunks: dict[str, _Chunk], span: slice, keep_masked: bool, left_out: L
                     chunk.path, f"its {name!r} and that of {str(first.path)!r} differ"
                 )
         others = [name for name in chunk.arrays if name not in first.arrays] + chunk.others
-        left_out.add_once("entries of the chunks that are no fields", others)
+        left_out.add_once("entries of the chunks that are not fields", others)
         if hook in fields:
             raise SourceError(chunk.path, f"its hook point has the name of the tensor {hook!r}")
         fields[hook] = chunk.arrays["activation"][span]
@@ -95,7 +95,7 @@ def _load(chunks: dict[str, _Chunk], span: slice, keep_masked: bool, left_out: L
     mask = None if keep_masked or "mask" not in fields else fields["mask"] != 0
     if mask is not None:
         count = mask.size - int(np.count_nonzero(mask))
-        left_out.add("rows whose mask is 0 (`keep_masked` stores them)", count=count)
+        left_out.add(f"rows whose mask is 0 ({OPTIONS['keep_masked']} stores them)", count=count)
     if not flat:
         return Samples(fields, metas, mask)
 
