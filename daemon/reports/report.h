@@ -1,4 +1,4 @@
-/* The JSON that `latentctl --json` prints. docs/operating.md lists its keys; only add to them. */
+/* The JSON that `latentctl --json` prints. docs/reference.md lists its keys; only add to them. */
 #pragma once
 
 #include "daemon/session/session.h"

@@ -43,6 +43,7 @@ struct batch_source {
     Wire__Stream plan; /* All but the dataset, the ring, the columns and the report. */
 
     struct buffer portions; /* As in the plan. batch_source_free() frees it. */
+    bool in_turns;          /* A mixture's datasets are listed in turns, as it is not shuffled. */
 
     /* For a source that waits for data. The scheduler sets the first three when it takes it over.
      */

@@ -9,7 +9,7 @@
 
 struct repeats {
     const struct snapshot_origin *origin;
-    bool in_turns;
+
     struct portion portions[MAX_MIXED];
     const struct run *runs[MAX_MIXED]; /* Each dataset's first. */
     struct portion_walk serving;
@@ -33,7 +33,7 @@ static int settle(struct repeats *repeats, struct batch_source *source, struct e
                     PORTIONS_MAX_REPEATS);
     repeats->serving.portions = repeats->portions;
     repeats->serving.count = origin->range_count;
-    repeats->serving.in_turns = repeats->in_turns;
+    repeats->serving.in_turns = source->in_turns;
     for (size_t i = 0; i < origin->range_count; i++) {
         const uint64_t pair[] = {repeats->portions[i].units, repeats->portions[i].quota};
         if (!buffer_append(&source->portions, pair, sizeof pair))
@@ -64,8 +64,9 @@ static int list_runs(void *context, struct error *err) {
 int repeat_rows(struct batch_source *source, const struct snapshot *snapshot, bool shuffled,
                 struct hash picking, struct eligible *eligible, struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
+    source->in_turns = !shuffled;
     struct eligible repeated = {0};
-    struct repeats repeats = {.origin = origin, .in_turns = !shuffled, .table = &repeated.table};
+    struct repeats repeats = {.origin = origin, .table = &repeated.table};
     repeats.serving = (struct portion_walk){.units_of = rows_of, .context = &repeats};
     const struct run *run = eligible->runs, *end = run + eligible->run_count;
     for (size_t i = 0; i < origin->range_count; i++) {
@@ -94,7 +95,8 @@ int repeat_samples(struct batch_source *source, const struct snapshot *snapshot,
                    struct budget *budget, uint32_t **ids, uint32_t *count, struct receipt *receipt,
                    struct error *err) {
     const struct snapshot_origin *origin = &snapshot->origin;
-    struct repeats repeats = {.origin = origin, .in_turns = !shuffled};
+    source->in_turns = !shuffled;
+    struct repeats repeats = {.origin = origin};
     uint64_t total = 0;
     for (size_t i = 0; i < origin->range_count; i++) {
         uint64_t samples = origin->ranges[i].count;

@@ -374,8 +374,9 @@ int stream_open(struct scheduler *scheduler, struct batch_source *source, struct
                 int bell, struct stream **out, struct error *err) {
     unsigned slots = choose_slots(source, budget_free(budget));
     char purpose[96];
-    snprintf(purpose, sizeof purpose, "a ring of %u batches of %" PRIu64 " %s, %.16s each,", slots,
-             source->slice(source, 0).slots, source->noun, phrase_size(source->slot_bytes).text);
+    snprintf(purpose, sizeof purpose, "a buffer for %u batches of %" PRIu64 " %s, %.16s each,",
+             slots, source->slice(source, 0).slots, source->noun,
+             phrase_size(source->slot_bytes).text);
     struct stream *stream = calloc(1, sizeof *stream);
     int code =
         stream ? shared_memory_create(&stream->ring, budget,

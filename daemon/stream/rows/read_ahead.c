@@ -100,8 +100,9 @@ void rows_set_window_spec(struct rows *rows, uint64_t window_bytes, const struct
                 AHEAD_MOST_STEPS);
     struct {
         struct hash keys, ignore;
-        uint64_t block_rows, rows;
-    } cut = {rows->keys_hash, rows->ignore_hash, settings->block_rows, settings->rows};
+        uint64_t block_rows, rows, in_turns;
+    } cut = {rows->keys_hash, rows->ignore_hash, settings->block_rows, settings->rows,
+             rows->source.in_turns};
     const uint64_t order[] = {settings->batch,   rows->order.window_steps, settings->seed,
                               rows->order.steps, settings->shuffle,        rows->order.full_steps};
     rows->source.spec = (struct window_spec){

@@ -164,10 +164,10 @@ void samples_set_window_spec(struct samples *samples, uint64_t window_bytes) {
     }
     struct {
         struct hash keys, kept;
-        uint64_t block;
+        uint64_t block, in_turns;
     } cut = {samples->keys_hash,
-             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}},
-             ahead->block};
+             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}}, ahead->block,
+             samples->source.in_turns};
     struct {
         struct hash cached_plan;
         uint64_t ranks, steps;

@@ -257,3 +257,16 @@ def test_damage_in_one_dataset_is_never_served(daemon, pair):
     flip_byte_after(daemon.segments("b")[0], np.full(8, 5007, np.float32).tobytes())
     with pytest.raises(latentd.DamagedError, match=r"sample 5\d\d of dataset 'a, b'"):
         list(latentd.mix(zip(pair, (1, 1), strict=True)).rows(8))
+
+
+@pytest.mark.parametrize("kind", ["rows", "samples"])
+def test_a_shuffled_loader_and_one_in_order_do_not_take_each_others_blocks(start_daemon, kind):
+    with start_daemon("--page-cache=0").connect() as cache:
+        parts = write_numbered(cache, "a"), write_numbered(cache, "b", keys=range(500, 520))
+        loader = getattr(latentd.mix(zip(parts, (1, 1), strict=True)), kind)
+        alone = []
+        for shuffle in True, False:
+            with loader(8, shuffle=shuffle) as only:
+                alone.append(ids(only))
+        both = [loader(8, shuffle=shuffle) for shuffle in (True, False)]
+        assert [ids(each) for each in both] == alone

@@ -216,7 +216,7 @@ def test_a_shuffle_beside_a_producer_has_whole_samples_and_finds_no_damage(daemo
 @pytest.mark.parametrize("daemon", ["24M"], indirect=True)
 def test_a_loader_that_is_refused_leaves_no_cursor_and_lets_nothing_be_dropped(cache, pool):
     producer = pool.submit(produce, cache, range(100))
-    with pytest.raises(latentd.BudgetError, match="a ring of 2 batches"):
+    with pytest.raises(latentd.BudgetError, match="a buffer for 2 batches"):
         cache.dataset("live", wait=20).rows(3500, **OPTIONS)
     wait_until(lambda: is_held_up(cache))
     assert (cache.show("live")["cursors"], cache.show("live")["dropped_samples"]) == ([], 0)
