@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latentd import _dtypes
 from latentd._errors import ConflictError, Error, InvalidError, ProtocolError, StorageError
-from latentd._transfer import exported
-from latentd._transfer.listing import is_hidden
-from latentd._transfer.progress import bar
-from latentd._transfer.source import as_path, need
+from latentd._tensors import _dtypes
+from latentd._transfer.formats import exported
+from latentd._transfer.listing import as_path, is_hidden
+from latentd._transfer.reporting import bar, need
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -113,7 +112,7 @@ def _write(dataset: Dataset, folder: Path, progress: bool) -> dict[str, Any]:
             files.append(_write_file(path, entries, parts))
             shown.update(len(entries))
     if exported.sum_of(file.digest for file in files) != dataset.digest:
-        raise ProtocolError("the daemon does not give its samples' hashes; upgrade it to export")
+        raise ProtocolError("this daemon is too old to export; upgrade it")
     index = {
         "format": exported.FORMAT,
         "name": dataset.name,
