@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,13 @@ KEYS = {
     "reader": ("reader-key-id", "reader-secret-8a2d6c05", ["Read", "List"]),
     "stranger": ("stranger-key-id", "stranger-secret-37e0b1d9", ["Read:another-bucket"]),
 }
+
+
+def obstacle():
+    """Why there can be no server, if so."""
+    if not shutil.which("weed"):
+        return "SeaweedFS's `weed` is not on PATH; with micromamba, ./dev installs it"
+    return None
 
 
 def free_ports(count):
@@ -75,8 +83,6 @@ class Server(Endpoint):
     """SeaweedFS in one process, with one empty bucket. It dies with the thread that starts it."""
 
     def __init__(self, folder):
-        if not shutil.which("weed"):
-            raise FileNotFoundError("SeaweedFS's `weed` is not on PATH; `./dev test` installs it")
         self.log = folder / "log"
         identities = [
             {"name": name, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": may}
@@ -100,6 +106,7 @@ class Server(Endpoint):
             "volume.max": 64,
             "volume.minFreeSpace": "100MiB",
             "filer.localSocket": "filer.sock",
+            "filer.saveToFilerLimit": 32768,
             "s3": "true",
             "s3.config": "keys.json",
             "s3.localSocket": "s3.sock",
@@ -132,6 +139,10 @@ class Server(Endpoint):
             assert self.process.poll() is None, self.log.read_text()
             assert time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.05)
+
+    def cpu_seconds(self):
+        words = Path(f"/proc/{self.process.pid}/stat").read_text().split()
+        return (int(words[13]) + int(words[14])) / os.sysconf("SC_CLK_TCK")
 
     def proxy(self, **settings):
         return Proxy(self, **settings)

@@ -1,10 +1,12 @@
 import pytest
-from s3 import Server
+from s3 import Server, obstacle
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """One server for all tests, so each takes a location of its own: `s3.url(name)`."""
+    if reason := obstacle():
+        pytest.skip(reason)
     with Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
