@@ -3,9 +3,9 @@ plan = declare_dependency(
   link_with: static_library(
     'plan',
     [
-      'plan/balance.c', 'plan/buckets.c', 'plan/order.c', 'plan/pack_size.c', 'plan/packs.c',
-      'plan/permutation.c', 'plan/pool.c', 'plan/portions.c', 'plan/read_ahead.c',
-      'plan/schedule.c',
+      'plan/balance.c', 'plan/buckets.c', 'plan/lanes.c', 'plan/order.c', 'plan/pack_size.c',
+      'plan/packs.c', 'plan/permutation.c', 'plan/pool.c', 'plan/portions.c', 'plan/read_ahead.c',
+      'plan/reads.c', 'plan/schedule.c',
     ],
     include_directories: root,
   ),
@@ -37,7 +37,7 @@ modules = {
   'stream/rows': ['batch', 'open', 'read_ahead', 'stored_rows'],
   'stream/samples': [
     'batch', 'buckets', 'collate', 'field_reader', 'labels', 'open', 'packs', 'patch', 'plan_cache',
-    'read_ahead', 'slot',
+    'read_ahead', 'remote', 'slot',
   ],
   'stream/follow': ['log_slice', 'open', 'windows'],
   'tasks': [

@@ -1,6 +1,7 @@
 /* Evens out the packs of each step, which all ranks wait for. Packs of similar cost from a few
  * neighbouring steps are put into one step, and those steps are shuffled. A step that is still
- * uneven is dealt again, longest sample first, if that helps. No pack is added. */
+ * uneven is dealt again, longest sample first, if that helps. No pack is added, and no
+ * sample leaves its lane. */
 #include "daemon/plan/packs.h"
 #include "daemon/plan/permutation.h"
 #include "proto/bounds.h"
@@ -9,8 +10,9 @@
 #include <string.h>
 
 #define MOST_STEPS_SORTED 32
-#define FEWEST_STRETCHES 4 /* With one, every epoch could have the same steps. */
-#define HAND 32            /* Packs that are dealt again together. */
+#define MOST_STEPS_SORTED_IN_LANES 256 /* A lane has fewer packs of each step to choose from. */
+#define FEWEST_STRETCHES 4             /* With one, every epoch could have the same steps. */
+#define HAND 32                        /* Packs that are dealt again together. */
 
 struct tally {
     uint64_t count, longest, tokens, squares;
@@ -127,28 +129,33 @@ struct stretch {
     struct schedule *schedule;
     uint64_t key, first_pack;
     uint32_t steps;
-    struct ranked *packs;
-    uint32_t *order; /* Of `packs`, as they will stand. */
+    uint32_t lane_width;  /* In packs of a step. */
+    struct ranked *packs; /* Lane by lane. */
+    uint32_t *order;      /* Of `packs`, as they will stand. */
 };
 
 static void choose_order(const struct stretch *stretch) {
     const struct schedule *schedule = stretch->schedule;
-    uint32_t per_step = stretch->packing->packs_per_step, steps[MOST_STEPS_SORTED];
+    uint32_t per_step = stretch->packing->packs_per_step, steps[MOST_STEPS_SORTED_IN_LANES];
+    uint32_t width = stretch->lane_width, in_lane = stretch->steps * width;
     for (uint32_t i = 0; i < stretch->steps * per_step; i++) {
-        uint32_t start = schedule->starts[stretch->first_pack + i];
+        uint32_t start = schedule->starts[stretch->first_pack + i], slot = i % per_step;
         uint32_t size = schedule_group_size(schedule, stretch->first_pack + i);
-        stretch->packs[i] = (struct ranked){
-            pack_cost(stretch->packing, schedule, stretch->first_pack + i), start, {size}};
+        stretch->packs[slot / width * in_lane + i / per_step * width + slot % width] =
+            (struct ranked){
+                pack_cost(stretch->packing, schedule, stretch->first_pack + i), start, {size}};
     }
-    qsort(stretch->packs, (size_t)stretch->steps * per_step, sizeof(struct ranked), heaviest_first);
+    for (uint32_t first = 0; first < stretch->steps * per_step; first += in_lane)
+        qsort(stretch->packs + first, in_lane, sizeof(struct ranked), heaviest_first);
     for (uint32_t i = 0; i < stretch->steps; i++)
         steps[i] = i;
     shuffle_numbers(steps, stretch->steps, seed_derive(stretch->key, 0));
     for (uint32_t i = 0; i < stretch->steps; i++) {
         uint32_t *order = stretch->order + (size_t)i * per_step;
         for (uint32_t pack = 0; pack < per_step; pack++)
-            order[pack] = steps[i] * per_step + pack;
-        shuffle_numbers(order, per_step, seed_derive(stretch->key, i + 1));
+            order[pack] = pack / width * in_lane + steps[i] * width + pack % width;
+        for (uint64_t first = 0; first < per_step; first += width)
+            shuffle_numbers(order + first, width, seed_derive(stretch->key, (first << 32) + i + 1));
     }
 }
 
@@ -189,22 +196,25 @@ static bool even_out(const struct stretch *stretch, uint32_t first, uint32_t pac
 }
 
 static bool balance_stretch(const struct stretch *stretch) {
-    uint32_t per_step = stretch->packing->packs_per_step;
+    uint32_t packs = stretch->steps * stretch->packing->packs_per_step, width = stretch->lane_width;
     choose_order(stretch);
     bool good = move_packs(stretch);
-    for (uint32_t step = 0; step < stretch->steps; step++)
-        for (uint32_t done = 0; good && done < per_step; done += HAND)
-            good = even_out(stretch, step * per_step + done,
-                            per_step - done < HAND ? per_step - done : HAND);
+    for (uint32_t first = 0; first < packs; first += width)
+        for (uint32_t done = 0; good && done < width; done += HAND)
+            good = even_out(stretch, first + done, width - done < HAND ? width - done : HAND);
     return good;
 }
 
 bool packing_balance(const struct packing *packing, uint64_t key, struct schedule *schedule) {
-    /* A last step with empty packs stays as it is. */
-    uint64_t per_step = packing->packs_per_step;
-    uint64_t steps = packing->steps - (packing->served < packing->steps * per_step);
-    uint64_t width = min_u64(divide_up(steps, FEWEST_STRETCHES), MOST_STEPS_SORTED);
+    uint64_t per_step = packing->packs_per_step, steps = packing_full_steps(packing);
+    uint32_t lanes = packing_lanes(packing);
+    uint64_t most = MOST_STEPS_SORTED;
+    if (packing->blocks.count)
+        most = min_u64(divide_up(lanes_window_steps(&packing->blocks, lanes, steps), 2),
+                       MOST_STEPS_SORTED_IN_LANES);
+    uint64_t width = min_u64(divide_up(steps, FEWEST_STRETCHES), most);
     struct stretch stretch = {.packing = packing,
+                              .lane_width = packing->packs_per_step / lanes,
                               .schedule = schedule,
                               .packs = calloc(width * per_step + 1, sizeof(struct ranked)),
                               .order = calloc(width * per_step + 1, sizeof(uint32_t))};

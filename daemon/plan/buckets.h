@@ -1,7 +1,7 @@
 /* Global batches that each come from one bucket. A group of the schedule is a step. */
 #pragma once
 
-#include "daemon/plan/schedule.h"
+#include "daemon/plan/lanes.h"
 
 struct bucketing {
     struct sequence sequence;
@@ -10,6 +10,7 @@ struct bucketing {
     uint32_t buckets;
     uint32_t batch;
     bool drop_last;
+    struct blocks blocks; /* For lanes, which need a shuffle. */
 };
 
 static inline uint32_t bucket_steps(const struct bucketing *bucketing, uint32_t bucket) {
@@ -18,6 +19,7 @@ static inline uint32_t bucket_steps(const struct bucketing *bucketing, uint32_t 
 }
 
 uint64_t bucketing_steps(const struct bucketing *bucketing);
+uint32_t bucketing_lanes(const struct bucketing *bucketing);
 
 /* False when out of memory. Destroy the schedule either way. */
 bool bucketing_schedule(const struct bucketing *bucketing, uint64_t epoch, struct schedule *out);

@@ -3,7 +3,11 @@
  *
  * The number of packs that this needs varies a little with the order, and trainers want one number
  * of steps. So trial runs fix that number. An epoch that has room to spare thins out its last
- * packs; one that does not fit draws another order, and in the end takes the trial's. */
+ * packs; one that does not fit draws another order, and in the end takes the trial's.
+ *
+ * With lanes, the packer makes all of one lane's packs and then the next one's. It sees the
+ * sequence a window at a time, and towards a lane's end in ever smaller parts, so that two lanes
+ * share one block and not a whole window. */
 #include "daemon/plan/packs.h"
 
 #include "daemon/plan/permutation.h"
@@ -12,11 +16,13 @@
 
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define LEAST_SPAN 4096
 #define MOST_SPAN ((uint32_t)1 << 22)
 #define PACKS_IN_SPAN 128
 #define TRIALS 3
+#define LEAST_PACKS_IN_VIEW 2
 
 struct packer {
     const struct packing *packing;
@@ -24,6 +30,8 @@ struct packer {
     uint32_t *samples;
     uint32_t taken;
     uint32_t reserve; /* A gap that best fits are likely to close. */
+    uint32_t lanes;   /* 0 for none. */
+    bool out_of_memory;
 };
 
 /* One attempt at an epoch. */
@@ -34,8 +42,10 @@ struct run {
     bool exact;               /* Keeps a sample for each pack up to the limit. */
     bool paced;
     uint32_t *starts; /* May be NULL. */
+    uint64_t lane_packs;
 
     uint64_t packs, last_load;
+    uint64_t packed, shown, last_shown; /* Tokens in packs, given to the pool, and given last. */
 };
 
 static uint64_t total_tokens(const struct packing *packing) {
@@ -52,7 +62,8 @@ static bool packer_init(struct packer *packer, const struct packing *packing, ui
     uint32_t span = 1;
     while (span < count && (span < LEAST_SPAN || span < wanted))
         span *= 2;
-    *packer = (struct packer){packing, pool_new(span), NULL, 0, (uint32_t)mean};
+    *packer = (struct packer){packing, pool_new(span), .reserve = (uint32_t)mean};
+    packer->lanes = packing->blocks.count ? packing_lanes(packing) : 0;
     packer->samples = samples;
     return packer->pool && samples;
 }
@@ -110,14 +121,45 @@ static uint64_t fill_pack(struct packer *packer, uint64_t most, uint64_t quota) 
     return pack.load;
 }
 
+/* Shuffles more of the sequence and gives it to the pool, until that has a choice for the next
+ * pack. It stops short of the tokens that the lane is likely to have room for. */
+static void show_more(struct packer *packer, struct run *run) {
+    const struct packing *packing = packer->packing;
+    uint64_t budget = packing->budget, room = UINT64_MAX;
+    if (run->packs / run->lane_packs + 1 < packer->lanes) {
+        uint64_t left = run->lane_packs - run->packs % run->lane_packs;
+        room = max_u64(left * (run->packs ? run->packed / run->packs : budget / 2) / 8 * 7, budget);
+    }
+    uint64_t choice = min_u64(run->last_shown / 2, PACKS_IN_SPAN * budget);
+    choice = max_u64(min_u64(max_u64(choice, LEAST_PACKS_IN_VIEW * budget), room / 4), budget);
+    while (packer->pool->count < run->offered && run->shown - run->packed < choice) {
+        uint32_t first = packer->pool->count, end = first, *samples = packer->samples;
+        uint64_t before = run->shown;
+        do
+            run->shown += packing->lengths[samples[end++] & ~WINDOW_START];
+        while (end < run->offered && !(samples[end] & WINDOW_START) &&
+               run->shown - run->packed < room);
+        run->last_shown = run->shown - before;
+        lanes_shuffle_windows(samples + first, end - first, seed_derive(~run->key, first));
+        pool_extend(packer->pool, end);
+    }
+}
+
 /* True if it took all that it should. */
 static bool attempt(struct packer *packer, struct run *run) {
     const struct packing *packing = packer->packing;
     uint64_t tokens_left = packing->tokens;
-    sequence_write(&packing->sequence, run->key, packer->samples);
+    if (!packer->lanes)
+        sequence_write(&packing->sequence, run->key, packer->samples);
+    else if (!lanes_write_sequence(&packing->blocks, packer->lanes, NULL, run->key,
+                                   packer->samples))
+        packer->out_of_memory = true;
+    if (packer->out_of_memory)
+        return false;
     for (uint32_t i = run->offered; i < packing->sequence.count; i++)
-        tokens_left -= packing->lengths[packer->samples[i]];
-    pool_start(packer->pool, packer->samples, run->offered, packing->lengths);
+        tokens_left -= packing->lengths[packer->samples[i] & ~WINDOW_START];
+    pool_start(packer->pool, packer->samples, packer->lanes ? 0 : run->offered, packing->lengths);
+    run->packed = run->shown = run->last_shown = 0;
     packer->taken = 0;
     for (run->packs = 0; packer->taken < run->wanted && (!run->limit || run->packs < run->limit);) {
         uint64_t packs_left = run->limit - run->packs, most = run->wanted - packer->taken;
@@ -127,8 +169,11 @@ static bool attempt(struct packer *packer, struct run *run) {
         /* Even shares begin once they leave an eighth of room for bad luck. */
         if (run->paced && divide_up(tokens_left, packs_left) <= (uint64_t)packing->usual * 7 / 8)
             quota = divide_up(tokens_left, packs_left);
+        if (packer->lanes)
+            show_more(packer, run);
         run->last_load = fill_pack(packer, min_u64(most, packing->max_samples), quota);
         tokens_left -= run->last_load;
+        run->packed += run->last_load;
         run->packs++;
         if (run->starts)
             run->starts[run->packs] = packer->taken;
@@ -136,12 +181,18 @@ static bool attempt(struct packer *packer, struct run *run) {
     return packer->taken == run->wanted;
 }
 
+static uint64_t lane_share(const struct packer *packer, uint64_t packs) {
+    return packer->lanes ? max_u64(packs / packer->lanes, 1) : 0;
+}
+
 static struct run trial(struct packer *packer, uint64_t number, uint64_t limit) {
     const struct sequence *sequence = &packer->packing->sequence;
+    uint64_t likely = limit ? limit : packer->packing->tokens / packer->packing->budget;
     struct run run = {.key = seed_derive(~sequence->seed, number),
                       .offered = sequence->count,
                       .wanted = sequence->count,
-                      .limit = limit};
+                      .limit = limit,
+                      .lane_packs = lane_share(packer, likely)};
     attempt(packer, &run);
     return run;
 }
@@ -174,6 +225,7 @@ static void settle(struct packing *packing, struct packer *packer) {
     struct run run;
     uint64_t number = choose_trial(packer, &run), needed = divide_up(run.packs, per_step);
     packing->proven = run.key;
+    packing->proven_lane_packs = run.lane_packs;
     packing->usual = run.packs > 1 ? (uint32_t)((packing->tokens - run.last_load) / (run.packs - 1))
                                    : packing->budget;
     packing->steps = min_u64(packing->min_steps, count / per_step);
@@ -186,7 +238,7 @@ static void settle(struct packing *packing, struct packer *packer) {
     if (!packing->max_steps || packing->max_steps >= packing->steps)
         return;
     packing->steps = packing->max_steps;
-    trial(packer, number, packing->steps * per_step);
+    packing->proven_lane_packs = trial(packer, number, packing->steps * per_step).lane_packs;
     packing->served = packer->taken;
 }
 
@@ -206,7 +258,7 @@ bool packing_settle(struct packing *packing) {
     if (ready)
         settle(packing, &packer);
     close_scratch_packer(&packer);
-    return ready;
+    return ready && !packer.out_of_memory;
 }
 
 bool packing_count_packs(const struct packing *packing, uint64_t *packs) {
@@ -216,7 +268,7 @@ bool packing_count_packs(const struct packing *packing, uint64_t *packs) {
     if (ready)
         *packs = trial(&packer, 0, 0).packs;
     close_scratch_packer(&packer);
-    return ready;
+    return ready && !packer.out_of_memory;
 }
 
 static void deal(struct packer *packer, uint64_t key, uint32_t *starts) {
@@ -227,6 +279,7 @@ static void deal(struct packer *packer, uint64_t key, uint32_t *starts) {
                       .limit = packing->steps * packing->packs_per_step,
                       .exact = true};
     run.starts = starts;
+    run.lane_packs = lane_share(packer, packing_full_steps(packing) * packing->packs_per_step);
     bool done = false;
     for (uint64_t i = 0; !done && i < (packing->sequence.shuffle ? attempts : 1); i++) {
         run.key = seed_derive(key, i + 1);
@@ -237,11 +290,34 @@ static void deal(struct packer *packer, uint64_t key, uint32_t *starts) {
         /* This makes the trial's packs, until only one sample is left for each pack. */
         run.key = packing->proven;
         run.offered = packing->sequence.count;
+        run.lane_packs = packing->proven_lane_packs;
         run.paced = false;
         attempt(packer, &run);
     }
     for (uint64_t pack = run.packs; pack < run.limit; pack++)
         starts[pack + 1] = starts[pack];
+}
+
+/* Moves the packs from their lanes' stretches into steps. */
+static bool interleave_lanes(const struct packing *packing, uint32_t lanes,
+                             struct schedule *schedule) {
+    uint32_t slots = packing->packs_per_step;
+    uint64_t steps = packing_full_steps(packing), packs = steps * slots;
+    struct schedule moved = {0};
+    bool ready = schedule_init(&moved, packing->sequence.count, packs);
+    for (uint64_t pack = 0; ready && pack < packs; pack++) {
+        uint64_t from = lanes_unit(lanes, slots, steps, pack / slots, (uint32_t)(pack % slots));
+        uint32_t size = schedule_group_size(schedule, from);
+        memcpy(moved.samples + moved.starts[pack], schedule->samples + schedule->starts[from],
+               size * sizeof(uint32_t));
+        moved.starts[pack + 1] = moved.starts[pack] + size;
+    }
+    if (ready) {
+        memcpy(schedule->samples, moved.samples, moved.starts[packs] * sizeof(uint32_t));
+        memcpy(schedule->starts, moved.starts, packs * sizeof(uint32_t));
+    }
+    schedule_destroy(&moved);
+    return ready;
 }
 
 bool packing_schedule(const struct packing *packing, uint64_t epoch, struct schedule *out) {
@@ -253,6 +329,7 @@ bool packing_schedule(const struct packing *packing, uint64_t epoch, struct sche
     if (ready)
         deal(&packer, key, out->starts);
     free(packer.pool);
-    return ready &&
+    return ready && !packer.out_of_memory &&
+           (packer.lanes < 2 || interleave_lanes(packing, packer.lanes, out)) &&
            (!packing->sequence.shuffle || packing_balance(packing, seed_derive(key, 0), out));
 }

@@ -3,7 +3,7 @@
  * memory. */
 #pragma once
 
-#include "daemon/plan/schedule.h"
+#include "daemon/plan/lanes.h"
 
 #define PACK_MAX_TOKENS INT32_MAX
 #define PACK_MAX_PER_STEP ((uint32_t)1 << 20)
@@ -19,8 +19,9 @@ struct packing {
     uint32_t parity;
     bool padded; /* A pack takes its longest length for each of its samples. */
     bool drop_last;
-    uint64_t min_steps; /* Spreads the samples over more packs than they need. */
-    uint64_t max_steps; /* 0 for no limit. */
+    uint64_t min_steps;   /* Spreads the samples over more packs than they need. */
+    uint64_t max_steps;   /* 0 for no limit. */
+    struct blocks blocks; /* For lanes, which need a shuffle. */
 
     /* What packing_settle() finds. */
     uint64_t steps;
@@ -28,6 +29,7 @@ struct packing {
     uint64_t tokens; /* Of all samples. */
     uint32_t usual;  /* Tokens in a pack that was filled as far as it would go. */
     uint64_t proven; /* The key of a sequence that is known to fit the steps. */
+    uint64_t proven_lane_packs; /* The packs that it gave each lane. */
 };
 
 bool packing_settle(struct packing *packing);
@@ -44,6 +46,16 @@ uint32_t packing_most_samples(const struct packing *packing);
 /* The cost of all packs, over what it would be if each cost as much as its step's dearest. */
 double packing_evenness(const struct packing *packing, const struct schedule *schedule);
 
+static inline uint32_t packing_lanes(const struct packing *packing) {
+    return lanes_count(packing->packs_per_step, packing->blocks.window);
+}
+
 /* For this module's own files. */
+
+/* All but a last step that has empty packs. */
+static inline uint64_t packing_full_steps(const struct packing *packing) {
+    return packing->steps - (packing->served < packing->steps * packing->packs_per_step);
+}
+
 bool packing_count_packs(const struct packing *packing, uint64_t *packs);
 bool packing_balance(const struct packing *packing, uint64_t key, struct schedule *schedule);

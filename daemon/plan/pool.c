@@ -55,6 +55,11 @@ void pool_start(struct pool *pool, const uint32_t *sequence, uint32_t count,
     refill(pool);
 }
 
+void pool_extend(struct pool *pool, uint32_t count) {
+    pool->count = count;
+    refill(pool);
+}
+
 /* The oldest of the highest class below `end`. */
 static uint32_t first_below(const struct pool *pool, uint32_t end) {
     uint32_t word = end / 64;

@@ -34,6 +34,9 @@ struct pool *pool_new(uint32_t span);
 void pool_start(struct pool *pool, const uint32_t *sequence, uint32_t count,
                 const uint32_t *lengths);
 
+/* Lets it go on to place `count` of the sequence. */
+void pool_extend(struct pool *pool, uint32_t count);
+
 /* These give a place in the sequence, or POOL_NONE. */
 static inline uint32_t pool_oldest(const struct pool *pool) {
     return pool->oldest < pool->count ? pool->oldest : POOL_NONE;

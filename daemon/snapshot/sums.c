@@ -3,7 +3,10 @@
 #include "daemon/base/task.h"
 #include "daemon/dataset/reader.h"
 #include "daemon/kernels/gather.h"
+#include "daemon/snapshot/storage_order.h"
 #include "proto/dtype.h"
+
+#include <stdlib.h>
 
 #define STEP 4096
 
@@ -12,6 +15,7 @@ struct build {
 
     const struct snapshot *snapshot;
     size_t field;
+    uint64_t done; /* Samples. */
     struct block_reader reader;
 };
 
@@ -50,7 +54,7 @@ static int add_sample(struct build *build, uint64_t sample, double *sum, struct 
             count += extent.length / size;
         }
         *sum += sum_of(field->dtype, values, count);
-        TRY(task_advance(sample, build->snapshot->samples, err));
+        TRY(task_advance(build->done, build->snapshot->samples, err));
     }
     return CODE_OK;
 }
@@ -60,13 +64,17 @@ static int build_table(void *context, struct error *err) {
     const struct snapshot *snapshot = build->snapshot;
     TRY(table_create(build->table, build->snapshot->origin.tables,
                      snapshot->samples * sizeof(double), err));
+    uint32_t *order;
+    TRY(storage_order_samples(snapshot, &order, err));
     block_reader_open(&build->reader, build->snapshot->origin.blocks, false);
     int code = CODE_OK;
-    for (uint64_t sample = 0; code == CODE_OK && sample < snapshot->samples; sample++) {
+    for (; code == CODE_OK && build->done < snapshot->samples; build->done++) {
+        uint64_t sample = order ? order[build->done] : build->done;
         code = add_sample(build, sample, (double *)build->table->data + sample, err);
         snapshot_blame(snapshot, sample, code, err);
     }
     block_reader_close(&build->reader);
+    free(order);
     return code;
 }
 

@@ -1,6 +1,5 @@
 
 #include "daemon/base/shared_memory.h"
-#include "daemon/snapshot/subset.h"
 #include "daemon/stream/repeats.h"
 #include "daemon/stream/request.h"
 #include "daemon/stream/samples/samples.h"
@@ -14,7 +13,7 @@ struct opening {
     struct samples *samples;
     const Wire__OpenStream *request;
     struct budget *budget;
-    bool packs;
+    bool packs, remote;
     uint64_t window_bytes;
 
     struct collation *collations; /* For every field, served or not. */
@@ -75,15 +74,18 @@ static int list_eligible(struct opening *opening, struct error *err) {
     TRY(cached_plan_charge(opening->budget, samples->count, &opening->receipt, err));
     if (!(opening->numbers = malloc(size)))
         return FAIL_MEMORY(err);
-    if (samples->ids || (!subset->bits && !(opening->packs && request->packs->skip_oversize)))
-        return CODE_OK;
-    TRY(budget_charge(opening->budget, size, "the list of samples", &samples->ids_receipt, err));
-    if (!(samples->ids = malloc(size)))
-        return FAIL_MEMORY(err);
-    for (uint32_t sample = 0, next = 0; next < samples->count; sample++)
-        if (subset_has(subset, sample))
-            samples->ids[next++] = sample;
-    return CODE_OK;
+    bool as_stored = opening->remote && request->shuffle;
+    if (!samples->ids &&
+        (subset->bits || as_stored || (opening->packs && request->packs->skip_oversize))) {
+        TRY(budget_charge(opening->budget, size, "the list of samples", &samples->ids_receipt,
+                          err));
+        if (!(samples->ids = malloc(size)))
+            return FAIL_MEMORY(err);
+        for (uint32_t sample = 0, next = 0; next < samples->count; sample++)
+            if (subset_has(subset, sample))
+                samples->ids[next++] = sample;
+    }
+    return as_stored ? samples_sort_as_stored(samples, subset, err) : CODE_OK;
 }
 
 /* Blocks and windows count the field that takes the most bytes, whichever are served. */
@@ -94,10 +96,30 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
         bytes = max_u64(bytes, version->bytes[i] / version->samples);
     opening->samples->widest_bytes = bytes;
     sequence->count = opening->samples->count;
-    sequence->block = (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
+    sequence->block = opening->remote ? 1 : (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
     sequence->window = (uint32_t)min_u64(max_u64(opening->window_bytes / bytes, 1), UINT32_MAX);
     sequence->seed = opening->request->seed;
     sequence->shuffle = opening->request->shuffle;
+}
+
+/* A shuffle of remote data depends on its blocks, so they become part of the plan's numbers. */
+static int add_blocks(struct opening *opening, struct plan_settings *settings, size_t *size,
+                      struct error *err) {
+    struct samples *samples = opening->samples;
+    const struct blocks *blocks = &samples->fetching.blocks;
+    TRY(samples_cut_blocks(samples, opening->window_bytes, opening->budget, err));
+    if (!blocks->count || !opening->request->shuffle)
+        return CODE_OK;
+    size_t more = ((size_t)blocks->count + 1) * sizeof *blocks->starts;
+    uint32_t *numbers = realloc(opening->numbers, *size + more);
+    if (!numbers)
+        return FAIL_MEMORY(err);
+    opening->numbers = numbers;
+    memcpy(numbers + samples->count, blocks->starts, more);
+    *size += more;
+    *(opening->packs ? &settings->packing.blocks : &settings->bucketing.blocks) =
+        (struct blocks){.count = blocks->count, .window = blocks->window};
+    return CODE_OK;
 }
 
 static int make_plan(struct opening *opening, struct error *err) {
@@ -112,9 +134,13 @@ static int make_plan(struct opening *opening, struct error *err) {
     describe_sequence(opening,
                       opening->packs ? &settings.packing.sequence : &settings.bucketing.sequence);
     size_t size = samples->count * sizeof(uint32_t);
+    if (samples->ids)
+        samples->ids_hash = hash_bytes(samples->ids, size);
+    if (opening->remote)
+        TRY(add_blocks(opening, &settings, &size, err));
     settings.numbers = samples->shapes_hash = hash_bytes(opening->numbers, size);
-    if (samples->source.plan.skipped)
-        samples->shapes_hash = hash_add(samples->shapes_hash, hash_bytes(samples->ids, size));
+    if (samples->source.plan.skipped || (opening->remote && opening->request->shuffle))
+        samples->shapes_hash = hash_add(samples->shapes_hash, samples->ids_hash);
 
     int code = cached_plan_acquire(&settings, opening->numbers, opening->receipt,
                                    &samples->cached_plan, err);
@@ -134,13 +160,14 @@ static int plan(struct opening *opening, struct error *err) {
     else
         TRY(samples_count_batches(samples, opening->request->max_steps, err));
     samples->source.plan.eligible = samples->count;
-    samples->source.plan.order_version = SCHEDULE_VERSION;
+    samples->source.plan.order_version = opening->remote ? LANES_VERSION : SCHEDULE_VERSION;
     samples->source.plan.shapes_hash = wire_bytes(&samples->shapes_hash, HASH_BYTES);
     TRY(metas_open(&samples->metas, samples->snapshot, err));
     TRY(samples_lay_out(samples, err));
-    if (!samples->snapshot->origin.blocks->in_memory && !samples->source.receives)
-        samples_set_window_spec(samples, opening->window_bytes);
-    return cached_plan_enter(samples->cached_plan, 0, &samples->schedule, err);
+    TRY(cached_plan_enter(samples->cached_plan, 0, &samples->schedule, err));
+    if (samples->snapshot->origin.blocks->in_memory || samples->source.receives)
+        return CODE_OK;
+    return samples_set_window_spec(samples, opening->window_bytes, err);
 }
 
 struct members samples_members(const struct samples *samples, const struct schedule *schedule,
@@ -191,7 +218,7 @@ static int samples_enter(struct batch_source *source, uint64_t epoch, uint64_t s
     /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
     if (!cache_client_fits_cache(source->cache_client))
         cached_plan_enter(samples->cached_plan, epoch + 1, &samples->next_schedule, NULL);
-    return CODE_OK;
+    return samples_plan_reads(samples, epoch, err);
 }
 
 static struct slice samples_slice(const struct batch_source *source, uint64_t step) {
@@ -206,6 +233,7 @@ static void samples_free(struct batch_source *source) {
     cached_plan_leave(samples->cached_plan, &samples->next_schedule);
     cached_plan_release(samples->cached_plan);
     pthread_mutex_destroy(&samples->ahead.lock);
+    fetching_destroy(&samples->fetching);
     table_close(&samples->metas.table);
     table_close(&samples->mask_sums);
     snapshot_release(samples->snapshot);
@@ -239,10 +267,10 @@ int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, str
     samples->data_size = request->data_size;
     bool packs = request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS;
     struct opening opening = {.samples = samples,
-
                               .request = request,
                               .budget = budget,
                               .packs = packs,
+                              .remote = snapshot->origin.blocks->read_bytes > 0,
                               .window_bytes = packs ? request->packs->window_bytes
                                                     : request->samples->window_bytes};
     int code = plan(&opening, err);

@@ -50,6 +50,7 @@ static bool settle(struct cached_plan *cached_plan) {
     if (settings->packs) {
         struct packing packing = settings->packing;
         packing.lengths = cached_plan->numbers;
+        packing.blocks.starts = cached_plan->numbers + packing.sequence.count;
         if ((settings->samples_per_step &&
              !packing_derive(&packing, settings->samples_per_step, settings->ranks)) ||
             !packing_settle(&packing))
@@ -58,6 +59,7 @@ static bool settle(struct cached_plan *cached_plan) {
         return true;
     }
     bucketing->bucket_of = cached_plan->numbers;
+    bucketing->blocks.starts = cached_plan->numbers + bucketing->sequence.count;
     bucketing->sizes = cached_plan->sizes = calloc(bucketing->buckets, sizeof(uint32_t));
     for (uint32_t i = 0; cached_plan->sizes && i < bucketing->sequence.count; i++)
         cached_plan->sizes[cached_plan->numbers[i]]++;

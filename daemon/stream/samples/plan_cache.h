@@ -23,7 +23,8 @@ struct plan_settings {
 int cached_plan_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
                        struct error *err);
 
-/* `numbers` has each sample's bucket or length. Takes it and the receipt over, even on failure. */
+/* `numbers` has each sample's bucket or length, and then the starts of any blocks. Takes it and the
+ * receipt over, even on failure. */
 int cached_plan_acquire(const struct plan_settings *settings, uint32_t *numbers,
                         struct receipt receipt, struct cached_plan **out, struct error *err);
 void cached_plan_release(struct cached_plan *cached_plan);

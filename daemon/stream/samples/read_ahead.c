@@ -1,5 +1,6 @@
 /* Holds the cached blocks of the coming batches of samples or packs. A cached block is one field of
- * a block of small samples, or one stored piece of a larger sample's field. */
+ * a block of small samples, or of a read of remote ones (plan/reads.h), or one stored piece of a
+ * larger sample's field. */
 #include "daemon/dataset/versions.h"
 #include "daemon/stream/samples/samples.h"
 #include "proto/dtype.h"
@@ -9,7 +10,8 @@
 
 #define WHOLE_BLOCK UINT32_MAX
 #define LARGEST_IN_BLOCK (256 * KIB)
-#define MOST_BYTES_AHEAD (128 * MIB) /* For each rank, where samples share no blocks. */
+#define MOST_BYTES_AHEAD (128 * MIB)        /* For each rank, where samples share no blocks. */
+#define MOST_REMOTE_BYTES_AHEAD (512 * MIB) /* Enough for dozens of requests at once. */
 #define MOST_STEPS_AHEAD 4096
 /* Each fill books this much more at most, so that the first batch does not wait for the rest. */
 #define STEPS_AT_ONCE 2
@@ -28,19 +30,18 @@ struct held_batch {
     uint32_t starts[];
 };
 
-static uint64_t stored_size(const struct samples *samples, size_t field, uint64_t sample) {
-    const struct column *column = &samples->snapshot->columns[field];
-    uint64_t first = column->piece_starts[sample], end = column->piece_starts[sample + 1];
-    return first < end ? column->pieces[end - 1].start + column->pieces[end - 1].extent.length : 0;
-}
-
 static uint64_t size_in_block(const struct samples *samples, size_t field, uint64_t sample) {
-    uint64_t size = stored_size(samples, field, sample);
-    return size <= LARGEST_IN_BLOCK ? size : 0;
+    uint64_t size = samples_stored_size(samples, field, sample);
+    return size <= samples->ahead.largest_in_block ? size : 0;
 }
 
-static uint32_t block_end(const struct samples *samples, uint64_t first) {
-    return (uint32_t)min_u64(first + samples->ahead.block, samples->count);
+/* The eligible samples [first, end) that one cached block has. Together they are its number. */
+struct neighbours {
+    uint32_t first, end;
+};
+
+static uint64_t number_of(struct neighbours neighbours) {
+    return (uint64_t)neighbours.end << 32 | neighbours.first;
 }
 
 /* A cached block ends in a table of where each of its samples starts. */
@@ -49,7 +50,7 @@ static uint64_t block_room(uint64_t bytes, uint64_t count) {
 }
 
 static uint8_t *start_entry(const struct cached_block *block, uint8_t *frame, uint64_t eligible) {
-    return frame + block->room - (eligible - block->number + 1) * sizeof(uint64_t);
+    return frame + block->room - (eligible - (uint32_t)block->number + 1) * sizeof(uint64_t);
 }
 
 static int load(const void *context, size_t index, const struct cached_block *block,
@@ -63,7 +64,7 @@ static int load(const void *context, size_t index, const struct cached_block *bl
         TRY(block_load_add(load, column, sample, piece->start, piece->extent.length, err));
         return block_load_finish(load, samples->snapshot, err);
     }
-    uint32_t first = (uint32_t)block->number, end = block_end(samples, first);
+    uint32_t first = (uint32_t)block->number, end = (uint32_t)(block->number >> 32);
     for (uint32_t i = first; i < end; i++) {
         uint64_t sample = samples_id(samples, i);
         TRY(block_load_add(load, column, sample, 0, size_in_block(samples, field, sample), err));
@@ -97,10 +98,36 @@ static uint64_t steps_ahead(const struct samples *samples, uint64_t window_bytes
     const struct sequence *sequence = cached_plan_sequence(samples->cached_plan);
     uint64_t steps = samples->source.steps, batch = divide_up(samples->count, steps);
     uint64_t window = max_u64(window_bytes / samples->widest_bytes, 1);
+    const struct reading *reading = &samples->fetching.reading;
+    /* A batch's blocks are let go once the newest batch is one short of this far. */
+    if (reading->blocks && sequence->shuffle)
+        return (reading->reach + 1) * samples->per_rank + 1;
     if (sequence->shuffle && sequence->block > 1)
         return min_u64(divide_up(window, max_u64(samples->count / steps, 1)), steps) + 1;
-    uint64_t most = MOST_BYTES_AHEAD / samples->widest_bytes * samples->data_size;
+    uint64_t most =
+        samples->snapshot->origin.blocks->read_bytes ? MOST_REMOTE_BYTES_AHEAD : MOST_BYTES_AHEAD;
+    most = most / samples->widest_bytes * samples->data_size;
     return min_u64(max_u64(min_u64(window, most) / batch, 1), min_u64(steps, MOST_STEPS_AHEAD)) + 1;
+}
+
+/* From the reads of the first epoch. With another window it is in proportion. */
+static struct window_need remote_need_of(const void *context, size_t index, uint64_t window_bytes) {
+    const struct samples *samples = context;
+    const struct served *served = &samples->fields[index];
+    const struct window_spec *spec = &samples->source.spec;
+    uint64_t steps = samples->ahead.steps;
+    uint64_t entries = divide_up(steps * samples->count, spec->steps * samples->data_size);
+    double bytes = (double)served->cache_cost / samples->count * (double)samples->ahead.most_held +
+                   (double)(entries * ENTRY_BYTES + steps * sizeof(struct held_batch));
+    uint64_t lane_bytes =
+        (uint64_t)(bytes * (double)window_bytes / (double)samples->ahead.window_bytes);
+    return (struct window_need){
+        .field = served->collation.field,
+        .lane_bytes = lane_bytes,
+        .most_bytes = lane_bytes * spec->all_lanes,
+        .all_bytes = served->cache_cost,
+        .stored_bytes = served->stored_bytes,
+    };
 }
 
 static struct window_need need_of(const void *context, size_t index, uint64_t window_bytes) {
@@ -146,28 +173,48 @@ static uint64_t estimate_blocks(const struct samples *samples, uint64_t stored_b
     uint64_t size = divide_up(stored_bytes, samples->snapshot->samples),
              block = samples->ahead.block;
     uint64_t count = samples->count, pieces = divide_up(size, CHUNK_BYTES) + (size > CHUNK_PAGE);
+    if (samples->fetching.blocks.count)
+        block = divide_up(count, samples->fetching.blocks.count);
     if (block == 1)
         return count * (size + pieces * (cached_block_cost(1) + CHUNK_PAGE) + cached_block_cost(1));
     return count / block * cached_block_cost(block_room(size * block, block)) +
            cached_block_cost(block_room(size * (count % block), count % block));
 }
 
-void samples_set_window_spec(struct samples *samples, uint64_t window_bytes) {
+static int plan_first_reads(struct samples *samples, struct error *err) {
+    struct lookahead *ahead = &samples->ahead;
+    struct reading *reading = &samples->fetching.reading;
+    uint64_t lead = divide_up(ahead->steps, samples->per_rank);
+    reading->reach = min_u64(reading->reach, lead);
+    ahead->largest_in_block = UINT64_MAX;
+    TRY(samples_plan_reads(samples, 0, err));
+    ahead->most_held = reads_most_held(&samples->fetching.epochs[0].reads, reading->steps, lead);
+    return CODE_OK;
+}
+
+int samples_set_window_spec(struct samples *samples, uint64_t window_bytes, struct error *err) {
     const Record__Version *version = samples->snapshot->version;
     struct lookahead *ahead = &samples->ahead;
+    struct reading *reading = &samples->fetching.reading;
+    if (samples->fetching.blocks.count)
+        *reading = samples_reading(samples);
     ahead->block = cached_plan_sequence(samples->cached_plan)->block;
+    ahead->largest_in_block = LARGEST_IN_BLOCK;
+    ahead->window_bytes = window_bytes;
     ahead->steps = steps_ahead(samples, window_bytes);
+    if (reading->blocks)
+        TRY(plan_first_reads(samples, err));
+    /* Ranks that share a lane share its memory. */
+    uint64_t shares = min_u64(samples->data_size, reading->blocks ? reading->lanes : UINT64_MAX);
     for (size_t i = 0; i < samples->field_count; i++) {
         struct served *served = &samples->fields[i];
         served->stored_bytes = version_field_bytes(version, served->collation.field);
         served->cache_cost = estimate_blocks(samples, served->stored_bytes);
     }
     struct {
-        struct hash keys, kept;
-        uint64_t block, in_turns;
-    } cut = {samples->keys_hash,
-             samples->source.plan.skipped ? samples->shapes_hash : (struct hash){{0}}, ahead->block,
-             samples->source.in_turns};
+        struct hash ids;
+        uint64_t block, largest;
+    } cut = {samples->ids_hash, ahead->block, ahead->largest_in_block};
     struct {
         struct hash cached_plan;
         uint64_t ranks, steps;
@@ -177,18 +224,19 @@ void samples_set_window_spec(struct samples *samples, uint64_t window_bytes) {
         .segments = version->next_segment,
         .partition = snapshot_recipe(samples->snapshot, "pieces", &cut, sizeof cut),
         .order = hash_bytes(&order, sizeof order),
-        .lanes = (uint64_t)1 << samples->data_rank % 64,
-        .all_lanes = (unsigned)min_u64(samples->data_size, 64),
+        .lanes = (uint64_t)1 << (samples->data_rank * shares / samples->data_size) % 64,
+        .all_lanes = (unsigned)min_u64(shares, 64),
         .steps = samples->source.steps,
         .reach = ahead->steps,
         .window_bytes = window_bytes,
         .data_size = samples->data_size,
         .field_count = samples->field_count,
         .context = samples,
-        .demand = need_of,
+        .demand = reading->blocks ? remote_need_of : need_of,
         .load = load,
         .forget = forget,
     };
+    return CODE_OK;
 }
 
 void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step) {
@@ -206,10 +254,28 @@ static bool hold(struct samples *samples, struct held_batch *batch, struct block
            buffer_append(&batch->blocks, &block, sizeof(struct cached_block *));
 }
 
-static bool hold_block(struct samples *samples, struct held_batch *batch, uint32_t eligible,
-                       size_t index, enum need need) {
-    uint32_t first = eligible - eligible % samples->ahead.block, end = block_end(samples, first);
-    struct block_request request = {(uint32_t)index, WHOLE_BLOCK, first, 0};
+/* False if the sample is read alone. */
+static bool find_neighbours(const struct samples *samples, const struct held_batch *batch,
+                            uint32_t eligible, struct neighbours *out) {
+    const struct fetching *fetching = &samples->fetching;
+    uint32_t block = samples->ahead.block;
+    if (block > 1) {
+        out->first = eligible - eligible % block;
+        out->end = (uint32_t)min_u64((uint64_t)out->first + block, samples->count);
+        return true;
+    }
+    const struct read *read =
+        reads_find(&fetching->epochs[batch->epoch % 2].reads, &fetching->blocks, eligible,
+                   batch->step / samples->per_rank);
+    if (read)
+        *out = (struct neighbours){read->first, read->end};
+    return read != NULL;
+}
+
+static bool hold_block(struct samples *samples, struct held_batch *batch,
+                       struct neighbours neighbours, size_t index, enum need need) {
+    uint32_t first = neighbours.first, end = neighbours.end;
+    struct block_request request = {(uint32_t)index, WHOLE_BLOCK, number_of(neighbours), 0};
     if (hold(samples, batch, request, need == NEED_LATER ? need : NEED_AT_ANY_COST))
         return true;
     uint64_t bytes = 0;
@@ -229,8 +295,10 @@ static bool hold_entry(struct samples *samples, struct held_batch *batch, enum n
     const struct column *column = &samples->snapshot->columns[field];
     uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
     uint64_t done = BUFFER_COUNT(batch->blocks, struct cached_block *) - batch->starts[batch->held];
-    if (!done && samples->ahead.block > 1 && size_in_block(samples, field, sample)) {
-        bool held = hold_block(samples, batch, eligible, index, need);
+    struct neighbours neighbours;
+    if (!done && find_neighbours(samples, batch, eligible, &neighbours) &&
+        size_in_block(samples, field, sample)) {
+        bool held = hold_block(samples, batch, neighbours, index, need);
         if (held || need == NEED_LATER)
             return held;
     }

@@ -1,9 +1,12 @@
 /* Streams of whole samples, in buckets or in packs. open.c checks a request, and has it planned by
  * buckets.c or packs.c; slot.c lays out a slot; batch.c copies the fields into it, and labels.c
- * writes all that describes them. read_ahead.c reads ahead. */
+ * writes all that describes them. read_ahead.c reads ahead, and remote.c adds what remote data
+ * needs. */
 #pragma once
 
+#include "daemon/plan/reads.h"
 #include "daemon/snapshot/metas.h"
+#include "daemon/snapshot/subset.h"
 #include "daemon/stream/batch_source.h"
 #include "daemon/stream/samples/collate.h"
 #include "daemon/stream/samples/field_reader.h"
@@ -37,13 +40,31 @@ struct held_batch;
 
 struct lookahead {
     pthread_mutex_t lock; /* Between the parts. */
-    uint64_t steps;       /* How far it looks. */
-    uint32_t block;       /* Samples in a block; 1 if they have none. */
+    uint64_t window_bytes;
+    uint64_t steps;            /* How far it looks. */
+    uint32_t block;            /* Samples in a block of local data; 1 if they have none. */
+    uint64_t largest_in_block; /* In bytes of a field. Larger samples are read alone. */
+    uint64_t most_held;        /* Samples in the reads of remote data. */
     uint64_t epoch;
     uint64_t part_steps[SOURCE_MAX_PARTS]; /* The next that each part fills. */
     /* In step order. Those before `current` are filled, and kept until the others reach far enough
      * to hold every cached block that is needed again. */
     struct held_batch *oldest, *current, *newest;
+};
+
+struct epoch_reads {
+    bool planned;
+    uint64_t epoch;
+    struct reads reads;
+};
+
+/* All zeros for local data, and for remote samples that are each worth a request. */
+struct fetching {
+    uint32_t *starts;
+    struct blocks blocks;
+    struct reading reading;       /* All zeros if the stream reads no fields. */
+    struct epoch_reads epochs[2]; /* The even one and the odd one of two that are in use. */
+    struct receipt receipt;
 };
 
 struct samples {
@@ -56,15 +77,17 @@ struct samples {
     struct served *fields;
     size_t field_count;
 
-    /* The plan numbers the eligible samples from 0. `ids` is NULL if all samples are eligible. */
+    /* The plan numbers the eligible samples from 0. `ids` is NULL if they are all samples, in key
+     * order. */
     uint32_t *ids, count;
     struct receipt ids_receipt;
-    struct hash keys_hash, shapes_hash;
+    struct hash keys_hash, shapes_hash, ids_hash;
     struct cached_plan *cached_plan;
     const struct schedule *schedule;      /* Of the epoch that was entered last. */
     const struct schedule *next_schedule; /* NULL unless it reads ahead into that epoch. */
     uint64_t widest_bytes;                /* In an average sample. */
     struct lookahead ahead;
+    struct fetching fetching;
     uint32_t most;     /* Samples in a batch. */
     uint32_t per_rank; /* Packs in a step; 1 for buckets. */
     struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum, servings_spot;
@@ -90,6 +113,13 @@ static inline uint64_t samples_id(const struct samples *samples, uint32_t eligib
 }
 
 /* ---- For this module's own files ------------------------------------------------------------- */
+
+static inline uint64_t samples_stored_size(const struct samples *samples, size_t field,
+                                           uint64_t sample) {
+    const struct column *column = &samples->snapshot->columns[field];
+    uint64_t first = column->piece_starts[sample], end = column->piece_starts[sample + 1];
+    return first < end ? column->pieces[end - 1].start + column->pieces[end - 1].extent.length : 0;
+}
 
 /* Each fills a number for each eligible sample and the settings but for the sequence. The second
  * may leave samples out. */
@@ -145,7 +175,17 @@ void samples_write_labels(struct samples *samples, const struct members *members
 int samples_make_batch(struct batch_source *source, const struct assignment *assignment,
                        struct error *err);
 
-void samples_set_window_spec(struct samples *samples, uint64_t window_bytes);
+/* These are for remote data. The first puts `ids` in storage order. */
+int samples_sort_as_stored(struct samples *samples, const struct subset *subset, struct error *err);
+int samples_cut_blocks(struct samples *samples, uint64_t window_bytes, struct budget *budget,
+                       struct error *err);
+struct reading samples_reading(const struct samples *samples);
+/* For `schedule`, which is that of `epoch`, and for `next_schedule`. */
+int samples_plan_reads(struct samples *samples, uint64_t epoch, struct error *err);
+void fetching_destroy(struct fetching *fetching);
+
+/* Call with the schedule of epoch 0. */
+int samples_set_window_spec(struct samples *samples, uint64_t window_bytes, struct error *err);
 /* Call while no part runs, with the step that they will start at. */
 void samples_look_from(struct samples *samples, uint64_t epoch, uint64_t step);
 
