@@ -7,19 +7,23 @@ import time
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 from latentd import _native, _programs
 from latentd._dataset import Dataset
-from latentd._errors import InvalidError, NotFoundError, TimedOutError
+from latentd._errors import InvalidError, NotFoundError, TimedOutError, UsageError
 from latentd._ffi import _arguments, _library, _structs
 from latentd._ffi._arguments import KeyLike, Who
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._fill import _fill
 from latentd._fill._worker import Encoder
+from latentd._remote import is_location
 from latentd._tensors import _dtypes
 from latentd._writer import Writer
+
+if TYPE_CHECKING:
+    from latentd._remote.attach import Attachment
 
 Path = str | os.PathLike[str]
 
@@ -47,6 +51,8 @@ class Cache:
         address = _library.call_for_address(lib.latentd_connect, c.byref(options))
         self._handle = Handle(address, lib.latentd_disconnect, "cache")
         self._children: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
+        self._attachments: dict[str, Attachment] = {}
+        """The locations that it has opened, by the daemon's names for them."""
 
     def writer(
         self,
@@ -221,33 +227,55 @@ class Cache:
         return export(self, name, folder, version=version, progress=progress)
 
     def dataset(
-        self, name: str, version: int | None = None, *, wait: float | None = None
+        self,
+        name: Path,
+        version: int | None = None,
+        *,
+        wait: float | None = None,
+        cache_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Dataset:
         """A committed version, by default the newest. Later commits do not change it.
 
-        `wait` is how many seconds to wait for one that has rows, from a producer that is starting.
+        Args:
+            name: A stored dataset's, or a location: s3://, gs://, az:// or a path with a slash.
+            wait: Seconds to wait for a version that has rows, from a producer that is starting.
+            cache_size: For a location, the bytes of this node's disk that keep what was fetched.
+                By default what it was last given, and at first 0.
+            storage_options: For a bucket, its endpoint and credentials, if not the environment's.
         """
         number = _arguments.count("version", version)
+
+        def open_now() -> Dataset:
+            if is_location(name):
+                opened = _remote().open_location(self, name, number, cache_size, storage_options)
+                return cast(Dataset, opened)
+            if cache_size is not None or storage_options is not None:
+                raise InvalidError(
+                    f"cache_size and storage_options are for a location, and {name!r} has no slash"
+                )
+            return self._open(cast(str, name), number)
+
         if wait is None:
-            return self._open(name, number)
+            return open_now()
         deadline = time.monotonic() + _arguments.seconds("wait", wait)
         while True:
             with suppress(NotFoundError):
-                if (dataset := self._open(name, number)).num_rows:
+                if (dataset := open_now()).num_rows:
                     return dataset
             if time.monotonic() > deadline:
                 raise TimedOutError(
                     f"dataset {name!r} has no committed rows after {wait:g} s; start its producer, "
                     "and have it commit"
                 )
-            time.sleep(0.05)
+            time.sleep(0.5 if is_location(name) else 0.05)
 
     def datasets(self) -> list[str]:
-        """The names of the committed datasets that this user may read."""
+        """The names of the committed datasets in the store that this user may read."""
         return [
             entry["name"]
             for entry in self._report(lib.latentd_list_json)
-            if entry.get("version") != 0
+            if entry.get("version") != 0 and "remote" not in entry
         ]
 
     def remove(self, name: str, *, force: bool = False) -> None:
@@ -259,13 +287,16 @@ class Cache:
         self._handle.call(remove, _name(name))
 
     def share(
-        self, name: str, *, read: Who = (), write: Who = (), revoke: Who = ()
+        self, name: Path, *, read: Who = (), write: Who = (), revoke: Who = ()
     ) -> dict[str, Any]:
         """Says who may use a dataset of ours, and gives what `latentctl share --json` prints.
 
         Each argument is one or several of: a user's name or number, "@" and a group's, and
         "everyone". Those who may write may read too. Grants that are not mentioned stay.
+        Sharing a location lets others on this node read it through our fetcher, while that runs.
         """
+        if is_location(name):
+            name = _remote().attachment_of(self, name, None).name
         grants = _arguments.grants(revoke, read, write)
         return dict(self._report(lib.latentd_share, _name(name), grants, len(grants)))
 
@@ -281,14 +312,23 @@ class Cache:
         """What `latentctl status --json` prints."""
         return dict(self._report(lib.latentd_status_json))
 
-    def show(self, name: str) -> dict[str, Any]:
+    def show(
+        self, name: Path, *, storage_options: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """What `latentctl show NAME --json` prints."""
+        if is_location(name):
+            return dict(_remote().show(self, name, storage_options))
         return dict(self._report(lib.latentd_show_json, _name(name)))
 
-    def release_cursor(self, name: str, cursor: str) -> None:
+    def release_cursor(
+        self, name: Path, cursor: str, *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         """Has a follower's cursor hold nothing any more. The owner may release anybody's."""
         text = _arguments.text("a cursor", cursor)
-        self._handle.call(lib.latentd_release_cursor, _name(name), text)
+        if is_location(name):
+            _remote().release_cursor(self, name, storage_options, cursor)
+        else:
+            self._handle.call(lib.latentd_release_cursor, _name(name), text)
 
     def verify(
         self, name: str, *, repair: bool = False, drop_unreadable: bool = False
@@ -326,7 +366,12 @@ class Cache:
         return self._dataset_at(address)
 
     def _dataset_at(self, address: int) -> Dataset:
-        dataset = Dataset(Handle(address, lib.latentd_dataset_close, "cache of this dataset"), self)
+        handle = Handle(address, lib.latentd_dataset_close, "cache of this dataset")
+        name = lib.latentd_dataset_describe(address).contents.name.decode()
+        if attachment := self._attachments.get(name):
+            dataset: Dataset = _remote().RemoteDataset(handle, self, attachment)
+        else:
+            dataset = Dataset(handle, self)
         self._adopt(dataset._handle)
         return dataset
 
@@ -344,7 +389,16 @@ class Cache:
             return json.loads(_library.call_for_text(function, client, *arguments))
 
 
-def _name(name: str) -> bytes:
+def _remote() -> Any:
+    """Locations need the package's extra `remote`, so their code is imported on demand."""
+    try:
+        from latentd._remote import dataset
+    except ModuleNotFoundError as error:
+        raise UsageError(f"a location needs {error.name}: pip install 'latentd[remote]'") from None
+    return dataset
+
+
+def _name(name: Path) -> bytes:
     return _arguments.text("a dataset's name", name)
 
 

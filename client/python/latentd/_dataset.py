@@ -126,11 +126,11 @@ class Dataset(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_view:
-            return self._cache._dataset_with, (self.name, self.digest)
-        return _reopen, (self._cache, self.name, self.version, self.digest)
+            return self._cache._dataset_with, (self._local_name, self.digest)
+        return _reopen, (self._cache, self._local_name, self.version, self.digest)
 
     def _as_of(self, state: Mapping[str, Any]) -> Dataset:
-        return self._cache._dataset_with(self.name, state["digest"])
+        return self._cache._dataset_with(self._local_name, state["digest"])
 
     def _read(self, key: Any, *, payload: bool) -> _Sample:
         struct = _arguments.key(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes as c
 import numbers
+import operator
 import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from latentd._ffi import _arguments, _library
 from latentd._ffi._arguments import Key
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
+from latentd._loader._request import Request
 from latentd._source import Source
 
 
@@ -61,6 +63,24 @@ class Mixture(Source):
     def _as_of(self, state: Mapping[str, Any]) -> Mixture:
         parts = zip(self.datasets, state["sources"].split(","), self.weights, strict=True)
         return Mixture((each._as_of({"digest": digest}), weight) for each, digest, weight in parts)
+
+    def _with(self, datasets: list[Any]) -> Mixture:
+        if all(map(operator.is_, datasets, self.datasets)):
+            return self
+        return Mixture(zip(datasets, self.weights, strict=True))
+
+    def _for_loader(self, request: Request, partitioned: bool) -> Mixture:
+        return self._with([each._for_loader(request, partitioned) for each in self.datasets])
+
+    def _cost_warning(self, request: Request) -> str | None:
+        return next(filter(None, (each._cost_warning(request) for each in self.datasets)), None)
+
+    def _newest_versions(self) -> list[int | None]:
+        return [each._newest_versions()[0] for each in self.datasets]
+
+    def _at_versions(self, versions: list[int | None]) -> Mixture:
+        pairs = zip(self.datasets, versions, strict=True)
+        return self._with([each._at_versions([version]) for each, version in pairs])
 
 
 def mix(parts: Iterable[tuple[Dataset, float]]) -> Mixture:

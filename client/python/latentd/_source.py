@@ -11,13 +11,14 @@ from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._loader import _factory
 from latentd._loader._loader import Loader
-from latentd._loader._request import OnNewData, Replicas
+from latentd._loader._request import OnNewData, Replicas, Request
 from latentd._loader._rows import RowsOptions
 from latentd._loader._samples import PacksOptions, SamplesOptions
 from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
+    from latentd._remote.following import Follower
 
 Framework = Literal["torch", "numpy"]
 
@@ -28,7 +29,9 @@ class Source:
         self._cache = cache
         info = lib.latentd_dataset_describe(handle.address).contents
         self._length = int(info.samples)
-        self.name: str = info.name.decode()
+        self._local_name: str = info.name.decode()
+        """The daemon's name for it, which for a location is not `name`."""
+        self.name: str = self._local_name
         self.digest: str = info.digest.decode()
         """Equal for equal samples, however and wherever they were written."""
         self.num_rows: int = info.rows
@@ -304,3 +307,21 @@ class Source:
     def _as_of(self, state: Mapping[str, Any]) -> Source:
         """The same, with the versions that a loaded state names."""
         raise NotImplementedError
+
+    def _for_loader(self, request: Request, partitioned: bool) -> Source:
+        """What a loader serves. A location refuses some loaders."""
+        return self
+
+    def _cost_warning(self, request: Request) -> str | None:
+        return None
+
+    def _newest_versions(self) -> list[int | None]:
+        """For each dataset, its version if that was only the newest at a location at the time."""
+        return [None]
+
+    def _at_versions(self, versions: list[int | None]) -> Source:
+        """The same, with those of `_newest_versions` on which the ranks have agreed."""
+        return self
+
+    def _follower(self, request: Request) -> Follower | None:
+        return None

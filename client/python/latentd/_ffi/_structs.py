@@ -122,9 +122,45 @@ _ORDER = _members(in_order=c.c_bool, keep_last=c.c_bool)
 _SENDING = _members(keep_narrow=c.c_bool, replica_role=c.c_uint32)
 
 
+class AttachOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        location=c.c_char_p,
+        identity=c.c_char_p,
+        fingerprint=c.c_char_p,
+        cache_size=c.c_uint64,
+    )
+
+
+class Part(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        extents=c.c_uint32,
+        number=c.c_uint64,
+        ends_version=c.c_bool,
+        finishes=c.c_bool,
+        field_count=c.c_size_t,
+        fields=c.c_void_p,
+        objects=c.c_char_p,
+        block_bytes=c.c_void_p,
+        keys=c.c_void_p,
+        hashes=c.c_char_p,
+        stamps=c.c_char_p,
+        dims=c.c_void_p,
+        metas=c.c_void_p,
+        kept_runs=c.c_void_p,
+        kept=c.c_void_p,
+        removed=c.c_void_p,
+    )
+
+
 class Following(c.Structure):
     _fields_ = _members(
-        struct_size=c.c_uint32, expiry_ms=c.c_uint32, cursor=c.c_char_p, keep_steps=c.c_uint64
+        struct_size=c.c_uint32,
+        expiry_ms=c.c_uint32,
+        cursor=c.c_char_p,
+        keep_steps=c.c_uint64,
+        first_sample=c.c_uint64,
     )
 
 

@@ -104,7 +104,10 @@ def make(dataset: Source, options: Options) -> Loader:
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
         warnings.warn(message, DataWarning, stacklevel=3)
-    if stream.request.follows and not any(map(loader.plan().get, ("finished", "writers"))):
+    if message := dataset._cost_warning(stream.request):
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    follows_here = stream.request.follows and stream.follower is None
+    if follows_here and not any(map(loader.plan().get, ("finished", "writers"))):
         message = (
             f"dataset {dataset.name!r} has no writer and is not finished, so this loader will wait "
             "for one; a writer's finish() tells followers that no more will come"

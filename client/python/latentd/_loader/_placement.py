@@ -11,6 +11,7 @@ from latentd._dist import _agreement, _rendezvous
 from latentd._dist._rendezvous import Notes, name_ranks
 from latentd._errors import ConflictError, InvalidError, NotFoundError
 from latentd._loader._request import Request
+from latentd._loader._rows import RowsRequest
 from latentd._loader._stream import State, Stream
 from latentd._mesh import Place
 
@@ -26,7 +27,7 @@ def _local_names(request: Request) -> list[str]:
 
 def _holds(dataset: Source, digest: str) -> bool:
     try:
-        dataset._cache._dataset_with(dataset.name, digest)
+        dataset._cache._dataset_with(dataset._local_name, digest)
     except (NotFoundError, InvalidError):
         return False
     return True
@@ -105,6 +106,8 @@ class StreamOpener:
         """`check` reads the arguments, and `finish` does the rest of a rank's own work."""
         try:
             layout = self._meet(lambda: self._begin(*check(), finish), self._decide)
+            if agreed := layout and layout.get("agreed"):
+                self._meet(lambda: self._open_agreed(agreed, finish), self._compare)
             if self.partitioned:
                 shares = self._meet(lambda: self._open_share(layout), self._match_steps)
                 steps = min(share["steps"] for share in shares)
@@ -112,6 +115,8 @@ class StreamOpener:
                 self.partitions = Partitions(
                     shares, shares, _local_names(self.request), self.request.SIZE
                 )
+            if self.stream is not None and self.stream.follower is not None:
+                self.stream.follower.confirm()
         except BaseException:
             if self.stream is not None:
                 self.stream.close()
@@ -127,11 +132,14 @@ class StreamOpener:
             self.stream.close()
         self.request: Request = dataclasses.replace(self.request, **changes)
         self.stream = Stream(self.dataset, self.request)
+        if self.stream.follower is not None:
+            self.stream.follower.start(self.stream)
         return self.stream
 
     def _begin(self, request: Request, place: Place, finish: Callable[[Stream], None]) -> State:
         rank, size = place.mesh.data
         self.request = request.placed(place.mesh)
+        self.dataset = self.dataset._for_loader(self.request, self.partitioned)
         self.note = {
             "kind": request.KIND,
             "partitioned": self.partitioned,
@@ -141,10 +149,29 @@ class StreamOpener:
             "replica": place.replica,
             "reader": None if place.replicas is None else place.replicas.reader,
             "broadcast": place.replicas is not None,
+            "newest": self.dataset._newest_versions(),
         }
         if self.partitioned:
             return self.note | self._describe_partition(self.request, size)
         stream = self._open()
+        finish(stream)
+        return self._note_of(stream)
+
+    def _open_agreed(self, agreed: State, finish: Callable[[Stream], None]) -> State:
+        first, self.stream = self.stream, None
+        assert first is not None
+        try:
+            if isinstance(self.request, RowsRequest) and self.request.following is not None:
+                # The first stream's cursor holds its samples until the second has taken it over.
+                assert first.follower is not None
+                first.follower.confirm()
+                self.request.following.first_sample = agreed["start"]
+            else:
+                first.close()
+                self.dataset = self.dataset._at_versions(agreed["versions"])
+            stream = self._open()
+        finally:
+            first.close()
         finish(stream)
         return self._note_of(stream)
 
@@ -170,14 +197,29 @@ class StreamOpener:
         return settings | {request.SIZE: total, "digest": self.dataset.digest}
 
     def _decide(self, notes: Notes) -> Any:
+        """Ranks that open a location one after another may find it changed. They then take the
+        oldest version of any, or as followers the latest first sample."""
         _agreement.require_equal(notes, ["kind", "partitioned", "broadcast", "on_new_data"])
+        if self.stream is not None and self.stream.follower is not None:
+            if len(starts := {note["start"] for note in notes.values()}) > 1:
+                return {"agreed": {"start": max(starts)}}
+        elif not self.request.follows and len({len(n["newest"]) for n in notes.values()}) == 1:
+            found = [set(each) for each in zip(*(n["newest"] for n in notes.values()), strict=True)]
+            versions = [None if None in each or len(each) == 1 else min(each) for each in found]
+            if any(versions):
+                return {"agreed": {"versions": versions}}
+        return self._compare(notes)
+
+    def _compare(self, notes: Notes) -> Any:
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
         if any("weights" in note for note in notes.values()):
             _agreement.require_equal(
                 {rank: {"weights": None} | note for rank, note in notes.items()}, ["weights"]
             )
         if self.request.follows:
-            _agreement.require_equal(notes, ["digest", "start"], "Follow one dataset, on one node")
+            _agreement.require_equal(
+                notes, ["digest", "start"], "Follow one location, or one stored dataset on one node"
+            )
         if not self.partitioned:
             _agreement.require_equal(
                 notes, ["digest", "keys", self.request.SHAPES, "order", *settings]

@@ -32,7 +32,14 @@ class Stream:
         """The first epoch that serves its own dataset again, if there is one."""
         self._loaded: State | None = None
         self.request = request
-        self.handle = request.open(dataset)
+        self.follower = dataset._follower(request) if request.follows else None
+        """At a location, what brings in new versions."""
+        try:
+            self.handle = request.open(dataset)
+        except BaseException:
+            if self.follower is not None:
+                self.follower.close()
+            raise
         self.fallback: str | None = None
         """Why its batches are copied with a blocking call, if they are."""
         self._bottleneck = "trainer"
@@ -61,6 +68,10 @@ class Stream:
                 self._last_info = _structs.StreamInfo.from_buffer_copy(self._info)
             return self._last_info
 
+    def step_unlocked(self) -> int:
+        """For the follower's thread, which has stopped before the stream is closed."""
+        return int(self._info.step)
+
     def path_reason(self) -> str | None:
         with self.handle.lock:
             reason = None if self.handle.closed else self._info.path_reason
@@ -76,6 +87,8 @@ class Stream:
     def seek(self, epoch: int, step: int) -> None:
         with self.handle.exclusive() as stream:
             _library.call(lib.latentd_seek, stream, epoch, step)
+        if self.follower is not None:
+            self.follower.moved(self)
 
     def save(self, step: int | None = None) -> State:
         at = _library.CURRENT_STEP if step is None else _arguments.integer("step", step)
@@ -124,10 +137,14 @@ class Stream:
     def release_cursor(self) -> None:
         with self.handle.exclusive() as stream:
             _library.call(lib.latentd_stream_release_cursor, stream)
+        if self.follower is not None:
+            self.follower.release()
 
     def close(self) -> None:
         self.info()
         self.bottleneck()
+        if self.follower is not None:
+            self.follower.close()
         self.handle.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

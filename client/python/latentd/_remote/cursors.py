@@ -16,13 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from latentd._errors import NotFoundError
+from latentd._errors import DamagedError, NotFoundError
 from latentd._remote.storage import Storage
 
 NOTHING = 2**63 - 1
 """The version that a cursor needs if it needs none."""
 MAX_EXPIRY = 86_400.0
-MAX_NAME = 200
 
 _FOLLOWED = "cursors/followed"
 NAME = re.compile(r"cursors/(followed|[0-9a-f]{32}-\d+-\d+)")
@@ -56,7 +55,7 @@ def note_follower(storage: Storage) -> None:
 
 
 def _read(storage: Storage, name: str, modified: float) -> Cursor | None:
-    with suppress(NotFoundError):
+    with suppress(NotFoundError, DamagedError):
         content = bytes(storage.get(name, limit=1 << 16))
         with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
             found = json.loads(content)
@@ -93,7 +92,8 @@ def _holds(cursors: list[Cursor]) -> list[dict[str, Any]]:
             needs.append((0, newest.opened_at + newest.expiry - now))
         version, left = min((need for need in needs if need[1] > 0), default=(NOTHING, 0))
         if version < NOTHING:
-            holds.append({"name": name, "version": max(version, 0), "expires_in_seconds": left})
+            held = {"holds_from_version": max(version, 0), "expires_in_seconds": left}
+            holds.append({"name": name} | held)
     return holds
 
 
@@ -105,7 +105,11 @@ def report(storage: Storage) -> list[dict[str, Any]]:
 def oldest_needed(storage: Storage) -> int:
     """The parts of versions before this one may be deleted. Drop whole versions only."""
     followed, cursors = _read_all(storage)
-    return min((hold["version"] for hold in _holds(cursors)), default=NOTHING) if followed else 0
+    return (
+        min((hold["holds_from_version"] for hold in _holds(cursors)), default=NOTHING)
+        if followed
+        else 0
+    )
 
 
 def expired(storage: Storage) -> list[str]:

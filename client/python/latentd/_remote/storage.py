@@ -20,15 +20,11 @@ from contextlib import suppress
 from typing import Any
 
 from latentd._errors import Error, InvalidError, StorageError
+from latentd._remote import is_location as is_location
 from latentd._remote.stores import SCHEMES, Bucket, Data, Entry, Folder, Transient, temporary_name
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
-
-
-def is_location(name: object) -> bool:
-    """A dataset's name has no slash."""
-    return isinstance(name, os.PathLike) or (isinstance(name, str) and "/" in name)
 
 
 def normalize(location: str | os.PathLike[str]) -> str:
