@@ -21,6 +21,10 @@ uint64_t hash_checksum(const void *bytes, size_t size, uint64_t seed) {
     return XXH3_64bits(bytes, size) ^ seed;
 }
 
+uint64_t hash_seeded(const void *bytes, size_t size, uint64_t seed) {
+    return XXH3_64bits_withSeed(bytes, size, seed);
+}
+
 struct hash hash_bytes(const void *bytes, size_t size) {
     return canonical(XXH3_128bits(bytes, size));
 }

@@ -19,6 +19,8 @@ struct hash {
 };
 
 uint64_t hash_checksum(const void *bytes, size_t size, uint64_t seed);
+/* XXH3-64 with its own seeding, as other programs compute it. */
+uint64_t hash_seeded(const void *bytes, size_t size, uint64_t seed);
 struct hash hash_bytes(const void *bytes, size_t size);
 bool hash_equal(struct hash a, struct hash b);
 /* Sum and difference modulo 2^128. */

@@ -46,5 +46,5 @@ static inline bool object_page_is_intact(const struct object *object, uint64_t p
     uint64_t seed, sum;
     memcpy(&seed, object->id.bytes, sizeof seed);
     memcpy(&sum, bytes + size, sizeof sum);
-    return sum == hash_checksum(bytes, size, seed + page);
+    return sum == hash_seeded(bytes, size, seed + page);
 }
