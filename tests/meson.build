@@ -38,7 +38,7 @@ if cmocka.found()
   with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
   stage_objects = static_library(
     'stage',
-    ['support/c/acts.c', 'support/c/scratch.c', 'support/c/stage.c'],
+    ['support/c/acts.c', 'support/c/location.c', 'support/c/scratch.c', 'support/c/stage.c'],
     include_directories: public,
     dependencies: [cmocka, server],
     build_by_default: false,

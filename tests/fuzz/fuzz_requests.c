@@ -12,6 +12,7 @@
 #include "tests/fuzz/weight.h"
 #include "tests/support/c/acts.h"
 #include "tests/support/c/check.h"
+#include "tests/support/c/location.h"
 
 #include <dlfcn.h>
 #include <signal.h>
@@ -277,6 +278,7 @@ static bool send_frame(struct line *line, const uint8_t *bytes, size_t size, boo
                              size - FRAME_HEADER_BYTES)
               : NULL;
     bool slow = request && is_slow(request), changes = request && !only_reads(request);
+    bool fetches = request && request->body_case == WIRE__REQUEST__BODY_OPEN_FETCHER;
     for (size_t i = 0; request && i < LINES; i++)
         lines[i].may_be_ended |= lines[i].socket &&
                                  request->body_case == WIRE__REQUEST__BODY_REMOVE &&
@@ -291,6 +293,8 @@ static bool send_frame(struct line *line, const uint8_t *bytes, size_t size, boo
     CHECK(send(line->socket, bytes, size, MSG_NOSIGNAL) == (ssize_t)size || !whole ||
           line->may_be_ended);
     Wire__Reply *reply = whole ? receive(line) : NULL;
+    if (reply && fetches && reply->code == CODE_OK)
+        CHECK(location_serve(line->fds[0], &(latentd_error){0}) == LATENTD_OK);
     if (reply && reply->body_case == WIRE__REPLY__BODY_STREAM)
         line->follows = reply->stream->log_identity.len > 0;
     if (reply && reply->body_case == WIRE__REPLY__BODY_FIRST_TICKET)

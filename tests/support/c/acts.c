@@ -3,6 +3,7 @@
 #include "proto/bounds.h"
 #include "proto/error.h"
 #include "proto/hash.h"
+#include "tests/support/c/location.h"
 
 #include <string.h>
 
@@ -380,6 +381,7 @@ static int administer(struct scene *scene) {
     TRY(latentd_share(scene->client, scene->name, grants, 2, result(scene), &scene->err));
     TRY(latentd_set_quota(scene->client, scene->name, 16 * MIB, result(scene), &scene->err));
     TRY(latentd_repair(scene->client, scene->name, result(scene), &scene->err));
+    TRY(latentd_force_repair(scene->client, scene->name, result(scene), &scene->err));
     return amend(scene);
 }
 
@@ -389,6 +391,34 @@ static int remove_by_force(struct scene *scene) {
     /* A request whose reply is lost is sent again, and then finds the dataset gone. */
     int code = latentd_force_remove_dataset(scene->client, scene->name, &scene->err);
     return code == LATENTD_NOT_FOUND ? LATENTD_OK : code;
+}
+
+static int attach(struct scene *scene) {
+    TRY(location_attach(scene->client, scene->name = "new", &scene->err));
+    TRY(latentd_fetcher_open(scene->client, scene->name, &scene->fetcher, &scene->err));
+    return location_serve(latentd_fetcher_socket(scene->fetcher), &scene->err);
+}
+
+static int remote_read(struct scene *scene) {
+    TRY(attach(scene));
+    TRY(latentd_status_json(scene->client, result(scene), &scene->err));
+    TRY(latentd_show_json(scene->client, scene->name, result(scene), &scene->err));
+    return read_all(scene);
+}
+
+static int remote_rows(struct scene *scene) {
+    TRY(attach(scene));
+    return rows(scene);
+}
+
+static int remote_packs(struct scene *scene) {
+    TRY(attach(scene));
+    return packs(scene);
+}
+
+static int remote_statistics(struct scene *scene) {
+    TRY(attach(scene));
+    return statistics(scene);
 }
 
 const struct act acts[] = {
@@ -417,6 +447,10 @@ const struct act acts[] = {
     {"follow", "small", follow, false},
     {"follow under a limit", "live", follow, false},
     {"force", "small", remove_by_force, false},
+    {"remote read", "small", remote_read, false},
+    {"remote rows", "small", remote_rows, false},
+    {"remote packs", "small", remote_packs, false},
+    {"remote statistics", "small", remote_statistics, false},
 };
 const size_t act_count = COUNT_OF(acts);
 const char *const act_datasets[5] = {"small", "large", "clips", "mock", "live"};
@@ -424,6 +458,7 @@ const char *const act_datasets[5] = {"small", "large", "clips", "mock", "live"};
 void scene_close(struct scene *scene) {
     result(scene);
     latentd_stream_close(scene->stream);
+    latentd_fetcher_close(scene->fetcher);
     latentd_fill_close(scene->fill);
     latentd_writer_close(scene->writer);
     latentd_dataset_close(scene->mixture);

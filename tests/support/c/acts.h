@@ -11,6 +11,7 @@ struct scene {
     latentd_dataset *dataset, *view, *mixture;
     latentd_writer *writer;
     latentd_fill *fill;
+    latentd_fetcher *fetcher;
     latentd_stream *stream;
     void *result; /* The library's last. */
     uint64_t sum; /* Of all the data that it was given. */
