@@ -133,7 +133,7 @@ TEST(each_row_comes_once_on_any_number_of_ranks) {
 TEST(every_row_is_as_likely_in_every_slot_and_in_the_tail) {
     enum { ROWS = 23, BATCH = 5 };
     struct order order;
-    order_init(&order, &(struct order_settings){ROWS, BATCH, 4, 10, 7, 0, true, false});
+    order_init(&order, &(struct order_settings){ROWS, BATCH, 4, 10, 7, 0, true, false, 0});
     for (uint64_t place = 0; place < ROWS; place++) {
         uint32_t *counts = zeros(ROWS, sizeof *counts);
         for (uint64_t number = 0; number < 5000; number++) {
@@ -151,7 +151,7 @@ TEST(every_row_is_as_likely_in_every_slot_and_in_the_tail) {
 TEST(lanes_turn_over_one_by_one) {
     struct order order;
     struct epoch epoch;
-    order_init(&order, &(struct order_settings){1 << 24, 4096, 16, 1 << 19, 0, 0, true, true});
+    order_init(&order, &(struct order_settings){1 << 24, 4096, 16, 1 << 19, 0, 0, true, true, 0});
     epoch_init(&epoch, &order, 0);
     for (uint64_t step = 1; step < 400; step++) {
         unsigned turning = 0;
@@ -172,10 +172,10 @@ TEST(the_order_is_pinned) {
         struct order_settings settings;
         uint64_t step, checksum;
     } pins[] = {
-        {{100, 8, 3, 32, 0, 0, true, true}, 5, 0xe374c70ff1a96303},
-        {{1003, 100, 16, 1 << 20, 42, 0, true, false}, 10, 0x58a12d5e552ec90c},
-        {{10000000, 4096, 85, 2796202, 1, 0, true, true}, 1234, 0xa9ddd323dd9229f3},
-        {{1000000000000, 4096, 16, 524288, UINT64_MAX, 0, true, true},
+        {{100, 8, 3, 32, 0, 0, true, true, 0}, 5, 0xe374c70ff1a96303},
+        {{1003, 100, 16, 1 << 20, 42, 0, true, false, 0}, 10, 0x58a12d5e552ec90c},
+        {{10000000, 4096, 85, 2796202, 1, 0, true, true, 0}, 1234, 0xa9ddd323dd9229f3},
+        {{1000000000000, 4096, 16, 524288, UINT64_MAX, 0, true, true, 0},
          200000000,
          0x9999225379e82fd},
     };
