@@ -24,7 +24,7 @@ if cmocka.found()
     name = path.split('/test_')[1]
     program = executable('test_' + name, path + '.c', suite['sources'], dependencies: [cmocka, suite['needs']])
     environment = {'LATENTD_PROGRAM': daemon.full_path()}
-    test(name, program, env: environment, depends: daemon, timeout: 300)
+    test(name, program, suite: path.split('/')[0], env: environment, depends: daemon, timeout: 300)
     if name in ['client', 'samples']
       environment += {'LATENTD_TEST_FLAGS': '--page-cache=0'}
       test(name + ' from disk', program, env: environment, depends: daemon, timeout: 300)
@@ -71,7 +71,8 @@ if cmocka.found()
   endforeach
   program = executable('test_faults', 'faults/test_faults.c', 'faults/faults.c', dependencies: stage, build_by_default: with_address)
   if with_address
-    test('faults', program, timeout: 600)
+    # The longest starts first.
+    test('faults', program, timeout: 600, priority: 1)
   endif
 
   if has_cuda

@@ -216,7 +216,7 @@ TEST(a_wrong_device_and_a_forked_child_are_refused) {
 
 static void need_double(void) {
     if (!controls)
-        skip();
+        SKIP("only the double can be told to stall or fail");
 }
 
 TEST(the_host_does_not_wait_for_a_busy_consumer) {
@@ -287,7 +287,7 @@ struct replicas {
 static struct replicas open_replicas(void) {
     void *library = dlopen("libnccl.so.2", RTLD_NOW);
     if (!library)
-        skip();
+        SKIP("NCCL is not installed");
     struct replicas replicas = {.count = controls ? 2 : 1,
                                 .abort = dlsym(library, "ncclCommAbort")};
     __typeof__(&ncclCommInitAll) init = dlsym(library, "ncclCommInitAll");
@@ -358,7 +358,7 @@ int main(int argc, char **argv) {
     struct context context = {0};
     struct error problem;
     if (context_retain(&context, 0, &problem) != CODE_OK) {
-        printf("skipped: %s\n", problem.message);
+        printf("skipped: %s (all tests on a GPU)\n", problem.message);
         return SKIPPED;
     }
     controls = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "double_controls");

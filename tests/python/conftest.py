@@ -25,6 +25,10 @@ ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
 """
 
 
+# Files that compile, install, train or launch ranks. They start first, so that no worker is left
+# alone with one at the end.
+LONGEST = """install tools transformers_ranks differential examples docs meshes transformers devices
+    frameworks launchers fill_nodes nodes model"""
 LIMIT = pytest.StashKey()
 STDERR = pytest.StashKey()
 
@@ -33,6 +37,13 @@ def pytest_configure(config):
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.stash[STDERR] = os.dup(2)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
+        items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_timeout_set_timer(item, settings):

@@ -51,7 +51,7 @@ TEST(the_fast_kernels_give_the_portable_bits_at_any_size_and_alignment) {
     static const uint32_t floats[] = {DTYPE_F16, DTYPE_BF16, DTYPE_F32};
     uint64_t seed = 1;
     if (!kernels_agree(&seed, (struct cast){DTYPE_U8, DTYPE_U8}))
-        skip();
+        SKIP("this processor has only the portable kernels");
     for (size_t trial = 0; trial < 1800; trial++) {
         REQUIRE(kernels_agree(&seed, (struct cast){floats[trial % 3], floats[trial / 3 % 3]}));
         REQUIRE(trial % 9 || kernels_agree(&seed, (struct cast){DTYPE_U8, DTYPE_U8}));

@@ -35,3 +35,10 @@ static inline uint64_t random_below(uint64_t *seed, uint64_t limit) {
     *seed ^= *seed >> 27;
     return (*seed * 0x2545f4914f6cdd1d >> 11) % limit;
 }
+
+/* Skips the test. `./dev` lists these lines at the end of a run. */
+#define SKIP(reason)                                           \
+    do {                                                       \
+        print_message("skipped: %s (%s)\n", reason, __func__); \
+        skip();                                                \
+    } while (0)
