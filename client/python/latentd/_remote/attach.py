@@ -7,7 +7,6 @@ import ctypes as c
 import hashlib
 import os
 import re
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -59,7 +58,6 @@ class Attachment:
         self._storage: Storage | None = None
         self._manifest: Manifest | None = None
         self._hold: hold.Hold | None = None
-        self._lock = threading.Lock()
 
     @classmethod
     def of(cls, cache: Cache, origin: Origin, options: Mapping[str, Any]) -> Attachment:
@@ -99,16 +97,16 @@ class Attachment:
 
     def refresh(self) -> Manifest:
         """Attaches what has been published since. If that is nothing, it takes one request."""
-        with self._lock:
-            manifest = format.newest_manifest(self.storage, self._manifest)
-            if manifest is None or manifest.identity != self.origin.identity:
-                raise ConflictError(
-                    f"the dataset at {self.origin.location} was removed after it was opened"
-                )
-            if manifest is not self._manifest:
-                self._catch_up(manifest, _KEEP_CACHE_SIZE)
-                self._manifest = manifest
-            return manifest
+        known = self._manifest
+        manifest = format.newest_manifest(self.storage, known)
+        if manifest is None or manifest.identity != self.origin.identity:
+            raise ConflictError(
+                f"the dataset at {self.origin.location} was removed after it was opened"
+            )
+        if manifest is not known:
+            self._catch_up(manifest, _KEEP_CACHE_SIZE)
+            self._manifest = manifest
+        return manifest
 
     def dropped_version(self, manifest: Manifest) -> int:
         """The last version of which a size limit has deleted anything, or 0."""

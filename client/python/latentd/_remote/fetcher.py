@@ -99,13 +99,25 @@ class Fetcher:
             answer.sendall(_STATUS.pack(status))
             answer.sendall(content)
 
+    def _read(self, name: str, offset: int, length: int, wanted: Callable[[], bool]) -> memoryview:
+        """A request that is being retried starts over when new credentials come."""
+        storage = self._current_storage()
+        try:
+            return storage.get(
+                name, offset, length, wanted=lambda: wanted() and storage is self._storage
+            )
+        except Error:
+            if storage is self._storage:
+                raise
+        return self._read(name, offset, length, wanted)
+
     def _fetch(
         self, identifier: bytes, offset: int, length: int, wanted: Callable[[], bool]
     ) -> tuple[int, bytes | memoryview]:
         name = format.data_name(identifier)
         where = f"{self._settings['location']}/{name}"
         try:
-            return 0, self._current_storage().get(name, offset, length, wanted=wanted)
+            return 0, self._read(name, offset, length, wanted)
         except NotFoundError:
             failure: Error = DamagedError(f"{where} is missing; was the location removed?")
             if self._size_limit:

@@ -18,6 +18,7 @@ import tempfile
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -70,6 +71,7 @@ class Hold:
         """It is let go once this one holds, so that the fetcher stays."""
         self.process = os.getpid()
         self._address = address_of("fetcher", greeting["socket"], greeting["name"])
+        self.greeted = threading.Event()
         self._closed = threading.Event()
         self._connection: socket.socket | None = None
         self._complaint = ""
@@ -99,6 +101,7 @@ class Hold:
                     connection.send(json.dumps(self.greeting).encode())
                     while not self._closed.is_set() and connection.recv(16):
                         failures = 1
+                        self.greeted.set()
                         self._let_replaced_go()
             except ConnectionError:
                 pass
@@ -114,36 +117,46 @@ class Hold:
             with listener:
                 listener.listen(1024)
                 connection.connect(self._address)
-                self._spawn(listener)
+                spawn("latentd._remote.fetcher", listener, self.greeting["name"], self._note_exit)
             return
         connection.connect(self._address)
         if not is_ours(connection):
             self._address = address_of(os.urandom(16))
             raise ConnectionRefusedError
 
-    def _spawn(self, listener: socket.socket) -> None:
-        """It may outlive this job, so it shares neither its terminal nor its pipes."""
-        module = ["-P", "-m", "latentd._remote.fetcher", str(listener.fileno())]
-        path = os.pathsep.join(filter(None, sys.path))
-        output = tempfile.TemporaryFile()  # noqa: SIM115
-        process = subprocess.Popen(
-            [sys.executable, *module, self.greeting["name"]],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,
-            env=_MALLOC | dict(os.environ, PYTHONPATH=path, OPENBLAS_NUM_THREADS="1"),
-        )
+    def _note_exit(self, last_words: str) -> None:
+        self._complaint = last_words
 
-        def reap() -> None:
-            with output:
-                code = process.wait()
-                output.seek(0)
-                lines = output.read().decode(errors="replace").splitlines()
-            self._complaint = lines[-1] if lines else f"it exits with {code}"
 
-        threading.Thread(target=reap, daemon=True).start()
+def spawn(
+    module: str,
+    given: socket.socket,
+    label: str = "",
+    ended: Callable[[str], None] | None = None,
+) -> None:
+    """Runs a module, whose first argument is the socket. It may outlive this job, so it shares
+    neither its terminal nor its pipes."""
+    path = os.pathsep.join(filter(None, sys.path))
+    output = tempfile.TemporaryFile()  # noqa: SIM115
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(given.fileno()), label],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=[given.fileno()],
+        start_new_session=True,
+        env=_MALLOC | dict(os.environ, PYTHONPATH=path, OPENBLAS_NUM_THREADS="1"),
+    )
+
+    def reap() -> None:
+        with output:
+            code = process.wait()
+            output.seek(0)
+            lines = output.read().decode(errors="replace").splitlines()
+        if ended is not None:
+            ended(lines[-1] if lines else f"it exits with {code}")
+
+    threading.Thread(target=reap, daemon=True).start()
 
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

@@ -15,15 +15,17 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from latentd._errors import Error, InvalidError, StorageError
+from latentd._remote import credentials
 from latentd._remote import is_location as is_location
+from latentd._remote.relay import Relay
 from latentd._remote.stores import SCHEMES, Bucket, Data, Entry, Folder, Transient, temporary_name
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_READ_AHEAD_BYTES = 128 << 20
 _NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
 
 
@@ -100,6 +102,16 @@ class _Attempt:
         done.put(self)
 
 
+class _Prefetch:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.started = time.monotonic()
+        self.answered = False
+        self.data: memoryview | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+
 class Storage:
     """Threads may share it. Names are relative to the location, with '/' between their parts.
 
@@ -115,13 +127,25 @@ class Storage:
     ) -> None:
         self.location = normalize(location)
         self.timeout = timeout
-        self._store: Folder | Bucket = (
-            Folder(self.location)
-            if self.location.startswith("/")
-            else Bucket(self.location, storage_options, timeout)
-        )
+        self._options = credentials.plain(storage_options)
+        self._connect()
         self._paces: defaultdict[int, _Pace] = defaultdict(_Pace)
         self._can_create = isinstance(self._store, Folder)
+
+    def _connect(self) -> None:
+        self._connection: Folder | Bucket | Relay
+        if self.location.startswith("/"):
+            self._connection = Folder(self.location)
+        else:
+            kind = Relay if Relay.is_needed else Bucket
+            self._connection = kind(self.location, self._options, self.timeout)
+        self._process = os.getpid()
+
+    @property
+    def _store(self) -> Folder | Bucket | Relay:
+        if self._process != os.getpid():
+            self._connect()
+        return self._connection
 
     def get(
         self,
@@ -157,23 +181,56 @@ class Storage:
     def get_many(
         self, names: Iterable[str], *, limit: int = 2**31, concurrency: int = 128
     ) -> Iterator[memoryview]:
-        """Whole objects in order. Fewer are read ahead when they are large."""
-        pool = ThreadPoolExecutor(concurrency)
-        ahead: deque[Future[memoryview]] = deque()
-        room, closed = 16, False
+        """Whole objects in order. Fewer are read ahead when they are large.
+
+        Many small objects cost mostly threads, so each gets one plain request from a fixed set of
+        them. Only one that fails or is late is read as `get` does.
+        """
+        pace, readers = self._paces[0], 0
+        waiting: queue.SimpleQueue[_Prefetch | None] = queue.SimpleQueue()
+        ahead: deque[_Prefetch] = deque()
+
+        def read() -> None:
+            while item := waiting.get():
+                item.started = time.monotonic()
+                with suppress(Exception), self._store.open(item.name, 0, None, limit) as body:
+                    pace.answers.append(time.monotonic() - item.started)
+                    item.answered = True
+                    item.data = body()
+                    pace.ended(time.monotonic() - item.started)
+                item.done.release()
+
+        def take(item: _Prefetch) -> memoryview:
+            while not item.done.acquire(timeout=0.05):
+                age = time.monotonic() - item.started
+                if age > self.timeout / 3 or (
+                    age > pace.patience(item.answered) and pace.may_repeat()
+                ):
+                    break
+            return self.get(item.name, limit=limit) if item.data is None else item.data
+
+        room, largest = 16, 1
         try:
             for name in names:
-                ahead.append(pool.submit(self.get, name, limit=limit, wanted=lambda: not closed))
+                _check(name)
+                ahead.append(_Prefetch(name))
+                waiting.put(ahead[-1])
+                if readers < min(concurrency, len(ahead)):
+                    threading.Thread(target=read, daemon=True).start()
+                    readers += 1
                 while len(ahead) >= room:
-                    data = ahead.popleft().result()
-                    fits = max(2**28 // (len(data) + 1), 4)
-                    room = min(room * 2, 4 * concurrency, fits)
+                    data = take(ahead.popleft())
+                    largest = max(largest, len(data))
+                    room = min(2 * room, 16 * concurrency, max(_READ_AHEAD_BYTES // largest, 4))
                     yield data
             while ahead:
-                yield ahead.popleft().result()
+                yield take(ahead.popleft())
         finally:
-            closed = True
-            pool.shutdown(wait=False, cancel_futures=True)
+            with suppress(queue.Empty):
+                while True:
+                    waiting.get_nowait()
+            for _ in range(readers):
+                waiting.put(None)
 
     def put(self, name: str, data: Data) -> None:
         """Writes bytes, or the file at a path, all or nothing. It is durable on return."""

@@ -189,9 +189,6 @@ def _make_folder(path: Path) -> None:
 class Bucket:
     """A prefix in an object store."""
 
-    _process: int | None = None
-    """The one that has obstore's threads."""
-
     def __init__(self, location: str, options: Mapping[str, Any] | None, timeout: float) -> None:
         self._location, self._timeout = location, timeout
         self._scheme, _, rest = location.partition("://")
@@ -208,7 +205,6 @@ class Bucket:
             raise UsageError(
                 f"{self._location} needs obstore: pip install 'latentd[remote]'"
             ) from None
-        self._check_process()
         make = getattr(obstore.store, SCHEMES[self._scheme])
         try:
             arguments = credentials.arguments(self._scheme, self._options)
@@ -229,14 +225,6 @@ class Bucket:
                 f"{self._cause(error)}"
             ) from None
         self._connected = time.monotonic()
-
-    def _check_process(self) -> None:
-        Bucket._process = Bucket._process or os.getpid()
-        if Bucket._process != os.getpid():
-            raise UsageError(
-                f"cannot reach {self._location} from a fork of a process that has used a bucket; "
-                'open the dataset before the fork, or start processes with "spawn"'
-            )
 
     @contextmanager
     def open(self, name: str, start: int, length: int | None, limit: int) -> Iterator[Body]:
@@ -302,7 +290,6 @@ class Bucket:
 
     @contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
-        self._check_process()
         try:
             yield
         except (Error, Transient):

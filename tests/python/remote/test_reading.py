@@ -1,0 +1,204 @@
+"""A location as a dataset: the same samples and batches on any nodes."""
+
+import itertools
+import os
+import pickle
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from numbered_location import Location, checked_ids
+from support import flat, python, write_numbered
+from users import BOB, shared_daemon
+
+import latentd
+
+NUMPY = {"framework": "numpy"}
+
+
+@pytest.fixture
+def place(tmp_path):
+    """100 samples of 16 rows, in two versions and three parts."""
+    return Location(tmp_path / "place").publish(range(30)).publish(range(30, 70), range(70, 100))
+
+
+def fetched(cache, location):
+    return cache.show(location.url)["remote"]["fetched_bytes"]
+
+
+def test_a_location_has_the_samples_versions_and_digests_of_a_stored_dataset(cache, place):
+    dataset, stored = place.open(cache), write_numbered(cache, rows=16, width=64)
+    assert (dataset.name, dataset.version, dataset.digest) == (place.url, 2, stored.digest)
+    assert (dataset.keys(), dataset.fingerprint) == (stored.keys(), {"model": "m"})
+    assert np.array_equal(dataset.read(42, "numpy")["x"], place.sample(42)["x"])
+    assert np.array_equal(dataset.stats("x", **NUMPY).mean, stored.stats("x", **NUMPY).mean)
+    assert len(place.open(cache, 1)) == 30
+    assert cache.datasets() == ["numbers"]
+    report = cache.show(place.url)
+    assert [report[name] for name in ("name", "samples", "parts", "layout")] == [
+        place.url,
+        100,
+        3,
+        "rows",
+    ]
+    place.publish([100])
+    assert (len(dataset), len(place.open(cache))) == (100, 101)
+
+
+def test_rows_filters_views_and_mixtures(cache, place):
+    def served(source, **options):
+        return flat(checked_ids(source.rows(50, drop_last=False, **NUMPY, **options)))
+
+    dataset = place.open(cache)
+    order = served(dataset)
+    assert order != sorted(order) == list(range(1600))
+    assert sorted(served(dataset, ignore={"id": [3, 900]})) == sorted(set(order) - {3, 900})
+    view = dataset.select([5, 77])
+    assert view.name == place.url
+    assert sorted(served(view)) == [*range(80, 96), *range(1232, 1248)]
+    stored = write_numbered(cache, keys=range(100, 200), rows=16, width=64)
+    assert sorted(served(latentd.mix([(dataset, 1), (stored, 1)]))) == list(range(3200))
+    with pytest.warns(RuntimeWarning, match=r"shuffle=False.*layout=\"samples\""):
+        assert served(dataset, shuffle=False) == list(range(1600))
+    with pytest.warns(RuntimeWarning, match=r"samples\(\) needs many more"):
+        assert sorted(flat(flat(checked_ids(dataset.samples(4, **NUMPY))))) == list(range(1600))
+    with pytest.raises(latentd.InvalidError, match="leave out partitioned"):
+        dataset.rows(8, partitioned=True)
+
+
+def test_samples_and_packs(cache, tmp_path):
+    place = Location(tmp_path / "place", layout="samples", rows=lambda key: 1 + key % 3)
+    dataset = place.publish(range(24), range(24, 60)).open(cache)
+    every = sorted(flat(place.sample(key)["id"].tolist() for key in range(60)))
+    assert sorted(flat(flat(checked_ids(dataset.samples(4, **NUMPY))))) == every
+    packs = dataset.packs(12, by="x", drop_last=False, **NUMPY)
+    assert sorted(flat(checked_ids(packs))) == every
+    with pytest.warns(RuntimeWarning, match="far fewer samples"):
+        rows = dataset.rows(8, **NUMPY)
+    assert sorted(flat(checked_ids(rows))) == every
+
+
+def test_any_number_of_empty_nodes_gives_the_same_batches_and_resumes(start_daemon, tmp_path):
+    place = Location(tmp_path / "place", rows=64, width=256)
+    place.publish(*(range(first, first + 64) for first in range(0, 256, 64)))
+    with ExitStack() as stack:
+        caches = [stack.enter_context(start_daemon(name=f"n{n}").connect()) for n in range(8)]
+
+        def loaders(nodes):
+            return [
+                place.open(cache).rows(
+                    global_batch_size=512, mesh=latentd.Mesh(data=(rank, len(nodes))), **NUMPY
+                )
+                for rank, cache in enumerate(nodes)
+            ]
+
+        def epoch(loaders):
+            return [flat(step) for step in zip(*map(checked_ids, loaders), strict=True)]
+
+        (alone,) = loaders(caches[:1])
+        expected, state = epoch([alone]), alone.state_dict() | {"epoch": 0, "step": 20}
+        assert sorted(flat(expected)) == list(range(256 * 64))
+        place.publish([1000])
+        resumed = loaders(caches[1:3])
+        for loader in resumed:
+            with pytest.warns(latentd.DataWarning, match="goes back to the data"):
+                loader.load_state_dict(state)
+        assert epoch(resumed) == expected[20:]
+        place.open = lambda cache: cache.dataset(place.url, 1)
+        assert epoch(loaders(caches)) == expected
+
+
+def test_a_field_that_is_not_served_is_not_fetched(cache, tmp_path):
+    place = Location(tmp_path / "place", rows=256, width=256).publish(range(32))
+    dataset = place.open(cache)
+    assert fetched(cache, place) == 0
+    assert len(list(dataset.rows(512, fields=["id"], **NUMPY))) == 16
+    assert 0 < fetched(cache, place) < dataset.num_rows * 1024 / 20
+
+
+def test_the_local_cache_is_bounded_and_outlives_the_daemon(daemon, tmp_path):
+    place = Location(tmp_path / "place", rows=256, width=256).publish(range(16), range(16, 32))
+    with daemon.connect() as cache:
+        expected = checked_ids(place.open(cache, cache_size=64 << 20).rows(512, **NUMPY))
+        assert 8 << 20 <= cache.show(place.url)["remote"]["cache_bytes"] <= 64 << 20
+    daemon.restart()
+    with daemon.connect() as cache:
+        assert checked_ids(place.open(cache).rows(512, **NUMPY)) == expected
+        assert fetched(cache, place) == 0
+        place.open(cache, cache_size=0)
+        assert cache.show(place.url)["remote"]["cache_bytes"] == 0
+
+
+def test_a_second_opening_reads_no_index(cache, proxy, tmp_path):
+    place = Location(proxy.url(tmp_path.name), proxy.options).publish([0], [1], [2])
+    place.open(cache)
+    proxy.set(unavailable=1, match="/(indexes|lists|data)/")
+    assert len(place.open(cache)) == 3
+    assert proxy.counts()["faults"] == 0
+
+
+def test_what_is_no_dataset_says_so(cache, place, tmp_path):
+    with pytest.raises(latentd.NotFoundError, match="there is no dataset at"):
+        cache.dataset(tmp_path / "nothing")
+    with pytest.raises(latentd.InvalidError, match=r"other things, such as 'node/'"):
+        cache.dataset(tmp_path)
+    with pytest.raises(latentd.NotFoundError, match="versions 1 to 2, and no 3"):
+        place.open(cache, 3)
+    with pytest.raises(latentd.TimedOutError, match="no committed rows"):
+        Location(tmp_path / "empty").open(cache, wait=0.01)
+    with pytest.raises(latentd.InvalidError, match="cache_size must be"):
+        place.open(cache, cache_size=-1)
+    with pytest.raises(latentd.InvalidError, match="are for a location"):
+        cache.dataset("numbers", cache_size=1)
+
+
+def test_a_location_that_is_made_anew_is_another_dataset(cache, place, tmp_path):
+    old = place.open(cache)
+    os.rename(place.url, tmp_path / "moved")
+    new = Location(place.url).publish([7]).open(cache)
+    assert (len(old), new.keys()) == (100, [7])
+
+
+def test_pickles_hold_no_secret_and_open_in_another_process(cache, s3, tmp_path):
+    place = Location(s3.url(tmp_path.name), s3.options).publish(range(10))
+    dataset = place.open(cache)
+    loader = dataset.select(range(8)).rows(16, **NUMPY)
+    saved = pickle.dumps((dataset, loader))
+    shown = repr((saved, loader.state_dict(), loader.plan(), cache.status(), cache.show(place.url)))
+    assert s3.options["secret_access_key"] not in shown
+    assert s3.options["access_key_id"] not in shown
+    (tmp_path / "saved").write_bytes(saved)
+    code = """
+import pickle, sys
+dataset, loader = pickle.load(open(sys.argv[1], "rb"))
+print(dataset.name, [batch["id"].tolist() for batch in loader])
+"""
+    assert python(code, tmp_path / "saved").stdout == f"{place.url} {checked_ids(loader)}\n"
+
+
+def test_forked_dataloader_workers(cache, s3, tmp_path):
+    torch = pytest.importorskip("torch")
+    dataset = Location(s3.url(tmp_path.name), s3.options).publish(range(10)).open(cache)
+    workers = {"num_workers": 1, "batch_size": None, "multiprocessing_context": "fork"}
+    through = checked_ids(torch.utils.data.DataLoader(dataset.rows(16), **workers))
+    assert through == checked_ids(dataset.rows(16))
+    samples = torch.utils.data.DataLoader(dataset, sampler=[3], **workers)
+    assert checked_ids(samples) == [list(range(48, 64))]
+
+
+def test_another_user_gets_nothing_until_it_is_shared(s3, tmp_path):
+    place = Location(s3.url(tmp_path.name), s3.options).publish(range(10))
+    denied = {"storage_options": s3.options_of("stranger")}
+    with shared_daemon() as daemon, daemon.connect() as ours:
+        dataset = place.open(ours)
+        expected = checked_ids(dataset.rows(16, **NUMPY))
+        with daemon.cache_of(BOB) as theirs:
+            with pytest.raises(latentd.AccessError, match="403"):
+                theirs.dataset(place.url, **denied)
+            with pytest.raises(latentd.AccessError):
+                theirs.dataset(dataset._local_name)
+        ours.share(place.url, read=BOB)
+        with daemon.cache_of(BOB) as theirs:
+            with pytest.warns(latentd.DataWarning, match="user 0 has opened"):
+                shared = theirs.dataset(place.url, **denied)
+            assert checked_ids(itertools.islice(shared.rows(16, **NUMPY), 10)) == expected
