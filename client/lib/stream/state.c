@@ -397,8 +397,8 @@ static int check(latentd_stream *stream, const json_t *state, const latentd_load
     TRY(compare(plan_json(stream, session), state,
                 stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
                     ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
-                    : "give the loader the `keys`, `fields`, padding and `patch` that the state "
-                      "was saved with",
+                    : "give the loader the `keys` that the state was saved with, and the same "
+                      "`fields`, padding and `patch`, which decide its buckets or lengths",
                 err));
     if (options->any_selection || stream_follows(stream))
         return CODE_OK;
