@@ -1,5 +1,9 @@
 """The exceptions. Each derives from `Error` and from the built-in that fits."""
 
+import os
+import sys
+import warnings
+
 
 class Error(Exception):
     """The base of every error that latentd raises."""
@@ -74,6 +78,14 @@ class EncodeError(Error, RuntimeError):
 
 class DataWarning(UserWarning):
     """Data is left out, repeated, older or changed by a cast, or a follower waits for nobody."""
+
+
+def warn(message: str, category: type[Warning] = DataWarning) -> None:
+    """Warns at the line that called into this package."""
+    level, package = 1, os.path.dirname(__file__) + os.sep
+    while sys._getframe(level - 1).f_code.co_filename.startswith(package):
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 END = 1

@@ -3,13 +3,12 @@
 import importlib
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from latentd._errors import DataWarning, InvalidError
+from latentd._errors import InvalidError, warn
 from latentd._ffi import _arguments
 from latentd._tensors._outputs import Converter
 
@@ -260,16 +259,11 @@ def _warn_of_other_tasks() -> None:
         # A batch script is task 0 of the job's many, even if it starts no others.
         is_script = size == "SLURM_NTASKS" and int(os.environ[rank]) == 0
         if int(os.environ[size]) > 1 and not is_script:
-            level, package = 1, os.path.dirname(__file__) + os.sep
-            while sys._getframe(level - 1).f_code.co_filename.startswith(package):
-                level += 1
-            warnings.warn(
+            warn(
                 f"this process is one of {os.environ[size]} ({size}), but torch.distributed has "
                 "not started, so each of them gets all the data. Call init_process_group first, or "
                 f'pass mesh=latentd.Mesh(data=(int(os.environ["{rank}"]), {os.environ[size]})). If '
-                "each should get all the data, pass mesh=latentd.Mesh()",
-                DataWarning,
-                stacklevel=level,
+                "each should get all the data, pass mesh=latentd.Mesh()"
             )
         return
 

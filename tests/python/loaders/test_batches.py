@@ -182,6 +182,14 @@ def test_a_loader_unpickles_by_its_released_names(numbers, kind, size, framework
     assert next(iter(pickle.loads(old)))["id"].tolist() == expected
 
 
+def test_a_partitioned_loader_unpickles_as_it_was_released(numbers):
+    loader = numbers.rows(10, partitioned=True)
+    state, parts = loader.state_dict(), vars(loader._partitions)
+    parts["shares"] = parts.pop("own")
+    del parts["saved"]
+    assert pickle.loads(pickle.dumps(loader)).state_dict() == state
+
+
 def test_a_process_may_exit_holding_batches(daemon, numbers):
     code = """
 import sys, latentd

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from typing import TYPE_CHECKING, Any, get_args
 
 from latentd import _mesh
-from latentd._errors import DataWarning, InvalidError
+from latentd._errors import InvalidError, warn
 from latentd._ffi import _arguments
 from latentd._loader import _delivery
 from latentd._loader._loader import Loader, Output
@@ -103,13 +102,13 @@ def make(dataset: Source, options: Options) -> Loader:
     )
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message)
     if stream.request.follows and not any(map(loader.plan().get, ("finished", "writers"))):
         message = (
             f"dataset {dataset.name!r} has no writer and is not finished, so this loader will wait "
             "for one; a writer's finish() tells followers that no more will come"
         )
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message)
     if (reason := stream.path_reason()) and "cuda" in str(output.device):
-        warnings.warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning, stacklevel=3)
+        warn(f"copies to the GPU will be slow: {reason}", RuntimeWarning)
     return loader

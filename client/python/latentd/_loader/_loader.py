@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from latentd import _errors, _mesh, _native
 from latentd._batch import BY_KIND, Batch, BatchSpec
-from latentd._errors import ConflictError, DataWarning, EndlessError, InvalidError, UsageError
+from latentd._errors import ConflictError, EndlessError, InvalidError, UsageError, warn
 from latentd._ffi import _arguments, _library
 from latentd._loader import _delivery
 from latentd._loader._placement import Partitions
@@ -251,7 +250,7 @@ class Loader:
         self._move(info.epoch, info.step, sought=True)
         self._repeats, self._resumed_epoch = 0, info.epoch if info.step else None
         if stream.request.on_new_data == "warn" and (text := _other_data(stream, self._partitions)):
-            warnings.warn(text, DataWarning, stacklevel=2)
+            warn(text)
 
     def release_cursor(self) -> None:
         """Lets samples be dropped without waiting for this follower, which is not coming back."""
@@ -321,13 +320,11 @@ class Loader:
 
     def _warn_of_repeats(self) -> None:
         repeats, self._repeats, self._resumed_epoch = self._repeats, 0, None
-        warnings.warn(
+        warn(
             f"this pass starts epoch {self.epoch} again, so it repeats the first {repeats} "
             "batches: an earlier iterator stopped there, as next(iter(loader)) or a `break` does. "
             "After that, call loader.seek(loader.step) to go on instead, loader.set_epoch() for "
-            "another epoch, or loader.seek(0) to start again on purpose",
-            DataWarning,
-            stacklevel=3,
+            "another epoch, or loader.seek(0) to start again on purpose"
         )
 
     def _position(self) -> tuple[int, int]:
@@ -409,12 +406,10 @@ class _Pass(_native.Pass):
     def _overflowed(self) -> None:
         stream = self._loader._stream
         cast = {n: t for n, t in stream.fields().items() if t != stream.dataset.fields[n]}
-        warnings.warn(
+        warn(
             f"the cast to {next(iter(cast.values()))} turned values of "
             f"{' or '.join(map(repr, cast))} in dataset {stream.dataset.name!r} into infinity; "
-            "pass a `dtype` with more range, or none",
-            _errors.DataWarning,
-            stacklevel=2,
+            "pass a `dtype` with more range, or none"
         )
 
     def _missed(self, step: int) -> None:

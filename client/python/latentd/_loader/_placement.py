@@ -43,6 +43,10 @@ class Partitions:
     size: str
     """The name of a step's size."""
 
+    def __setstate__(self, state: State) -> None:
+        """A loader that an earlier release pickled has one list, `shares`."""
+        vars(self).update(dict.fromkeys(("own", "saved"), state.pop("shares", None)) | state)
+
     def total(self, name: str, *, switched: bool = False) -> int:
         return sum(share[name] for share in (self.own if switched else self.saved))
 
