@@ -61,7 +61,10 @@ static int measure(latentd_stream *stream, const struct invocation *call,
     uint64_t per_step = latentd_stream_describe(stream)->batches_per_step;
     double gpus = rate * step / (double)per_step;
     return public_give_json(
-        json_pack("{ss? ss? sf sI sf sf sf sI sf sb sI}", "name", preset ? NULL : call->name,
+        json_pack("{ss? ss? sf sI sf sf sf sI sf sb sI}", "name",
+                  call->location ? call->location
+                  : preset       ? NULL
+                                 : call->name,
                   "preset", preset ? preset->name : NULL, "seconds", tally.seconds, "batches",
                   (json_int_t)tally.batches, "batches_per_second", rate,
                   tally.rows ? "rows_per_second" : "samples_per_second",

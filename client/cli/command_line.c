@@ -21,7 +21,7 @@ static const struct {
     const char *name, *arguments, *summary;
 } commands[COMMANDS] = {
     [STATUS] = {"status", "[--watch]", "Datasets, clients, streams, memory and disk"},
-    [LS] = {"ls", "", "List the datasets"},
+    [LS] = {"ls", "[LOCATION]", "List the datasets in the store, or at a location"},
     [SHOW] = {"show", "NAME", "A dataset's fields, fingerprint and versions"},
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
@@ -34,6 +34,8 @@ static const struct {
     [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
     [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package"},
     [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package"},
+    [COPY] = {"copy", "SOURCE TARGET", "Copy a dataset; each side is a name or a location"},
+    [GC] = {"gc", "LOCATION", "Delete the objects that no kept version needs"},
     [MOCK] = {"mock", "NAME", "Make a seeded dataset of activations or Wan 2.1 latents"},
     [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
     [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
@@ -47,6 +49,7 @@ static const char *const pairs[COMMANDS] = {
     [SHUFFLE] = "the name of a dataset, and a new name",
     [IMPORT] = "a file or folder, and a name for the dataset",
     [EXPORT] = "the name of a dataset, and a folder",
+    [COPY] = "a source and a target, each a name or a location",
 };
 
 static const struct {
@@ -77,6 +80,11 @@ static const struct {
                          "Also store the rows that llamascopium's mask leaves out"},
     [OPT_SQUEEZE] = {"squeeze", "", FLAG, ON(IMPORT), "Drop each tensor's first axis if it is 1"},
     [OPT_SQUEEZE_FIELDS] = {"squeeze-fields", "A,B", TEXT, ON(IMPORT), "The same, only for these"},
+    [OPT_KEYS] = {"keys", "A,B", TEXT, ON(COPY), "The samples to copy. Default: all"},
+    [OPT_LAYOUT] = {"layout", "KIND", TEXT, ON(COPY) | ON(IMPORT),
+                    "For a new location: rows, or samples to keep them whole"},
+    [OPT_GRACE] = {"grace", "SECONDS", SECONDS, ON(GC),
+                   "Spare unpublished uploads for this long. Default: a week"},
     [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),
                     "Memory to work in. Default: 1G, or half of the free budget"},
     [OPT_PRESET] = {"preset", "NAME", TEXT, WAN | ON(BENCH),
@@ -99,7 +107,7 @@ static const struct {
                         "For each data rank. Default: 4096 rows, or 1 sample"},
     [OPT_GLOBAL_BATCH_SIZE] = {"global-batch-size", "N", COUNT, LOADERS | ON(FLOPS),
                                "Over all data ranks; for flops, packs in a step"},
-    [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE) | ON(IMPORT),
+    [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE) | ON(IMPORT) | ON(COPY),
                     "Default: all. An import renames those given as OLD=NEW"},
     [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK) | ON(SHUFFLE), "Default: 0"},
     [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK),
@@ -134,6 +142,10 @@ static const struct {
     [OPT_SECONDS] = {"seconds", "SECONDS", SECONDS, ON(BENCH), "How long to measure. Default: 3"},
 };
 
+const char *command_name(enum command_id command) {
+    return commands[command].name;
+}
+
 const char *option_name(enum option_id option) {
     return options[option].name;
 }
@@ -159,6 +171,9 @@ void invocation_print_help(enum command_id only) {
     for (size_t i = 0; i < OPTIONS; i++)
         if (options[i].commands & ON(only))
             print_entry("--", options[i].name, options[i].placeholder, options[i].help);
+    if (only == COMMANDS)
+        puts("\nA location is s3://, gs://, az:// or a path with a slash, and needs the Python\n"
+             "package. show, verify, rm, release, import, plan and bench take one as NAME.");
     puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
 }
 
@@ -277,12 +292,14 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
         return FAIL(err, CODE_INVALID, "a command is needed");
     bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
     bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
+    bool located = call->command == GC || (call->command == LS && argc - optind > 1);
     const char *pair = pairs[call->command];
     if (pair && argc - optind != 3)
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name, pair);
-    if (!pair && argc - optind != 1 + named)
+    if (!pair && argc - optind != 1 + (named || located))
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name,
                     named       ? "the name of one dataset"
+                    : located   ? "one location"
                     : by_preset ? "a name or --preset, not both"
                                 : "no name");
     for (size_t i = 0; i < OPTIONS; i++)
@@ -293,6 +310,10 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     if (values[OPT_DROP_UNREADABLE].given && !values[OPT_REPAIR].given)
         return FAIL(err, CODE_INVALID, "--drop-unreadable needs --repair");
     call->name = argv[optind + 1];
+    if (located && !strchr(call->name, '/'))
+        return FAIL(err, CODE_INVALID,
+                    "%s takes a location, such as s3://bucket/folder or ./folder, not %s",
+                    commands[call->command].name, quote(call->name).text);
     call->new_name = pair ? argv[optind + 2] : NULL;
     if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&
         !(text_parse_size(argv[optind + 2], &call->quota_bytes) && call->quota_bytes))

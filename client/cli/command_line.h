@@ -17,6 +17,8 @@ enum command_id {
     SHUFFLE,
     IMPORT,
     EXPORT,
+    COPY,
+    GC,
     MOCK,
     PLAN,
     BENCH,
@@ -41,6 +43,9 @@ enum option_id {
     OPT_KEEP_MASKED,
     OPT_SQUEEZE,
     OPT_SQUEEZE_FIELDS,
+    OPT_KEYS,
+    OPT_LAYOUT,
+    OPT_GRACE,
     OPT_MEMORY,
     OPT_PRESET,
     OPT_SAMPLES,
@@ -93,6 +98,7 @@ struct value {
 struct invocation {
     enum command_id command;     /* COMMANDS for none. */
     const char *name, *new_name; /* The first and the second argument. */
+    const char *location; /* What was given, if `name` is the daemon's name for a location. */
     uint64_t quota_bytes;
     struct value values[OPTIONS];
 };
@@ -113,6 +119,7 @@ struct names {
 /* Cuts `text`, which may be NULL, at its commas. */
 void split_names(char *text, struct names *names);
 
+const char *command_name(enum command_id command);
 const char *option_name(enum option_id option);
 /* The daemon and the library name options as Python does. This puts our flags in their place. */
 void reword_with_flags(const char *message, char *out, size_t capacity);

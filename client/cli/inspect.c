@@ -107,6 +107,12 @@ void render_policy(const json_t *dataset) {
     print_policy(dataset);
 }
 
+static void print_errors(const json_t *datasets) {
+    for (size_t i = 0; i < json_array_size(datasets); i++)
+        if (json_object_get(json_array_get(datasets, i), "error"))
+            print_wrapped(plain(json_array_get(datasets, i), "error").text, 0);
+}
+
 void render_list(const json_t *datasets) {
     if (json_array_size(datasets) == 0) {
         puts("No datasets.");
@@ -116,9 +122,50 @@ void render_list(const json_t *datasets) {
           {"SAMPLES", "samples", format_plain}, {"ROWS", "rows", format_plain},
           {"SIZE", "bytes", format_size}, {"ON DISK", "disk_bytes", format_size},
           {"UNCOMMITTED", "uncommitted", format_plain}, {"OWNER", "owner", format_user});
-    for (size_t i = 0; i < json_array_size(datasets); i++)
-        if (json_object_get(json_array_get(datasets, i), "error"))
-            print_wrapped(plain(json_array_get(datasets, i), "error").text, 0);
+    print_errors(datasets);
+}
+
+void render_locations(const json_t *datasets) {
+    if (json_array_size(datasets) == 0) {
+        puts("No datasets.");
+        return;
+    }
+    TABLE(datasets, 1, {"DATASET", "name", format_plain}, {"VERSION", "version", format_plain},
+          {"SIZE", "stored_bytes", format_size}, {"PARTS", "parts", format_plain},
+          {"LAYOUT", "layout", format_plain}, {"COMMITTED", "committed_at", format_time});
+    print_errors(datasets);
+}
+
+/* The mean time of a request, which grows when the network is slow or full. */
+static struct phrase format_latency(const json_t *value, const json_t *row) {
+    struct phrase out = {"-"};
+    if (number(row, "requests"))
+        snprintf(out.text, sizeof out.text, "%.0f ms",
+                 1000 * json_number_value(value) / (double)number(row, "requests"));
+    return out;
+}
+
+static struct phrase format_running(const json_t *value, const json_t *row) {
+    (void)row;
+    return format_text(json_is_true(value) ? "running" : "none");
+}
+
+static void print_remotes(const json_t *datasets) {
+    json_t *remotes = json_array();
+    for (size_t i = 0; i < json_array_size(datasets); i++) {
+        json_t *remote = json_object_get(json_array_get(datasets, i), "remote");
+        if (remote)
+            json_array_append(remotes, remote);
+    }
+    if (json_array_size(remotes)) {
+        putchar('\n');
+        TABLE(remotes, 1, {"LOCATION", "location", format_plain},
+              {"FETCHED", "fetched_bytes", format_size}, {"REQUESTS", "requests", format_plain},
+              {"EACH", "fetch_seconds", format_latency}, {"FETCHER", "has_fetcher", format_running},
+              {"CACHED", "cache_bytes", format_size}, {"CACHE SIZE", "cache_size", format_size},
+              {"FROM CACHE", "cache_read_bytes", format_size});
+    }
+    json_decref(remotes);
 }
 
 static bool begin_section(const json_t *rows) {
@@ -143,6 +190,7 @@ void render_status(const json_t *status) {
            sized(disk, "free_bytes").text, sized(disk, "read_bytes").text);
     printf("clients  %zu, with this one\n\n", json_array_size(json_object_get(status, "clients")));
     render_list(json_object_get(status, "datasets"));
+    print_remotes(json_object_get(status, "datasets"));
     if (begin_section(streams))
         TABLE(streams, 2, {"STREAM OF", "dataset", format_plain}, {"PID", "pid", format_plain},
               {"STEP", "step", format_step}, {"WAITED", "waited_seconds", format_seconds},
@@ -175,9 +223,27 @@ static void print_following(const json_t *dataset) {
     json_array_foreach(json_object_get(dataset, "cursors"), i, cursor) {
         printf("cursor       ");
         print_escaped(json_string_value(json_object_get(cursor, "name")));
-        printf(" of uid %lld, which expires in %.0f s unless it moves\n", number(cursor, "uid"),
-               real(cursor, "expires_in_seconds"));
+        if (json_object_get(cursor, "uid"))
+            printf(" of uid %lld", number(cursor, "uid"));
+        printf(", which expires in %.0f s unless it moves\n", real(cursor, "expires_in_seconds"));
     }
+}
+
+static void print_remote(const json_t *dataset) {
+    const json_t *remote = json_object_get(dataset, "remote");
+    if (!remote)
+        return;
+    printf("location     %s\n", plain(remote, "location").text);
+    if (json_object_get(dataset, "layout"))
+        printf("layout       %s, in %lld parts\n", plain(dataset, "layout").text,
+               number(dataset, "parts"));
+    printf("fetched      %s by this node, in %lld requests", sized(remote, "fetched_bytes").text,
+           number(remote, "requests"));
+    if (number(remote, "requests"))
+        printf(" of %s each",
+               format_latency(json_object_get(remote, "fetch_seconds"), remote).text);
+    printf("\nlocal cache  %s of %s, which has served %s\n", sized(remote, "cache_bytes").text,
+           sized(remote, "cache_size").text, sized(remote, "cache_read_bytes").text);
 }
 
 void render_show(const json_t *dataset) {
@@ -197,6 +263,7 @@ void render_show(const json_t *dataset) {
            sized(dataset, "disk_bytes").text);
     printf("uncommitted  %lld\n", number(dataset, "uncommitted"));
     print_policy(dataset);
+    print_remote(dataset);
     print_following(dataset);
     if (json_is_true(json_object_get(dataset, "compact_would_help")))
         printf(

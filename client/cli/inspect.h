@@ -4,4 +4,5 @@
 #include "client/cli/command_line.h"
 
 command_runner run_inspection;
-report_printer render_status, render_list, render_show, render_verify, render_policy;
+report_printer render_status, render_list, render_locations, render_show, render_verify,
+    render_policy;

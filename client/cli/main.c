@@ -19,14 +19,23 @@ static const struct {
     command_runner *run;
     report_printer *render;
 } commands[COMMANDS] = {
-    [STATUS] = {run_inspection, render_status}, [LS] = {run_inspection, render_list},
-    [SHOW] = {run_inspection, render_show},     [VERIFY] = {run_inspection, render_verify},
-    [RM] = {run_remove, render_removed},        [MOCK] = {run_mock, render_show},
-    [PLAN] = {run_plan, render_plan},           [BENCH] = {run_bench, render_bench},
-    [FLOPS] = {run_flops, render_flops},        [COMPACT] = {run_rewrite, render_compacted},
-    [SHUFFLE] = {run_rewrite, render_show},     [SHARE] = {run_share, render_policy},
-    [QUOTA] = {run_quota, render_policy},       [METRICS] = {run_metrics, render_metrics},
+    [STATUS] = {run_inspection, render_status},
+    [LS] = {run_inspection, render_list},
+    [SHOW] = {run_inspection, render_show},
+    [VERIFY] = {run_inspection, render_verify},
+    [RM] = {run_remove, render_removed},
+    [MOCK] = {run_mock, render_show},
+    [PLAN] = {run_plan, render_plan},
+    [BENCH] = {run_bench, render_bench},
+    [FLOPS] = {run_flops, render_flops},
+    [COMPACT] = {run_rewrite, render_compacted},
+    [SHUFFLE] = {run_rewrite, render_show},
+    [SHARE] = {run_share, render_policy},
+    [QUOTA] = {run_quota, render_policy},
+    [METRICS] = {run_metrics, render_metrics},
     [RELEASE] = {run_release, render_released},
+    [COPY] = {NULL, render_copied},
+    [GC] = {NULL, render_collected},
 };
 
 static int fail(const struct invocation *call, int exit_code, const char *message) {
@@ -47,6 +56,24 @@ static int fail_with(const struct invocation *call, const latentd_error *error) 
     return fail(call, absent ? EXIT_NO_DAEMON : EXIT_FAILED, error->message);
 }
 
+static int print_report(const struct invocation *call, const json_t *report) {
+    if (call->values[OPT_JSON].given) {
+        json_dumpf(report, stdout, JSON_COMPACT | JSON_ENSURE_ASCII);
+        putchar('\n');
+    } else {
+        if (call->values[OPT_WATCH].given)
+            fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
+        (call->command == LS && call->name ? render_locations
+                                           : commands[call->command].render)(report);
+    }
+    if (json_is_string(json_object_get(report, "warning")))
+        fail(&(struct invocation){0}, 0, json_string_value(json_object_get(report, "warning")));
+    bool bad = json_is_false(json_object_get(report, "ok"));
+    if (fflush(stdout) != 0)
+        return fail(&(struct invocation){0}, EXIT_FAILED, "cannot write the output");
+    return bad ? EXIT_FAILED : EXIT_SUCCESS;
+}
+
 static int run_once(struct invocation *call, latentd_client *client) {
     latentd_error error;
     char *text;
@@ -56,21 +83,9 @@ static int run_once(struct invocation *call, latentd_client *client) {
     latentd_free(text);
     if (!report)
         return fail(call, EXIT_FAILED, "cannot read the daemon's report");
-    if (call->values[OPT_JSON].given) {
-        json_dumpf(report, stdout, JSON_COMPACT | JSON_ENSURE_ASCII);
-        putchar('\n');
-    } else {
-        if (call->values[OPT_WATCH].given)
-            fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
-        commands[call->command].render(report);
-    }
-    if (json_is_string(json_object_get(report, "warning")))
-        fail(&(struct invocation){0}, 0, json_string_value(json_object_get(report, "warning")));
-    bool bad = json_is_false(json_object_get(report, "ok"));
+    int exit_code = print_report(call, report);
     json_decref(report);
-    if (fflush(stdout) != 0)
-        return fail(&(struct invocation){0}, EXIT_FAILED, "cannot write the output");
-    return bad ? EXIT_FAILED : EXIT_SUCCESS;
+    return exit_code;
 }
 
 /* The latentd that was installed with us, if it is in the same folder. */
@@ -112,6 +127,23 @@ static int run(struct invocation *call) {
     return exit_code;
 }
 
+static int run_with_python(struct invocation *call) {
+    struct python python;
+    latentd_error error;
+    int exit_code;
+    if (python_run(call, &python, internal(&error)) != CODE_OK) {
+        exit_code = fail_with(call, &error);
+    } else if (call->command == PLAN || call->command == BENCH) {
+        call->location = call->name;
+        call->name = json_string_value(python.report);
+        exit_code = run(call);
+    } else {
+        exit_code = print_report(call, python.report);
+    }
+    python_end(&python);
+    return exit_code;
+}
+
 static void print_version(void) {
     printf("latentctl %s\n", latentd_version());
     if (latentd_cuda_lacks())
@@ -129,6 +161,8 @@ int main(int argc, char **argv) {
         print_version();
     else if (call.command == IMPORT || call.command == EXPORT)
         return exec_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
+    else if (is_for_python(&call))
+        return run_with_python(&call);
     else
         return call.command == FLOPS ? run_once(&call, NULL) : run(&call);
     return EXIT_SUCCESS;

@@ -2,15 +2,19 @@
 
 #include <string.h>
 
-enum scope { DAEMON, MEMORY, DISK, COUNTERS, FAILURES, DATASETS, USERS, STREAMS, SCOPES };
+enum scope { DAEMON, MEMORY, DISK, COUNTERS, FAILURES, DATASETS, REMOTES, USERS, STREAMS, SCOPES };
 
 /* Where each is in the status. One with labels is a list, and they are keys of its entries. */
 static const struct {
     const char *key, *labels[4];
 } scopes[SCOPES] = {
-    [MEMORY] = {"memory", {NULL}},     [DISK] = {"disk", {NULL}},
-    [COUNTERS] = {"counters", {NULL}}, [DATASETS] = {"datasets", {"name"}},
-    [USERS] = {"users", {"uid"}},      [STREAMS] = {"streams", {"dataset", "uid", "pid", "id"}},
+    [MEMORY] = {"memory", {NULL}},
+    [DISK] = {"disk", {NULL}},
+    [COUNTERS] = {"counters", {NULL}},
+    [DATASETS] = {"datasets", {"name"}},
+    [REMOTES] = {"datasets", {"name"}},
+    [USERS] = {"users", {"uid"}},
+    [STREAMS] = {"streams", {"dataset", "uid", "pid", "id"}},
 };
 
 /* A name that ends in _total is a counter's. */
@@ -48,6 +52,13 @@ static const struct family {
     {DATASETS, "uncommitted", "dataset_uncommitted_changes", "Flushed, and not yet committed"},
     {DATASETS, "streams", "dataset_streams", "Open loaders"},
     {DATASETS, "writers", "dataset_writers", "Open writers"},
+    {REMOTES, "fetched_bytes", "remote_fetched_bytes_total", "Fetched from the location"},
+    {REMOTES, "requests", "remote_requests_total", "Requests for those bytes"},
+    {REMOTES, "fetch_seconds", "remote_fetch_seconds_total", "The sum of the requests' times"},
+    {REMOTES, "cache_bytes", "remote_cache_bytes", "Kept on the local disk"},
+    {REMOTES, "cache_size", "remote_cache_size_bytes", "The most that may be kept there"},
+    {REMOTES, "cache_read_bytes", "remote_cache_read_bytes_total", "Read from the local cache"},
+    {REMOTES, "has_fetcher", "remote_has_fetcher", "1 if a process fetches for the dataset"},
     {USERS, "connections", "user_connections", "Open connections"},
     {USERS, "memory_bytes", "user_memory_bytes", "What is charged to the user"},
     {USERS, "memory_quota_bytes", "user_memory_quota_bytes", "The memory quota, if there is one"},
@@ -57,11 +68,13 @@ static const struct family {
     {STREAMS, "bytes_per_second", "stream_bytes_per_second", "The recent rate of batches' bytes"},
 };
 
-/* Takes over `labels`. A list counts as its length, and anything else but a number has no sample.
+/* Takes over `labels`. A list counts as its length, true as 1, and anything else but a number has
+ * no sample.
  */
 static int add_sample(json_t *samples, json_t *labels, json_t *value) {
-    json_t *number = json_is_array(value) ? json_integer((json_int_t)json_array_size(value))
-                                          : json_incref(value);
+    json_t *number = json_is_array(value)     ? json_integer((json_int_t)json_array_size(value))
+                     : json_is_boolean(value) ? json_integer(json_is_true(value))
+                                              : json_incref(value);
     if (json_is_number(number))
         return json_array_append_new(samples,
                                      json_pack("{so so}", "labels", labels, "value", number));
@@ -78,7 +91,7 @@ static json_t *labels_of(enum scope scope, const json_t *entry) {
         json_t *text = json_is_string(value)
                            ? json_incref(value)
                            : json_sprintf("%lld", (long long)json_integer_value(value));
-        if (json_object_set_new(labels, scope == DATASETS ? "dataset" : key, text) != 0) {
+        if (json_object_set_new(labels, strcmp(key, "name") == 0 ? "dataset" : key, text) != 0) {
             json_decref(labels);
             return NULL;
         }
@@ -101,7 +114,8 @@ static int add_samples(json_t *samples, const struct family *family, json_t *sta
     if (!json_is_array(source))
         return add_sample(samples, json_object(), json_object_get(source, family->key));
     json_array_foreach(source, i, entry) {
-        json_t *value = json_object_get(entry, family->key);
+        json_t *figures = family->scope == REMOTES ? json_object_get(entry, "remote") : entry;
+        json_t *value = json_object_get(figures, family->key);
         value = strcmp(family->key, "error") ? json_incref(value) : json_integer(value != NULL);
         failed |= add_sample(samples, labels_of(family->scope, entry), value);
         json_decref(value);

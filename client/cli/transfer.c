@@ -1,9 +1,12 @@
 #include "client/cli/transfer.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,19 +23,24 @@ static bool has_package(const char *python) {
            waitpid(child, &status, 0) == child && status == 0;
 }
 
-int exec_transfer(const struct invocation *call, struct error *err) {
-    const struct value *values = call->values;
-    const char *command = call->command == IMPORT ? "import" : "export";
-    const char *python = getenv(PYTHON_VARIABLE);
-    if (!python || !*python)
-        python = "python3";
-    if (!has_package(python))
+static int find_python(const struct invocation *call, const char **python, struct error *err) {
+    *python = getenv(PYTHON_VARIABLE);
+    if (!*python || !**python)
+        *python = "python3";
+    bool always = call->command == IMPORT || call->command == EXPORT || call->command == COPY;
+    if (!has_package(*python))
         return FAIL(err, CODE_NOT_FOUND,
                     "%s needs Python 3.11 or later with the latentd package, which %s is not; "
                     "install the package with pip, or set $" PYTHON_VARIABLE
                     " to a Python that has it",
-                    command, quote(python).text);
-    const char *arguments[OPTIONS + 9] = {python, "-P", "-m", "latentd._transfer"};
+                    always ? command_name(call->command) : "a location", quote(*python).text);
+    return CODE_OK;
+}
+
+static int exec_module(const char *python, const char *module, const struct invocation *call,
+                       struct error *err) {
+    const struct value *values = call->values;
+    const char *arguments[OPTIONS + 9] = {python, "-P", "-m", module};
     char *flags[OPTIONS] = {NULL};
     size_t count = 4;
     bool whole = true;
@@ -45,7 +53,8 @@ int exec_transfer(const struct invocation *call, struct error *err) {
             asprintf(&flags[i], "--%s%s%s", option_name(i), text ? "=" : "", text ? text : "") >= 0;
         arguments[count++] = flags[i] = whole ? flags[i] : NULL;
     }
-    memcpy(arguments + count, (const char *[]){command, "--", call->name, call->new_name},
+    memcpy(arguments + count,
+           (const char *[]){command_name(call->command), "--", call->name, call->new_name},
            4 * sizeof *arguments);
     if (whole)
         execvp(python, (char **)arguments);
@@ -53,4 +62,84 @@ int exec_transfer(const struct invocation *call, struct error *err) {
     for (size_t i = 0; i < OPTIONS; i++)
         free(flags[i]);
     return code;
+}
+
+int exec_transfer(const struct invocation *call, struct error *err) {
+    const char *python;
+    TRY(find_python(call, &python, err));
+    return exec_module(python, "latentd._transfer", call, err);
+}
+
+bool is_for_python(const struct invocation *call) {
+    switch (call->command) {
+    case COPY:
+        return true;
+    case LS:
+    case GC:
+    case SHOW:
+    case VERIFY:
+    case RM:
+    case RELEASE:
+    case PLAN:
+    case BENCH:
+        return call->name && strchr(call->name, '/');
+    default:
+        return false;
+    }
+}
+
+static int take_answer(int output, struct python *python, struct error *err) {
+    json_t *answer = json_loadfd(output, JSON_DISABLE_EOF_CHECK, NULL);
+    const char *message = json_string_value(json_object_get(answer, "error"));
+    int code = CODE_OK;
+    python->report = json_incref(json_object_get(answer, "report"));
+    if (message)
+        code = FAIL(err, (int)number(answer, "status"), "%s", message);
+    else if (!python->report)
+        code = FAIL(err, CODE_IO, "Python has ended without a result");
+    json_decref(answer);
+    return code;
+}
+
+int python_run(const struct invocation *call, struct python *python, struct error *err) {
+    *python = (struct python){.pid = -1, .socket = -1};
+    const char *program;
+    int ends[2];
+    TRY(find_python(call, &program, err));
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return FAIL_ERRNO(err, "cannot run %s", quote(program).text);
+    python->socket = ends[0];
+    python->pid = fork();
+    if (python->pid == 0) {
+        /* Stopping latentctl must stop a copy too. */
+        if (prctl(PR_SET_PDEATHSIG, SIGTERM) == 0 && dup2(ends[1], STDIN_FILENO) >= 0 &&
+            dup2(ends[1], STDOUT_FILENO) >= 0)
+            exec_module(program, "latentd._remote", call, NULL);
+        _exit(EXIT_FAILURE);
+    }
+    int code = python->pid < 0 ? FAIL_ERRNO(err, "cannot run %s", quote(program).text) : CODE_OK;
+    close(ends[1]);
+    return code == CODE_OK ? take_answer(ends[0], python, err) : code;
+}
+
+void python_end(struct python *python) {
+    if (python->socket >= 0)
+        shutdown(python->socket, SHUT_WR);
+    if (python->pid > 0)
+        waitpid(python->pid, NULL, 0);
+    if (python->socket >= 0)
+        close(python->socket);
+    json_decref(python->report);
+}
+
+void render_copied(const json_t *report) {
+    printf("Copied %lld of %lld samples to %s: version %lld, digest %s\n", number(report, "copied"),
+           number(report, "samples"), plain(report, "name").text, number(report, "version"),
+           plain(report, "digest").text);
+}
+
+void render_collected(const json_t *report) {
+    printf("Deleted %lld objects of %s, with %s. Uploads in progress have %s.\n",
+           number(report, "removed_objects"), plain(report, "name").text,
+           sized(report, "removed_bytes").text, sized(report, "spared_bytes").text);
 }
