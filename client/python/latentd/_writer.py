@@ -93,7 +93,7 @@ class Writer:
     def next_key(self) -> int:
         """The next automatic key. It counts flushed samples, so a rerun can go on from here."""
         with self._settled(nested=True) as writer:
-            return int(lib.latentd_writer_next_key(writer))
+            return self._next_key(writer)
 
     def flush(self) -> None:
         """Makes this writer's samples durable."""
@@ -169,13 +169,13 @@ class Writer:
         if not _download.has_gpu_tensors([fields, mask]):
             prepared = _inputs.prepare(fields, keys, metas, mask, batched=batched, replace=replace)
             with self._settled() as writer:
-                return _store(writer, prepared, keys)
+                return self._store(writer, prepared, keys)
 
         count = _inputs.count_samples(fields, keys, batched=batched)
         frozen = None if metas is None else [_download.frozen_meta(meta) for meta in metas]
         download = _download.Download([fields, mask])
         with self._settled() as writer:
-            first = lib.latentd_writer_next_key(writer)
+            first = self._next_key(writer)
             promised = list(range(first, first + count) if keys is None else keys)
 
             def store() -> None:
@@ -185,7 +185,7 @@ class Writer:
                     ready = _inputs.prepare(
                         arrived, given, frozen, kept, batched=batched, replace=replace
                     )
-                    stored = _store(writer, ready, given)
+                    stored = self._store(writer, ready, given)
                 except (InvalidError, ConflictError) as error:
                     raise type(error)(
                         f"the write of keys {reprlib.repr(promised)} from the GPU is refused, and "
@@ -213,8 +213,14 @@ class Writer:
                 self._held.clear()
             yield writer
 
+    def _has_staged(self) -> bool:
+        """Whether it holds samples that `Cache.show` does not count."""
+        return False
 
-def _store(writer: int, prepared: _inputs.Prepared, keys: list[Any] | None) -> list[Key]:
-    _library.call(lib.latentd_write, writer, c.byref(prepared.samples))
-    end = lib.latentd_writer_next_key(writer)
-    return list(range(end - prepared.samples.count, end)) if keys is None else keys
+    def _next_key(self, writer: int) -> int:
+        return int(lib.latentd_writer_next_key(writer))
+
+    def _store(self, writer: int, prepared: _inputs.Prepared, keys: list[Any] | None) -> list[Key]:
+        _library.call(lib.latentd_write, writer, c.byref(prepared.samples))
+        end = self._next_key(writer)
+        return list(range(end - prepared.samples.count, end)) if keys is None else keys

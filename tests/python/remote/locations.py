@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentd._remote import format, objects, publishing
+from latentd._remote import format, objects, publishing, readers
 from latentd._remote.storage import Storage
 
 
@@ -47,7 +47,7 @@ def read(location, storage_options=None):
         index = part.index
         for key in index.removed.tolist():
             samples.pop(key, None)
-        stored = [publishing.download(storage, index, n) for n in range(len(index.fields))]
+        stored = [readers.download(storage, index, n) for n in range(len(index.fields))]
         for place, sample in enumerate(objects.samples_of(index)):
             dims = iter(sample.dims)
             samples[sample.key] = {
@@ -57,3 +57,40 @@ def read(location, storage_options=None):
                 for field, data in zip(index.fields, stored, strict=True)
             }
     return samples
+
+
+def sample(key, seed=0):
+    """Shapes differ, and some tensors are empty."""
+    rng = np.random.default_rng([seed, *str(key).encode()])
+    rows = rng.integers(0, 24)
+    return {
+        "acts": rng.random((rows, 64), np.float32),
+        "label": np.asarray(rng.integers(9)),
+        "tokens": rng.integers(0, 99, rows, np.int32),
+    }
+
+
+def counts(location, storage_options=None):
+    """The samples of each published part."""
+    storage = Storage(location, storage_options)
+    return [part.index.count for part in format.read_indexes(storage, publishing.existing(storage))]
+
+
+def staged(cache):
+    return [entry for entry in cache.status()["datasets"] if entry["name"].startswith("staging:")]
+
+
+def contents(dataset):
+    """All that a copy must keep."""
+    return [
+        (
+            key,
+            dataset.meta(key),
+            bytes(dataset._read(key, payload=False).struct.stamp),
+            {
+                name: (tensor.dtype.name, tensor.shape, tensor.tobytes())
+                for name, tensor in dataset.read(key, "numpy", with_info=True).items()
+            },
+        )
+        for key in dataset
+    ]

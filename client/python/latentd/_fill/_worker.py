@@ -48,10 +48,55 @@ def _encoded(encode: Encoder, keys: list[Key]) -> list[Any]:
     return results
 
 
-class Work:
+class Encoding:
+    """Calls `encode`, and writes its results."""
+
+    def __init__(self) -> None:
+        self._held: tuple[list[Key], list[Any], _download.Download] | None = None
+        """The keys, meta and fields of the last call, while they come from the GPU."""
+
+    def write(self, key: Key, fields: Fields, meta: Any) -> None:
+        raise NotImplementedError
+
+    def encode(self, encode: Encoder, keys: list[Key]) -> None:
+        """Results on a GPU are stored after the next call, which their download overlaps."""
+        pairs = [
+            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+            for result in _encoded(encode, keys)
+        ]
+        samples, metas = [fields for fields, _ in pairs], [meta for _, meta in pairs]
+        if not _download.has_gpu_tensors(samples):
+            self._store_held()
+            self._store(keys, metas, samples)
+            return
+        held = keys, [_download.frozen_meta(meta) for meta in metas], _download.Download(samples)
+        try:
+            self._store_held()
+        finally:
+            self._held = held
+
+    def _store_held(self) -> None:
+        if self._held is not None:
+            (keys, metas, download), self._held = self._held, None
+            self._store(keys, metas, download.wait())
+
+    def _store(self, keys: list[Key], metas: list[Any], samples: list[Any]) -> None:
+        """A sample that is refused does not cost the others of its call."""
+        refusals: list[Error] = []
+        for key, fields, meta in zip(keys, samples, metas, strict=True):
+            try:
+                self.write(key, fields, meta)
+            except InvalidError as error:
+                refusals.append(InvalidError(f"key {key!r} is refused: {error}"))
+        if refusals:
+            raise refusals[0]
+
+
+class Work(Encoding):
     """The library's fill."""
 
     def __init__(self, writer: Writer, stamps: Stamps, patience: float) -> None:
+        super().__init__()
         self.writer = writer
         self.keys = list(stamps)
         options = _structs.FillOptions(
@@ -66,8 +111,6 @@ class Work:
         self._info = lib.latentd_fill_describe(fill).contents
         self.missing = np.frombuffer(c.string_at(self._info.missing, len(self.keys)), np.bool_)
         """For each key, whether this node needed it at the start."""
-        self._held: tuple[list[Key], list[Any], _download.Download] | None = None
-        """The keys, meta and fields of the last call, while they come from the GPU."""
 
     @property
     def done(self) -> int:
@@ -106,39 +149,6 @@ class Work:
         prepared = _inputs.prepare(fields, [key], [meta], None, batched=False, replace=True)
         with self.writer._handle.exclusive():
             _library.call(lib.latentd_fill_write, self._handle.address, c.byref(prepared.samples))
-
-    def encode(self, encode: Encoder, keys: list[Key]) -> None:
-        """Results on a GPU are stored after the next call, which their download overlaps."""
-        pairs = [
-            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-            for result in _encoded(encode, keys)
-        ]
-        samples, metas = [fields for fields, _ in pairs], [meta for _, meta in pairs]
-        if not _download.has_gpu_tensors(samples):
-            self._store_held()
-            self._store(keys, metas, samples)
-            return
-        held = keys, [_download.frozen_meta(meta) for meta in metas], _download.Download(samples)
-        try:
-            self._store_held()
-        finally:
-            self._held = held
-
-    def _store_held(self) -> None:
-        if self._held is not None:
-            (keys, metas, download), self._held = self._held, None
-            self._store(keys, metas, download.wait())
-
-    def _store(self, keys: list[Key], metas: list[Any], samples: list[Any]) -> None:
-        """A sample that is refused does not cost the others of its call."""
-        refusals: list[Error] = []
-        for key, fields, meta in zip(keys, samples, metas, strict=True):
-            try:
-                self.write(key, fields, meta)
-            except InvalidError as error:
-                refusals.append(InvalidError(f"key {key!r} is refused: {error}"))
-        if refusals:
-            raise refusals[0]
 
     def finish(self, prune: bool) -> Dataset:
         with self.writer._handle.exclusive():

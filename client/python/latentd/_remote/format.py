@@ -21,8 +21,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from latentd import _dtypes
 from latentd._errors import DamagedError, Error, NotFoundError, ProtocolError
+from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
     from latentd._remote.storage import Storage
@@ -232,7 +232,7 @@ class Manifest:
                 fields=_fields(header["fields"], what),
                 lists=tuple(_id(item, "list") for item in _typed(header["lists"], list, "lists")),
                 tail=_listed(header["tail"]),
-                **{name: _number(header[name], name) for name in (*counts, "dropped")},  # type: ignore[arg-type]
+                **{name: _number(header[name], name) for name in (*counts, "dropped")},
             )
             _require(len(manifest.tail) < PARTS_PER_LIST, "it lists too many parts")
             _require(

@@ -7,6 +7,7 @@ pages that each end with a checksum.
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,18 +16,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from latentd import _dtypes
 from latentd._errors import DamagedError, InvalidError
 from latentd._remote import format
 from latentd._remote.format import CHECKSUM_BYTES, PAGE_BYTES, Field, PartIndex, Texts
+from latentd._tensors import _dtypes
 
 BLOCK_BYTES = 128 << 10
 EXTENT_BYTES = 8 << 20
 NO_STAMP = bytes(16)
 
 _CHECKSUM = struct.Struct("<Q")
-_INDEX_HEADER_BYTES = 2 << 20
-"""Room for the most fields, with the longest names."""
+INDEX_ROOM = format.MAX_INDEX_BYTES - (2 << 20)
+"""For samples. The rest is enough for the most fields, with the longest names."""
 
 
 @dataclass(slots=True)
@@ -71,11 +72,24 @@ def sample_hash(sample: Sample, fields: Sequence[Field], tensors: Iterable[Any])
     return hasher.digest()
 
 
-def _index_bytes(key: Any) -> int:
-    return len(key.encode()) + 1 if isinstance(key, str) else 8
+def index_bytes(key: Any, meta_bytes: int, numbers: int) -> int:
+    """The most that a sample takes in an index, with so many numbers of shapes and masks."""
+    return (len(key.encode()) + 1 if isinstance(key, str) else 8) + meta_bytes + 8 * numbers + 41
 
 
-def check_size(key: Any, size: int) -> None:
+def part_bytes() -> int:
+    """The most payload that a new part gets."""
+    text = os.environ.get("LATENTD_PART_BYTES", str(format.MAX_PART_BYTES))
+    if not text.isdecimal() or not 0 < int(text) <= format.MAX_PART_BYTES:
+        raise InvalidError(
+            f"$LATENTD_PART_BYTES must be a number from 1 to {format.MAX_PART_BYTES}, not {text!r}"
+        )
+    return int(text)
+
+
+def check_size(key: Any, size: int, in_index: int) -> None:
+    if in_index > INDEX_ROOM:
+        raise InvalidError(f"the mask of sample {key!r} has too many gaps for a location")
     if size > format.MAX_PART_BYTES:
         raise InvalidError(
             f"sample {key!r} has {size} bytes, and a sample in a location at most "
@@ -83,38 +97,36 @@ def check_size(key: Any, size: int) -> None:
         )
 
 
-def split(samples: Iterable[Sample], part_bytes: int) -> Iterator[list[Sample]]:
+def split(
+    samples: Iterable[Sample], most_bytes: int, *, check: bool = True
+) -> Iterator[list[Sample]]:
     """The samples of each part. Parts are as large as they may be, since they then mix best."""
     part: list[Sample] = []
-    size, index = 0, _INDEX_HEADER_BYTES
+    size, index = 0, 0
     for sample in samples:
-        check_size(sample.key, sample.size)
-        entry = _index_bytes(sample.key) + len(sample.meta) + 41
-        entry += 8 * (len(sample.dims) + len(sample.kept))
-        if _INDEX_HEADER_BYTES + entry > format.MAX_INDEX_BYTES:
-            raise InvalidError(
-                f"the mask of sample {sample.key!r} has too many gaps for a location"
-            )
+        entry = index_bytes(sample.key, len(sample.meta), len(sample.dims) + len(sample.kept))
+        if check:
+            check_size(sample.key, sample.size, entry)
         if part and (
-            size + sample.size > part_bytes
-            or index + entry > format.MAX_INDEX_BYTES
+            size + sample.size > most_bytes
+            or index + entry > INDEX_ROOM
             or len(part) == format.MAX_PART_SAMPLES
         ):
             yield part
-            part, size, index = [], 0, _INDEX_HEADER_BYTES
+            part, size, index = [], 0, 0
         part.append(sample)
         size, index = size + sample.size, index + entry
     if part:
         yield part
 
 
-def _key_kind(keys: Sequence[Any]) -> str | None:
+def key_kind(keys: Sequence[Any]) -> str | None:
     return None if not keys else "string" if isinstance(keys[0], str) else "integer"
 
 
 def removal(keys: Sequence[Any] = ()) -> PartIndex:
     """A part without samples."""
-    kind, none = _key_kind(keys), np.zeros(0, np.uint64)
+    kind, none = key_kind(keys), np.zeros(0, np.uint64)
     return PartIndex(
         key_kind=kind,
         fields=(),
@@ -238,7 +250,7 @@ class Packer:
         metas = [sample.meta for sample in samples]
         runs = [len(sample.kept) // 2 for sample in samples]
         return PartIndex(
-            key_kind=_key_kind(keys),
+            key_kind=key_kind(keys),
             fields=self._fields,
             objects=tuple(
                 format.content_id(
@@ -248,14 +260,14 @@ class Packer:
             ),
             block_bytes=tuple(dealing.block_bytes for dealing in self._dealings),
             extents=self._dealings[0].extents,
-            keys=format.key_array(keys, _key_kind(keys)),
+            keys=format.key_array(keys, key_kind(keys)),
             hashes=hashes,
             stamps=b"".join(stamps) if set(stamps) != {NO_STAMP} else b"",
             dims=self._dims,
             metas=Texts.of(metas if any(metas) else ()),
             kept_runs=np.array(runs if any(runs) else [], np.uint64),
             kept=np.array([word for sample in samples for word in sample.kept], np.uint64),
-            removed=format.key_array([], _key_kind(keys)),
+            removed=format.key_array([], key_kind(keys)),
         )
 
     def objects(self) -> dict[str, memoryview]:
@@ -295,23 +307,24 @@ def samples_of(index: PartIndex) -> list[Sample]:
 
 
 class Unpacker:
-    """Checks one data object, and gives its samples' bytes. It overwrites `stored`."""
+    """Gives the samples' bytes of one data object. It overwrites `stored`."""
 
     def __init__(self, index: PartIndex, field: int, stored: memoryview, what: str) -> None:
         sizes = index.sizes[field]
         self._sizes, self._starts = sizes.tolist(), (sizes.cumsum() - sizes).tolist()
         self._dealing = _Dealing(sum(self._sizes), index.block_bytes[field], index.extents)
-        if len(stored) != (expected := format.stored_size(self._dealing.size)):
-            raise DamagedError(f"{what} is damaged: it has {len(stored)} bytes, not {expected}")
+        self._dealt, self._what = stored, what
+        self._bad_pages: set[int] = set()
         for target, source, seed in _pages(index.objects[field], self._dealing.size):
             (checksum,) = _CHECKSUM.unpack_from(stored, source.stop)
             if checksum != xxhash.xxh3_64_intdigest(stored[source], seed):
-                raise DamagedError(
-                    f"{what} is damaged: the page at byte {source.start} fails its checksum"
-                )
+                self._bad_pages.add(target.start // PAGE_BYTES)
             stored[target] = stored[source]
-        self._dealt = stored
 
     def __getitem__(self, place: int) -> memoryview:
-        runs = self._dealing.runs(self._starts[place], self._sizes[place])
-        return memoryview(b"".join(self._dealt[source] for _, source in runs))
+        runs = [run for _, run in self._dealing.runs(self._starts[place], self._sizes[place])]
+        for run in runs if self._bad_pages else ():
+            pages = range(run.start // PAGE_BYTES, (run.stop - 1) // PAGE_BYTES + 1)
+            if bad := self._bad_pages.intersection(pages):
+                raise DamagedError(f"{self._what} is damaged: page {min(bad)} fails its checksum")
+        return memoryview(b"".join(self._dealt[run] for run in runs))

@@ -15,19 +15,22 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from latentd import _arguments
 from latentd._errors import ConflictError, DamagedError, InvalidError, NotFoundError
-from latentd._remote import format, objects
+from latentd._ffi import _arguments
+from latentd._remote import cursors, format, objects
 from latentd._remote.format import Field, Manifest, PartIndex
-from latentd._remote.objects import Packer, Sample, Unpacker
+from latentd._remote.objects import Packer
+from latentd._remote.readers import PartReader
 from latentd._remote.storage import Storage
+
+if TYPE_CHECKING:
+    from latentd._remote.staging import Staging
 
 _MIN_SIZE_LIMIT = 32 << 20
 _MAX_FINGERPRINT_BYTES = 1 << 20
 _REQUESTS = 8
-_READ_BYTES = 16 << 20
 
 
 def existing(storage: Storage) -> Manifest:
@@ -36,12 +39,21 @@ def existing(storage: Storage) -> Manifest:
     return manifest
 
 
+def _check_same(storage: Storage, manifest: Manifest, found: Manifest | None) -> None:
+    if found is None or found.identity != manifest.identity:
+        raise NotFoundError(f"the dataset at {storage.location!r} was removed")
+
+
+def check_exists(storage: Storage, manifest: Manifest) -> None:
+    _check_same(storage, manifest, format.read_manifest(storage, manifest.number))
+
+
 def refreshed(storage: Storage, manifest: Manifest) -> Manifest:
     """The newest manifest of the same dataset."""
     newest = format.newest_manifest(storage, manifest) or manifest
-    found = format.read_manifest(storage, manifest.number) if newest is manifest else newest
-    if found is None or found.identity != manifest.identity:
-        raise NotFoundError(f"the dataset at {storage.location!r} was removed")
+    if newest is manifest:
+        check_exists(storage, manifest)
+    _check_same(storage, manifest, newest)
     return newest
 
 
@@ -87,8 +99,12 @@ def open_location(
     fingerprint: Any = None,
     layout: str | None = None,
     size_limit: int | None = None,
+    *,
+    default: str = "rows",
 ) -> Manifest:
-    """Makes the dataset if need be, and checks that it is the one that the writer means."""
+    """Makes the dataset if need be, and checks that it is the one that the writer means.
+
+    `default` is a new dataset's layout."""
     if layout not in (None, *format.LAYOUTS):
         raise InvalidError(f'layout must be "rows" or "samples", not {reprlib.repr(layout)}')
     text = _fingerprint_text(fingerprint)
@@ -105,7 +121,7 @@ def open_location(
                 "empty or new folder"
             )
         first = Manifest(
-            os.urandom(16), layout or "rows", text, limit, published_at=int(time.time())
+            os.urandom(16), layout or default, text, limit, published_at=int(time.time())
         )
         created = storage.create(format.manifest_name(0), first.to_bytes())
         manifest = first if created else existing(storage)
@@ -132,7 +148,7 @@ def open_location(
 
 
 def check_fit(
-    location: str, known: Manifest | PartIndex, fields: Sequence[Field], key_kind: str | None
+    location: str, known: Manifest | Staging, fields: Sequence[Field], key_kind: str | None
 ) -> None:
     def listed(fields: Sequence[Field]) -> str:
         return ", ".join(f"{f.name!r} ({f.dtype}, {f.rank} axes)" for f in fields)
@@ -193,37 +209,14 @@ def put_index(storage: Storage, index: PartIndex) -> None:
     storage.put(format.index_name(index.id), index.to_bytes())
 
 
-def download(storage: Storage, index: PartIndex, field: int) -> Unpacker:
-    """One whole data object, checked."""
-    name = format.data_name(index.objects[field])
-    what = repr(f"{storage.location}/{name}")
-    stored = memoryview(bytearray(format.stored_size(int(index.sizes[field].sum()))))
-
-    def read(start: int) -> None:
-        piece = stored[start : start + _READ_BYTES]
-        piece[:] = storage.get(name, start, len(piece))
-
-    try:
-        with ThreadPoolExecutor(2 * _REQUESTS) as pool:
-            list(pool.map(read, range(0, len(stored), _READ_BYTES)))
-    except NotFoundError:
-        raise DamagedError(f"{what} is missing") from None
-    return Unpacker(index, field, stored, what)
-
-
 def _without(storage: Storage, index: PartIndex, keys: set[Any], layout: str) -> PartIndex | None:
     """Uploads a part again, without some samples."""
-    samples = objects.samples_of(index)
-    if not (kept := [sample for sample in samples if sample.key not in keys]):
+    if not (kept := [sample for sample in objects.samples_of(index) if sample.key not in keys]):
         return None
-    places = {sample.key: place for place, sample in enumerate(samples)}
-    fields = [download(storage, index, field) for field in range(len(index.fields))]
-
-    def payload(sample: Sample) -> list[memoryview]:
-        return [field[places[sample.key]] for field in fields]
-
     with Uploader(storage) as uploader:
-        return uploader.start(Packer(index.fields, kept, payload, layout))
+        return uploader.start(
+            Packer(index.fields, kept, PartReader(storage, index).payload, layout)
+        )
 
 
 @dataclass
@@ -295,9 +288,15 @@ def publish(
     Keys that others have published meanwhile are taken out of `pending`. If their bytes differ,
     that is a ConflictError, unless `first_stands`."""
     checked: set[bytes] = set()
-    pause = 0.02
+    opened, pause = manifest, 0.02
     while True:
         manifest = refreshed(storage, manifest)
+        if manifest.finished and not opened.finished and any(p.index for p in pending):
+            raise ConflictError(
+                f"another writer has finished the dataset at {storage.location!r}, so its "
+                "followers will not get these samples, which the next commit publishes for other "
+                "loaders. Call finish only once all writers have committed"
+            )
         if (keys := merge(storage, manifest, pending)) and not first_stands:
             raise conflict(storage.location, keys)
         parts = [part.index for part in pending if part.index is not None]
@@ -324,5 +323,41 @@ def _check_stored(storage: Storage, parts: Sequence[PartIndex]) -> None:
     if absent := _absent(storage, names):
         raise DamagedError(
             f"cannot publish at {storage.location!r}: {absent[0]!r} was uploaded and is gone, as "
-            "after a `gc` with too short a grace; write the unpublished samples again"
+            "after a `gc` with too short a grace"
         )
+
+
+def make_room(storage: Storage, manifest: Manifest, size: int, pause: Callable[[], None]) -> None:
+    """Returns once `size` more bytes fit the size limit, or nothing is left to drop."""
+    while True:
+        manifest = refreshed(storage, manifest)
+        first = manifest.dropped
+        kept = format.read_listed(storage, manifest, first)
+        excess = sum(part.size for part in kept) + size - manifest.size_limit
+        if excess <= 0 or not kept:
+            return
+        needed, count = cursors.oldest_needed(storage), 0
+        for number, part in enumerate(kept, 1):
+            if part.version >= needed:
+                break
+            excess -= part.size
+            count = number if part.version else count
+            if part.version and excess <= 0:
+                break
+        if not count:
+            pause()
+        elif _create_next(storage, replace(manifest, dropped=first + count)):
+            for part in passed(storage, kept[:count]):
+                delete_all(storage, format.read_index(storage, part.index_id).data_names)
+
+
+def passed(storage: Storage, dropped: Sequence[format.Listed]) -> Sequence[format.Listed]:
+    """The dropped parts that may be deleted. A follower may have come as they were dropped."""
+    needed = cursors.oldest_needed(storage) if dropped else 0
+    ends = [number for number, part in enumerate(dropped, 1) if 0 < part.version < needed]
+    return dropped[: max(ends, default=0)]
+
+
+def delete_all(storage: Storage, names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(8 * _REQUESTS) as pool:
+        list(pool.map(storage.delete, names))

@@ -1,0 +1,183 @@
+"""Copying between stored datasets and locations, in any direction.
+
+A copy keeps no record of its progress. Parts are cut in the same way every time and are named by
+their content, so a second run finds those that the first has uploaded.
+"""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentd._errors import ConflictError, DamagedError, InvalidError, NotFoundError
+from latentd._ffi import _arguments
+from latentd._remote import objects, publishing, readers
+from latentd._remote.dataset import options_for
+from latentd._remote.format import Field
+from latentd._remote.objects import Packer, Sample
+from latentd._remote.readers import DatasetReader, LocationReader, Mark, Reader
+from latentd._remote.staging import Published
+from latentd._remote.storage import Storage, is_location
+from latentd._tensors import _dtypes, _inputs
+from latentd._transfer.reporting import bar
+
+if TYPE_CHECKING:
+    from latentd._cache import Cache
+    from latentd._writer import Writer
+
+_WRITE_BYTES = 4 << 20
+
+
+def _needed(
+    reader: Reader, find: Callable[[Any], Mark | None], target: str, shown: Any
+) -> Iterator[Sample]:
+    for sample in reader.samples():
+        if (found := find(sample.key)) is not None:
+            if sample.hash is None:
+                sample.hash = objects.sample_hash(sample, reader.fields, reader.payload(sample))
+            if found[0] != sample.hash:
+                raise ConflictError(
+                    f"{target!r} already has key {sample.key!r} with other bytes or meta; copy to "
+                    "a new dataset, or remove the key there first"
+                )
+        if readers.is_fresh(found, sample.stamp):
+            shown.update()
+        else:
+            yield sample
+
+
+def _to_location(
+    reader: Reader, published: Published, storage: Storage, shown: Any
+) -> tuple[int, int]:
+    manifest = published.manifest
+    if manifest.size_limit:
+        raise InvalidError(f"{storage.location!r} has a size limit, so only a writer can add to it")
+    publishing.check_fit(storage.location, manifest, reader.fields, objects.key_kind(reader.keys))
+    pending, count = [], 0
+    with publishing.Uploader(storage) as uploader:
+        needed = _needed(reader, published.find, storage.location, shown)
+        for samples in objects.split(needed, objects.part_bytes()):
+            published.check_open_to(sample.key for sample in samples)
+            index = uploader.start(Packer(reader.fields, samples, reader.payload, manifest.layout))
+            pending.append(publishing.Pending(index, manifest.part_count))
+            count += len(samples)
+            shown.update(len(samples))
+    return publishing.publish(storage, manifest, pending).version, count
+
+
+def _tensors(
+    fields: Sequence[Field], sample: Sample, payload: Iterable[memoryview]
+) -> tuple[list[Any], Any]:
+    """A sample as it was written: with zeros for the rows that its mask left out, and that mask."""
+    dims = iter(sample.dims)
+    tensors = [
+        np.frombuffer(data, _dtypes.numpy_dtype(_dtypes.CODES[field.dtype])).reshape(
+            [next(dims) for _ in range(field.rank)]
+        )
+        for field, data in zip(fields, payload, strict=True)
+    ]
+    if not sample.kept:
+        return tensors, None
+    runs = list(zip(sample.kept[::2], sample.kept[1::2], strict=True))
+    mask = np.zeros(sum(runs[-1]), np.bool_)
+    for first, count in runs:
+        mask[first : first + count] = True
+    for number, tensor in enumerate(tensors):
+        if tensor.ndim:
+            tensors[number] = np.zeros((len(mask), *tensor.shape[1:]), tensor.dtype)
+            tensors[number][mask] = tensor
+    return tensors, mask
+
+
+def _write(writer: Writer, reader: Reader, samples: Sequence[Sample]) -> None:
+    written = []
+    for sample in samples:
+        payload = reader.payload(sample)
+        try:
+            written.append(_tensors(reader.fields, sample, payload))
+        except (ValueError, MemoryError) as error:
+            raise DamagedError(f"the shape or mask of {sample.key!r} is damaged: {error}") from None
+    keys = [sample.key for sample in samples]
+    prepared = _inputs.prepare(
+        {field.name: [own[n] for own, _ in written] for n, field in enumerate(reader.fields)},
+        keys,
+        [_arguments.JsonText(sample.meta) if sample.meta else None for sample in samples],
+        [mask for _, mask in written] if samples[0].kept else None,
+        batched=True,
+        replace=False,
+    )
+    prepared.samples.stamps = b"".join(sample.stamp for sample in samples)
+    with writer._settled() as address:
+        writer._store(address, prepared, keys)
+
+
+def _to_dataset(
+    reader: Reader, cache: Cache, name: str, fingerprint: Any, shown: Any
+) -> tuple[int, int]:
+    with cache.writer(name, fingerprint, allow_nonfinite=True) as writer:
+        before, count = cache.show(name), 0
+        find: Callable[[Any], Mark | None] = {}.get
+        if before["samples"] or before["uncommitted"]:
+            find = partial(readers.find, cache.dataset(name, writer.commit()))
+        for samples in objects.split(_needed(reader, find, name, shown), _WRITE_BYTES, check=False):
+            for masked in (False, True):
+                if alike := [sample for sample in samples if bool(sample.kept) == masked]:
+                    _write(writer, reader, alike)
+            count += len(samples)
+            shown.update(len(samples))
+        return writer.commit(), count
+
+
+def copy(
+    cache: Cache,
+    source: Any,
+    target: Any,
+    *,
+    fields: Iterable[str] | None = None,
+    keys: Iterable[Any] | None = None,
+    layout: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Gives the target's name and version, and how many samples it lacked."""
+    names = None if fields is None else _arguments.listed("fields", fields)
+    if keys is not None:
+        keys = [_arguments.plain_key(key) for key in _arguments.listed("keys", keys)]
+    if layout is not None and not is_location(target):
+        raise InvalidError(f"only a location has a layout, and {reprlib.repr(target)} is a name")
+    reader: Reader
+    if is_location(source):
+        origin = cache._storage(source, storage_options)
+        manifest = publishing.existing(origin)
+        if not manifest.version:
+            raise NotFoundError(f"nothing is published at {origin.location!r} yet")
+        reader = LocationReader(origin, manifest, names, keys)
+        fingerprint, its_layout = json.loads(manifest.fingerprint or "null"), manifest.layout
+    else:
+        dataset = cache.dataset(source)
+        if cache.show(source)["mock"]:
+            raise InvalidError(
+                f"dataset {source!r} is a mock, which stores nothing; make it again instead"
+            )
+        reader, fingerprint, its_layout = (
+            DatasetReader(dataset, names, keys),
+            dataset.fingerprint,
+            "rows",
+        )
+    with bar(f"copying {str(source)!r}", len(reader.keys), "sample", progress) as shown:
+        if is_location(target):
+            storage = cache._storage(target, storage_options)
+            manifest = publishing.open_location(storage, fingerprint, layout, default=its_layout)
+            published = Published(
+                cache, storage, options_for(cache, target, storage_options), manifest
+            )
+            target = storage.location
+            version, count = _to_location(reader, published, storage, shown)
+        else:
+            version, count = _to_dataset(reader, cache, target, fingerprint, shown)
+    return {"name": target, "version": version, "samples": len(reader.keys), "copied": count}
