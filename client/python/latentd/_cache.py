@@ -1,13 +1,14 @@
 """The connection to a daemon."""
 
 import ctypes as c
+import importlib
 import json
 import os
 import time
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, cast
 
 from latentd import _native, _programs
 from latentd._dataset import Dataset
@@ -18,7 +19,7 @@ from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._fill import _fill
 from latentd._fill._worker import Encoder
-from latentd._remote import is_location
+from latentd._remote import GRACE_SECONDS, STAGING, is_location
 from latentd._tensors import _dtypes
 from latentd._writer import Writer
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from latentd._remote.attach import Attachment
 
 Path = str | os.PathLike[str]
+Layout = Literal["rows", "samples"]
 
 
 class _Closable(Protocol):
@@ -56,25 +58,57 @@ class Cache:
 
     def writer(
         self,
-        name: str,
+        name: Path,
         fingerprint: Mapping[str, Any] | None = None,
         *,
         allow_nonfinite: bool = False,
         size_limit: int | None = None,
+        layout: Layout | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Writer:
-        """Opens a dataset for writing, and makes it if need be.
+        """Opens a dataset or a location for writing, and makes it if need be.
 
         `fingerprint` says what makes the data (model, revision, layer). It must equal the one that
         the dataset was made with. Samples with NaN or infinity need `allow_nonfinite`.
 
         `size_limit` keeps a new dataset within so many bytes of disk: its oldest samples are
         dropped once every follower has passed them, and until then writes wait for room.
+
+        At a location, `flush` makes samples durable on this node, and `commit` publishes them.
+        `layout` and `storage_options` are as for `copy`.
         """
-        return self._open_writer(name, fingerprint, size_limit, allow_nonfinite, fill=False)
+        return self._open_writer(
+            name, fingerprint, size_limit, allow_nonfinite, layout, storage_options, fill=False
+        )
 
     def _open_writer(
-        self, name: str, fingerprint: Any, size_limit: Any, allow_nonfinite: bool, *, fill: bool
+        self,
+        name: Path,
+        fingerprint: Any,
+        size_limit: Any,
+        allow_nonfinite: bool,
+        layout: str | None,
+        storage_options: Mapping[str, Any] | None,
+        *,
+        fill: bool,
     ) -> Writer:
+        if is_location(name):
+            writer: Writer = _remote("writing").LocationWriter(
+                self,
+                name,
+                fingerprint,
+                allow_nonfinite=bool(allow_nonfinite),
+                size_limit=size_limit,
+                layout=layout,
+                storage_options=_remote().options_for(self, name, storage_options),
+                for_fill=fill,
+            )
+            self._adopt(writer)
+            return writer
+        if layout is not None or storage_options is not None:
+            raise InvalidError(
+                f"layout and storage_options are for a location, and {name!r} has no slash"
+            )
         text = None if fingerprint is None else _arguments.json_text("the fingerprint", fingerprint)
         options = _structs.WriterOptions(
             c.sizeof(_structs.WriterOptions), text, _arguments.count("size_limit", size_limit), fill
@@ -89,7 +123,7 @@ class Cache:
 
     def fill(
         self,
-        name: str,
+        name: Path,
         keys: Iterable[KeyLike],
         encode: Encoder,
         *,
@@ -103,12 +137,14 @@ class Cache:
         partitioned: bool = False,
         timeout: float = 600.0,
         progress: bool = True,
+        layout: Layout | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Dataset:
         """Encodes the keys that are missing or stale, each on one rank, and gives a committed view
         of all that are listed. Under torch.distributed, all ranks of the mesh must call it.
 
         Args:
-            name: The dataset, which is made if need be.
+            name: The dataset or location, which is made if need be.
             keys: What it should hold: integers, strings or paths.
             encode: Gets a list of keys, and gives for each a dict of fields, or `(fields, meta)`.
             fingerprint: As for `writer`, but it replaces that of a dataset that never had a sample.
@@ -122,6 +158,7 @@ class Cache:
             partitioned: Each node keeps its own samples, and gets a view of those.
             timeout: Seconds to wait for a rank that makes no progress.
             progress: Show a bar on the first rank.
+            layout, storage_options: For a location, as for `copy`.
         """
         options = _fill.Options(
             name=name,
@@ -137,6 +174,8 @@ class Cache:
             partitioned=partitioned,
             timeout=timeout,
             progress=progress,
+            layout=layout,
+            storage_options=storage_options,
         )
         return _fill.fill(self, options)
 
@@ -190,12 +229,14 @@ class Cache:
     def import_(
         self,
         path: Path,
-        name: str,
+        name: Path,
         *,
         fields: Iterable[str] | Mapping[str, str] | None = None,
         squeeze: bool | Iterable[str] = False,
         keep_masked: bool = False,
         progress: bool = True,
+        layout: Layout | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Dataset:
         """Makes a dataset from an export, another tool's cache, or a folder of tensors. Calling it
         again goes on from where it stopped, and takes in the files that have changed.
@@ -204,6 +245,7 @@ class Cache:
             fields: The tensors to store: a list, or a dict from their names to new ones.
             squeeze: Drops a first axis of 1, from every tensor that has one or from those listed.
             keep_masked: Also stores the rows that llamascopium's mask leaves out.
+            layout, storage_options: If `name` is a location, as for `copy`.
         """
         from latentd._transfer import import_path
 
@@ -215,7 +257,45 @@ class Cache:
             squeeze=squeeze,
             keep_masked=keep_masked,
             progress=progress,
+            layout=layout,
+            storage_options=storage_options,
         )
+
+    def copy(
+        self,
+        source: Path,
+        target: Path,
+        *,
+        fields: Iterable[str] | None = None,
+        keys: Iterable[KeyLike] | None = None,
+        layout: Layout | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> Dataset:
+        """Copies the newest version of a dataset. Calling it again goes on from where it stopped.
+
+        Args:
+            source, target: Each is a name or a location. The target is made if need be, and keeps
+                the samples that it has.
+            fields, keys: What to copy, by default all.
+            layout: For a new location: "rows" for `rows` loaders, or "samples" for `samples` and
+                `packs`. By default the source's, or "rows".
+            storage_options: For a bucket, its endpoint and credentials, if not the environment's.
+        """
+        report = _remote("copying").copy(
+            self,
+            source,
+            target,
+            fields=fields,
+            keys=keys,
+            layout=layout,
+            storage_options=storage_options,
+            progress=progress,
+        )
+        options = (
+            _remote().options_for(self, target, storage_options) if is_location(target) else None
+        )
+        return self.dataset(target, report["version"], storage_options=options)
 
     def export(
         self, name: str, folder: Path, *, version: int | None = None, progress: bool = True
@@ -275,14 +355,22 @@ class Cache:
         return [
             entry["name"]
             for entry in self._report(lib.latentd_list_json)
-            if entry.get("version") != 0 and "remote" not in entry
+            if entry.get("version") != 0
+            and "remote" not in entry
+            and not entry["name"].startswith(STAGING)
         ]
 
-    def remove(self, name: str, *, force: bool = False) -> None:
+    def remove(
+        self, name: Path, *, force: bool = False, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         """Deletes a dataset with all its versions.
 
         Its loaders and writers must be closed. With `force` they raise `NotFoundError` instead.
+        At a location it deletes only latentd's objects, and sees only this node's loaders.
         """
+        if is_location(name):
+            _remote("managing").remove(self, self._storage(name, storage_options), force)
+            return
         remove = lib.latentd_force_remove_dataset if force else lib.latentd_remove_dataset
         self._handle.call(remove, _name(name))
 
@@ -331,7 +419,12 @@ class Cache:
             self._handle.call(lib.latentd_release_cursor, _name(name), text)
 
     def verify(
-        self, name: str, *, repair: bool = False, drop_unreadable: bool = False
+        self,
+        name: Path,
+        *,
+        repair: bool = False,
+        drop_unreadable: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Checks every stored byte, and gives what `latentctl verify NAME --json` prints.
 
@@ -341,9 +434,28 @@ class Cache:
         """
         if drop_unreadable and not repair:
             raise InvalidError("drop_unreadable needs repair=True")
+        if is_location(name):
+            storage = self._storage(name, storage_options)
+            return dict(_remote("managing").verify(storage, repair, drop_unreadable))
         mend = lib.latentd_force_repair if drop_unreadable else lib.latentd_repair
         check = mend if repair else lib.latentd_verify_json
         return dict(self._report(check, _name(name)))
+
+    def gc(
+        self,
+        location: Path,
+        *,
+        grace: float = GRACE_SECONDS,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Deletes a location's objects that no kept version needs, and gives what `latentctl gc
+        --json` prints. It spares unpublished uploads that began in the last `grace` seconds."""
+        if not is_location(location):
+            raise InvalidError(
+                f"gc is for a location, and {location!r} has no slash; `latentctl compact` frees a "
+                "stored dataset's disk"
+            )
+        return dict(_remote("managing").gc(self._storage(location, storage_options), grace))
 
     def close(self) -> None:
         """Closes the connection with its loaders and writers. Batches stay valid."""
@@ -360,6 +472,10 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._socket, self._store, self._timeout)
+
+    def _storage(self, location: Path, given: Mapping[str, Any] | None) -> Any:
+        options = _remote().options_for(self, location, given)
+        return _remote("storage").Storage(location, options, self._timeout)
 
     def _open(self, name: str, version: int) -> Dataset:
         address = self._handle.call_for_address(lib.latentd_dataset_open, _name(name), version)
@@ -389,13 +505,12 @@ class Cache:
             return json.loads(_library.call_for_text(function, client, *arguments))
 
 
-def _remote() -> Any:
+def _remote(module: str = "dataset") -> Any:
     """Locations need the package's extra `remote`, so their code is imported on demand."""
     try:
-        from latentd._remote import dataset
+        return importlib.import_module(f"latentd._remote.{module}")
     except ModuleNotFoundError as error:
-        raise UsageError(f"a location needs {error.name}: pip install 'latentd[remote]'") from None
-    return dataset
+        raise UsageError(f"this needs {error.name}: pip install 'latentd[remote]'") from None
 
 
 def _name(name: Path) -> bytes:

@@ -17,6 +17,7 @@ from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._ffi import _arguments
 from latentd._fill._group import RankGroup
 from latentd._fill._worker import Encoder, Stamps, Work
+from latentd._remote import is_location
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
@@ -109,7 +110,7 @@ class Progress:
 class Options:
     """The arguments of `Cache.fill`, as the user gave them."""
 
-    name: str
+    name: Any
     keys: Iterable[_arguments.KeyLike]
     encode: Encoder
     fingerprint: Mapping[str, Any] | None
@@ -122,6 +123,8 @@ class Options:
     partitioned: bool
     timeout: float
     progress: bool
+    layout: str | None
+    storage_options: Mapping[str, Any] | None
 
 
 class Job:
@@ -132,13 +135,21 @@ class Job:
         if not callable(options.encode):
             raise InvalidError(f"encode must be a function, not a {type(options.encode).__name__}")
         keys = _arguments.listed("keys", options.keys)
-        self.name, self.group = options.name, group
+        self.name, self.group = _arguments.without_path(options.name), group
         self.stamps, self.encode = _pair(keys, options.stamps), _with_paths(options.encode, keys)
         _arguments.keys(list(self.stamps))
         self.batch_size = _arguments.integer("batch_size", options.batch_size, 1)
         self.prune, self.partitioned = bool(options.prune), bool(options.partitioned)
+        if self.partitioned and is_location(options.name):
+            raise InvalidError("every node reads all of a location, so leave `partitioned` out")
         self.writer = cache._open_writer(
-            self.name, options.fingerprint, options.size_limit, options.allow_nonfinite, fill=True
+            options.name,
+            options.fingerprint,
+            options.size_limit,
+            options.allow_nonfinite,
+            options.layout,
+            options.storage_options,
+            fill=True,
         )
         # Closing flushes what is finished, and lets the others have the keys that are not.
         closing.callback(self.writer._handle.close)
@@ -206,6 +217,10 @@ def fill(cache: Cache, options: Options) -> Dataset:
                     "still in the version before"
                 )
                 warnings.warn(message, DataWarning, stacklevel=3)
+            if is_location(options.name):
+                from latentd._remote.filling import fill_location
+
+                return fill_location(jobs[0])
             if len(nodes) == 1:
                 return _fill_one_node(jobs[0])
             if options.size_limit is not None:

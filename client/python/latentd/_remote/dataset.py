@@ -150,9 +150,7 @@ def open_location(
     options: Mapping[str, Any] | None,
 ) -> Dataset:
     try:
-        name = attach(
-            cache, location, _options_for(cache, location, options), cache_size=cache_size
-        )
+        name = attach(cache, location, options_for(cache, location, options), cache_size=cache_size)
     except AccessError:
         if (shared := _shared_with_us(cache, normalize(location))) is None:
             raise
@@ -177,7 +175,7 @@ def open_location(
 
 
 def attachment_of(cache: Cache, location: Path, options: Mapping[str, Any] | None) -> Attachment:
-    options = _options_for(cache, location, options)
+    options = options_for(cache, location, options)
     return cache._attachments[attach(cache, location, options, fetcher=False)]
 
 
@@ -197,9 +195,7 @@ def show(cache: Cache, location: Path, options: Mapping[str, Any] | None) -> dic
     }
 
 
-def _options_for(
-    cache: Cache, location: Path, given: Mapping[str, Any] | None
-) -> Mapping[str, Any]:
+def options_for(cache: Cache, location: Path, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     """Those given, or else those with which this cache has opened the location."""
     if given is not None:
         return given
@@ -210,4 +206,4 @@ def _options_for(
 def release_cursor(
     cache: Cache, location: Path, options: Mapping[str, Any] | None, name: str
 ) -> None:
-    cursors.release(Storage(location, _options_for(cache, location, options), cache._timeout), name)
+    cursors.release(Storage(location, options_for(cache, location, options), cache._timeout), name)

@@ -19,7 +19,7 @@ def _escaped(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def _complain(message: object, *details: object, **more: object) -> None:
+def complain(message: object, *details: object, **more: object) -> None:
     print(f"latentctl: {_escaped(message)}", file=sys.stderr)
 
 
@@ -40,6 +40,7 @@ def _run(cache: latentd.Cache, options: argparse.Namespace) -> tuple[str, dict[s
             squeeze=options.squeeze_fields or options.squeeze,
             keep_masked=options.keep_masked,
             progress=progress,
+            layout=options.layout,
             left_out=(left_out := LeftOut()),
         )
         report = {"name": name, "version": dataset.version, "digest": dataset.digest}
@@ -59,6 +60,7 @@ def main() -> int:
     place.add_argument("--store")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--fields", type=_renames)
+    parser.add_argument("--layout")
     parser.add_argument("--squeeze", action="store_true")
     parser.add_argument("--squeeze-fields", type=lambda text: [n.strip() for n in text.split(",")])
     parser.add_argument("--keep-masked", action="store_true")
@@ -67,18 +69,18 @@ def main() -> int:
     parser.add_argument("second", metavar="NAME|DIR")
     options = parser.parse_args()
     OPTIONS.update(fields="--fields", squeeze="--squeeze-fields", keep_masked="--keep-masked")
-    warnings.showwarning = _complain
+    warnings.showwarning = complain
     try:
         with latentd.connect(options.socket, store=options.store) as cache:
             what, report = _run(cache, options)
     except latentd.Error as error:
         if options.json:
             print(json.dumps({"error": _escaped(error)}))
-        _complain(error)
+        complain(error)
         absent = isinstance(error, latentd.UnavailableError | latentd.TimedOutError)
         return _NO_DAEMON if absent else _FAILED
     except KeyboardInterrupt:
-        _complain("interrupted; run the same command again to finish")
+        complain("interrupted; run the same command again to finish")
         return 128 + signal.SIGINT
     summary = "version {version}, {samples} samples, digest {digest}".format_map(report)
     print(json.dumps(report) if options.json else _escaped(f"{what}: {summary}"))

@@ -6,21 +6,20 @@ knows what is done, and there is no record of progress that could disagree with 
 
 from __future__ import annotations
 
-import ctypes as c
 import os
 import sqlite3
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
-from latentd._ffi import _library
 from latentd._ffi._arguments import Key
-from latentd._ffi._library import lib
 from latentd._fill._worker import Work
+from latentd._remote import is_location
+from latentd._remote.storage import normalize
 from latentd._tensors import _inputs
 from latentd._transfer.formats import detect, exported
 from latentd._transfer.listing import Listing, as_path
@@ -29,8 +28,9 @@ from latentd._transfer.selection import Fields, Selection, Squeeze
 from latentd._transfer.source import FileSet, Piece, Samples, Source
 
 if TYPE_CHECKING:
-    from latentd._cache import Cache
+    from latentd._cache import Cache, Layout
     from latentd._dataset import Dataset
+    from latentd._remote.writing import LocationWriter
     from latentd._writer import Writer
 
 _REMOVALS = 8192
@@ -56,39 +56,56 @@ class _SeenKeys:
         self._base.close()
 
 
-def _before(cache: Cache, name: str) -> dict[str, Any] | None:
-    try:
-        return cache.show(name)
-    except NotFoundError:
-        return None
+@dataclass(frozen=True)
+class _Target:
+    """A stored dataset or a location."""
 
+    cache: Cache
+    name: Any
+    layout: Layout | None
+    options: Mapping[str, Any] | None
 
-def _has_samples(shown: dict[str, Any]) -> bool:
-    return bool(shown["samples"] or shown["uncommitted"])
+    def show(self) -> dict[str, Any] | None:
+        try:
+            return self.cache.show(self.name, storage_options=self.options)
+        except NotFoundError:
+            return None
 
+    def has_samples(self, writer: Writer) -> bool:
+        shown = self.show()
+        return writer._has_staged() or bool(shown and (shown["samples"] or shown["uncommitted"]))
 
-@contextmanager
-def _writing(cache: Cache, name: str, fingerprint: Any, is_new: bool) -> Iterator[Writer]:
-    """After a bad file, commits what came before it. Leaves no new dataset that is empty."""
-    writer = cache.writer(name, fingerprint, allow_nonfinite=True)
-    try:
-        with writer:
-            try:
-                yield writer
-            except SourceError as error:
-                writer.flush()
-                if _has_samples(cache.show(name)):
-                    version = writer.commit()
-                    error.args = (
-                        f"{error}. What was imported is kept, as version {version} of {name!r}; "
-                        "run this again once the file is fixed",
-                    )
-                raise
-    except BaseException:
-        with suppress(Error):
-            if is_new and not _has_samples(cache.show(name)):
-                cache.remove(name)
-        raise
+    def open(self, version: int) -> Dataset:
+        return self.cache.dataset(self.name, version, storage_options=self.options)
+
+    @contextmanager
+    def writing(self, fingerprint: Any, is_new: bool) -> Iterator[Writer]:
+        """After a bad file, commits what came before it. Leaves no new dataset that is empty."""
+        writer = self.cache.writer(
+            self.name,
+            fingerprint,
+            allow_nonfinite=True,
+            layout=self.layout,
+            storage_options=self.options,
+        )
+        try:
+            with writer:
+                try:
+                    yield writer
+                except SourceError as error:
+                    writer.flush()
+                    if self.has_samples(writer):
+                        version = writer.commit()
+                        error.args = (
+                            f"{error}. What was imported is kept, as version {version} of "
+                            f"{self.name!r}; run this again once the file is fixed",
+                        )
+                    raise
+        except BaseException:
+            with suppress(Error):
+                if is_new and not self.has_samples(writer):
+                    self.cache.remove(self.name, storage_options=self.options)
+            raise
 
 
 def _followed(pieces: Iterable[Piece], shown: Any) -> Iterator[Piece]:
@@ -125,7 +142,7 @@ def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
         stamp = need("xxhash").xxh3_128_digest(piece.fileset.stamp)
         prepared.samples.stamps = samples.stamps or stamp * len(keys)
         with writer._settled() as address:
-            _library.call(lib.latentd_write, address, c.byref(prepared.samples))
+            writer._store(address, prepared, list(keys))
     except (InvalidError, ConflictError) as error:
         where = f"sample {keys[0]!r}" if len(keys) == 1 else f"samples {keys[0]!r} to {keys[-1]!r}"
         raise SourceError(path, f"{where}: {error}") from None
@@ -167,20 +184,24 @@ def _drop_others(writer: Writer, dataset: Dataset, seen: _SeenKeys) -> None:
 
 
 def _import_source(
-    cache: Cache, name: str, listing: Listing, source: Source, selection: Selection, progress: bool
+    target: _Target, listing: Listing, source: Source, selection: Selection, progress: bool
 ) -> int:
     path = os.fsencode(listing.path).decode(errors="backslashreplace")
     fingerprint = {"format": source.format, "imported_from": path} | source.fingerprint
     fingerprint |= selection.fingerprint
-    before = _before(cache, name)
+    name, before = target.name, target.show()
     unmet = before["samples"] + before["uncommitted"] if before else 0
     size = sum(os.path.getsize(file) for file in source.files if os.path.exists(file))
-    with _writing(cache, name, fingerprint, before is None) as writer, closing(_SeenKeys()) as seen:
+    with target.writing(fingerprint, before is None) as writer, closing(_SeenKeys()) as seen:
         with bar(f"importing {name!r}", size, "B", progress) as shown:
             for piece in _followed(source.pieces, shown):
                 keys = _own_keys(piece, seen, listing)
                 # Asking makes the daemon and us take turns, so it ends with the stored samples.
-                if unmet > 0:
+                if is_location(name):
+                    stamp = piece.fileset.stamp
+                    if all(cast("LocationWriter", writer)._has_fresh(key, stamp) for key in keys):
+                        continue
+                elif unmet > 0:
                     with Work(writer, dict.fromkeys(keys, piece.fileset.stamp), 1) as work:
                         unmet -= work.done
                         if work.done == len(keys):
@@ -189,33 +210,33 @@ def _import_source(
                 _store(writer, replace(piece, load=load), keys)
         if not seen.count:
             raise InvalidError(f"cannot import {str(listing.path)!r}: it has no samples of tensors")
-        dataset = cache.dataset(name, writer.commit())
+        dataset = target.open(writer.commit())
         if len(dataset) > seen.count:
             _drop_others(writer, dataset, seen)
         return writer.commit()
 
 
-def _import_export(cache: Cache, name: str, export: exported.Export, progress: bool) -> int:
+def _import_export(target: _Target, export: exported.Export, progress: bool) -> int:
     """These samples bring their own stamps. They are stored in order, so an earlier run has left
     the first few, whose digest the export can tell."""
-    before = _before(cache, name)
+    name, before = target.name, target.show()
     taken = ConflictError(
         f"dataset {name!r} holds something other than the start of {str(export.path.parent)!r}; "
         "import under another name, or remove the dataset first"
     )
     if before and before["fingerprint"] and not export.fingerprint:
         raise taken
-    with _writing(cache, name, export.fingerprint, before is None) as writer:
+    with target.writing(export.fingerprint, before is None) as writer:
         stored = 0
-        if before and _has_samples(before):
-            stored = len(dataset := cache.dataset(name, writer.commit()))
+        if before and target.has_samples(writer):
+            stored = len(dataset := target.open(writer.commit()))
             if export.digest_of_first(stored) != dataset.digest:
                 raise taken
         done = export.bytes_of_first(stored)
         with bar(f"importing {name!r}", export.size, "B", progress, done) as shown:
             for piece in _followed(export.pieces(stored), shown):
                 _store(writer, piece, piece.keys)
-        dataset = cache.dataset(name, writer.commit())
+        dataset = target.open(writer.commit())
     if dataset.digest != export.digest:
         raise ConflictError(
             f"dataset {name!r} has the digest {dataset.digest}, and the export {export.digest}; "
@@ -227,15 +248,19 @@ def _import_export(cache: Cache, name: str, export: exported.Export, progress: b
 def import_path(
     cache: Cache,
     path: str | os.PathLike[str],
-    name: str,
+    name: str | os.PathLike[str],
     *,
     fields: Fields = None,
     squeeze: Squeeze = False,
     keep_masked: bool = False,
     progress: bool = True,
     left_out: LeftOut | None = None,
+    layout: Layout | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Makes a dataset from a file or a folder, or brings it up to date with them."""
+    name = normalize(name) if is_location(name) else name
+    target = _Target(cache, name, layout, storage_options)
     selection = Selection(fields, squeeze)
     listing = Listing(as_path("path", path), left_out or LeftOut())
     need("xxhash")
@@ -246,9 +271,9 @@ def import_path(
     listing.left_out.warn()
     try:
         if export and not selection.fingerprint:
-            version = _import_export(cache, name, export, progress)
+            version = _import_export(target, export, progress)
         else:
-            version = _import_source(cache, name, listing, source, selection, progress)
+            version = _import_source(target, listing, source, selection, progress)
     finally:
         listing.left_out.warn()
-    return cache.dataset(name, version)
+    return target.open(version)
