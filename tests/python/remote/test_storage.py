@@ -1,10 +1,12 @@
 """Objects under a location: what every store does alike, and each fault of a network."""
 
+import json
 import os
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -129,6 +131,16 @@ def test_a_creator_knows_that_it_won_in_spite_of_a_fault(distant, proxy, fault):
     assert proxy.counts()["faults"] == 2
 
 
+@pytest.mark.parametrize("fault", ["unavailable", "short", "stall"])
+def test_many_objects_are_read_in_spite_of_faults(distant, proxy, fault):
+    proxy.set(**{fault: 0.3}, max_faults=3, stall_seconds=1000)
+    distant.timeout = 1000
+    assert list(distant.get_many(["data/a"] * 30)) == [DATA] * 30
+    assert proxy.counts()["faults"] == 3
+    with pytest.raises(latentd.NotFoundError, match="data/b"):
+        list(distant.get_many(["data/a", "data/b"]))
+
+
 def test_a_stalled_read_is_sent_again(distant, proxy):
     distant.get("data/a")
     proxy.set(stall=1, stall_seconds=1000, max_faults=1)
@@ -196,6 +208,8 @@ def test_the_environment_and_s3fs_names_work(s3, no_aws, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3.endpoint)
     assert Storage(s3.url("named")).get("a") == b"1"
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "of-other-keys")
+    assert Storage(s3.url("named"), s3.options).get("a") == b"1"
 
 
 def test_profiles_work_and_are_read_again_when_refused(s3, no_aws, tmp_path, monkeypatch):
@@ -222,25 +236,74 @@ def test_profiles_work_and_are_read_again_when_refused(s3, no_aws, tmp_path, mon
         Storage(s3.url("profile"), {"profile": "nobody"})
 
 
-def test_a_bucket_in_another_region_is_found(s3):
-    class Regional(BaseHTTPRequestHandler):
+@contextmanager
+def serving(answer):
+    """A stand-in for a store, from a function of the request to a status, headers and body."""
+
+    class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            right = "/eu-north-1/" in self.headers.get("Authorization", "")
-            self.send_response(200 if right else 301)
-            self.send_header("x-amz-bucket-region", "eu-north-1")
-            self.send_header("Content-Length", int(right))
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = answer(self)
+            self.send_response(status)
+            usual = {"ETag": '"1"', "Last-Modified": self.date_time_string()}
+            for header in (usual | headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
             self.end_headers()
-            self.wfile.write(b"1" * right)
+            self.wfile.write(body)
 
-        do_HEAD = do_GET
+        do_HEAD = do_PUT = do_DELETE = do_POST = do_GET
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Regional) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            options = s3.options | {"endpoint": f"http://127.0.0.1:{server.server_port}"}
-            assert Storage("s3://bucket/a", options).get("b") == b"1"
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def test_a_bucket_in_another_region_is_found(s3):
+    def answer(request):
+        right = "/eu-north-1/" in request.headers.get("Authorization", "")
+        return 200 if right else 301, {"x-amz-bucket-region": "eu-north-1"}, b"1" * right
+
+    with serving(answer) as endpoint:
+        assert Storage("s3://bucket/a", s3.options | {"endpoint": endpoint}).get("b") == b"1"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "condition", "taken", "no_bucket"),
+    [
+        ("gs", ("x-goog-if-generation-match", "0"), 412, b"NoSuchBucket"),
+        ("az", ("If-None-Match", "*"), 409, b"ContainerNotFound"),
+    ],
+)
+def test_the_other_clouds_get_their_conditions(scheme, condition, taken, no_bucket):
+    made = set()
+
+    def answer(request):
+        if not request.path.startswith("/bucket/"):
+            return 404, {}, b"<Error><Code>%s</Code></Error>" % no_bucket
+        if request.command != "PUT":
+            return (200, {}, b"1") if request.path in made else (404, {}, b"")
+        if request.path in made and request.headers[condition[0]] == condition[1]:
+            return taken, {}, b""
+        made.add(request.path)
+        return 200, {}, b""
+
+    with serving(answer) as endpoint:
+        account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+        account |= {"gcs_base_url": endpoint, "disable_oauth": True}
+        options = {
+            "gs": {"service_account_key": json.dumps(account), "allow_http": True},
+            "az": {"account_name": "lab", "account_key": "c2VjcmV0", "endpoint": endpoint},
+        }[scheme]
+        storage = Storage(f"{scheme}://bucket/a", options, timeout=5)
+        assert [storage.create("b", data) for data in (b"1", b"2")] == [True, False]
+        assert storage.get("b") == b"1"
+        with pytest.raises(latentd.NotFoundError):
+            storage.get("c")
+        with pytest.raises(latentd.StorageError, match="no bucket 'typo'"):
+            Storage(f"{scheme}://typo/a", options, timeout=5).get("b")
 
 
 def test_a_missing_extra_is_named(s3, monkeypatch):

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from latentd._errors import AccessError, InvalidError, UsageError
@@ -78,6 +79,15 @@ def arguments(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {"config": config, "client_options": client}
     if scheme == "s3":
         result |= _from_profile(config)
+        if "AWS_SESSION_TOKEN" in os.environ and {"access_key_id", "secret_access_key"} <= set(
+            config
+        ):
+            # obstore would send the environment's token with these keys.
+            keys = {name: config[name] for name in ("access_key_id", "secret_access_key")}
+            keys |= {"token": config.get("session_token"), "expires_at": None}
+            result["credential_provider"] = lambda: keys
+        if bundle := os.environ.get("AWS_CA_BUNDLE"):
+            client.setdefault("root_certificate", Path(bundle).read_bytes())
         for variable in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
             if variable in os.environ:
                 config.setdefault("endpoint", os.environ[variable])

@@ -324,7 +324,10 @@ class Bucket:
             return Transient(cause)
         if denied:
             return AccessError(f"{failed}: {cause}; check the credentials and the bucket's policy")
-        if not self._allowed and re.search(r"/latest/api/token|computeMetadata|oauth2/token", text):
+        asks_machine = re.search(
+            "/latest/api/token|/latest/meta-data|computeMetadata|/metadata/identity", text
+        )
+        if asks_machine and not self._allowed and status < 429:
             return AccessError(
                 f"{failed}: found no credentials; set them in the environment or in "
                 'storage_options, or give {"skip_signature": True} for a public bucket'
@@ -341,9 +344,13 @@ class Bucket:
         return Transient(cause)
 
     def _renew(self) -> None:
-        """Reads the credentials again, once for all the requests that failed together."""
-        with self._lock:
+        """Reads the credentials again, once for all the requests that failed together.
+
+        If there are none for now, the user may yet log in again before the timeout.
+        """
+        with self._lock, suppress(Error):
             if time.monotonic() > self._connected + 0.5:
+                self._connected = time.monotonic()
                 self._connect()
 
     def _cause(self, error: Exception) -> str:
