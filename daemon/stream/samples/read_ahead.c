@@ -110,7 +110,8 @@ static uint64_t steps_ahead(const struct samples *samples, uint64_t window_bytes
     return min_u64(max_u64(min_u64(window, most) / batch, 1), min_u64(steps, MOST_STEPS_AHEAD)) + 1;
 }
 
-/* From the reads of the first epoch. With another window it is in proportion. */
+/* From the reads of the first epoch. A smaller window needs less in proportion, and gets a margin
+ * because its reads are not known. */
 static struct window_need remote_need_of(const void *context, size_t index, uint64_t window_bytes) {
     const struct samples *samples = context;
     const struct served *served = &samples->fields[index];
@@ -119,8 +120,11 @@ static struct window_need remote_need_of(const void *context, size_t index, uint
     uint64_t entries = divide_up(steps * samples->count, spec->steps * samples->data_size);
     double bytes = (double)served->cache_cost / samples->count * (double)samples->ahead.most_held +
                    (double)(entries * ENTRY_BYTES + steps * sizeof(struct held_batch));
-    uint64_t lane_bytes =
-        (uint64_t)(bytes * (double)window_bytes / (double)samples->ahead.window_bytes);
+    double shuffled =
+        (double)min_u64(samples->ahead.window_bytes, samples->widest_bytes * samples->count);
+    double share =
+        window_bytes < samples->ahead.window_bytes ? 1.5 * (double)window_bytes / shuffled : 1;
+    uint64_t lane_bytes = (uint64_t)(share < 1 ? bytes * share : bytes);
     return (struct window_need){
         .field = served->collation.field,
         .lane_bytes = lane_bytes,
