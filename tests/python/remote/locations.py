@@ -1,4 +1,6 @@
-"""Writes and reads locations with no daemon."""
+"""Writes and reads locations with no daemon, and compares datasets."""
+
+import hashlib
 
 import numpy as np
 
@@ -77,7 +79,7 @@ def counts(location, storage_options=None):
 
 
 def staged(cache):
-    return [entry for entry in cache.status()["datasets"] if entry["name"].startswith("staging:")]
+    return [entry for entry in cache.status()["datasets"] if entry["name"].startswith("latentd-staging:")]
 
 
 def contents(dataset):
@@ -94,3 +96,19 @@ def contents(dataset):
         )
         for key in dataset
     ]
+
+
+def described(cache, location):
+    """Every version of a location, as JSON data."""
+    shown = cache.show(location)
+    versions = [cache.dataset(location, number + 1) for number in range(shown["version"])]
+    return {name: shown[name] for name in ("fingerprint", "layout", "finished")} | {
+        "versions": [
+            {
+                "digest": dataset.digest,
+                "samples": len(dataset),
+                "contents": hashlib.sha256(repr(contents(dataset)).encode()).hexdigest(),
+            }
+            for dataset in versions
+        ]
+    }

@@ -93,7 +93,7 @@ def test_gc_spares_versions_uploads_in_progress_and_what_is_not_ours(cache, plac
     assert files(place) == kept | uploading
     cache.gc(place, grace=0)
     assert files(place) == kept
-    with pytest.raises(latentd.DamagedError, match=r"is missing.*latentctl rm staging:"):
+    with pytest.raises(latentd.DamagedError, match=r"is missing.*latentctl rm latentd-staging:"):
         cache.writer(place)
 
 

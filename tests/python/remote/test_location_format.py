@@ -1,7 +1,8 @@
-"""Manifests, indexes and data objects, with no daemon."""
+"""Manifests, indexes and data objects."""
 
 import json
 import random
+import shutil
 import struct
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import locations
 import numpy as np
 import pytest
 import xxhash
+from support import ROOT
 
 import latentd
 from latentd._remote import format, objects, publishing
@@ -196,3 +198,21 @@ def test_a_writer_that_loses_the_race_merges(tmp_path):
     manifest = publishing.publish(storage, stale, pending)
     assert [part.index.count for part in format.read_indexes(storage, manifest)] == [5, 5]
     assert_same(locations.read(tmp_path), samples)
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(ROOT.glob("tests/fixtures/location-*")), ids=lambda path: path.name
+)
+def test_released_formats_open_and_take_more_samples(cache, tmp_path, fixture):
+    folder = shutil.copytree(fixture, tmp_path / "fixture")
+    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+        assert locations.described(cache, folder / name) == expected
+        assert cache.verify(folder / name)["ok"]
+        assert cache.gc(folder / name, grace=0)["removed_objects"] == 0
+        copy = cache.copy(folder / name, name)
+        assert copy.digest == expected["versions"][-1]["digest"]
+        first, *_, last = copy.keys()
+        for place in (name, folder / name):
+            with cache.writer(place) as writer:
+                writer.replace(copy.read(first, "numpy"), last)
+        assert cache.dataset(folder / name).digest == cache.dataset(name).digest != copy.digest

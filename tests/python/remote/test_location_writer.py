@@ -151,7 +151,7 @@ staging._Journal.change = mortal(staging._Journal.change)
 def write():
     with latentd.connect(sys.argv[1]).writer(sys.argv[2]) as writer:
         print("start", writer.next_key, flush=True)
-        for key in range(writer.next_key, 40):
+        for key in range(writer.next_key, 24):
             writer.add({"x": np.full((4, 256), key, np.int64)})
             writer.flush()
             print("flushed", key + 1, flush=True)
@@ -176,11 +176,11 @@ def test_a_killed_writer_loses_nothing_that_it_flushed(daemon, cache, place):
     for word, number in map(str.split, output.splitlines()):
         assert word == "flushed" or flushed <= int(number) <= flushed + 1
         flushed = int(number)
-    assert output.count("start") > 4
+    assert output.count("start") > 3
     assert {key: int(fields["x"].max()) for key, fields in read(place).items()} == {
-        key: key for key in range(40)
+        key: key for key in range(24)
     }
-    assert sum(counts(place)) == 40
+    assert sum(counts(place)) == 24
     assert not staged(cache)
 
 

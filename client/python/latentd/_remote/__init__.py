@@ -4,7 +4,7 @@ import os
 
 GRACE_SECONDS = 7 * 86_400.0
 """For how long `gc` takes an unpublished part for an upload in progress."""
-STAGING = "staging:"
+STAGING = "latentd-staging:"
 """Starts the names of the stored datasets in which writers of locations keep their work."""
 
 
