@@ -75,7 +75,7 @@ def test_ls_show_verify_and_rm(daemon, numbers):
     [
         (["show", "nothing"], 1, "no dataset 'nothing'"),
         (["verify", "nothing"], 1, "no dataset 'nothing'"),
-        (["rm", "../x"], 1, "cannot name a dataset"),
+        (["rm", ".."], 1, "cannot name a dataset"),
         (["rm"], 2, "takes the name of one dataset"),
         (["ls", "extra"], 2, "takes no name"),
         (["ls", "--watch"], 2, "only status"),

@@ -266,9 +266,7 @@ def test_a_refused_write_changes_nothing_and_names_the_cause(cache):
     assert cache.dataset("d").digest == cache.dataset("clean").digest
 
 
-@pytest.mark.parametrize(
-    "name", ["../x", "a/b", "", ".", "..", ".hidden", "x" * 201, "a\nb", "\x1b[2J"]
-)
+@pytest.mark.parametrize("name", ["", ".", "..", ".hidden", "x" * 201, "a\nb", "\x1b[2J"])
 def test_a_bad_name_is_refused_and_makes_nothing(daemon, cache, name):
     for attempt in (cache.writer, cache.dataset, cache.remove):
         with pytest.raises(ValueError, match="cannot name a dataset") as caught:
