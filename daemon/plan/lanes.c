@@ -59,12 +59,21 @@ static int64_t lead_of(const struct chooser *chooser, uint32_t block) {
 
 static void choose_next(struct chooser *chooser, uint32_t *left, uint32_t count, uint64_t key) {
     const struct blocks *blocks = chooser->blocks;
-    uint32_t *best = left;
+    /* Small blocks stray less, and there are many more of them to choose. */
+    uint64_t wanted = min_u64(blocks->starts[blocks->count] / blocks->count + 2, CANDIDATES);
+    uint32_t *candidates[CANDIDATES] = {left}, *best = left;
+    wanted = min_u64(wanted, count);
+    /* These three passes let the cache misses overlap. */
+    for (uint64_t i = 1; i < wanted; i++)
+        __builtin_prefetch(candidates[i] = left + seed_below(seed_derive(key, i), count));
+    for (uint64_t i = 0; i < wanted; i++)
+        __builtin_prefetch(&blocks->starts[*candidates[i]]);
+    for (uint64_t i = 0; i < wanted; i++)
+        __builtin_prefetch(&chooser->kinds->kind_of[blocks->starts[*candidates[i]]]);
     int64_t least = lead_of(chooser, *best);
-    for (uint64_t i = 1; i < CANDIDATES && i < count; i++) {
-        uint32_t *other = left + seed_below(seed_derive(key, i), count);
-        int64_t lead = lead_of(chooser, *other);
-        best = lead < least ? other : best;
+    for (uint64_t i = 1; i < wanted; i++) {
+        int64_t lead = lead_of(chooser, *candidates[i]);
+        best = lead < least ? candidates[i] : best;
         least = lead < least ? lead : least;
     }
     uint32_t block = *best;
