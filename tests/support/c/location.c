@@ -72,7 +72,7 @@ static void answer(int socket, const struct request *request) {
         size_t size = min_u64(left, STORED_PAGE) - sizeof seed;
         for (size_t i = 0; i < size; i++)
             bytes[i] = (uint8_t)((page + i / 8) % 7 * (i % 8 == 0)); /* Small in every dtype. */
-        uint64_t sum = hash_checksum(bytes, size, seed + page);
+        uint64_t sum = hash_seeded(bytes, size, seed + page);
         memcpy(bytes + size, &sum, sizeof sum);
         wanted = send(socket, bytes, size + sizeof sum, MSG_NOSIGNAL) > 0;
         left -= size + sizeof sum;
