@@ -312,7 +312,7 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     call->name = argv[optind + 1];
     if (located && !strchr(call->name, '/'))
         return FAIL(err, CODE_INVALID,
-                    "%s takes a location, such as s3://bucket/folder or ./folder, not %s",
+                    "%s takes no name such as %s, but a location: s3://bucket/folder or ./folder",
                     commands[call->command].name, quote(call->name).text);
     call->new_name = pair ? argv[optind + 2] : NULL;
     if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&

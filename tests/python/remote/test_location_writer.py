@@ -184,13 +184,16 @@ def test_a_killed_writer_loses_nothing_that_it_flushed(daemon, cache, place):
     assert not staged(cache)
 
 
-def test_a_commit_publishes_what_closed_writers_have_left_on_the_node(cache, place):
+def test_a_commit_publishes_what_closed_writers_have_left_on_the_node(daemon, cache, place):
     writers = [cache.writer(place) for _ in range(3)]
     for key, writer in enumerate(writers):
         writer.add(sample(key), key)
     writers[0].close()
+    daemon.restart()
     writers[1].commit()
     assert sorted(read(place)) == [0, 1]
+    writers[2].commit()
+    assert sorted(read(place)) == [0, 1, 2]
 
 
 def test_a_writer_outlasts_a_restart_of_the_daemon_and_a_failed_upload(daemon, cache, place):

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _FOLDERS = ("data", "indexes", "lists", "tmp", "cursors", "manifests")
 _OURS = re.compile(r"(data|indexes|lists|tmp)/[0-9a-f]{32}|manifests/[0-9]{20}")
 _DELETED_TOGETHER = 1000
-_DAMAGE_LISTED = 100
+_DAMAGE_LISTED = 10_000
 
 
 def _ours(storage: Storage, folder: str) -> list[Entry]:

@@ -7,6 +7,7 @@ pages that each end with a checksum.
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -193,6 +194,11 @@ def _choose_blocks(fields: Sequence[Field], dims: Any, sizes: Any) -> tuple[list
     return block_bytes, max(1, round(int(sizes[widest].sum()) / EXTENT_BYTES))
 
 
+def allocate(size: int) -> memoryview:
+    """Memory that costs nothing until it is written, and goes back to the system when dropped."""
+    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
+
+
 def _pages(identifier: bytes, size: int) -> Iterator[tuple[slice, slice, int]]:
     """Each page's place in the dealt bytes and in the object, and the seed of its checksum."""
     seed = int.from_bytes(identifier[:8], "little")
@@ -228,7 +234,7 @@ class Packer:
     def _gather(self) -> None:
         """The dealt bytes go to the end of each buffer, so that paging can move them in place."""
         dealings = self._dealings
-        self._buffers = [np.empty(format.stored_size(d.size), np.uint8).data for d in dealings]
+        self._buffers = [allocate(format.stored_size(dealing.size)) for dealing in dealings]
         dealt = [b[len(b) - d.size :] for b, d in zip(self._buffers, dealings, strict=True)]
         starts = (self._sizes.cumsum(1) - self._sizes).T
         places = {sample.key: place for place, sample in enumerate(self._samples)}

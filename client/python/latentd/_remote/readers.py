@@ -43,7 +43,7 @@ def find(dataset: Dataset, key: Any) -> Mark | None:
 def download(storage: Storage, index: PartIndex, field: int) -> Unpacker:
     """One whole data object. Raises NotFoundError if it is missing."""
     name = format.data_name(index.objects[field])
-    stored = memoryview(bytearray(format.stored_size(int(index.sizes[field].sum()))))
+    stored = objects.allocate(format.stored_size(int(index.sizes[field].sum())))
 
     def read(start: int) -> None:
         piece = stored[start : start + _READ_BYTES]

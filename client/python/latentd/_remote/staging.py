@@ -15,7 +15,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ from latentd._errors import (
     UsageError,
 )
 from latentd._ffi._library import lib
-from latentd._remote import STAGING, format, objects, publishing, readers
+from latentd._remote import STAGING, format, hold, objects, publishing, readers
 from latentd._remote.attach import attach
 from latentd._remote.format import Field, Manifest
 from latentd._remote.objects import Packer, Sample
@@ -96,12 +96,18 @@ class _Journal:
 
     def __init__(self, cache: Cache, name: str, location: str) -> None:
         self._cache, self.name = cache, name
-        self._writer = cache.writer(name, {"unpublished_at": location})
-        shown = cache.show(name)
-        self.owner: int = shown["owner"]
-        if shown["writers"] > 1:
-            self._writer.close()
+        # A daemon that has restarted counts no writers, and this address holds in one container.
+        if (claim := hold.bound(hold.address_of(name))) is None:
             raise BusyError(f"dataset {name!r} has another writer")
+        with ExitStack() as undo:
+            self._claim = undo.enter_context(claim)
+            self._writer = cache.writer(name, {"unpublished_at": location})
+            undo.callback(self._writer._handle.close)
+            shown = cache.show(name)
+            if shown["writers"] > 1:
+                raise BusyError(f"dataset {name!r} has another writer")
+            undo.pop_all()
+        self.owner: int = shown["owner"]
         self.values: dict[str, Any] = {}
         if shown["samples"] or shown["uncommitted"]:
             stored = cache.dataset(name, self._writer.commit())
@@ -125,6 +131,7 @@ class _Journal:
         if delete:
             with suppress(Error):
                 self._cache.remove(self.name)
+        self._claim.close()
 
 
 @dataclass
