@@ -1,5 +1,7 @@
+import os
+
 import pytest
-from s3 import Server, obstacle
+from s3 import Server, free_ports, obstacle
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +18,14 @@ def proxy(s3):
     """The same bucket, with the delays and faults that `proxy.set(...)` asks for."""
     with s3.proxy() as proxy:
         yield proxy
+
+
+@pytest.fixture
+def no_aws(monkeypatch, tmp_path):
+    """No credentials, and a closed port in place of the machine's metadata service."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))

@@ -1,10 +1,11 @@
 """Followers on other nodes than the writers."""
 
 import itertools
+import threading
 
 import pytest
 from numbered_location import Location, checked_ids
-from support import flat, wait_until
+from support import flat, numbered_sample, wait_until
 
 import latentd
 from latentd._remote import cursors
@@ -20,7 +21,9 @@ def take(loader, steps):
 def publish(place, versions, finish=False):
     """Version v has the samples of window v - 1."""
     for version in versions:
-        place.publish(range(4 * version - 4, 4 * version), finish=finish and version == versions[-1])
+        place.publish(
+            range(4 * version - 4, 4 * version), finish=finish and version == versions[-1]
+        )
 
 
 @pytest.fixture
@@ -117,6 +120,34 @@ def test_after_a_drop_new_followers_start_later_and_states_resume(cache, other, 
     assert other.show(limited.url)["dropped_samples"] == 8
     publish(limited, [5], finish=True)
     assert sorted(flat(checked_ids(dataset.rows(16, framework="numpy")))) == list(range(128, 320))
+
+
+def test_a_writer_and_a_job_that_changes_nodes_keep_within_a_limit(
+    start_daemon, cache, other, tmp_path
+):
+    place, settings = tmp_path / "place", FOLLOW | {"window": 5 << 20, "cursor": "job", "keep": 3}
+
+    def produce():
+        with cache.writer(place, size_limit=32 << 20) as writer:
+            for key in range(96):
+                writer.add(numbered_sample(key, 250, 1024))
+            writer.finish()
+
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    with other.dataset(place, wait=60).rows(300, **settings) as loader:
+        first = take(loader, 39)
+        state = loader.state_dict()
+        repeated = take(loader, 3)
+    wait_until(lambda: other.show(place)["dropped_samples"])
+    with start_daemon(name="empty").connect() as empty:
+        loader = empty.dataset(place).rows(300, **settings)
+        loader.load_state_dict(state)
+        rest = checked_ids(loader)
+    producer.join()
+    assert rest[:3] == repeated
+    assert sorted(flat(first + rest)) == list(range(96 * 250))
+    assert sum(path.stat().st_size for path in place.glob("data/*")) <= 32 << 20
 
 
 def test_what_a_size_limit_cannot_keep_is_refused(cache, limited):

@@ -1,14 +1,17 @@
 """A location as a dataset: the same samples and batches on any nodes."""
 
 import itertools
+import multiprocessing
 import os
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from numbered_location import Location, checked_ids
-from support import flat, python, write_numbered
+from numbered_location import Location, checked_ids, fetchers
+from support import JOBS, flat, job_results, joined, python, run, wait_until, write_numbered
 from users import BOB, shared_daemon
 
 import latentd
@@ -108,6 +111,19 @@ def test_any_number_of_empty_nodes_gives_the_same_batches_and_resumes(start_daem
         assert epoch(loaders(caches)) == expected
 
 
+def test_ranks_agree_when_a_location_changes_between_their_opens(start_daemon, tmp_path):
+    sockets = [start_daemon(name=name).socket for name in "ab"]
+    environment = os.environ | {"PYTHONPATH": str(JOBS.parent)}
+    run(sys.executable, JOBS / "location.py", tmp_path, *sockets, env=environment)
+    ranks = job_results(tmp_path, 2)
+    assert [rank["opened"] for rank in ranks] == [1, 2]
+    for name, first in [("rows", 0), ("mixture", 0), ("followed", 64)]:
+        assert sorted(flat(joined([rank[name] for rank in ranks]))) == list(range(first, 128))
+    for rank in ranks:
+        assert rank["pinned"].startswith("ConflictError: the ranks disagree: digest")
+        assert rank["cursors"] == ["job"]
+
+
 def test_a_field_that_is_not_served_is_not_fetched(cache, tmp_path):
     place = Location(tmp_path / "place", rows=256, width=256).publish(range(32))
     dataset = place.open(cache)
@@ -129,12 +145,40 @@ def test_the_local_cache_is_bounded_and_outlives_the_daemon(daemon, tmp_path):
         assert cache.show(place.url)["remote"]["cache_bytes"] == 0
 
 
-def test_a_second_opening_reads_no_index(cache, proxy, tmp_path):
-    place = Location(proxy.url(tmp_path.name), proxy.options).publish([0], [1], [2])
-    place.open(cache)
-    proxy.set(unavailable=1, match="/(indexes|lists|data)/")
-    assert len(place.open(cache)) == 3
-    assert proxy.counts()["faults"] == 0
+def test_a_node_reads_each_index_once(daemon, proxy, tmp_path):
+    place = Location(proxy.url(tmp_path.name), proxy.options).publish(*([n] for n in range(20)))
+
+    def open_it(_):
+        with daemon.connect() as cache:
+            return cache.show(place.url, storage_options=place.options)["samples"]
+
+    # A stall of no time only counts the requests.
+    proxy.set(stall=1, stall_seconds=0, match="/(indexes|data)/")
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(open_it, range(8))) == [20] * 8
+    assert 20 <= proxy.counts()["faults"] < 40
+
+
+def test_keys_metas_masks_and_removals_arrive(cache, tmp_path):
+    def change(name):
+        with cache.writer(name) as writer:
+            for key in ["b", "é", "a", "gone"]:
+                rows = np.arange(12.0).reshape(4, 3) + len(key)
+                meta = {"key": key} if key != "b" else None
+                writer.add(
+                    {"x": rows}, key=key, meta=meta, mask=np.array([1, 0, key == "a", 1]) > 0
+                )
+        with cache.writer(name) as writer:
+            writer.remove("gone")
+            writer.replace({"x": np.ones((2, 3))}, key="b")
+        return cache.dataset(name)
+
+    stored, remote = change("stored"), change(str(tmp_path / "place"))
+    assert (remote.keys(), remote.digest) == (["a", "b", "é"], stored.digest)
+    for key in remote:
+        ours, theirs = (each.read(key, "numpy", with_info=True) for each in (remote, stored))
+        assert all(np.array_equal(ours[name], theirs[name]) for name in ("x", "_positions"))
+        assert remote.meta(key) == stored.meta(key)
 
 
 def test_what_is_no_dataset_says_so(cache, place, tmp_path):
@@ -159,7 +203,7 @@ def test_a_location_that_is_made_anew_is_another_dataset(cache, place, tmp_path)
     assert (len(old), new.keys()) == (100, [7])
 
 
-def test_pickles_hold_no_secret_and_open_in_another_process(cache, s3, tmp_path):
+def test_pickles_hold_no_secret_and_open_in_another_process(cache, s3, tmp_path, no_aws):
     place = Location(s3.url(tmp_path.name), s3.options).publish(range(10))
     dataset = place.open(cache)
     loader = dataset.select(range(8)).rows(16, **NUMPY)
@@ -184,6 +228,17 @@ def test_forked_dataloader_workers(cache, s3, tmp_path):
     assert through == checked_ids(dataset.rows(16))
     samples = torch.utils.data.DataLoader(dataset, sampler=[3], **workers)
     assert checked_ids(samples) == [list(range(48, 64))]
+
+
+def test_a_spawned_process_gets_the_credentials_and_starts_a_fetcher(daemon, s3, tmp_path, no_aws):
+    place = Location(s3.url(tmp_path.name), s3.options).publish(range(10))
+    with daemon.connect() as cache:
+        dataset = place.open(cache)
+    wait_until(lambda: not fetchers(dataset))
+    child = multiprocessing.get_context("spawn").Process(target=dataset.read, args=(3, "numpy"))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_another_user_gets_nothing_until_it_is_shared(s3, tmp_path):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from s3 import KEYS, free_ports
+from s3 import KEYS
 from support import python
 
 import latentd
@@ -33,16 +33,6 @@ def distant(proxy, tmp_path):
     storage.put("data/a", DATA)
     proxy.counts(reset=True)
     return storage
-
-
-@pytest.fixture
-def no_aws(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
 
 
 def test_objects_are_written_read_listed_and_deleted(storage):
