@@ -42,7 +42,6 @@ _INDEX_START = struct.Struct("<8sQ")
 _INDEX_MAGIC = b"latentd\0"
 _PROBES = 16
 _READERS = 64
-_READ_AHEAD = 512
 
 Keys = list[int] | list[str]
 
@@ -522,11 +521,17 @@ def newest_manifest(storage: Storage, known: Manifest | None = None) -> Manifest
     return newest
 
 
-def _read_named(storage: Storage, name: str, identifier: bytes) -> bytes:
+@contextmanager
+def _needing(storage: Storage, name: str) -> Iterator[None]:
     try:
-        content = bytes(storage.get(name, limit=MAX_INDEX_BYTES))
+        yield
     except NotFoundError:
         raise DamagedError(f"{_describe(storage, name)} is missing") from None
+
+
+def _read_named(storage: Storage, name: str, identifier: bytes) -> bytes:
+    with _needing(storage, name):
+        content = bytes(storage.get(name, limit=MAX_INDEX_BYTES))
     with _parsing(_describe(storage, name)):
         _require(content_id(content) == identifier, "its checksum is wrong")
     return content
@@ -564,20 +569,18 @@ def read_listed(storage: Storage, manifest: Manifest, first: int = 0) -> list[Li
 def read_indexes(storage: Storage, manifest: Manifest, first: int = 0) -> Iterator[Part]:
     """The parts from number `first` on, in order, with a bounded number read ahead."""
     listed = read_listed(storage, manifest, first)
-    at, batch = 0, 8
-    with ThreadPoolExecutor(_READERS) as pool:
-        while some := listed[at : at + batch]:
-            indexes = pool.map(lambda part: read_index(storage, part.index_id), some)
-            largest = 1
-            for part, index in zip(some, indexes, strict=True):
-                with _parsing(_describe(storage, index_name(part.index_id))):
-                    _require(
-                        (not index.count or index.fields == manifest.fields)
-                        and index.key_kind in (None, manifest.key_kind),
-                        "its fields or keys are not the dataset's",
-                    )
-                ends = part.version > 0
-                yield Part(first + at, ends, ends and part.version == manifest.finished, index)
-                at += 1
-                largest = max(largest, index.count)
-            batch = min(8 * batch, _READ_AHEAD, max(8, 8 * MAX_PART_SAMPLES // largest))
+    names = [index_name(part.index_id) for part in listed]
+    contents = storage.get_many(names, limit=MAX_INDEX_BYTES)
+    for number, (part, name) in enumerate(zip(listed, names, strict=True), first):
+        with _needing(storage, name):
+            content = bytes(next(contents))
+        with _parsing(what := _describe(storage, name)):
+            _require(content_id(content) == part.index_id, "its checksum is wrong")
+            index = PartIndex.parse(content, what)
+            _require(
+                (not index.count or index.fields == manifest.fields)
+                and index.key_kind in (None, manifest.key_kind),
+                "its fields or keys are not the dataset's",
+            )
+        ends = part.version > 0
+        yield Part(number, ends, ends and part.version == manifest.finished, index)
