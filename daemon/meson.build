@@ -21,7 +21,7 @@ modules = {
   'dataset': ['dataset', 'policy', 'reader', 'samples', 'table', 'versions'],
   'log': ['commit_log', 'cursors', 'evicted_keys', 'retention', 'seek_points'],
   'write': [
-    'builder', 'chunker', 'draft', 'fingerprint', 'leases', 'pending_keys', 'write_batch', 'writer',
+    'builder', 'chunker', 'fingerprint', 'leases', 'pending_keys', 'write_batch', 'writer',
   ],
   'snapshot': ['eligible', 'metas', 'mock', 'snapshot', 'stored', 'subset', 'sums'],
   'catalog': ['dataset_open', 'store', 'store_root', 'summary'],

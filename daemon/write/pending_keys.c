@@ -6,7 +6,6 @@
 #include "daemon/log/evicted_keys.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <jansson.h>
 #include <search.h>
 #include <stdlib.h>
@@ -264,11 +263,52 @@ static int settle_repeats(const Wire__Put *put, struct change *changes, struct e
     return code;
 }
 
+static int check_logged_change(struct txn *txn, struct dataset *dataset, bool finished,
+                               struct change *change, struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    struct key key = change_key(change);
+    bool limited = dataset->retention.size_limit, evicted;
+    Record__Sample *record;
+    TRY(evicted_keys_has(txn, dataset, key, &evicted, err));
+    TRY(samples_get(txn, schema, key, VERSION_DRAFT, &record, err));
+    bool exists = record != NULL;
+    record_free(record);
+    change->needed = !evicted;
+    if (limited && !evicted &&
+        (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
+        return FAIL(err, CODE_CONFLICT,
+                    "dataset %s has a size limit, so key %s can be neither replaced nor removed; "
+                    "only add new keys",
+                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
+    /* A fill may still make again what a repair has removed. */
+    if (finished && !evicted && !exists && (limited || !change->shared))
+        return FAIL(err, CODE_CONFLICT,
+                    "dataset %s is finished, so its followers would never get the new key %s; "
+                    "write it to another dataset",
+                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
+    return CODE_OK;
+}
+
+static int check_log_in(struct txn *txn, void *context, struct error *err) {
+    const struct decision *decision = context;
+    Record__Version *draft;
+    TRY(versions_get_draft(txn, &draft, err));
+    bool finished = draft->finished;
+    record_free(draft);
+    if (!finished && !decision->dataset->retention.size_limit)
+        return CODE_OK;
+    for (size_t i = 0; i < decision->put->n_entries; i++)
+        if (decision->changes[i].needed)
+            TRY(check_logged_change(txn, decision->dataset, finished, &decision->changes[i], err));
+    return CODE_OK;
+}
+
 int pending_keys_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                         struct change *changes, struct error *err) {
     struct decision decision = {dataset, writer, put, changes};
     TRY(index_read(dataset->index, decide_in, &decision, err));
-    return settle_repeats(put, changes, err);
+    TRY(settle_repeats(put, changes, err));
+    return index_read(dataset->index, check_log_in, &decision, err);
 }
 
 int pending_keys_take(struct dataset *dataset, const void *writer, struct change *change,
@@ -312,56 +352,4 @@ void pending_keys_drop(struct dataset *dataset, struct change *change) {
 
 bool pending_keys_has(struct dataset *dataset, struct key key) {
     return find_pending(dataset, key) != NULL;
-}
-
-struct log_check {
-    struct dataset *dataset;
-    const Wire__Put *put;
-    struct change *changes;
-};
-
-static int check_logged_change(struct txn *txn, struct dataset *dataset, bool finished,
-                               struct change *change, struct error *err) {
-    const struct schema *schema = dataset_schema(dataset);
-    struct key key = change_key(change);
-    bool limited = dataset->retention.size_limit, evicted;
-    Record__Sample *record;
-    TRY(evicted_keys_has(txn, dataset, key, &evicted, err));
-    TRY(samples_get(txn, schema, key, VERSION_DRAFT, &record, err));
-    bool exists = record != NULL;
-    record_free(record);
-    change->needed = !evicted;
-    if (limited && !evicted &&
-        (exists || (change->mode != WIRE__PUT__MODE__ADD && !change->shared)))
-        return FAIL(err, CODE_CONFLICT,
-                    "dataset %s has a size limit, so key %s can be neither replaced nor removed; "
-                    "only add new keys",
-                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
-    /* A fill may still make again what a repair has removed. */
-    if (finished && !evicted && !exists && (limited || !change->shared))
-        return FAIL(err, CODE_CONFLICT,
-                    "dataset %s is finished, so its followers would never get the new key %s; "
-                    "write it to another dataset",
-                    quote(dataset->name).text, key_phrase(schema->key_kind, key).text);
-    return CODE_OK;
-}
-
-static int check_log_in(struct txn *txn, void *context, struct error *err) {
-    const struct log_check *check = context;
-    Record__Version *draft;
-    TRY(versions_get_draft(txn, &draft, err));
-    bool finished = draft->finished;
-    record_free(draft);
-    if (!finished && !check->dataset->retention.size_limit)
-        return CODE_OK;
-    for (size_t i = 0; i < check->put->n_entries; i++)
-        if (check->changes[i].needed)
-            TRY(check_logged_change(txn, check->dataset, finished, &check->changes[i], err));
-    return CODE_OK;
-}
-
-int pending_keys_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                           struct error *err) {
-    return index_read(dataset->index, check_log_in, &(struct log_check){dataset, put, changes},
-                      err);
 }

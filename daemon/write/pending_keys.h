@@ -33,12 +33,10 @@ int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
 /* Starts one change for each entry, without the lock. It reads what a `replace` may leave alone. */
 int pending_keys_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,
                          struct error *err);
-/* Completes the changes, or refuses the put. The dataset stays as it is. */
+/* Completes the changes, or refuses the put: also for what a size limit or the log's end forbids.
+ * It passes over dropped keys. The dataset stays as it is. */
 int pending_keys_decide(struct dataset *dataset, const void *writer, const Wire__Put *put,
                         struct change *changes, struct error *err);
-/* Refuses what a size limit or the log's end forbids, and passes over dropped keys. */
-int pending_keys_check_log(struct dataset *dataset, const Wire__Put *put, struct change *changes,
-                           struct error *err);
 int pending_keys_take(struct dataset *dataset, const void *writer, struct change *change,
                       struct error *err);
 void pending_keys_drop(struct dataset *dataset, struct change *change);

@@ -1,7 +1,6 @@
 #include "daemon/write/writer.h"
 #include "daemon/log/retention.h"
 
-#include "daemon/log/commit_log.h"
 #include "daemon/write/leases.h"
 #include "daemon/write/write_batch.h"
 
@@ -247,7 +246,6 @@ static int decide(struct writer *writer, const Wire__Put *put, struct schema **o
     if (state->stale_keys)
         return CODE_OK;
     TRY(pending_keys_decide(dataset, writer, put, changes, err));
-    TRY(pending_keys_check_log(dataset, put, changes, err));
     state->unchanged = true;
     for (size_t i = 0; i < put->n_entries; i++)
         state->unchanged &= !changes[i].needed;
