@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #define PERIOD (60 * SECOND)
@@ -56,8 +55,7 @@ static void end_period(struct kind *kind) {
     kind->lines = 0;
 }
 
-__attribute__((format(printf, 2, 0))) static void record(const char *priority, const char *format,
-                                                         va_list args) {
+void log_at(const char *priority, const char *format, ...) {
     pthread_mutex_lock(&lock);
     uint64_t now = clock_now();
     struct kind *kind = kinds;
@@ -69,34 +67,16 @@ __attribute__((format(printf, 2, 0))) static void record(const char *priority, c
         kind->since = now;
     kind->format = format;
     kind->priority = priority;
+    va_list args;
+    va_start(args, format);
     vsnprintf(kind->last, sizeof kind->last, format, args);
+    va_end(args);
     /* Should a line break get this far, it must not begin a line with a priority of its own. */
     for (char *at = kind->last; (at = strpbrk(at, "\r\n"));)
         *at = ' ';
     if (kind->lines <= LINES_IN_PERIOD)
         write_line(priority, "", kind->last);
     pthread_mutex_unlock(&lock);
-}
-
-void log_line(const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    record(SD_INFO, format, args);
-    va_end(args);
-}
-
-void log_warning(const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    record(SD_WARNING, format, args);
-    va_end(args);
-}
-
-void log_error(const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    record(SD_ERR, format, args);
-    va_end(args);
 }
 
 void log_fatal(const char *message) {

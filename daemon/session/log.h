@@ -5,13 +5,15 @@
 #pragma once
 
 #include <stdbool.h>
+#include <systemd/sd-daemon.h>
 
+__attribute__((format(printf, 2, 3))) void log_at(const char *priority, const char *format, ...);
 /* What happened in the ordinary course. */
-__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+#define log_line(...) log_at(SD_INFO, __VA_ARGS__)
 /* A client was refused or dropped. */
-__attribute__((format(printf, 1, 2))) void log_warning(const char *format, ...);
+#define log_warning(...) log_at(SD_WARNING, __VA_ARGS__)
 /* The operator has to act. */
-__attribute__((format(printf, 1, 2))) void log_error(const char *format, ...);
+#define log_error(...) log_at(SD_ERR, __VA_ARGS__)
 /* Why the program ends, for whoever started it. */
 void log_fatal(const char *message);
 
