@@ -26,6 +26,12 @@ void commit_log_name_add_number(struct commit_log_name *name, uint64_t number) {
     add_bytes(name, &number, sizeof number);
 }
 
+struct commit_log_name commit_log_numbered(enum commit_log_kind kind, uint64_t number) {
+    struct commit_log_name name = commit_log_name(kind);
+    commit_log_name_add_number(&name, number);
+    return name;
+}
+
 void commit_log_name_add_key(struct commit_log_name *name, struct key key) {
     add_bytes(name, key.bytes, min_u64(key.size, KEY_START));
     if (key.size > KEY_START)
@@ -95,8 +101,7 @@ int commit_log_read_head(struct dataset *dataset, struct commit_log_head *head, 
 }
 
 static int put_entry(struct txn *txn, struct key key, uint64_t version, struct error *err) {
-    struct commit_log_name name = commit_log_name(LOG_ENTRY);
-    commit_log_name_add_number(&name, version);
+    struct commit_log_name name = commit_log_numbered(LOG_ENTRY, version);
     commit_log_name_add_key(&name, key);
     Record__Listed record = RECORD__LISTED__INIT;
     record.key = wire_bytes(key.bytes, key.size);
@@ -112,8 +117,7 @@ int commit_log_list(struct txn *txn, const struct commit_log_head *head, struct 
     for (size_t i = 0; head->size_limit && i < sample_extent_count(record); i++) {
         if (i && extents[i].segment == extents[i - 1].segment)
             continue;
-        struct commit_log_name name = commit_log_name(LOG_SEGMENT);
-        commit_log_name_add_number(&name, extents[i].segment);
+        struct commit_log_name name = commit_log_numbered(LOG_SEGMENT, extents[i].segment);
         Record__SegmentUse use = RECORD__SEGMENT_USE__INIT;
         use.last_version = version;
         TRY(txn_put(txn, TABLE_LOG, commit_log_key(&name), &use.base, err));
@@ -220,9 +224,8 @@ int commit_log_start(struct dataset *dataset, struct error *err) {
 /* ---- Walking --------------------------------------------------------------------------------- */
 
 struct commit_log_place commit_log_first_place(const struct commit_log_head *head) {
-    struct commit_log_place place = {commit_log_name(LOG_ENTRY), head->dropped_samples};
-    commit_log_name_add_number(&place.entry, head->dropped_version + 1);
-    return place;
+    return (struct commit_log_place){commit_log_numbered(LOG_ENTRY, head->dropped_version + 1),
+                                     head->dropped_samples};
 }
 
 int commit_log_fail_dropped(const struct dataset *dataset, struct error *err) {
@@ -281,8 +284,7 @@ static int walk_in(struct txn *txn, void *context, struct error *err) {
             return code == CODE_END ? CODE_OK : code;
         TRY(txn_next(txn, TABLE_LOG, &entry, err));
     }
-    *at = commit_log_name(LOG_ENTRY);
-    commit_log_name_add_number(at, horizon.version + 1);
+    *at = commit_log_numbered(LOG_ENTRY, horizon.version + 1);
     *walk->ended = horizon.finished;
     return CODE_OK;
 }

@@ -23,6 +23,7 @@ struct commit_log_name {
 };
 
 struct commit_log_name commit_log_name(enum commit_log_kind kind);
+struct commit_log_name commit_log_numbered(enum commit_log_kind kind, uint64_t number);
 void commit_log_name_add_number(struct commit_log_name *name, uint64_t number);
 /* A long key is cut, and ends in its hash. */
 void commit_log_name_add_key(struct commit_log_name *name, struct key key);

@@ -78,8 +78,7 @@ static struct key text_of(const struct cursor *cursor) {
 }
 
 static struct commit_log_name name_of(const struct cursor *cursor) {
-    struct commit_log_name name = commit_log_name(LOG_CURSOR);
-    commit_log_name_add_number(&name, cursor->uid);
+    struct commit_log_name name = commit_log_numbered(LOG_CURSOR, cursor->uid);
     commit_log_name_add_key(&name, text_of(cursor));
     return name;
 }

@@ -129,12 +129,6 @@ struct victim {
     struct commit_log_head head;
 };
 
-static struct commit_log_name use_name(uint32_t segment) {
-    struct commit_log_name name = commit_log_name(LOG_SEGMENT);
-    commit_log_name_add_number(&name, segment);
-    return name;
-}
-
 static int consider(int folder, const char *file, void *context) {
     (void)folder;
     struct victim *victim = context;
@@ -147,7 +141,7 @@ static int consider(int folder, const char *file, void *context) {
     for (size_t i = 0; i < BUFFER_COUNT(*writing, struct writing); i++)
         if (((const struct writing *)writing->data)[i].segment == segment)
             return CODE_OK;
-    struct commit_log_name name = use_name(segment);
+    struct commit_log_name name = commit_log_numbered(LOG_SEGMENT, segment);
     Record__SegmentUse *use;
     TRY(txn_get(victim->txn, TABLE_LOG, commit_log_key(&name), &record__segment_use__descriptor,
                 &use, victim->err));
@@ -170,9 +164,8 @@ static int choose_victim(struct txn *txn, void *context, struct error *err) {
 
 static int drop_sample(struct txn *txn, struct dataset *dataset, struct totals *totals,
                        struct key key, uint64_t version, struct error *err) {
-    struct commit_log_name name = commit_log_name(LOG_ENTRY);
+    struct commit_log_name name = commit_log_numbered(LOG_ENTRY, version);
     Record__Sample *record;
-    commit_log_name_add_number(&name, version);
     commit_log_name_add_key(&name, key);
     TRY(samples_get(txn, totals->schema, key, version, &record, err));
     if (!record)
@@ -208,7 +201,7 @@ static int drop_commits(struct txn *txn, const struct victim *victim, struct tot
 /* Every flush commits, so the draft has no samples of its own that this would publish. */
 static int drop_in(struct txn *txn, void *context, struct error *err) {
     struct victim *victim = context;
-    struct commit_log_name use = use_name(victim->segment);
+    struct commit_log_name use = commit_log_numbered(LOG_SEGMENT, victim->segment);
     struct commit_log_head head;
     struct totals totals;
     Record__Version *draft;
