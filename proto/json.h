@@ -13,3 +13,11 @@ static inline char *json_to_text(const json_t *value, size_t flags) {
     free(text);
     return NULL;
 }
+
+/* Takes over both, and gives the longer list. NULL if either is, or when out of memory. */
+static inline json_t *json_appended(json_t *list, json_t *item) {
+    if (json_array_append_new(list, item) == 0)
+        return list;
+    json_decref(list);
+    return NULL;
+}

@@ -41,7 +41,6 @@ static json_t *buckets_json(const struct samples *samples, const struct bucketin
         min_u64(BUCKETS_LISTED, MOST_DIMS_LISTED / (schema->dim_count + 4 * schema->field_count));
     json_t *list = json_array();
     uint64_t unserved = 0, unserved_samples = 0;
-    int failed = 0;
     for (int served = 0; served < 2; served++) {
         for (uint32_t i = 0; i < bucketing->buckets; i++) {
             uint64_t steps = bucket_steps(bucketing, i), size = bucketing->sizes[i];
@@ -50,7 +49,7 @@ static json_t *buckets_json(const struct samples *samples, const struct bucketin
             unserved += !served;
             unserved_samples += served ? 0 : size;
             if (json_array_size(list) < most)
-                failed |= json_array_append_new(
+                list = json_appended(
                     list, json_pack("{so so sI sI sI}", "shapes",
                                     shapes_json(samples, samples->examples[i]), "first_key",
                                     sample_key(samples, samples->examples[i]), "samples",
@@ -58,13 +57,9 @@ static json_t *buckets_json(const struct samples *samples, const struct bucketin
                                     report_count(size - min_u64(size, steps * bucketing->batch))));
         }
     }
-    json_t *report =
-        failed ? NULL
-               : json_pack("{sI sI sI sO}", "bucket_count", report_count(bucketing->buckets),
-                           "unserved_buckets", report_count(unserved), "unserved_samples",
-                           report_count(unserved_samples), "buckets", list);
-    json_decref(list);
-    return report;
+    return json_pack("{sI sI sI so}", "bucket_count", report_count(bucketing->buckets),
+                     "unserved_buckets", report_count(unserved), "unserved_samples",
+                     report_count(unserved_samples), "buckets", list);
 }
 
 static json_t *packs_json(const struct samples *samples, const struct packing *packing) {
@@ -73,21 +68,16 @@ static json_t *packs_json(const struct samples *samples, const struct packing *p
     for (uint32_t i = 0; i < packing->served; i++)
         tokens += packing->lengths[schedule->samples[i]];
     json_t *skipped = json_array();
-    int failed = 0;
     for (size_t i = 0; i < BUFFER_COUNT(samples->skipped, uint64_t); i++)
-        failed |= json_array_append_new(
-            skipped, sample_key(samples, ((uint64_t *)samples->skipped.data)[i]));
-    json_t *report =
-        failed ? NULL
-               : json_pack("{ss sI sI sI sI sf sf sO}", "by",
-                           samples->snapshot->schema->fields[samples->by.field].name, "max_tokens",
-                           report_count(packing->budget), "packs_per_step",
-                           report_count(packing->packs_per_step), "accumulation_steps",
-                           report_count(samples->per_rank), "tokens", report_count(tokens), "fill",
-                           (double)tokens / ((double)packs * packing->budget), "balance",
-                           packing_evenness(packing, schedule), "skipped_keys", skipped);
-    json_decref(skipped);
-    return report;
+        skipped =
+            json_appended(skipped, sample_key(samples, ((uint64_t *)samples->skipped.data)[i]));
+    return json_pack("{ss sI sI sI sI sf sf so}", "by",
+                     samples->snapshot->schema->fields[samples->by.field].name, "max_tokens",
+                     report_count(packing->budget), "packs_per_step",
+                     report_count(packing->packs_per_step), "accumulation_steps",
+                     report_count(samples->per_rank), "tokens", report_count(tokens), "fill",
+                     (double)tokens / ((double)packs * packing->budget), "balance",
+                     packing_evenness(packing, schedule), "skipped_keys", skipped);
 }
 
 static size_t dataset_of(const struct snapshot_origin *origin, uint64_t sample) {
@@ -100,12 +90,9 @@ static size_t dataset_of(const struct snapshot_origin *origin, uint64_t sample) 
 
 static json_t *counts_json(const uint64_t *counts, size_t count) {
     json_t *list = json_array();
-    int failed = 0;
     for (size_t i = 0; i < count; i++)
-        failed |= json_array_append_new(list, json_integer(report_count(counts[i])));
-    if (failed)
-        json_decref(list);
-    return failed ? NULL : list;
+        list = json_appended(list, json_integer(report_count(counts[i])));
+    return list;
 }
 
 /* A mixture's shares, less what is skipped or dropped. */

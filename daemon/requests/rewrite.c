@@ -13,7 +13,6 @@
 #include "proto/json.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define USUAL_MEMORY GIB
 #define DROPPED_LISTED 10000
@@ -41,10 +40,7 @@ static json_t *dropped_json(const struct buffer *list) {
         json_t *entry =
             json_pack("{sI ss sb}", "version", report_count(dropped->version), "digest",
                       phrase_hex(dropped->digest.bytes, HASH_BYTES).text, "view", dropped->is_view);
-        if (json_array_append_new(array, entry) != 0) {
-            json_decref(array);
-            return NULL;
-        }
+        array = json_appended(array, entry);
     }
     return array;
 }

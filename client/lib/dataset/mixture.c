@@ -4,10 +4,10 @@
 
 #include "client/lib/dataset/dataset.h"
 #include "proto/bounds.h"
+#include "proto/json.h"
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define WHOLE_WEIGHT                                                            \
@@ -129,10 +129,7 @@ json_t *mixture_plan_json(const Wire__Mixture *mixture, const Wire__Stream *plan
                       "eligible", (json_int_t)plan->portions[2 * i], "served",
                       served ? json_integer_value(json_array_get(served, i))
                              : (json_int_t)plan->portions[2 * i + 1]);
-        if (json_array_append_new(parts, entry) != 0) {
-            json_decref(parts);
-            return NULL;
-        }
+        parts = json_appended(parts, entry);
     }
     return parts;
 }
