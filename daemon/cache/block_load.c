@@ -1,7 +1,6 @@
 #include "daemon/cache/block_load.h"
 
 #include "daemon/cache/arena.h"
-#include "daemon/dataset/reader.h"
 
 uint64_t block_load_room(uint64_t size, uint64_t skew) {
     return size < ARENA_ALIGNED_FROM ? size : size + skew;

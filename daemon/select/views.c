@@ -7,7 +7,6 @@
 #include "proto/frame.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define INDEX_WRITE_BYTES (64 * KIB) /* The pages that a commit copies. */
 

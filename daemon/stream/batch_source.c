@@ -1,6 +1,5 @@
 #include "daemon/stream/batch_source.h"
 
-#include "daemon/select/mixture.h"
 #include "proto/bounds.h"
 
 #define SMALLEST_PART (256 * KIB)

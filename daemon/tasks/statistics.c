@@ -3,17 +3,14 @@
  * stripes are then merged in order. */
 #include "daemon/tasks/statistics.h"
 
-#include "daemon/base/shared_memory.h"
 #include "daemon/base/task.h"
 #include "daemon/base/watchdog.h"
-#include "daemon/dataset/reader.h"
 #include "proto/dtype.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define MOMENTS_LAYOUT 1
 #define MOST_STRIPES 64

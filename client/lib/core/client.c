@@ -33,17 +33,14 @@ latentd_client *client_retain(latentd_client *client) {
     return client;
 }
 
-static void client_free(latentd_client *client) {
+void client_release(latentd_client *client) {
+    if (!client || --client->references)
+        return;
     channel_free(client->idle);
     free(client->socket);
     free(client->store);
     free(client->daemon);
     free(client);
-}
-
-void client_release(latentd_client *client) {
-    if (client && --client->references == 0)
-        client_free(client);
 }
 
 /* Returns an errno. The program's error messages go to `stderr_fd`. */
@@ -308,7 +305,7 @@ latentd_status latentd_connect(const latentd_options *options, latentd_client **
     if (code == CODE_OK)
         *out = client;
     else
-        client_free(client);
+        client_release(client);
     return code;
 }
 

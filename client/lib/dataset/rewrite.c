@@ -2,8 +2,6 @@
 #include "client/lib/core/client.h"
 #include "proto/bounds.h"
 
-#include <stdlib.h>
-
 struct dial {
     latentd_client *client;
     struct connection conn;

@@ -71,7 +71,7 @@ static int forked(struct error *err) {
                 "batches in the parent, or spawn the child");
 }
 
-int driver_load(struct error *err) {
+static int driver_load(struct error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_driver_once);
     if (driver_failure.code != CODE_OK && err)

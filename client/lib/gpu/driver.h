@@ -62,7 +62,6 @@ struct nccl {
 extern struct driver cu;
 extern struct nccl nccl;
 
-int driver_load(struct error *err);
 int nccl_load(struct error *err);
 
 /* Turns a result into an error that names the call. */

@@ -5,7 +5,6 @@
  * when its pages are verified; nothing is copied from a block that has not been admitted. From
  * cached blocks, a part first makes sure that all of its rows are there. */
 #include "daemon/base/guard.h"
-#include "daemon/dataset/reader.h"
 #include "daemon/kernels/gather.h"
 #include "daemon/stream/rows/rows.h"
 #include "proto/dtype.h"

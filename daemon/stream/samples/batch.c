@@ -1,7 +1,6 @@
 /* Each part fills its share of every field's rows, wherever the samples begin and end, so that even
  * a batch of one clip uses all threads. */
 #include "daemon/base/guard.h"
-#include "daemon/dataset/reader.h"
 #include "daemon/kernels/gather.h"
 #include "daemon/stream/samples/patch.h"
 #include "daemon/stream/samples/samples.h"

@@ -3,9 +3,6 @@
 #include "daemon/stream/samples/samples.h"
 #include "proto/dtype.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 /* Of some amount that each sample has. */
 struct amounts {
     double largest, total, per_token;

@@ -6,15 +6,7 @@ epoch begins.
 """
 
 import sys
-from collections.abc import Iterator
 from types import FrameType
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def module_of(frame: FrameType) -> str:
@@ -27,7 +19,9 @@ def module_of(frame: FrameType) -> str:
 
 def find(module: str, *names: str) -> FrameType | None:
     """The nearest call of one of a module's functions. "Class." stands for all its methods."""
-    for frame in _frames():
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
         if frame.f_code.co_qualname.startswith(names) and module_of(frame) == module:
             return frame
+        frame = frame.f_back
     return None
