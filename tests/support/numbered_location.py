@@ -23,7 +23,9 @@ class Location:
         self.storage.create(format.manifest_name(0), self.manifest.to_bytes())
 
     def sample(self, key):
-        return numbered_sample(key, self.rows(key) if callable(self.rows) else self.rows, self.width)
+        return numbered_sample(
+            key, self.rows(key) if callable(self.rows) else self.rows, self.width
+        )
 
     def publish(self, *parts, finish=False):
         """One version, with a part for each list of keys."""

@@ -124,6 +124,7 @@ TEST(each_row_comes_once_on_any_number_of_ranks) {
         settings.shuffle = trial % 7 != 0;
         settings.drop_last = random_below(&seed, 2);
         settings.max_steps = settings.drop_last && trial % 4 == 0 ? random_below(&seed, 9) : 0;
+        settings.lanes = trial % 6 == 1 ? 128U << random_below(&seed, 4) : 0;
         struct order order;
         order_init(&order, &settings);
         check_epoch(&order, random_below(&seed, 100), ranks);

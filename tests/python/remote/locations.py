@@ -79,7 +79,11 @@ def counts(location, storage_options=None):
 
 
 def staged(cache):
-    return [entry for entry in cache.status()["datasets"] if entry["name"].startswith("latentd-staging:")]
+    return [
+        entry
+        for entry in cache.status()["datasets"]
+        if entry["name"].startswith("latentd-staging:")
+    ]
 
 
 def contents(dataset):

@@ -25,7 +25,8 @@ def bucket(proxy, tmp_path):
 def test_clients_share_one_fetcher_which_ends_with_the_last(daemon, bucket):
     with daemon.connect() as second:
         with daemon.connect() as first:
-            assert read(dataset := bucket.open(first), 1) == 1
+            dataset = bucket.open(first)
+            assert read(dataset, 1) == 1
             (pid,) = fetchers(dataset)
             other = bucket.open(second)
             assert other._attachment._hold.greeted.wait(20)
@@ -77,7 +78,8 @@ def test_a_lasting_fault_is_raised_and_the_loader_goes_on_later(daemon, bucket, 
 
 def test_newer_credentials_replace_those_of_a_running_fetcher(daemon, s3, bucket, proxy):
     with daemon.connect(timeout=1) as old, daemon.connect() as new:
-        assert read(dataset := bucket.open(old), 1) == 1
+        dataset = bucket.open(old)
+        assert read(dataset, 1) == 1
         proxy.set(expired=1)
         with pytest.raises(latentd.StorageError, match="ExpiredToken"):
             read(dataset, 2)

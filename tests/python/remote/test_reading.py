@@ -4,14 +4,27 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import re
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 from numbered_location import Location, checked_ids, fetchers
-from support import JOBS, flat, job_results, joined, python, run, wait_until, write_numbered
+from support import (
+    JOBS,
+    ROOT,
+    flat,
+    job_results,
+    joined,
+    python,
+    run,
+    stop_embedded,
+    wait_until,
+    write_numbered,
+)
 from users import BOB, shared_daemon
 
 import latentd
@@ -67,6 +80,35 @@ def test_rows_filters_views_and_mixtures(cache, place):
         assert sorted(flat(flat(checked_ids(dataset.samples(4, **NUMPY))))) == list(range(1600))
     with pytest.raises(latentd.InvalidError, match="leave out partitioned"):
         dataset.rows(8, partitioned=True)
+
+
+def test_beyond_64_nodes_a_larger_window_is_advised(cache, tmp_path, monkeypatch):
+    dataset = Location(tmp_path / "place", rows=64).publish(range(16)).open(cache)
+    monkeypatch.setenv("WORLD_SIZE", "1024")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    options = {"global_batch_size": 1024, "mesh": latentd.Mesh(data=(0, 1024)), **NUMPY}
+    with pytest.warns(RuntimeWarning, match="128 nodes fetch the same bytes.*window=8 << 30"):
+        dataset.rows(**options)
+    with warnings.catch_warnings(action="error"):
+        dataset.rows(window=8 << 30, **options)
+
+
+def test_the_readme_trains_from_a_bucket(s3, tmp_path, monkeypatch):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    seen = []
+    names = {
+        "latentd": latentd,
+        "keys": range(64),
+        "encode": lambda keys: [{"resid": np.full((128, 8), key)} for key in keys],
+        "train": lambda rows: seen.extend(rows[:, 0].tolist()),
+    }
+    exec(example.replace("s3://bucket/gpt2", s3.url("readme")), names)
+    names["cache"].close()
+    stop_embedded(tmp_path / "cache")
+    assert sorted(seen) == sorted(list(range(64)) * 128)
 
 
 def test_samples_and_packs(cache, tmp_path):
@@ -213,7 +255,8 @@ def test_pickles_hold_no_secret_and_open_in_another_process(cache, s3, tmp_path,
     assert s3.options["access_key_id"] not in shown
     (tmp_path / "saved").write_bytes(saved)
     code = """
-import pickle, sys
+import pickle
+import re, sys
 dataset, loader = pickle.load(open(sys.argv[1], "rb"))
 print(dataset.name, [batch["id"].tolist() for batch in loader])
 """

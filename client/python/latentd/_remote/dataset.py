@@ -87,7 +87,7 @@ class RemoteDataset(Dataset):
                 f'{self.name} has layout="samples", which keeps samples whole, so a batch of '
                 'rows() comes from far fewer samples; a copy with layout="rows" mixes them well'
             )
-        return None
+        return _shared_lanes(self.name, request.window) if request.KIND == "rows" else None
 
     def _newest_versions(self) -> list[int | None]:
         return [self.version if self._is_newest else None]
@@ -106,6 +106,19 @@ class RemoteDataset(Dataset):
 
     def _follower(self, request: Request) -> Follower:
         return Follower(self._attachment, request)
+
+
+def _shared_lanes(location: str, window: int) -> str | None:
+    """A node reads whole lanes. There is one for each 64 MiB of the window, and at least 64."""
+    ranks, here = (os.environ.get(name, "") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    nodes = int(ranks) // max(int(here), 1) if ranks.isdecimal() and here.isdecimal() else 1
+    gibs = min(1 << (nodes - 1).bit_length(), 1024) // 16
+    if nodes <= 64 or window >= gibs << 30:
+        return None
+    return (
+        f"with this window, several of the {nodes} nodes fetch the same bytes of {location}; pass "
+        f"window={gibs} << 30 or more, of which each node holds only its share"
+    )
 
 
 def _reopen(
