@@ -3,6 +3,7 @@
 import argparse
 import platform
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
+PARTS += ["remote"]
+REMOTE = ["rates", "peers", "mixing", "fetches", "first", "cache", "faults", "copy", "opening"]
 
 
 def main():
@@ -34,6 +37,9 @@ def main():
     )
     parser.add_argument(
         "--size", type=float, default=1.6, help="GB of data; `memory` writes ten times this"
+    )
+    parser.add_argument(
+        "--remote", nargs="+", choices=REMOTE, default=REMOTE, help="what `remote` measures"
     )
     parser.add_argument("--no-peers", action="store_true", help="leave out the slow peers")
     parser.add_argument(
@@ -92,6 +98,13 @@ def main():
             bench_cold.run(Path(folder), limit, options.widths, not options.no_peers, options.plot)
         if "scale" in options.only:
             bench_scale.run(Path(folder), limit)
+        if "remote" in options.only:
+            # The GPU bundle has neither the S3 server nor the packages that this needs.
+            sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
+            import bench_remote
+
+            size = int(options.size * 1e9)
+            bench_remote.run(Path(folder), size, not options.no_peers, options.remote)
     if "ranks" in options.only:
         bench_ranks.run_plan()
 
