@@ -42,6 +42,7 @@ endif
 
 add_project_arguments(
   '-D_GNU_SOURCE',
+  '-ffp-contract=off', # Encoded bytes, and so digests, must not depend on the processor.
   '-DLATENTD_VERSION="@0@"'.format(meson.project_version()),
   '-DLATENTD_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
   cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla'),

@@ -1,5 +1,5 @@
 public = include_directories('include')
-client_needs = [proto, libraries['jansson'], cuda]
+client_needs = [proto, cc.find_library('m'), libraries['jansson'], cuda]
 gpu_sources = ['lib/gpu/absent.c']
 if has_cuda
   gpu_sources = [
@@ -14,8 +14,9 @@ client_objects = static_library(
     'lib/dataset/dataset.c', 'lib/dataset/keyset.c', 'lib/dataset/manage.c',
     'lib/dataset/mixture.c', 'lib/dataset/mock.c', 'lib/dataset/request_builder.c',
     'lib/dataset/rewrite.c', 'lib/dataset/sample.c', 'lib/dataset/statistics.c',
-    'lib/dataset/remote.c', 'lib/dataset/wan.c',
-    'lib/write/fill.c', 'lib/write/put_request.c', 'lib/write/writer.c',
+    'lib/dataset/encoded.c', 'lib/dataset/remote.c', 'lib/dataset/wan.c',
+    'lib/write/calibrate.c', 'lib/write/encoder.c', 'lib/write/encoding_choice.c',
+    'lib/write/fill.c', 'lib/write/put_request.c', 'lib/write/quantize.c', 'lib/write/writer.c',
     'lib/stream/options.c', 'lib/stream/ring.c', 'lib/stream/slot.c', 'lib/stream/state.c',
     'lib/stream/stream.c',
     gpu_sources,

@@ -15,7 +15,7 @@ plan = declare_dependency(
 # Each folder may include only those above it. docs/architecture.md says what each is for.
 modules = {
   'base': ['budget', 'files', 'guard', 'shared_memory', 'task', 'thread_pool', 'watchdog'],
-  'kernels': ['gather', 'gather_avx2', 'transpose'],
+  'kernels': ['decode', 'decode_avx2', 'decode_avx512', 'gather', 'gather_avx2', 'transpose'],
   'segment': ['appender', 'block_reader', 'segments'],
   'index': ['index', 'lmdb_check', 'schema', 'totals'],
   'dataset': ['dataset', 'policy', 'reader', 'samples', 'table', 'versions'],
@@ -33,10 +33,10 @@ modules = {
     'arena', 'block_cache', 'block_load', 'block_sets', 'block_table', 'cache_client',
     'reservation',
   ],
-  'stream': ['activity', 'batch_source', 'repeats', 'request', 'scheduler'],
+  'stream': ['activity', 'batch_source', 'field_reader', 'repeats', 'request', 'scheduler'],
   'stream/rows': ['batch', 'open', 'read_ahead', 'stored_rows'],
   'stream/samples': [
-    'batch', 'buckets', 'collate', 'field_reader', 'labels', 'open', 'packs', 'patch', 'plan_cache',
+    'batch', 'buckets', 'collate', 'labels', 'open', 'packs', 'patch', 'plan_cache',
     'read_ahead', 'remote', 'slot',
   ],
   'stream/follow': ['log_slice', 'open', 'windows'],

@@ -25,6 +25,8 @@
 #define MAX_KEYS_PER_LEASE 4096
 #define MAX_GRANTS 256
 #define MAX_MIXED 256
+#define MAX_ENCODED_WIDTH ((uint64_t)1 << 19)
+#define MAX_ALL_ENCODED_WIDTHS ((uint64_t)1 << 21)
 #define MAX_MOCK_FIELDS 8
 #define MAX_MOCK_FIELD_BYTES GIB
 #define MAX_MOCK_SAMPLES ((uint64_t)1 << 32)

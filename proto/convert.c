@@ -12,34 +12,22 @@
 
 static _Thread_local bool overflowed;
 
-static float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static uint32_t to_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 static float from_f16(uint32_t half) {
     uint32_t sign = (half & 0x8000) << 16, exponent = half >> 10 & 0x1f, fraction = half & 0x3ff;
     if (exponent == 0)
-        return from_bits(sign | to_bits((float)fraction * 0x1p-24F));
+        return float_from_bits(sign | float_to_bits((float)fraction * 0x1p-24F));
     if (exponent == 0x1f)
-        return from_bits(sign | 0x7f800000 | (fraction ? 0x400000 : 0) | fraction << 13);
-    return from_bits(sign | (exponent + 112) << 23 | fraction << 13);
+        return float_from_bits(sign | 0x7f800000 | (fraction ? 0x400000 : 0) | fraction << 13);
+    return float_from_bits(sign | (exponent + 112) << 23 | fraction << 13);
 }
 
 static float from_e4m3(uint32_t byte) {
     uint32_t sign = (byte & 0x80) << 24, exponent = byte >> 3 & 0xf, fraction = byte & 7;
     if (exponent == 0)
-        return from_bits(sign | to_bits((float)fraction * 0x1p-9F));
+        return float_from_bits(sign | float_to_bits((float)fraction * 0x1p-9F));
     if ((byte & 0x7f) == 0x7f)
-        return from_bits(sign | 0x7fc00000);
-    return from_bits(sign | (exponent + 120) << 23 | fraction << 20);
+        return float_from_bits(sign | 0x7fc00000);
+    return float_from_bits(sign | (exponent + 120) << 23 | fraction << 20);
 }
 
 static uint32_t shift_to_nearest_even(uint32_t value, unsigned shift) {
@@ -47,7 +35,7 @@ static uint32_t shift_to_nearest_even(uint32_t value, unsigned shift) {
 }
 
 static uint16_t to_f16(float value) {
-    uint32_t bits = to_bits(value), size = bits & 0x7fffffff, exponent = size >> 23, half = 0;
+    uint32_t bits = float_to_bits(value), size = bits & 0x7fffffff, exponent = size >> 23, half = 0;
     if (size > 0x7f800000)
         half = 0x7e00 | (size >> 13 & 0x3ff);
     else if (exponent > 142)
@@ -60,7 +48,7 @@ static uint16_t to_f16(float value) {
 }
 
 static uint16_t to_bf16(float value) {
-    uint32_t bits = to_bits(value);
+    uint32_t bits = float_to_bits(value);
     return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : (uint16_t)shift_to_nearest_even(bits, 16);
 }
 
@@ -70,7 +58,7 @@ static float round_to_odd(double value) {
     float nearest = (float)value;
     if (nearest == value || isnan(value))
         return nearest;
-    return from_bits((to_bits(nearest) - (fabs((double)nearest) > fabs(value))) | 1);
+    return float_from_bits((float_to_bits(nearest) - (fabs((double)nearest) > fabs(value))) | 1);
 }
 
 #define EACH(expression)               \
@@ -84,7 +72,7 @@ static void widen(struct cast cast, float *out, const void *in, size_t count) {
     case DTYPE_F16:
         EACH(out[i] = from_f16(((const uint16_t *)in)[i]));
     case DTYPE_BF16:
-        EACH(out[i] = from_bits((uint32_t)((const uint16_t *)in)[i] << 16));
+        EACH(out[i] = float_from_bits((uint32_t)((const uint16_t *)in)[i] << 16));
     case DTYPE_F64:
         EACH(out[i] = cast.to == DTYPE_F32 ? (float)doubles[i] : round_to_odd(doubles[i]));
     case DTYPE_F8_E4M3:

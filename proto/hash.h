@@ -2,7 +2,8 @@
  *
  * A sample's hash covers its key and meta, then each field's name, dtype, shape and bytes, with
  * fields in the byte order of their names. Numbers are 8 little-endian bytes, and text follows
- * its length. Changing any of this changes every digest. */
+ * its length. encoding.h says how an encoded field differs. Changing any of this changes every
+ * digest. */
 #pragma once
 
 #include "proto/key.h"

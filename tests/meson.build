@@ -10,6 +10,7 @@ if cmocka.found()
     'unit/test_order': {'sources': ['support/c/order_rows.c'], 'needs': [plan, proto, cc.find_library('m')]},
     'unit/test_schedule': {'sources': [], 'needs': [plan, proto]},
     'unit/test_gather': {'sources': [], 'needs': [server]},
+    'unit/test_decode': {'sources': [], 'needs': [server]},
     'unit/test_text': {'sources': [], 'needs': [proto]},
     'unit/test_store': {'sources': ['support/c/scratch.c'], 'needs': [server]},
     'unit/test_index': {'sources': ['support/c/scratch.c'], 'needs': [server]},

@@ -83,6 +83,11 @@ static const struct {
     [OPT_KEYS] = {"keys", "A,B", TEXT, ON(COPY), "The samples to copy. Default: all"},
     [OPT_LAYOUT] = {"layout", "KIND", TEXT, ON(COPY) | ON(IMPORT),
                     "For a new location: rows, or samples to keep them whole"},
+    [OPT_ENCODING] = {"encoding", "A=KIND", TEXT, ON(COPY) | ON(IMPORT),
+                      "Store fields as int8, int6 or int4; a copy also as plain. Alone, KIND is "
+                      "for all that can be"},
+    [OPT_DRY_RUN] = {"dry-run", "", FLAG, ON(COPY), "Write nothing, but estimate size and loss"},
+    [OPT_DECODE] = {"decode", "", FLAG, ON(EXPORT), "Write encoded fields as plain tensors"},
     [OPT_GRACE] = {"grace", "SECONDS", SECONDS, ON(GC),
                    "Spare unpublished uploads for this long. Default: a week"},
     [OPT_MEMORY] = {"memory", "SIZE", SIZE, ON(COMPACT) | ON(SHUFFLE),

@@ -1,6 +1,7 @@
 #include "client/cli/inspect.h"
 
 #include <grp.h>
+#include <math.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -246,6 +247,35 @@ static void print_remote(const json_t *dataset) {
            sized(remote, "cache_size").text, sized(remote, "cache_read_bytes").text);
 }
 
+static struct phrase format_saved(const json_t *decoded, const json_t *field) {
+    struct phrase phrase;
+    double all = json_number_value(decoded), saved = fmax(all - real(field, "bytes"), 0);
+    snprintf(phrase.text, sizeof phrase.text, "%.20s (%.0f%%)", phrase_size((uint64_t)saved).text,
+             all > 0 ? 100 * saved / all : 0);
+    return phrase;
+}
+
+static struct phrase format_loss(const json_t *value, UNUSED const json_t *field) {
+    struct phrase phrase = {"-"};
+    if (json_is_number(value))
+        snprintf(phrase.text, sizeof phrase.text, "%.1e", json_number_value(value));
+    return phrase;
+}
+
+void print_encoded_fields(const json_t *fields) {
+    json_t *encoded = json_array();
+    for (size_t i = 0; i < json_array_size(fields); i++)
+        if (json_object_get(json_array_get(fields, i), "encoding"))
+            json_array_append(encoded, json_array_get(fields, i));
+    if (json_array_size(encoded)) {
+        putchar('\n');
+        TABLE(encoded, 1, {"FIELD", "name", format_plain}, {"ENCODING", "encoding", format_plain},
+              {"SAVES", "decoded_bytes", format_saved},
+              {"UNEXPLAINED VARIANCE", "unexplained_variance", format_loss});
+    }
+    json_decref(encoded);
+}
+
 void render_show(const json_t *dataset) {
     char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
     printf("dataset      %s%s\n", plain(dataset, "name").text,
@@ -277,6 +307,7 @@ void render_show(const json_t *dataset) {
     TABLE(json_object_get(dataset, "fields"), 1, {"FIELD", "name", format_plain},
           {"DTYPE", "dtype", format_plain}, {"AXES", "rank", format_plain},
           {"ROWS", "rows", format_plain}, {"SIZE", "bytes", format_size});
+    print_encoded_fields(json_object_get(dataset, "fields"));
     putchar('\n');
     TABLE(json_object_get(dataset, "versions"), 1, {"VERSION", "version", format_plain},
           {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", format_plain},

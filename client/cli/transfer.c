@@ -1,5 +1,7 @@
 #include "client/cli/transfer.h"
 
+#include "client/cli/inspect.h"
+
 #include <errno.h>
 #include <signal.h>
 #include <spawn.h>
@@ -133,6 +135,12 @@ void python_end(struct python *python) {
 }
 
 void render_copied(const json_t *report) {
+    if (json_is_true(json_object_get(report, "dry_run"))) {
+        printf("A copy of %lld samples would take %s. Nothing was written.\n",
+               number(report, "samples"), sized(report, "bytes").text);
+        print_encoded_fields(json_object_get(report, "fields"));
+        return;
+    }
     printf("Copied %lld of %lld samples to %s: version %lld, digest %s\n", number(report, "copied"),
            number(report, "samples"), plain(report, "name").text, number(report, "version"),
            plain(report, "digest").text);

@@ -251,6 +251,15 @@ typedef struct latentd_column {
     const void *const *data; /* A contiguous tensor for each sample. */
 } latentd_column;
 
+/* A field that is stored in fewer bits, and decoded whenever it is read. */
+typedef struct latentd_encoding {
+    const char *field; /* NULL for each field of float16, bfloat16 or float32 with several axes. */
+    uint32_t bits;     /* 8, 6 or 4. */
+    /* The channels' means and scales. With NULL, they come from the first rows that are encoded. */
+    const void *calibration;
+    size_t calibration_size;
+} latentd_encoding;
+
 typedef struct latentd_samples {
     uint32_t struct_size;
     bool replace; /* Keys that are there with other bytes take these instead. */
@@ -265,6 +274,11 @@ typedef struct latentd_samples {
     const uint64_t *mask_lengths;
     /* NULL, or 16 bytes for each sample: the `stamp` of the latentd_sample that it copies. */
     const uint8_t *stamps;
+    /* Fields that are encoded already, with their calibrations. Their columns are uint8 of
+     * [rows, bytes], as from latentd_encode() or latentd_dataset_read_encoded(). */
+    const latentd_encoding *encodings;
+    size_t encoding_count;
+    const double *losses; /* NULL, or as in latentd_sample, one sample's after another. */
 } latentd_samples;
 
 /* As latentd_add(), for several samples that are accepted or refused together. */
@@ -303,6 +317,7 @@ typedef struct latentd_dataset_info {
     const latentd_tensor *fields; /* Names, dtypes and ranks only, in the order of the names. */
     bool is_view;                 /* It has only some of the version's samples. */
     uint64_t size_limit;          /* If not 0, samples are read from whatever is kept by then. */
+    size_t encoded_count;         /* Of its fields. */
 } latentd_dataset_info;
 
 /* A version, which never changes. 0 is the newest. */
@@ -337,11 +352,49 @@ typedef struct latentd_sample {
     /* (first, count) of each run of rows that its mask kept. None if no row has moved. */
     size_t kept_runs;
     const uint64_t *kept;
+    /* NULL, or for each encoded field its squared error, and what it added to the field's squared
+     * deviations from the mean. The ratio of their sums is the unexplained variance. */
+    const double *losses;
 } latentd_sample;
 
 /* Without `payload`, gives only shapes and meta. Free the sample with latentd_free(). */
 latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
                                     latentd_sample **sample, latentd_error *error);
+
+/* ---- Encoded storage ------------------------------------------------------------------------- */
+
+/* Has the writer encode these fields. A dataset's first samples fix its encodings, and every writer
+ * then uses them with their calibration, whether or not it calls this. Asking for other bits is
+ * LATENTD_CONFLICT. Values that are not finite cannot be encoded. */
+latentd_status latentd_writer_encode(latentd_writer *writer, const latentd_encoding *encodings,
+                                     size_t count, latentd_error *error);
+/* NULL, or text that lasts until the next write: a calibration had few rows, or later rows fit it
+ * badly. Each is given once. */
+const char *latentd_writer_take_warning(latentd_writer *writer);
+
+/* A dataset's encodings, with their calibrations. Free the list with latentd_free(). */
+latentd_status latentd_list_encodings(latentd_client *client, const char *name,
+                                      latentd_encoding **encodings, size_t *count,
+                                      latentd_error *error);
+/* As latentd_dataset_read(), but each encoded field stays uint8 of [rows, bytes]. */
+latentd_status latentd_dataset_read_encoded(latentd_dataset *dataset, const latentd_key *key,
+                                            bool payload, latentd_sample **sample,
+                                            latentd_error *error);
+
+/* Encodes without a writer or a daemon. Use each from one thread at a time. To calibrate on rows of
+ * your choice, encode them with one, and give the result's `encodings` to a writer. */
+typedef struct latentd_encoder latentd_encoder;
+
+latentd_status latentd_encoder_open(const latentd_encoding *encodings, size_t count,
+                                    latentd_encoder **encoder, latentd_error *error);
+/* The result points into `samples` and the encoder, and lasts until the next call. */
+latentd_status latentd_encode(latentd_encoder *encoder, const latentd_samples *samples,
+                              const latentd_samples **encoded, latentd_error *error);
+const char *latentd_encoder_take_warning(latentd_encoder *encoder);
+void latentd_encoder_close(latentd_encoder *encoder);
+/* Gives `count` rows the bits that a daemon would. `out` is aligned for the field's dtype. */
+latentd_status latentd_decode(const latentd_encoding *encoding, const void *rows, uint64_t count,
+                              void *out, latentd_error *error);
 
 /* ---- Encoding once --------------------------------------------------------------------------- */
 
@@ -425,11 +478,14 @@ typedef struct latentd_part {
     const uint8_t *objects;       /* An id of 16 bytes for each field. */
     const uint64_t *block_bytes;  /* For each field; 0 if it is not dealt. */
     const latentd_keys *keys;
-    const uint8_t *hashes, *stamps;   /* As in latentd_sample, for each. `stamps` may be NULL. */
-    const uint64_t *dims;             /* Each sample's fields' shapes, one after another. */
-    const char *const *metas;         /* NULL, or JSON or NULL for each sample. */
-    const uint64_t *kept_runs, *kept; /* NULL, or as in latentd_sample, one after another. */
-    const latentd_keys *removed;      /* May be NULL. */
+    const uint8_t *hashes, *stamps;    /* As in latentd_sample, for each. `stamps` may be NULL. */
+    const uint64_t *dims;              /* Each sample's fields' shapes, one after another. */
+    const char *const *metas;          /* NULL, or JSON or NULL for each sample. */
+    const uint64_t *kept_runs, *kept;  /* NULL, or as in latentd_sample, one after another. */
+    const latentd_keys *removed;       /* May be NULL. */
+    const latentd_encoding *encodings; /* These three are as in latentd_samples. */
+    size_t encoding_count;
+    const double *losses;
 } latentd_part;
 
 /* Takes consecutive parts with up to 48 MiB of all that, durably and all or none. It passes over

@@ -37,12 +37,10 @@ int dataset_format(int folder, const struct dataset_spec *spec, struct error *er
     uint8_t id[DATASET_ID_BYTES];
     TRY(files_random(id, sizeof id, err));
     Record__Dataset record = RECORD__DATASET__INIT;
-    record.format = STORE_FORMAT;
     record.id = wire_bytes(id, sizeof id);
     record.fingerprint = wire_text(spec->fingerprint);
     record.creator_uid = spec->creator_uid;
     if (spec->location.len) {
-        record.format = ATTACHED_FORMAT;
         record.location = spec->location;
         record.id = wire_bytes(spec->id, sizeof id);
     }
@@ -52,6 +50,7 @@ int dataset_format(int folder, const struct dataset_spec *spec, struct error *er
         record = *spec->copy_of;
         record.n_fields = 0;
     }
+    record.format = dataset_record_format(&record);
 
     struct index *index;
     TRY(index_open(folder, &index, err));
@@ -78,6 +77,8 @@ static int load_schema(struct dataset *dataset, struct error *err) {
         const Record__Field *field = record->fields[i];
         TRY(schema_add(dataset->schema, field->name.data, field->name.len, field->dtype,
                        field->rank, err));
+        TRY(schema_take_calibration(dataset->schema, field->calibration.data,
+                                    field->calibration.len, err));
     }
     return CODE_OK;
 }
@@ -110,10 +111,10 @@ static int load_records(struct txn *txn, void *context, struct error *err) {
     dataset->record = record;
     if (!dataset->record || dataset->record->id.len != DATASET_ID_BYTES)
         return FAIL(err, CODE_DAMAGED, "the index does not describe a dataset");
-    if (record->format != (record->location.len ? ATTACHED_FORMAT : STORE_FORMAT))
+    if (record->format != dataset_record_format(record))
         return FAIL(err, CODE_PROTOCOL,
-                    "it has format %u, and this latentd reads %d; upgrade latentd",
-                    dataset->record->format, STORE_FORMAT);
+                    "it has format %u, and this latentd reads 1 to %d; upgrade latentd",
+                    record->format, ENCODED_FORMAT);
     memcpy(dataset->id, dataset->record->id.data, sizeof dataset->id);
     memcpy(&dataset->seed, dataset->id, sizeof dataset->seed);
 
@@ -166,7 +167,7 @@ void dataset_close(struct dataset *dataset) {
     remote_close(dataset->remote);
     segments_destroy(&dataset->files);
     if (!dataset->mock)
-        free(dataset->schema);
+        schema_free(dataset->schema);
     mock_free(dataset->mock);
     index_close(dataset->index);
     record_free(dataset->record);

@@ -10,6 +10,13 @@ static int put_record(struct txn *txn, void *record, struct error *err) {
     return txn_put(txn, TABLE_INFO, DATASET_RECORD_KEY, record, err);
 }
 
+uint32_t dataset_record_format(const Record__Dataset *record) {
+    bool encoded = false;
+    for (size_t i = 0; i < record->n_fields; i++)
+        encoded |= record->fields[i]->calibration.len > 0;
+    return record->location.len ? ATTACHED_FORMAT : encoded ? ENCODED_FORMAT : STORE_FORMAT;
+}
+
 const struct schema *dataset_schema(struct dataset *dataset) {
     static const struct schema none;
     const struct schema *schema = dataset->schema;
@@ -23,12 +30,16 @@ int dataset_set_schema(struct dataset *dataset, struct schema *schema, struct er
         fields[i].name = wire_text(schema->fields[i].name);
         fields[i].dtype = schema->fields[i].dtype;
         fields[i].rank = schema->fields[i].rank;
+        const struct encoding *encoding = schema->fields[i].encoding;
+        if (encoding)
+            fields[i].calibration = wire_bytes(encoding->calibration, encoding->calibration_size);
         pointers[i] = &fields[i];
     }
     Record__Dataset record = *dataset->record;
     record.key_kind = schema->key_kind;
     record.n_fields = schema->field_count;
     record.fields = pointers;
+    record.format = dataset_record_format(&record);
     TRY(index_write(dataset->index, put_record, &record, err));
     dataset->schema = schema;
     return CODE_OK;

@@ -9,6 +9,7 @@
 
 #define STORE_FORMAT 1
 #define ATTACHED_FORMAT 2 /* Of a dataset whose payload is at a location. */
+#define ENCODED_FORMAT 3  /* Of a stored dataset with an encoded field. */
 #define DATASET_RECORD_KEY ((struct key){(const uint8_t *)"dataset", 7}) /* In TABLE_INFO. */
 
 struct mock;
@@ -70,6 +71,8 @@ struct dataset {
     struct path hidden_name;
 };
 
+/* The format that a record with these contents has. */
+uint32_t dataset_record_format(const Record__Dataset *record);
 /* Never NULL: a dataset that has had no sample has no fields. */
 const struct schema *dataset_schema(struct dataset *dataset);
 /* Stores the first sample's schema and takes it over on success. Needs the write lock. */

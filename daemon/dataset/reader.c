@@ -1,7 +1,13 @@
 #include "daemon/dataset/reader.h"
 
+#include "daemon/kernels/decode.h"
+#include "proto/dtype.h"
+
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
+
+#define DECODED_AT_ONCE (2 * MIB)
 
 struct lookup {
     const struct schema *schema;
@@ -55,6 +61,69 @@ int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t 
                       : FAIL_MEMORY(err);
     block_reader_close(&reader);
     buffer_free(&requests);
+    *size = done;
+    return code;
+}
+
+struct stored_field {
+    struct dataset *dataset;
+    const Record__Sample *record;
+    uint64_t start; /* In the sample's payload. */
+    uint8_t *buffer;
+};
+
+static int find_stored(const void *context, uint64_t offset, uint64_t size, struct key *bytes,
+                       struct error *err) {
+    const struct stored_field *field = context;
+    size = min_u64(size, DECODED_AT_ONCE);
+    TRY(reader_copy(field->dataset, field->record, field->start + offset, field->buffer, &size,
+                    err));
+    *bytes = (struct key){field->buffer, size};
+    return CODE_OK;
+}
+
+/* `out` need not be aligned, and the bytes may begin and end within a value. */
+static int decode_bytes(const struct stored_field *stored, const struct field *field,
+                        uint64_t offset, uint8_t *out, uint64_t size, struct error *err) {
+    uint64_t width = dtype_size(field->dtype), first = offset / width;
+    struct value_range range = {.encoding = field->encoding,
+                                .first = first,
+                                .count = divide_up(offset + size, width) - first,
+                                .dtype = field->dtype,
+                                .find = find_stored,
+                                .context = stored};
+    if (!(range.out = malloc(range.count * width)))
+        return FAIL_MEMORY(err);
+    int code = decode_range(&range, err);
+    if (code == CODE_OK)
+        memcpy(out, range.out + offset % width, size);
+    free(range.out);
+    return code;
+}
+
+int reader_decode(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
+                  uint64_t *size, struct error *err) {
+    const struct schema *schema = dataset_schema(dataset);
+    if (schema->loss_count == 0)
+        return reader_copy(dataset, record, offset, out, size, err);
+    struct stored_field stored = {dataset, record, 0, malloc(DECODED_AT_ONCE)};
+    int code = stored.buffer ? CODE_OK : FAIL_MEMORY(err);
+    uint64_t done = 0;
+    for (size_t i = 0; code == CODE_OK && i < schema->field_count; i++) {
+        const struct field *field = &schema->fields[i];
+        uint64_t bytes = 0;
+        tensor_bytes(field->dtype, record->dims + field->first_dim, field->rank, &bytes);
+        uint64_t skipped = min_u64(offset, bytes), taken = min_u64(bytes - skipped, *size - done);
+        uint8_t *next = (uint8_t *)out + done;
+        if (taken)
+            code = field->encoding
+                       ? decode_bytes(&stored, field, skipped, next, taken, err)
+                       : reader_copy(dataset, record, stored.start + skipped, next, &taken, err);
+        stored.start += field_bytes(field, record->dims);
+        offset -= skipped;
+        done += taken;
+    }
+    free(stored.buffer);
     *size = done;
     return code;
 }

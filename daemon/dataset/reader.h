@@ -16,6 +16,10 @@ int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key
 int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
                 uint64_t *size, struct error *err);
 
+/* The same, of the payload as it is once its encoded fields are decoded. */
+int reader_decode(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
+                  uint64_t *size, struct error *err);
+
 /* Checks the payload's checksums and the sample's hash. `reader` may be NULL. */
 int reader_verify(struct dataset *dataset, struct block_reader *reader, struct key key,
                   const Record__Sample *record, struct error *err);

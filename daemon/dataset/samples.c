@@ -73,11 +73,12 @@ static bool is_whole(const struct schema *schema, const Record__Sample *record) 
         return record->n_extents == 0;
     if (schema->field_count == 0 || record->hash.len != HASH_BYTES ||
         schema_sample_bytes(schema, record->dims, record->n_dims, &total, NULL) != CODE_OK ||
-        !schema_fits_mask(schema, record->dims, record->kept, record->n_kept))
+        !schema_fits_mask(schema, record->dims, record->kept, record->n_kept) ||
+        !schema_fits_losses(schema, record->losses, record->n_losses))
         return false;
     size_t next = 0;
     for (size_t i = 0; i < schema->field_count; i++) {
-        size_t odd_bits = dtype_size(schema->fields[i].dtype) - 1;
+        size_t odd_bits = schema->fields[i].encoding ? 0 : dtype_size(schema->fields[i].dtype) - 1;
         for (uint64_t left = field_bytes(&schema->fields[i], record->dims); left; next++) {
             if (next == sample_extent_count(record))
                 return false;

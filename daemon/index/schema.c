@@ -3,6 +3,7 @@
 #include "proto/dtype.h"
 #include "proto/key.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -33,6 +34,45 @@ int schema_add(struct schema *schema, const void *name, size_t name_size, uint32
     return CODE_OK;
 }
 
+void schema_free(struct schema *schema) {
+    for (size_t i = 0; schema && i < schema->field_count; i++)
+        encoding_release(schema->fields[i].encoding);
+    free(schema);
+}
+
+int schema_share_encoding(struct schema *schema, struct encoding *encoding, struct error *err) {
+    struct field *field = &schema->fields[schema->field_count - 1];
+    if (!encoding)
+        return CODE_OK;
+    if (encoding->head.dtype != field->dtype || encoding->head.row_rank + 1 != field->rank)
+        return FAIL(err, CODE_INVALID, "field %s does not have the dtype and axes of its encoding",
+                    quote(field->name).text);
+    if ((schema->encoded_widths += encoding->width) > MAX_ALL_ENCODED_WIDTHS)
+        return FAIL(err, CODE_INVALID,
+                    "a row of all encoded fields together has at most %" PRIu64
+                    " values; store field %s in another dataset",
+                    MAX_ALL_ENCODED_WIDTHS, quote(field->name).text);
+    field->encoding = encoding_retain(encoding);
+    field->first_loss = schema->loss_count;
+    schema->loss_count += 2;
+    return CODE_OK;
+}
+
+int schema_take_calibration(struct schema *schema, const void *calibration, size_t size,
+                            struct error *err) {
+    struct encoding *encoding = NULL;
+    if (size)
+        TRY(encoding_new(calibration, size, &encoding, err));
+    int code = schema_share_encoding(schema, encoding, err);
+    encoding_release(encoding);
+    return code;
+}
+
+int schema_add_like(struct schema *schema, const struct field *field, struct error *err) {
+    TRY(schema_add(schema, field->name, strlen(field->name), field->dtype, field->rank, err));
+    return schema_share_encoding(schema, field->encoding, err);
+}
+
 static struct phrase field_names(const struct schema *schema) {
     struct phrase names = {""};
     for (size_t i = 0; i < schema->field_count; i++)
@@ -44,6 +84,24 @@ int schema_check_key_kind(const struct schema *schema, uint32_t key_kind, struct
     if (schema->key_kind != KEY_NONE && schema->key_kind != key_kind)
         return FAIL(err, CODE_INVALID, "the dataset has %s keys, not %s keys",
                     key_kind_name(schema->key_kind), key_kind_name(key_kind));
+    return CODE_OK;
+}
+
+static int match_encoding(const struct field *have, const struct field *got, struct error *err) {
+    uint32_t bits = encoding_bits(have->encoding);
+    if (bits != encoding_bits(got->encoding))
+        return FAIL(
+            err, CODE_CONFLICT,
+            "field %s is stored as %s in the dataset, and this writer sends it as %s; write "
+            "to another dataset%s",
+            quote(have->name).text, encoding_name(bits),
+            encoding_name(encoding_bits(got->encoding)),
+            got->encoding ? "" : ", or upgrade the client");
+    if (bits && !hash_equal(have->encoding->id, got->encoding->id))
+        return FAIL(err, CODE_CONFLICT,
+                    "field %s was encoded with another calibration than the dataset's; write it to "
+                    "another dataset, or decode it first",
+                    quote(have->name).text);
     return CODE_OK;
 }
 
@@ -65,6 +123,7 @@ int schema_match(const struct schema *schema, const struct schema *offered, stru
             return FAIL(err, CODE_INVALID,
                         "field %s has %u axes in each sample of the dataset, not %u",
                         quote(have->name).text, have->rank, got->rank);
+        TRY(match_encoding(have, got, err));
     }
     return CODE_OK;
 }
@@ -92,8 +151,13 @@ int schema_sample_bytes(const struct schema *schema, const uint64_t *dims, size_
         const struct field *field = &schema->fields[i];
         const uint64_t *shape = field->rank ? dims + field->first_dim : NULL;
         uint64_t size;
+        if (field->encoding && shape &&
+            memcmp(shape + 1, field->encoding->row_dims, (field->rank - 1) * sizeof *shape) != 0)
+            return FAIL(err, CODE_INVALID, "field %s is %s, and its encoding is for rows of %s",
+                        quote(field->name).text, phrase_shape(shape, field->rank).text,
+                        phrase_shape(field->encoding->row_dims, field->rank - 1).text);
         if (!tensor_bytes(field->dtype, shape, field->rank, &size) ||
-            (*bytes += size) > MAX_SAMPLE_BYTES)
+            (*bytes += field_shape_bytes(field, shape)) > MAX_SAMPLE_BYTES)
             return FAIL(err, CODE_INVALID,
                         "field %s of shape %s takes the sample past the limit of %s",
                         quote(field->name).text, phrase_shape(shape, field->rank).text,
@@ -105,8 +169,10 @@ int schema_sample_bytes(const struct schema *schema, const uint64_t *dims, size_
 uint64_t schema_checksum(const struct schema *schema) {
     uint64_t sum = schema->key_kind;
     for (size_t i = 0; i < schema->field_count; i++)
-        sum = hash_checksum((uint32_t[]){schema->fields[i].dtype, schema->fields[i].rank},
-                            2 * sizeof(uint32_t), sum);
+        sum = hash_checksum(
+            (uint32_t[]){schema->fields[i].dtype | encoding_bits(schema->fields[i].encoding) << 16,
+                         schema->fields[i].rank},
+            2 * sizeof(uint32_t), sum);
     return sum;
 }
 
@@ -125,11 +191,24 @@ bool schema_fits_mask(const struct schema *schema, const uint64_t *dims, const u
     return good;
 }
 
-uint64_t field_bytes(const struct field *field, const uint64_t *sample_dims) {
+bool schema_fits_losses(const struct schema *schema, const double *losses, size_t count) {
+    bool good = count == 0 || count == schema->loss_count;
+    for (size_t i = 0; good && i < count; i++)
+        good = losses[i] >= 0 && losses[i] < 0x1p512; /* So their sums are finite too. */
+    return good;
+}
+
+uint64_t field_shape_bytes(const struct field *field, const uint64_t *shape) {
+    if (field->encoding)
+        return tensor_rows(shape, field->rank) * field->encoding->row_bytes;
     uint64_t bytes = dtype_size(field->dtype);
     for (size_t i = 0; i < field->rank; i++)
-        bytes *= sample_dims[field->first_dim + i];
+        bytes *= shape[i];
     return bytes;
+}
+
+uint64_t field_bytes(const struct field *field, const uint64_t *sample_dims) {
+    return field_shape_bytes(field, field->rank ? sample_dims + field->first_dim : NULL);
 }
 
 uint64_t field_rows(const struct field *field, const uint64_t *sample_dims) {
@@ -138,6 +217,9 @@ uint64_t field_rows(const struct field *field, const uint64_t *sample_dims) {
 
 void field_begin_hash(const struct field *field, const uint64_t *sample_dims,
                       struct hasher *hasher) {
-    hasher_begin_field(hasher, field->name, field->dtype,
-                       field->rank ? sample_dims + field->first_dim : NULL, field->rank);
+    if (field->encoding)
+        encoding_begin_hash(field->encoding, field->name, field_rows(field, sample_dims), hasher);
+    else
+        hasher_begin_field(hasher, field->name, field->dtype,
+                           field->rank ? sample_dims + field->first_dim : NULL, field->rank);
 }

@@ -19,3 +19,5 @@ void gather_finish(void);
 void gather_portable(const struct gather *gather);
 /* Returns false, having done nothing, if the processor or the request does not suit it. */
 bool gather_avx2(const struct gather *gather);
+/* With F16C. It is defined only on x86-64. */
+bool processor_has_avx2(void);

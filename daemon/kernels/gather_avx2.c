@@ -138,10 +138,14 @@ static void detect(void) {
                 (ecx & bit_F16C);
 }
 
-bool gather_avx2(const struct gather *gather) {
+bool processor_has_avx2(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, detect);
-    return supported && gather->elements * dtype_size(gather->cast.to) >= SHORTEST_ROW &&
+    return supported;
+}
+
+bool gather_avx2(const struct gather *gather) {
+    return processor_has_avx2() && gather->elements * dtype_size(gather->cast.to) >= SHORTEST_ROW &&
            dispatch(gather);
 }
 

@@ -25,13 +25,14 @@ static int check_put(struct dataset *dataset, const Wire__Put *put, Wire__Put__M
     struct schema *offered = NULL;
     if (put->mode != mode || put->automatic_keys || put->shared)
         return FAIL(err, CODE_PROTOCOL, "a part replaces and removes keys, and nothing else");
-    TRY(put_check(put, &offered, err));
     const struct schema *schema = dataset_schema(dataset);
-    int code = mode == WIRE__PUT__MODE__REMOVE ? schema_check_key_kind(schema, put->key_kind, err)
+    int code = put_check(put, schema, &offered, err);
+    if (code == CODE_OK)
+        code = mode == WIRE__PUT__MODE__REMOVE ? schema_check_key_kind(schema, put->key_kind, err)
                : schema->field_count           ? schema_match(schema, offered, err)
                                                : dataset_set_schema(dataset, offered, err);
     if (offered != dataset->schema)
-        free(offered);
+        schema_free(offered);
     return code;
 }
 

@@ -5,6 +5,7 @@
 #include "daemon/tasks/fragmentation.h"
 #include "proto/dtype.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,15 +37,31 @@ static json_t *version_json(struct version_summary version) {
                      (json_int_t)version.committed_at);
 }
 
+static json_t *encoding_json(const struct field *field, const Record__Version *version,
+                             uint64_t rows) {
+    const struct encoding *encoding = field->encoding;
+    const double *losses = field->first_loss + 2 <= version->n_losses
+                               ? version->losses + field->first_loss
+                               : (const double[]){0, 0};
+    double unexplained = losses[1] > 0 ? fmax(losses[0], 0) / losses[1] : NAN;
+    return json_pack("{ss sI so}", "encoding", encoding_name(encoding->head.bits), "decoded_bytes",
+                     report_count(rows * encoding->width * dtype_size(field->dtype)),
+                     "unexplained_variance",
+                     isfinite(unexplained) ? json_real(unexplained) : json_null());
+}
+
 static json_t *fields_json(const struct schema *schema, const Record__Version *version) {
     json_t *fields = json_array();
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
-        json_t *entry = json_pack("{ss ss si sI sI}", "name", field->name, "dtype",
-                                  dtype_name(field->dtype), "rank", (int)field->rank, "rows",
-                                  report_count(i < version->n_rows ? version->rows[i] : 0), "bytes",
-                                  report_count(version_field_bytes(version, i)));
-        if (json_array_append_new(fields, entry) != 0) {
+        uint64_t rows = i < version->n_rows ? version->rows[i] : 0;
+        json_t *entry =
+            json_pack("{ss ss si sI sI}", "name", field->name, "dtype", dtype_name(field->dtype),
+                      "rank", (int)field->rank, "rows", report_count(rows), "bytes",
+                      report_count(version_field_bytes(version, i)));
+        if (json_array_append_new(fields, entry) != 0 ||
+            (field->encoding &&
+             json_object_update_new(entry, encoding_json(field, version, rows)) != 0)) {
             json_decref(fields);
             return NULL;
         }

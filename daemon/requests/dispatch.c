@@ -57,6 +57,8 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_quota(session, request->quota, err);
     case WIRE__REQUEST__BODY_DESCRIBE:
         return handle_describe(session, request->describe, err);
+    case WIRE__REQUEST__BODY_LIST_ENCODINGS:
+        return handle_list_encodings(session, request->list_encodings, err);
     case WIRE__REQUEST__BODY_LIST_KEYS:
         return handle_list_keys(session, request->list_keys, err);
     case WIRE__REQUEST__BODY_READ_SAMPLE:

@@ -6,6 +6,8 @@
 /* read.c */
 int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err);
 int handle_select(struct session *session, const Wire__Select *request, struct error *err);
+int handle_list_encodings(struct session *session, const Wire__DatasetRef *request,
+                          struct error *err);
 int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err);
 int handle_read_sample(struct session *session, const Wire__ReadSample *request, struct error *err);
 

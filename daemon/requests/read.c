@@ -21,6 +21,26 @@ int handle_describe(struct session *session, const Wire__DatasetRef *request, st
     return code;
 }
 
+int handle_list_encodings(struct session *session, const Wire__DatasetRef *request,
+                          struct error *err) {
+    struct dataset *dataset;
+    TRY(access_open(session, request->name, RIGHT_READ, NULL, &dataset, err));
+    const struct schema *schema = dataset_schema(dataset);
+    struct description description;
+    describe_samples(schema, &(Record__Version)RECORD__VERSION__INIT, &description);
+    for (size_t i = 0; i < schema->field_count; i++) {
+        const struct encoding *encoding = schema->fields[i].encoding;
+        if (encoding)
+            description.fields[i].calibration =
+                wire_bytes(encoding->calibration, encoding->calibration_size);
+    }
+    int code = dataset_ref_check_id(dataset, request->id, err);
+    if (code == CODE_OK)
+        code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
+    store_release(dataset);
+    return code;
+}
+
 int handle_select(struct session *session, const Wire__Select *request, struct error *err) {
     struct dataset_ref ref;
     struct hash digest;
@@ -69,8 +89,8 @@ int handle_list_keys(struct session *session, const Wire__ListKeys *request, str
 }
 
 static int copy_payload(struct session *session, struct dataset *dataset,
-                        const Record__Sample *record, uint64_t offset, uint64_t *length,
-                        struct error *err) {
+                        const Record__Sample *record, const Wire__ReadSample *request,
+                        uint64_t *length, struct error *err) {
     if (session->role.dataset)
         return session_check_no_role(session, err);
     bool fresh = !session->ring.base;
@@ -80,7 +100,8 @@ static int copy_payload(struct session *session, struct dataset *dataset,
         session_attach(session, session->ring.fd);
     }
     *length = session->ring.size;
-    int code = reader_copy(dataset, record, offset, session->ring.base, length, err);
+    int code = (request->encoded ? reader_copy : reader_decode)(dataset, record, request->offset,
+                                                                session->ring.base, length, err);
     if (code != CODE_OK && fresh)
         shared_memory_destroy(&session->ring);
     return code;
@@ -114,7 +135,7 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
     if (code == CODE_OK) {
         code = find_sample(&ref, request->key_kind, key, &record, err);
         if (code == CODE_OK && request->payload)
-            code = copy_payload(session, ref.dataset, record, request->offset, &sample.length, err);
+            code = copy_payload(session, ref.dataset, record, request, &sample.length, err);
         reader_blame(ref.dataset->name, dataset_schema(ref.dataset), key, code, err);
     }
     if (code == CODE_OK) {
@@ -124,6 +145,8 @@ int handle_read_sample(struct session *session, const Wire__ReadSample *request,
             sample.stamp = record->stamp;
             sample.n_kept = record->n_kept;
             sample.kept = record->kept;
+            sample.n_losses = record->n_losses;
+            sample.losses = record->losses;
         }
         sample.n_dims = record->n_dims;
         sample.dims = record->dims;

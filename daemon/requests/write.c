@@ -21,6 +21,7 @@ static int reply_state(struct session *session, const struct writer_state *state
     message.stale_keys = state->stale_keys;
     message.unchanged = state->unchanged;
     message.no_room = state->no_room;
+    message.encoded = dataset_schema(session->role.dataset)->loss_count > 0;
     return session_reply(session, &WIRE_REPLY(WRITER, writer, &message), err);
 }
 

@@ -25,11 +25,18 @@ static const struct field *field_named(const struct schema *schema, const char *
                                                                             : NULL;
 }
 
+static bool is_stored_alike(const struct field *a, const struct field *b) {
+    return a->dtype == b->dtype && a->rank == b->rank &&
+           encoding_bits(a->encoding) == encoding_bits(b->encoding) &&
+           (!a->encoding || memcmp(a->encoding->row_dims, b->encoding->row_dims,
+                                   sizeof a->encoding->row_dims) == 0);
+}
+
 static bool is_shared(const struct mixture *mixture, const struct field *field) {
     for (size_t i = 0; i < mixture->count; i++) {
         const struct field *other =
             field_named(dataset_schema(mixture->parts[i].dataset), field->name);
-        if (!other || other->dtype != field->dtype || other->rank != field->rank)
+        if (!other || !is_stored_alike(other, field))
             return false;
     }
     return true;
@@ -40,10 +47,15 @@ static void list_unshared(struct mixture *mixture) {
         const struct schema *schema = dataset_schema(mixture->parts[i].dataset);
         for (const struct field *field = schema->fields;
              field < schema->fields + schema->field_count; field++) {
-            char item[200];
-            snprintf(item, sizeof item, "%.60s of %.60s (%s, %u axes)", quote(field->name).text,
+            char item[240];
+            char encoded[64] = "";
+            if (field->encoding)
+                snprintf(encoded, sizeof encoded, ", rows of %.30s as %s",
+                         phrase_shape(field->encoding->row_dims, field->rank - 1).text,
+                         encoding_name(field->encoding->head.bits));
+            snprintf(item, sizeof item, "%.60s of %.60s (%s, %u axes%s)", quote(field->name).text,
                      quote(mixture->parts[i].dataset->name).text, dtype_name(field->dtype),
-                     field->rank);
+                     field->rank, encoded);
             if (!is_shared(mixture, field))
                 phrase_list_add(&mixture->unshared, item);
         }
@@ -62,18 +74,33 @@ static int make_schema(struct mixture *mixture, struct error *err) {
         count += is_shared(mixture, &first->fields[i]);
     list_unshared(mixture);
     if (count == 0)
-        return FAIL(
-            err, CODE_INVALID,
-            "the datasets of a mixture need a field with the same name, dtype and rank, and "
-            "these have %s",
-            mixture->unshared.text);
+        return FAIL(err, CODE_INVALID,
+                    "the datasets of a mixture need a field with the same name, dtype, rank and "
+                    "encoding, and "
+                    "these have %s",
+                    mixture->unshared.text);
     if (!(mixture->schema = schema_new(key_kind, count)))
         return FAIL_MEMORY(err);
     for (const struct field *field = first->fields; field < first->fields + first->field_count;
          field++)
         if (is_shared(mixture, field))
-            TRY(schema_add(mixture->schema, field->name, strlen(field->name), field->dtype,
-                           field->rank, err));
+            TRY(schema_add_like(mixture->schema, field, err));
+    return CODE_OK;
+}
+
+static int list_encodings(struct mixture *mixture, struct error *err) {
+    const struct schema *schema = mixture->schema;
+    const struct encoding **next = mixture->encodings =
+        calloc(mixture->count * schema->field_count + 1, sizeof(struct encoding *));
+    if (!next)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < mixture->count; i++) {
+        mixture->ranges[i].encodings = next;
+        for (size_t field = 0; field < schema->field_count; field++, next++)
+            if (schema->fields[field].encoding)
+                *next = field_named(mixture->parts[i].snapshot->schema, schema->fields[field].name)
+                            ->encoding;
+    }
     return CODE_OK;
 }
 
@@ -191,8 +218,8 @@ static int number_segments(struct mixture *mixture, uint32_t *count, struct erro
                         "in a mixture, a mock's samples and MiB add up to at most %" PRIu64
                         "; make %s smaller",
                         MAX_MOCK_PIECES, quote(each->dataset->name).text);
-        mixture->ranges[i] =
-            (struct weighted_range){each->dataset->name, samples, version->samples, each->weight};
+        mixture->ranges[i] = (struct weighted_range){each->dataset->name, samples, version->samples,
+                                                     each->weight, NULL};
         each->first_segment = *count;
         mixture->blocks.read_bytes =
             max_u64(mixture->blocks.read_bytes, each->snapshot->origin.blocks->read_bytes);
@@ -221,8 +248,7 @@ struct copy {
 static int copy_field(struct copy *copy, size_t field, uint64_t sample, struct error *err) {
     const struct field *stored = &copy->snapshot->schema->fields[field];
     const uint64_t *shape = snapshot_shape(copy->snapshot, field, sample);
-    uint64_t bytes = 0;
-    tensor_bytes(stored->dtype, shape, stored->rank, &bytes);
+    uint64_t bytes = field_shape_bytes(stored, shape);
     bool kept = !stored->rank || buffer_append(&copy->dims, shape, stored->rank * sizeof *shape);
     for (uint64_t done = 0; kept && done < bytes;) {
         struct extent extent = column_extent(
@@ -328,7 +354,9 @@ static int make(struct mixture *mixture, struct error *err) {
                                                 read_all,    place,      is_fetching};
     Record__Version version = RECORD__VERSION__INIT;
     struct hash digest = digest_of(mixture->parts, mixture->count);
-    free(mixture->schema); /* Another stream may have tried and failed. */
+    schema_free(mixture->schema); /* Another stream may have tried and failed. */
+    free(mixture->encodings);
+    mixture->encodings = NULL;
     free(mixture->owners);
     mixture->schema = NULL;
     mixture->owners = NULL;
@@ -337,6 +365,7 @@ static int make(struct mixture *mixture, struct error *err) {
         phrase_list_add(&mixture->name, mixture->parts[i].dataset->name);
     TRY(make_schema(mixture, err));
     TRY(number_segments(mixture, &version.next_segment, err));
+    TRY(list_encodings(mixture, err));
     if (mixture->parent < 0)
         make_table_folder(mixture);
     mixture->blocks.ops = &ops;
@@ -431,6 +460,7 @@ void mixture_release(struct mixture *mixture) {
     }
     release_parts(mixture->parts, mixture->count);
     free(mixture->owners);
-    free(mixture->schema);
+    free(mixture->encodings);
+    schema_free(mixture->schema);
     free(mixture);
 }

@@ -15,8 +15,8 @@ struct mixture_part {
 struct mixture {
     struct block_source blocks;
     struct snapshot *snapshot;
-    struct phrase
-        unshared; /* Fields that some datasets lack, or have with another dtype or rank. */
+    struct phrase unshared; /* Fields that some datasets lack, or have with another dtype, rank or
+                               encoding. */
 
     /* The rest is this module's. */
     struct mixture *next;
@@ -24,7 +24,8 @@ struct mixture {
     struct hash recipe;
     struct phrase name;
     struct schema *schema;
-    uint8_t *owners; /* For each segment, its part. */
+    const struct encoding **encodings; /* Of all its ranges. */
+    uint8_t *owners;                   /* For each segment, its part. */
     int parent;
     struct table_folder tables;
     struct path tables_name;

@@ -24,8 +24,13 @@ static uint64_t bytes_of(const Wire__Put *put) {
             uint64_t bytes;
             if (!span_fits(first, field->rank, entry->n_dims) ||
                 !tensor_bytes(field->dtype, field->rank ? entry->dims + first : NULL, field->rank,
-                              &bytes) ||
-                (sample += bytes) > MAX_SAMPLE_BYTES)
+                              &bytes))
+                return 0;
+            if (bytes && field->rank && encoding_has_bits(field->bits)) {
+                uint64_t rows = entry->dims[first];
+                bytes = rows * encoded_bytes(field->bits, bytes / dtype_size(field->dtype) / rows);
+            }
+            if ((sample += bytes) > MAX_SAMPLE_BYTES)
                 return 0;
         }
         /* A page in 256 holds checksums. */

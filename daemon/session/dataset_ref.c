@@ -87,6 +87,7 @@ void describe_samples(const struct schema *schema, const Record__Version *versio
     for (size_t i = 0; i < schema->field_count; i++) {
         const struct field *field = &schema->fields[i];
         description->fields[i] = wire_field(field->name, field->dtype, field->rank);
+        description->fields[i].bits = encoding_bits(field->encoding);
         description->pointers[i] = &description->fields[i];
     }
 }

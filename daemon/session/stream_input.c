@@ -3,6 +3,8 @@
 #include "daemon/log/retention.h"
 #include "daemon/snapshot/stored.h"
 
+#include <string.h>
+
 static int open_parts(struct dataset_ref *refs, struct mixture_part *parts, struct session *session,
                       const Wire__Mixture *request, struct error *err) {
     bool weighs = false;
@@ -59,8 +61,9 @@ static int check_fields(const struct mixture *mixture, const Wire__OpenStream *r
     return FAIL(
         err, CODE_INVALID,
         "the mixture's datasets differ in %s; use `fields` to pick from those that all have "
-        "alike: %s",
-        mixture->unshared.text, shared.text);
+        "alike: %s%s",
+        mixture->unshared.text, shared.text,
+        strstr(mixture->unshared.text, " as int") ? "; or `copy` them to one `encoding`" : "");
 }
 
 int stream_input_open(struct stream_input *input, struct session *session,

@@ -217,6 +217,18 @@ bool snapshot_find(const struct snapshot *snapshot, struct key key, uint64_t *sa
     return false;
 }
 
+const struct encoding *snapshot_encoding(const struct snapshot *snapshot, size_t field,
+                                         uint64_t sample) {
+    const struct encoding *encoding = snapshot->schema->fields[field].encoding;
+    const struct weighted_range *range = snapshot->origin.ranges;
+    size_t count = snapshot->origin.range_count;
+    if (!encoding || !count)
+        return encoding;
+    for (size_t half; (half = count / 2); count -= half)
+        range += range[half].first <= sample ? half : 0;
+    return range->encodings[field];
+}
+
 int snapshot_blame(const struct snapshot *snapshot, uint64_t sample, int code, struct error *err) {
     if (code != CODE_DAMAGED)
         return code;

@@ -50,6 +50,7 @@ typedef int sample_scan(const struct snapshot *snapshot, sample_visitor *visit, 
 struct weighted_range {
     const char *name;
     uint64_t first, count, weight;
+    const struct encoding **encodings; /* For each field, if any is encoded. */
 };
 
 /* What its maker tells of a snapshot. All that it points to must outlive the snapshot. */
@@ -103,6 +104,10 @@ struct key snapshot_key(const struct snapshot *snapshot, uint64_t sample, struct
 #define SNAPSHOT_KEY(snapshot, sample) snapshot_key(snapshot, sample, &(struct key_space){{0}})
 struct phrase snapshot_phrase(const struct snapshot *snapshot, uint64_t sample);
 bool snapshot_find(const struct snapshot *snapshot, struct key key, uint64_t *sample);
+
+/* NULL for a plain field. A mixture's samples differ in their calibrations. */
+const struct encoding *snapshot_encoding(const struct snapshot *snapshot, size_t field,
+                                         uint64_t sample);
 
 /* If `code` is CODE_DAMAGED, names the sample and the way out in the error. Returns `code`. */
 int snapshot_blame(const struct snapshot *snapshot, uint64_t sample, int code, struct error *err);

@@ -82,6 +82,11 @@ int sums_open(struct table *table, const struct snapshot *snapshot, ProtobufCBin
               struct error *err) {
     struct build build = {.table = table, .snapshot = snapshot};
     TRY(schema_find(snapshot->schema, name.data, name.len, &build.field, err));
+    if (snapshot->schema->fields[build.field].encoding)
+        return FAIL(err, CODE_INVALID,
+                    "field %s is encoded, so it is too inexact for a mask; copy the dataset with "
+                    "that field decoded",
+                    quote_bytes(name.data, name.len).text);
     if (snapshot->uniform)
         return FAIL(err, CODE_INVALID, "no field of a mock is a mask; use its global token count");
     return table_obtain(table, snapshot->origin.tables,

@@ -174,10 +174,11 @@ static int copy_schema(struct dataset *to, const struct schema *from, struct err
     struct schema *schema = schema_new(from->key_kind, from->field_count);
     if (!schema)
         return FAIL_MEMORY(err);
-    memcpy(schema, from, sizeof *from + from->field_count * sizeof *from->fields);
-    int code = dataset_set_schema(to, schema, err);
-    if (code != CODE_OK)
-        free(schema);
+    int code = CODE_OK;
+    for (size_t i = 0; code == CODE_OK && i < from->field_count; i++)
+        code = schema_add_like(schema, &from->fields[i], err);
+    if (code != CODE_OK || (code = dataset_set_schema(to, schema, err)) != CODE_OK)
+        schema_free(schema);
     return code;
 }
 

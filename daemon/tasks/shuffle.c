@@ -13,6 +13,7 @@
 #include "proto/json.h"
 
 #include <jansson.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,6 +51,7 @@ struct shuffle {
     struct hasher *hasher;
     struct totals totals;
     uint64_t *dims;
+    double losses[2 * MAX_FIELDS];
 };
 
 static int compare_fields(const void *a, const void *b) {
@@ -121,6 +123,24 @@ static char *make_fingerprint(const struct shuffle *shuffle) {
     return text;
 }
 
+static const struct field *source_field(const struct shuffle *shuffle,
+                                        const struct new_field *field) {
+    return &shuffle->rows->snapshot->schema->fields[shuffle->rows->fields[field->index].field];
+}
+
+/* Each row takes an equal share of the source's. */
+static void share_losses(const struct shuffle *shuffle, uint64_t rows, double *losses) {
+    const Record__Version *source = shuffle->rows->snapshot->version;
+    double share = (double)rows / (double)shuffle->sorting.count;
+    for (size_t i = 0; i < shuffle->field_count; i++) {
+        if (!dataset_schema(shuffle->made)->fields[i].encoding)
+            continue;
+        size_t first = source_field(shuffle, &shuffle->fields[i])->first_loss;
+        for (size_t at = first; at < first + 2; at++)
+            *losses++ = at < source->n_losses ? fmax(source->losses[at], 0) * share : 0;
+    }
+}
+
 static int begin_dataset(struct shuffle *shuffle, struct error *err) {
     char *fingerprint = make_fingerprint(shuffle);
     struct dataset_spec spec = {.fingerprint = fingerprint,
@@ -134,9 +154,11 @@ static int begin_dataset(struct shuffle *shuffle, struct error *err) {
     for (size_t i = 0; code == CODE_OK && i < shuffle->field_count; i++) {
         const struct new_field *field = &shuffle->fields[i];
         code = schema_add(schema, field->name, strlen(field->name), field->dtype, field->rank, err);
+        if (code == CODE_OK && field->kind == COPIED)
+            code = schema_share_encoding(schema, source_field(shuffle, field)->encoding, err);
     }
     if (code != CODE_OK || (code = dataset_set_schema(shuffle->made, schema, err)) != CODE_OK) {
-        free(schema);
+        schema_free(schema);
         return code;
     }
     Record__Version first = RECORD__VERSION__INIT;
@@ -173,6 +195,9 @@ static int add_sample(struct shuffle *shuffle, const uint8_t *records, uint64_t 
     record.hash = wire_bytes(&hash, sizeof hash);
     record.n_dims = schema->dim_count;
     record.dims = shuffle->dims;
+    record.n_losses = schema->loss_count;
+    record.losses = shuffle->losses;
+    share_losses(shuffle, count, shuffle->losses);
     totals_count(&shuffle->totals, &record, 1);
     version->changes++;
     TRY(builder_add(&shuffle->builder, (struct key){key, sizeof key}, 1, &record, err));

@@ -5,6 +5,7 @@
 
 #include "daemon/base/task.h"
 #include "daemon/base/watchdog.h"
+#include "daemon/kernels/decode.h"
 #include "proto/dtype.h"
 
 #include <inttypes.h>
@@ -18,11 +19,7 @@
 #define LEAST_STRIPE_BYTES (8 * MIB)
 #define NORM_LANES 8
 
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
-#else
-#define WIDEST_VECTORS
-#endif
+#define DECODED_VALUES ((uint64_t)1 << 20)
 
 struct stripe {
     uint64_t first, end, count;
@@ -39,6 +36,7 @@ struct pass {
     struct budget *budget;
     unsigned threads;
     _Atomic uint64_t bytes_read; /* By all threads, in steps of a chunk. */
+    uint64_t decoded_bytes;      /* Of each thread's buffer. */
     bool bypass;
     _Atomic bool failed;
     _Atomic unsigned next;
@@ -105,12 +103,45 @@ static void add_bytes(const struct row_field *field, struct stripe *stripe, cons
     }
 }
 
-static int add_stripe(struct pass *pass, struct stripe *stripe, struct block_reader *reader,
+/* One thread's way to a sample's field. */
+struct reading {
+    const struct column *column;
+    uint64_t sample;
+    struct block_reader *reader;
+    uint8_t *decoded; /* For an encoded field, room for DECODED_VALUES. */
+};
+
+static int find_bytes(const void *context, uint64_t offset, uint64_t size, struct key *bytes,
+                      struct error *err) {
+    const struct reading *reading = context;
+    struct extent extent =
+        column_extent(reading->column, reading->sample, offset, min_u64(size, CHUNK_BYTES));
+    bytes->size = extent.length;
+    return block_reader_get(reading->reader, &extent, &bytes->bytes, err);
+}
+
+/* Gives the first one or more of `count` values, in the field's own dtype. */
+static int read_values(const struct pass *pass, const struct reading *reading, uint64_t first,
+                       uint64_t count, struct key *bytes, struct error *err) {
+    uint32_t dtype = pass->field->cast.from;
+    if (!reading->decoded)
+        return find_bytes(reading, first * dtype_size(dtype), count * dtype_size(dtype), bytes,
+                          err);
+    count = min_u64(count, DECODED_VALUES);
+    *bytes = (struct key){reading->decoded, count * dtype_size(dtype)};
+    return decode_range(
+        &(struct value_range){
+            snapshot_encoding(pass->rows->snapshot, pass->field->field, reading->sample), first,
+            count, dtype, reading->decoded, false, find_bytes, reading},
+        err);
+}
+
+static int add_stripe(struct pass *pass, struct stripe *stripe, struct reading *reading,
                       struct error *err) {
     const struct rows *rows = pass->rows;
     const struct eligible *eligible = &rows->eligible;
     const struct row_field *field = pass->field;
-    uint64_t uncounted = 0;
+    uint64_t uncounted = 0, element = dtype_size(field->cast.from);
     for (uint64_t row = stripe->first, count; row < stripe->end; row += count) {
         struct run run = {0};
         if (eligible->stride) {
@@ -122,22 +153,21 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct block_rea
             count = found[1].start - run.start;
         }
         count = min_u64(run.start + count, stripe->end) - row;
-        uint64_t offset = (run.row + row - run.start) * field->in_bytes;
-        for (uint64_t end = offset + count * field->in_bytes; offset < end;) {
+        uint64_t value = (run.row + row - run.start) * field->elements;
+        reading->sample = run.sample;
+        for (uint64_t end = value + count * field->elements; value < end;) {
             if (pass->failed)
                 return FAIL(err, CODE_INTERRUPTED, "it was stopped");
-            struct extent extent = column_extent(&rows->snapshot->columns[field->field], run.sample,
-                                                 offset, min_u64(end - offset, CHUNK_BYTES));
-            const uint8_t *bytes;
-            int code = block_reader_get(reader, &extent, &bytes, err);
+            struct key bytes;
+            int code = read_values(pass, reading, value, end - value, &bytes, err);
             if (code != CODE_OK)
                 return snapshot_blame(rows->snapshot, run.sample, code, err);
-            add_bytes(field, stripe, bytes, extent.length);
-            offset += extent.length;
-            if ((uncounted += extent.length) < CHUNK_BYTES)
+            add_bytes(field, stripe, bytes.bytes, bytes.size);
+            value += bytes.size / element;
+            if ((uncounted += bytes.size) < CHUNK_BYTES)
                 continue;
             uint64_t done = atomic_fetch_add(&pass->bytes_read, uncounted) + uncounted;
-            TRY(task_advance(done, eligible->rows * field->in_bytes, err));
+            TRY(task_advance(done, eligible->rows * field->elements * element, err));
             uncounted = 0;
         }
     }
@@ -147,12 +177,17 @@ static int add_stripe(struct pass *pass, struct stripe *stripe, struct block_rea
 static void add_stripes(struct pass *pass) {
     struct block_reader reader = {0};
     block_reader_open(&reader, pass->rows->snapshot->origin.blocks, pass->bypass);
+    struct reading reading = {&pass->rows->snapshot->columns[pass->field->field], 0, &reader,
+                              pass->decoded_bytes ? malloc(pass->decoded_bytes) : NULL};
     for (unsigned i; (i = pass->next++) < pass->count;) {
         struct stripe *stripe = &pass->stripes[i];
-        stripe->failure.code = add_stripe(pass, stripe, &reader, &stripe->failure);
+        stripe->failure.code = pass->decoded_bytes && !reading.decoded
+                                   ? FAIL_MEMORY(&stripe->failure)
+                                   : add_stripe(pass, stripe, &reading, &stripe->failure);
         if (stripe->failure.code != CODE_OK)
             pass->failed = true;
     }
+    free(reading.decoded);
     block_reader_close(&reader);
 }
 
@@ -211,7 +246,8 @@ static int measure(void *context, struct error *err) {
     uint64_t doubles = 4 * elements * pass->count;
     struct receipt receipt;
     TRY(budget_charge(budget,
-                      doubles * sizeof(double) + min_u64(threads, pass->count) * CHUNK_BYTES,
+                      doubles * sizeof(double) +
+                          min_u64(threads, pass->count) * (CHUNK_BYTES + pass->decoded_bytes),
                       "gathering statistics", &receipt, err));
     double *memory = calloc(doubles + 1, sizeof *memory);
     for (uint64_t i = 0; memory && i < pass->count; i++) {
@@ -258,6 +294,8 @@ int moments_open(struct table *table, const struct rows *rows, unsigned threads,
         return FAIL_MEMORY(err);
     pass->rows = rows;
     pass->field = field;
+    if (rows->snapshot->schema->fields[field->field].encoding)
+        pass->decoded_bytes = DECODED_VALUES * dtype_size(field->cast.from);
     pass->table = table;
     pass->budget = budget;
     pass->threads = threads;

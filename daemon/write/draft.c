@@ -54,6 +54,8 @@ static int apply_one(struct txn *txn, struct drafting *drafting, const struct ch
         record.dims = entry->dims;
         record.n_kept = entry->n_kept;
         record.kept = entry->kept;
+        record.n_losses = entry->n_losses;
+        record.losses = entry->losses;
         record.n_extents = change->extent_count * EXTENT_WORDS;
         record.extents = change->extent_count ? (uint32_t *)(extents + change->first_extent) : NULL;
         totals_count(totals, &record, 1);

@@ -56,13 +56,36 @@ static int check_entry(const struct schema *schema, const Wire__Put__Entry *entr
     TRY(schema_sample_bytes(schema, entry->dims, entry->n_dims, &bytes, err));
     if (!schema_fits_mask(schema, entry->dims, entry->kept, entry->n_kept))
         return FAIL(err, CODE_INVALID, "its mask does not match its rows");
+    if (!schema_fits_losses(schema, entry->losses, entry->n_losses))
+        return FAIL(err, CODE_INVALID, "its losses are not two sums for each encoded field");
     return check_meta(entry->meta, err);
 }
 
-static int check_all(const Wire__Put *put, struct schema *schema, struct error *err) {
+static int take_encoding(const Wire__Field *field, const struct schema *known,
+                         struct schema *schema, struct error *err) {
+    size_t index;
+    struct encoding *encoding =
+        schema_find(known, field->name.data, field->name.len, &index, NULL) == CODE_OK
+            ? known->fields[index].encoding
+            : NULL;
+    if (encoding &&
+        hash_equal(encoding->id, hash_load(field->encoding_id.data, field->encoding_id.len)))
+        TRY(schema_share_encoding(schema, encoding, err));
+    else
+        TRY(schema_take_calibration(schema, field->calibration.data, field->calibration.len, err));
+    if (encoding_bits(schema->fields[schema->field_count - 1].encoding) != field->bits)
+        return FAIL(err, CODE_CONFLICT, "field %s lacks the calibration of its encoding",
+                    quote_bytes(field->name.data, field->name.len).text);
+    return CODE_OK;
+}
+
+static int check_all(const Wire__Put *put, const struct schema *known, struct schema *schema,
+                     struct error *err) {
     for (size_t i = 0; i < put->n_fields; i++) {
         const Wire__Field *field = put->fields[i];
         TRY(schema_add(schema, field->name.data, field->name.len, field->dtype, field->rank, err));
+        if (field->bits)
+            TRY(take_encoding(field, known, schema, err));
     }
     for (size_t i = 0; i < put->n_entries; i++) {
         struct key key = {put->entries[i]->key.data, put->entries[i]->key.len};
@@ -77,7 +100,8 @@ static int check_all(const Wire__Put *put, struct schema *schema, struct error *
     return CODE_OK;
 }
 
-int put_check(const Wire__Put *put, struct schema **schema, struct error *err) {
+int put_check(const Wire__Put *put, const struct schema *known, struct schema **schema,
+              struct error *err) {
     if ((unsigned)put->mode > WIRE__PUT__MODE__REMOVE)
         return FAIL(err, CODE_PROTOCOL, "this latentd does not know write mode %d", (int)put->mode);
     if (put->n_entries == 0 || put->n_entries > MAX_SAMPLES_PER_PUT)
@@ -87,7 +111,7 @@ int put_check(const Wire__Put *put, struct schema **schema, struct error *err) {
         return FAIL(err, CODE_INVALID, "a sample has 1 to %d fields, not %zu", MAX_FIELDS,
                     put->n_fields);
     *schema = schema_new(put->key_kind, put->n_fields);
-    return *schema ? check_all(put, *schema, err) : FAIL_MEMORY(err);
+    return *schema ? check_all(put, known, *schema, err) : FAIL_MEMORY(err);
 }
 
 static struct pending_key *find_pending(struct dataset *dataset, struct key key) {

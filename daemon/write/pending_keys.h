@@ -27,8 +27,10 @@ static inline struct key change_key(const struct change *change) {
 /* True if there is a sample, and it has this stamp or the stamp is empty or all zeros. */
 bool sample_is_fresh(const Record__Sample *record, ProtobufCBinaryData stamp);
 
-/* Checks all that a put says about itself, without the lock. Gives its schema, to free(). */
-int put_check(const Wire__Put *put, struct schema **schema, struct error *err);
+/* Checks all that a put says about itself, without the lock. Gives its schema, which is to be freed
+ * even on failure. `known` has the encodings whose calibrations it leaves out. */
+int put_check(const Wire__Put *put, const struct schema *known, struct schema **schema,
+              struct error *err);
 
 /* Starts one change for each entry, without the lock. It reads what a `replace` may leave alone. */
 int pending_keys_prepare(struct dataset *dataset, const Wire__Put *put, struct change *changes,

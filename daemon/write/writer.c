@@ -322,10 +322,10 @@ int writer_accept(struct writer *writer, Wire__Put **put, struct writer_state *s
         TRY(writer_flush(writer, &(Wire__Flush)WIRE__FLUSH__INIT, state, err));
     *state = (struct writer_state){0};
     struct schema *offered = NULL;
-    int code = put_check(*put, &offered, err);
+    int code = put_check(*put, dataset_schema(writer->dataset), &offered, err);
     if (code == CODE_OK)
         code = accept_checked(writer, put, &offered, state, err);
-    free(offered);
+    schema_free(offered);
     return code == CODE_OK && state->no_room ? stand_aside(writer, err) : code;
 }
 

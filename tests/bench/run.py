@@ -25,7 +25,8 @@ from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
-PARTS += ["remote"]
+PARTS += ["remote", "encodings"]
+ENCODINGS = ["loss", "speed", "bucket", "autoencoder"]
 REMOTE = ["rates", "peers", "mixing", "fetches", "first", "cache", "faults", "copy", "opening"]
 
 
@@ -40,6 +41,9 @@ def main():
     )
     parser.add_argument(
         "--remote", nargs="+", choices=REMOTE, default=REMOTE, help="what `remote` measures"
+    )
+    parser.add_argument(
+        "--encodings", nargs="+", choices=ENCODINGS, default=ENCODINGS, help="likewise"
     )
     parser.add_argument("--no-peers", action="store_true", help="leave out the slow peers")
     parser.add_argument(
@@ -98,9 +102,13 @@ def main():
             bench_cold.run(Path(folder), limit, options.widths, not options.no_peers, options.plot)
         if "scale" in options.only:
             bench_scale.run(Path(folder), limit)
+        # The GPU bundle has neither the S3 server nor the packages that the next two need.
+        sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
+        if "encodings" in options.only:
+            import bench_encodings
+
+            bench_encodings.run(Path(folder), int(options.size * 1e9), options.encodings)
         if "remote" in options.only:
-            # The GPU bundle has neither the S3 server nor the packages that this needs.
-            sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
             import bench_remote
 
             size = int(options.size * 1e9)

@@ -2,6 +2,7 @@
 #include "proto/bounds.h"
 #include "tests/support/c/daemon.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -219,6 +220,46 @@ TEST(samples_keys_and_reports_can_be_read) {
     assert_int_equal(latentd_dataset_open(client, "s", 0, &dataset, NULL), LATENTD_NOT_FOUND);
 }
 
+TEST(a_writer_encodes_and_readers_get_the_fields_own_dtype) {
+    latentd_writer *writer, *late;
+    SUCCEEDS(latentd_writer_open(client, "d", NULL, &writer, &err));
+    SUCCEEDS(latentd_writer_open(client, "d", NULL, &late, &err));
+    SUCCEEDS(latentd_writer_encode(writer, &(latentd_encoding){.bits = 8}, 1, &err));
+    add_numbered(writer, 0);
+    assert_non_null(strstr(latentd_writer_take_warning(writer), "only 30 rows"));
+    assert_null(latentd_writer_take_warning(writer));
+    add_numbered(late, 1);
+    assert_int_equal(latentd_writer_encode(late, &(latentd_encoding){"x", 4, NULL, 0}, 1, NULL),
+                     LATENTD_CONFLICT);
+    SUCCEEDS(latentd_flush(late, &err));
+    SUCCEEDS(latentd_commit(writer, NULL, &err));
+    latentd_writer_close(writer);
+    latentd_writer_close(late);
+
+    latentd_dataset *dataset;
+    latentd_sample *plain, *encoded;
+    latentd_encoding *encodings;
+    size_t count;
+    const latentd_key key = {.integer = 1};
+    SUCCEEDS(latentd_dataset_open(client, "d", 0, &dataset, &err));
+    SUCCEEDS(latentd_list_encodings(client, "d", &encodings, &count, &err));
+    SUCCEEDS(latentd_dataset_read(dataset, &key, true, &plain, &err));
+    SUCCEEDS(latentd_dataset_read_encoded(dataset, &key, true, &encoded, &err));
+    assert_int_equal(count, 1);
+    assert_int_equal(encoded->fields[1].shape[1], WIDTH / 32 * 34);
+    float *rows = malloc(sizeof(float) * ROWS * WIDTH);
+    REQUIRE(rows);
+    SUCCEEDS(latentd_decode(encodings, encoded->fields[1].data, ROWS, rows, &err));
+    assert_memory_equal(rows, plain->fields[1].data, sizeof(float) * ROWS * WIDTH);
+    for (int i = 0; i < ROWS * WIDTH; i++)
+        assert_int_equal(lroundf(rows[i]), ROWS + i / WIDTH);
+    free(rows);
+    latentd_free(plain);
+    latentd_free(encoded);
+    latentd_free(encodings);
+    latentd_dataset_close(dataset);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_DAEMON(writers_and_ranks_work_side_by_side),
@@ -226,6 +267,7 @@ int main(void) {
         WITH_DAEMON(a_state_resumes_on_other_ranks_after_a_restart_and_a_commit),
         WITH_DAEMON(next_gives_up_at_its_timeout_and_can_be_called_again),
         WITH_DAEMON(samples_keys_and_reports_can_be_read),
+        WITH_DAEMON(a_writer_encodes_and_readers_get_the_fields_own_dtype),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -156,6 +156,21 @@ static void take_findings(seed_taker *take) {
     Record__Dataset *dataset = unpack_record(head);
     dataset->fields[2]->rank = MAX_AXES;
     take_message(take, head, &dataset->base);
+
+    /* A calibration of other bits than the rows have, and one that is cut short. */
+    head = first_record("mixed encoded rows", TABLE_INFO);
+    dataset = unpack_record(head);
+    dataset->fields[2]->calibration.data[0] = 8;
+    take_message(take, head, &dataset->base);
+    dataset = unpack_record(head);
+    dataset->fields[2]->calibration.len -= 4;
+    take_message(take, head, &dataset->base);
+    /* One loss too many; and rows of another width than the calibration's. */
+    head = first_record("shuffle encoded", TABLE_SAMPLES);
+    take_record(take, head, "\x49\0\0\0\0\0\0\xf0\x3f", 9);
+    Record__Sample *sample = unpack_record(head);
+    sample->dims[2] = 1000;
+    take_message(take, head, &sample->base);
 }
 
 void fuzz_seeds(seed_taker *take) {

@@ -143,7 +143,7 @@ static void fit_hashes(Wire__Put *put) {
     if (put->payload)
         put->payload->length = min_u64(total, 2 * MIB);
     hasher_free(hasher);
-    free(schema);
+    schema_free(schema);
 }
 
 static void append_mutated(const uint8_t *body, size_t size, uint64_t *seed, struct buffer *out) {

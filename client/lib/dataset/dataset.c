@@ -33,6 +33,7 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
     for (; info->field_count < message->n_fields; info->field_count++) {
         TRY(tensor_from_wire(&dataset->fields[info->field_count],
                              message->fields[info->field_count], err));
+        info->encoded_count += message->fields[info->field_count]->bits != 0;
         dataset->dim_count += dataset->fields[info->field_count].rank;
     }
     wire__dataset_ref__init(&dataset->reference);

@@ -1,5 +1,5 @@
 /* Attaching a location, telling the daemon of its parts, and fetching for it. */
-#include "client/lib/core/client.h"
+#include "client/lib/dataset/encoded.h"
 #include "client/lib/dataset/request_builder.h"
 #include "proto/bounds.h"
 #include "proto/hash.h"
@@ -87,7 +87,7 @@ static int describe_samples(struct request_builder *builder, const latentd_part 
 }
 
 static int describe_part(struct request_builder *builder, const latentd_part *given,
-                         Wire__Part *message, struct error *err) {
+                         Wire__Part *message, struct marking *marking, struct error *err) {
     latentd_part part;
     TRY(public_copy_struct(&part, sizeof part, given, err));
     wire__part__init(message);
@@ -103,7 +103,9 @@ static int describe_part(struct request_builder *builder, const latentd_part *gi
     message->block_bytes = (uint64_t *)part.block_bytes;
     message->extents = part.extents;
     TRY(list_keys(builder, part.keys, WIRE__PUT__MODE__REPLACE, &message->added, err));
-    return describe_samples(builder, &part, message->added, err);
+    TRY(describe_samples(builder, &part, message->added, err));
+    return encoded_mark(message->added, part.encodings, part.encoding_count, part.losses, marking,
+                        err);
 }
 
 latentd_status latentd_add_parts(latentd_client *client, const char *name,
@@ -114,12 +116,21 @@ latentd_status latentd_add_parts(latentd_client *client, const char *name,
     Wire__Part *messages = builder_array(&builder, count, sizeof *messages);
     request.name = wire_text(name);
     request.parts = builder_array(&builder, count, sizeof(Wire__Part *));
+    struct marking *markings = builder_array(&builder, count, sizeof *markings);
     int code = builder.out_of_memory ? FAIL_MEMORY(internal(error)) : CODE_OK;
-    for (size_t i = 0; code == CODE_OK && i < count; request.n_parts = ++i)
-        code = describe_part(&builder, parts[i], request.parts[i] = &messages[i], internal(error));
+    bool has_fields = false;
+    for (size_t i = 0; code == CODE_OK && i < count; request.n_parts = ++i) {
+        code = describe_part(&builder, parts[i], request.parts[i] = &messages[i], &markings[i],
+                             internal(error));
+        if (code == CODE_OK && messages[i].added && has_fields)
+            encoded_omit_calibrations(messages[i].added);
+        has_fields |= code == CODE_OK && messages[i].added;
+    }
     if (code == CODE_OK)
         code = call_for_parts(client, &WIRE_REQUEST(ADD_PARTS, add_parts, &request), known,
                               internal(error));
+    for (size_t i = 0; i < request.n_parts; i++)
+        marking_destroy(&markings[i]);
     builder_destroy(&builder);
     return code;
 }

@@ -2,7 +2,7 @@
 #include "client/lib/dataset/dataset.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
-#include "proto/hash.h"
+#include "proto/encoding.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -30,16 +30,32 @@ static void *place(uint8_t **next, const void *bytes, size_t size) {
     return start;
 }
 
+/* An encoded field's shape is put in `space` if it is read as it is stored. */
+static latentd_tensor field_as_read(const struct reading *reading, size_t index,
+                                    const uint64_t *dims, uint64_t space[2]) {
+    latentd_tensor field = reading->dataset->fields[index];
+    uint32_t bits = reading->dataset->reply->dataset->fields[index]->bits;
+    field.shape = dims;
+    if (!reading->request.encoded || !encoding_has_bits(bits) || field.rank < 2)
+        return field;
+    uint64_t width = 0;
+    tensor_bytes(DTYPE_U8, dims + 1, field.rank - 1, &width);
+    space[0] = dims[0];
+    space[1] = encoded_bytes(bits, width);
+    return (latentd_tensor){field.name, DTYPE_U8, 2, space, NULL};
+}
+
 static int allocate(struct reading *reading, const Wire__Sample *message, struct error *err) {
     const latentd_dataset_info *info = &reading->dataset->info;
     if (message->n_dims != reading->dataset->dim_count)
         return FAIL(err, CODE_PROTOCOL, "the daemon's sample does not fit the dataset's fields");
     uint64_t size = sizeof(latentd_sample) + info->field_count * sizeof(latentd_tensor) +
-                    (message->n_dims + message->n_kept) * sizeof(uint64_t) + message->meta.len +
-                    (uint64_t)6 * ALIGNMENT;
+                    (message->n_dims + message->n_kept + message->n_losses) * sizeof(uint64_t) +
+                    message->meta.len + (uint64_t)7 * ALIGNMENT;
     for (size_t i = 0, dim = 0; i < info->field_count; dim += info->fields[i++].rank) {
-        latentd_tensor field = info->fields[i];
-        field.shape = field.rank ? message->dims + dim : NULL;
+        uint64_t space[2];
+        latentd_tensor field =
+            field_as_read(reading, i, info->fields[i].rank ? message->dims + dim : NULL, space);
         reading->total += reading->request.payload ? bytes_of(&field) : 0;
         size += strlen(field.name) + (uint64_t)2 * ALIGNMENT;
     }
@@ -48,14 +64,14 @@ static int allocate(struct reading *reading, const Wire__Sample *message, struct
         return FAIL_MEMORY(err);
     latentd_sample *sample = reading->sample = place(&next, NULL, sizeof *sample);
     latentd_tensor *fields = place(&next, info->fields, info->field_count * sizeof *fields);
-    const uint64_t *dims = place(&next, message->dims, message->n_dims * sizeof *dims);
+    uint64_t *dims = place(&next, message->dims, message->n_dims * sizeof *dims);
     char *meta = place(&next, NULL, message->meta.len + 1);
     if (message->meta.len)
         memcpy(meta, message->meta.data, message->meta.len);
     meta[message->meta.len] = '\0';
-    for (size_t i = 0; i < info->field_count; dims += fields[i++].rank) {
+    for (size_t i = 0; i < info->field_count; dims += info->fields[i++].rank) {
+        fields[i] = field_as_read(reading, i, dims, dims);
         fields[i].name = place(&next, info->fields[i].name, strlen(info->fields[i].name) + 1);
-        fields[i].shape = dims;
         fields[i].data = reading->request.payload ? place(&next, NULL, bytes_of(&fields[i])) : NULL;
     }
     *sample = (latentd_sample){.field_count = info->field_count,
@@ -63,6 +79,8 @@ static int allocate(struct reading *reading, const Wire__Sample *message, struct
                                .meta = message->meta.len ? meta : NULL,
                                .kept_runs = message->n_kept / 2,
                                .kept = place(&next, message->kept, message->n_kept * sizeof *dims)};
+    if (message->n_losses && message->n_losses == 2 * info->encoded_count)
+        sample->losses = place(&next, message->losses, message->n_losses * sizeof(double));
     memcpy(sample->hash, hash_load(message->hash.data, message->hash.len).bytes, HASH_BYTES);
     memcpy(sample->stamp, hash_load(message->stamp.data, message->stamp.len).bytes, HASH_BYTES);
     return CODE_OK;
@@ -115,8 +133,8 @@ static int read_pieces(struct channel *channel, void *context, struct error *err
     return CODE_OK;
 }
 
-latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
-                                    latentd_sample **sample, latentd_error *error) {
+static int read_sample(latentd_dataset *dataset, const latentd_key *key, bool payload,
+                       bool as_stored, latentd_sample **sample, latentd_error *error) {
     latentd_keys keys = public_single_key(key);
     struct buffer encoded = {0};
     struct reading reading = {.dataset = dataset, .request = WIRE__READ_SAMPLE__INIT};
@@ -127,6 +145,7 @@ latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key 
     reading.request.key_kind = public_key_kind(&keys);
     reading.request.key = wire_bytes(encoded.data, encoded.size);
     reading.request.payload = payload;
+    reading.request.encoded = as_stored;
     if (code == CODE_OK)
         code = client_use_channel(dataset->client, read_pieces, &reading, internal(error));
     buffer_free(&encoded);
@@ -135,4 +154,15 @@ latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key 
     else
         free(reading.sample);
     return code;
+}
+
+latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
+                                    latentd_sample **sample, latentd_error *error) {
+    return read_sample(dataset, key, payload, false, sample, error);
+}
+
+latentd_status latentd_dataset_read_encoded(latentd_dataset *dataset, const latentd_key *key,
+                                            bool payload, latentd_sample **sample,
+                                            latentd_error *error) {
+    return read_sample(dataset, key, payload, true, sample, error);
 }

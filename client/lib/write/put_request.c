@@ -15,14 +15,19 @@ struct span {
     uint64_t size;
 };
 
-static int begin(struct put_request *request, size_t count, const latentd_keys *keys,
-                 struct error *err) {
-    *request = (struct put_request){.put = WIRE__PUT__INIT, .payload = WIRE__PAYLOAD__INIT};
+static int check_count(size_t count, const latentd_keys *keys, struct error *err) {
     if (count > MAX_SAMPLES_PER_PUT)
         return FAIL(err, CODE_INVALID, "one call takes at most %d samples, not %zu; split it",
                     MAX_SAMPLES_PER_PUT, count);
     if (keys && keys->count != count)
         return FAIL(err, CODE_INVALID, "there are %zu keys for %zu samples", keys->count, count);
+    return CODE_OK;
+}
+
+static int begin(struct put_request *request, size_t count, const latentd_keys *keys,
+                 struct error *err) {
+    *request = (struct put_request){.put = WIRE__PUT__INIT, .payload = WIRE__PAYLOAD__INIT};
+    TRY(check_count(count, keys, err));
     request->entries = calloc(count + 1, sizeof *request->entries);
     request->hashes = calloc(count + 1, sizeof *request->hashes);
     request->put.entries = calloc(count + 1, sizeof(Wire__Put__Entry *));
@@ -72,18 +77,44 @@ static int check_column(const latentd_column *column, struct error *err) {
     return CODE_OK;
 }
 
+int put_check_samples(const latentd_samples *samples, struct error *err) {
+    TRY(check_count(samples->count, samples->keys, err));
+    if (samples->replace && !samples->keys)
+        return FAIL(err, CODE_INVALID, "replacing needs the keys of the samples");
+    if (samples->masks && !samples->mask_lengths)
+        return FAIL(err, CODE_INVALID, "masks need their lengths");
+    if (samples->column_count == 0 || samples->column_count > MAX_FIELDS)
+        return FAIL(err, CODE_INVALID, "a sample has 1 to %d fields, not %zu", MAX_FIELDS,
+                    samples->column_count);
+    for (size_t i = 0; i < samples->column_count; i++)
+        TRY(check_column(&samples->columns[i], err));
+    return CODE_OK;
+}
+
+int put_check_tensor(const latentd_samples *samples, const latentd_column *column, size_t index,
+                     uint64_t *bytes, struct error *err) {
+    const uint64_t *dims = column->rank ? column->shapes + index * column->rank : NULL;
+    if (!tensor_bytes(column->dtype, dims, column->rank, bytes))
+        return FAIL(err, CODE_INVALID, "field %s of shape %s is past the limit of %s a sample",
+                    quote(column->name).text, phrase_shape(dims, column->rank).text,
+                    phrase_size(MAX_SAMPLE_BYTES).text);
+    if (*bytes && !column->data[index])
+        return FAIL(err, CODE_INVALID, "field %s has no data", quote(column->name).text);
+    if (dims && samples->masks && samples->masks[index] && dims[0] != samples->mask_lengths[index])
+        return FAIL(err, CODE_INVALID, "the mask has %" PRIu64 " rows but field %s has %" PRIu64,
+                    samples->mask_lengths[index], quote(column->name).text, dims[0]);
+    return CODE_OK;
+}
+
 static int take_columns(struct put_request *request, const latentd_samples *samples,
                         size_t *dim_count, struct error *err) {
     size_t count = samples->column_count;
-    if (count == 0 || count > MAX_FIELDS)
-        return FAIL(err, CODE_INVALID, "a sample has 1 to %d fields, not %zu", MAX_FIELDS, count);
     request->columns = calloc(count, sizeof(latentd_column *));
     request->fields = calloc(count, sizeof *request->fields);
     request->put.fields = calloc(count, sizeof(Wire__Field *));
     if (!request->columns || !request->fields || !request->put.fields)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < count; i++) {
-        TRY(check_column(&samples->columns[i], err));
         request->columns[i] = &samples->columns[i];
         *dim_count += samples->columns[i].rank;
     }
@@ -123,23 +154,16 @@ struct mask {
     size_t words;
 };
 
-static int take_field(struct put_request *request, const latentd_column *column, size_t sample,
-                      const struct mask *mask, uint64_t *dims, struct error *err) {
+static int take_field(struct put_request *request, const latentd_samples *samples,
+                      const latentd_column *column, size_t sample, const struct mask *mask,
+                      uint64_t *dims, struct error *err) {
     uint64_t bytes;
+    TRY(put_check_tensor(samples, column, sample, &bytes, err));
     for (size_t axis = 0; axis < column->rank; axis++)
         dims[axis] = column->shapes[sample * column->rank + axis];
-    if (!tensor_bytes(column->dtype, dims, column->rank, &bytes))
-        return FAIL(err, CODE_INVALID, "field %s of shape %s is past the limit of %s a sample",
-                    quote(column->name).text, phrase_shape(dims, column->rank).text,
-                    phrase_size(MAX_SAMPLE_BYTES).text);
     const uint8_t *data = column->data[sample];
-    if (bytes && !data)
-        return FAIL(err, CODE_INVALID, "field %s has no data", quote(column->name).text);
     if (!mask->present || column->rank == 0)
         return add_span(request, data, 0, bytes) ? CODE_OK : FAIL_MEMORY(err);
-    if (dims[0] != mask->length)
-        return FAIL(err, CODE_INVALID, "the mask has %" PRIu64 " rows but field %s has %" PRIu64,
-                    mask->length, quote(column->name).text, dims[0]);
     uint64_t row_bytes = bytes / max_u64(dims[0], 1);
     dims[0] = 0;
     for (size_t i = 0; i < mask->words; i += 2) {
@@ -165,7 +189,7 @@ static int take_sample(struct put_request *request, const latentd_samples *sampl
     }
     uint64_t *dims = entry->dims;
     for (size_t i = 0; i < request->put.n_fields; dims += request->columns[i++]->rank)
-        TRY(take_field(request, request->columns[i], index, &mask, dims, err));
+        TRY(take_field(request, samples, request->columns[i], index, &mask, dims, err));
     /* A mask that only cuts the end leaves every position as it was. */
     if (mask.words == 2 && mask.runs[0] == 0)
         request->kept.size = before;
@@ -181,10 +205,7 @@ int put_request_of_samples(struct put_request *request, const latentd_samples *s
     TRY(begin(request, samples->count, samples->keys, err));
     if (samples->count == 0)
         return CODE_OK;
-    if (samples->replace && !samples->keys)
-        return FAIL(err, CODE_INVALID, "replacing needs the keys of the samples");
-    if (samples->masks && !samples->mask_lengths)
-        return FAIL(err, CODE_INVALID, "masks need their lengths");
+    TRY(put_check_samples(samples, err));
     TRY(take_columns(request, samples, &dim_count, err));
     request->put.mode = samples->replace ? WIRE__PUT__MODE__REPLACE : WIRE__PUT__MODE__ADD;
     request->dims = calloc(samples->count * dim_count + 1, sizeof(uint64_t));
@@ -198,7 +219,8 @@ int put_request_of_samples(struct put_request *request, const latentd_samples *s
     for (size_t i = 0, at = 0; request->kept.size && i < samples->count;
          at += request->entries[i++].n_kept)
         request->entries[i].kept = (uint64_t *)request->kept.data + at;
-    return CODE_OK;
+    return encoded_mark(&request->put, samples->encodings, samples->encoding_count, samples->losses,
+                        &request->marking, err);
 }
 
 void put_request_destroy(struct put_request *request) {
@@ -209,6 +231,7 @@ void put_request_destroy(struct put_request *request) {
     free(request->entries);
     free(request->hashes);
     free(request->dims);
+    marking_destroy(&request->marking);
     buffer_free(&request->keys);
     buffer_free(&request->kept);
     buffer_free(&request->spans);
@@ -256,17 +279,23 @@ static int hash_samples(struct put_request *request, struct hasher *hasher, bool
         const uint64_t *dims = entry->dims;
         struct key key = {entry->key.data, entry->key.len};
         hasher_begin_sample(hasher, put->key_kind, key, entry->meta.data, entry->meta.len);
-        for (size_t field = 0; field < put->n_fields; dims += request->columns[field++]->rank) {
+        for (size_t field = 0; field < put->n_fields; dims += put->fields[field++]->rank) {
             const latentd_column *column = request->columns[field];
+            const struct encoding *encoding =
+                request->marking.encodings ? request->marking.encodings[field] : NULL;
             uint64_t left = 0;
-            tensor_bytes(column->dtype, dims, column->rank, &left);
-            hasher_begin_field(hasher, column->name, column->dtype, dims, column->rank);
+            if (encoding) {
+                left = dims[0] * encoding->row_bytes;
+                encoding_begin_hash(encoding, column->name, dims[0], hasher);
+            } else {
+                tensor_bytes(column->dtype, dims, column->rank, &left);
+                hasher_begin_field(hasher, column->name, column->dtype, dims, column->rank);
+            }
             for (; left; left -= span++->size)
                 if (!hash_span(hasher, span, allow_nonfinite ? DTYPE_NONE : column->dtype))
                     return FAIL(err, CODE_INVALID,
                                 "field %s of sample %s holds NaN or infinity; fix the code that "
-                                "made it, or "
-                                "write with allow_nonfinite",
+                                "made it, or write with allow_nonfinite",
                                 quote(column->name).text, key_phrase(put->key_kind, key).text);
         }
         request->hashes[i] = hasher_finish(hasher);

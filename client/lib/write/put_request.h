@@ -2,7 +2,7 @@
  * borrows the caller's memory, and copies no payload until it is told where to. */
 #pragma once
 
-#include "client/lib/core/public.h"
+#include "client/lib/dataset/encoded.h"
 #include "proto/frame.h"
 #include "proto/hash.h"
 
@@ -17,10 +17,16 @@ struct put_request {
     Wire__Put__Entry *entries;
     struct hash *hashes;
     uint64_t *dims;
+    struct marking marking;
     struct buffer keys, kept, spans;
     size_t span;        /* Copying has reached this span... */
     uint64_t span_done; /* ...and this far into it. */
 };
+
+/* The checks that making a request starts with, and those of one tensor, whose bytes it gives. */
+int put_check_samples(const latentd_samples *samples, struct error *err);
+int put_check_tensor(const latentd_samples *samples, const latentd_column *column, size_t index,
+                     uint64_t *bytes, struct error *err);
 
 int put_request_of_samples(struct put_request *request, const latentd_samples *samples,
                            struct error *err);

@@ -7,6 +7,8 @@
  * caller's memory can still be read again. */
 #include "client/lib/write/writer.h"
 
+#include "client/lib/write/encoder.h"
+#include "client/lib/write/encoding_choice.h"
 #include "client/lib/write/put_request.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
@@ -49,6 +51,9 @@ struct latentd_writer {
     int64_t next_key;
     uint64_t size_limit;
     bool allows_nonfinite;
+    bool is_encoded; /* As the daemon said when the writer was opened. */
+    struct encoding_choice encoding;
+    struct hash accepted_encodings; /* The id of those that the dataset has taken from us. */
 };
 
 static void journal_clear(struct journal *journal) {
@@ -149,6 +154,7 @@ static int open_and_replay(latentd_writer *writer, struct error *err) {
                    writer->ring.base + half * writer->half_bytes, writer->journals[half].used);
     mapping_close(&writer->ring);
     writer->ring = ring;
+    writer->is_encoded = state.encoded;
     writer->durable_sequence = state.durable_sequence;
     writer->next_key = state.next_key;
     TRY(replay(writer, &writer->journals[!writer->half], err));
@@ -305,16 +311,62 @@ static int deliver(struct delivery *delivery, int code, struct error *err) {
     return code;
 }
 
-int writer_put(latentd_writer *writer, const latentd_samples *samples, const struct hash *stamps,
-               struct error *err) {
+static int put_as_given(latentd_writer *writer, const latentd_samples *samples,
+                        const struct hash *stamps, struct error *err) {
     struct delivery delivery = {.writer = writer};
     int code = put_request_of_samples(&delivery.request, samples, err);
+    struct hash encodings = delivery.request.marking.id;
+    if (code == CODE_OK && hash_equal(encodings, writer->accepted_encodings))
+        encoded_omit_calibrations(&delivery.request.put);
     delivery.request.put.shared = stamps != NULL;
     stamps = stamps ? stamps : (const struct hash *)samples->stamps;
     for (size_t i = 0; code == CODE_OK && stamps && i < samples->count; i++)
         if (!hash_equal(stamps[i], (struct hash){0}))
             delivery.request.entries[i].stamp = wire_bytes(&stamps[i], sizeof *stamps);
-    return deliver(&delivery, code, err);
+    TRY(deliver(&delivery, code, err));
+    writer->accepted_encodings = encodings;
+    return CODE_OK;
+}
+
+static int encode_and_put(latentd_writer *writer, const latentd_samples *samples,
+                          const struct hash *stamps, struct error *err) {
+    if (writer->encoding.encoder)
+        TRY(latentd_encode(writer->encoding.encoder, samples, &samples, (latentd_error *)err));
+    return put_as_given(writer, samples, stamps, err);
+}
+
+int writer_put(latentd_writer *writer, const latentd_samples *samples, const struct hash *stamps,
+               struct error *err) {
+    struct encoding_choice *choice = &writer->encoding;
+    if (samples->encoding_count || samples->count == 0)
+        return put_as_given(writer, samples, stamps, err);
+    int code = encode_and_put(writer, samples, stamps, err);
+    if (code == CODE_OK || choice->is_final) {
+        choice->is_final = true;
+        return code;
+    }
+    if (choice->encoder)
+        encoder_forget(choice->encoder);
+    if (code != CODE_CONFLICT)
+        return code;
+    /* Another writer may have been the first. A daemon that knows no encodings cannot say. */
+    struct error cause;
+    int asked = encoding_choice_follow(choice, writer->client, writer->name, &cause);
+    if (asked == CODE_CONFLICT && err)
+        *err = cause;
+    return asked == CODE_OK && choice->is_final && choice->encoder
+               ? encode_and_put(writer, samples, stamps, err)
+               : code;
+}
+
+latentd_status latentd_writer_encode(latentd_writer *writer, const latentd_encoding *encodings,
+                                     size_t count, latentd_error *error) {
+    return encoding_choice_request(&writer->encoding, writer->client, writer->name, encodings,
+                                   count, internal(error));
+}
+
+const char *latentd_writer_take_warning(latentd_writer *writer) {
+    return latentd_encoder_take_warning(writer->encoding.encoder);
 }
 
 int writer_remove(latentd_writer *writer, const latentd_keys *keys, bool shared,
@@ -445,6 +497,8 @@ latentd_status latentd_writer_open_with(latentd_client *client, const char *name
         code = FAIL_ERRNO(err, "cannot get random bytes");
     if (code == CODE_OK)
         code = client_retry(client, attach, writer, err);
+    if (code == CODE_OK && writer->is_encoded)
+        code = encoding_choice_follow(&writer->encoding, client, writer->name, err);
     if (code == CODE_OK)
         *out = writer;
     else
@@ -465,6 +519,7 @@ void latentd_writer_close(latentd_writer *writer) {
         buffer_free(&writer->journals[half].entries);
         buffer_free(&writer->journals[half].frames);
     }
+    encoding_choice_destroy(&writer->encoding);
     free(writer->name);
     free(writer->fingerprint);
     client_release(writer->client);

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, cast
 
-from latentd import _native, _programs
+from latentd import _encoding, _native, _programs
 from latentd._dataset import Dataset
 from latentd._errors import InvalidError, NotFoundError, TimedOutError, UsageError
 from latentd._ffi import _arguments, _library, _structs
@@ -63,6 +63,8 @@ class Cache:
         *,
         allow_nonfinite: bool = False,
         size_limit: int | None = None,
+        encoding: _encoding.Option = None,
+        calibration: Mapping[str, Any] | None = None,
         layout: Layout | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Writer:
@@ -74,12 +76,24 @@ class Cache:
         `size_limit` keeps a new dataset within so many bytes of disk: its oldest samples are
         dropped once every follower has passed them, and until then writes wait for room.
 
+        `encoding` stores fields of a new dataset in fewer bits, as in {"resid": "int8"}; "int6" and
+        "int4" are the others, and one alone is for all fields that can be encoded. `calibration`
+        has rows by field, from which each channel's mean and scale are taken; by default they are
+        the first write's. A dataset that has samples keeps its encodings and their calibration.
+
         At a location, `flush` makes samples durable on this node, and `commit` publishes them.
         `layout` and `storage_options` are as for `copy`.
         """
-        return self._open_writer(
+        request = _encoding.requested(encoding, calibration)
+        writer = self._open_writer(
             name, fingerprint, size_limit, allow_nonfinite, layout, storage_options, fill=False
         )
+        with ExitStack() as undo:
+            undo.callback(writer._handle.close)
+            if request:
+                writer._encode(request)
+            undo.pop_all()
+        return writer
 
     def _open_writer(
         self,
@@ -116,7 +130,7 @@ class Cache:
         address = self._handle.call_for_address(
             lib.latentd_writer_open_with, _name(name), c.byref(options)
         )
-        writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self)
+        writer = Writer(Handle(address, lib.latentd_writer_close, "writer"), self, str(name))
         writer._allow_nonfinite(bool(allow_nonfinite))
         self._adopt(writer)
         return writer
@@ -133,6 +147,8 @@ class Cache:
         prune: bool = False,
         allow_nonfinite: bool = False,
         size_limit: int | None = None,
+        encoding: _encoding.Option = None,
+        calibration: Mapping[str, Any] | None = None,
         mesh: Any = None,
         partitioned: bool = False,
         timeout: float = 600.0,
@@ -153,6 +169,8 @@ class Cache:
             prune: Removes the samples that are not listed.
             allow_nonfinite: Stores NaN and infinity, instead of refusing them.
             size_limit: As for `writer`. The result is then the samples that are kept.
+            encoding, calibration: As for `writer`. The default calibration is from keys that lie
+                evenly over the sorted list, which the first rank encodes before all others.
             mesh: The ranks that share the work: a `DeviceMesh`, or `Mesh()` for this one alone. By
                 default, the whole world.
             partitioned: Each node keeps its own samples, and gets a view of those.
@@ -170,6 +188,8 @@ class Cache:
             prune=prune,
             allow_nonfinite=allow_nonfinite,
             size_limit=size_limit,
+            encoding=encoding,
+            calibration=calibration,
             mesh=mesh,
             partitioned=partitioned,
             timeout=timeout,
@@ -234,6 +254,8 @@ class Cache:
         fields: Iterable[str] | Mapping[str, str] | None = None,
         squeeze: bool | Iterable[str] = False,
         keep_masked: bool = False,
+        encoding: _encoding.Option = None,
+        calibration: Mapping[str, Any] | None = None,
         progress: bool = True,
         layout: Layout | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -245,6 +267,7 @@ class Cache:
             fields: The tensors to store: a list, or a dict from their names to new ones.
             squeeze: Drops a first axis of 1, from every tensor that has one or from those listed.
             keep_masked: Also stores the rows that llamascopium's mask leaves out.
+            encoding, calibration: As for `writer`, by the fields' new names.
             layout, storage_options: If `name` is a location, as for `copy`.
         """
         from latentd._transfer import import_path
@@ -256,6 +279,8 @@ class Cache:
             fields=fields,
             squeeze=squeeze,
             keep_masked=keep_masked,
+            encoding=encoding,
+            calibration=calibration,
             progress=progress,
             layout=layout,
             storage_options=storage_options,
@@ -268,6 +293,8 @@ class Cache:
         *,
         fields: Iterable[str] | None = None,
         keys: Iterable[KeyLike] | None = None,
+        encoding: _encoding.Option = None,
+        calibration: Mapping[str, Any] | None = None,
         layout: Layout | None = None,
         storage_options: Mapping[str, Any] | None = None,
         progress: bool = True,
@@ -278,6 +305,8 @@ class Cache:
             source, target: Each is a name or a location. The target is made if need be, and keeps
                 the samples that it has.
             fields, keys: What to copy, by default all.
+            encoding, calibration: As for `fill`, and "plain" decodes a field. Fields that are not
+                named stay as they are.
             layout: For a new location: "rows" for `rows` loaders, or "samples" for `samples` and
                 `packs`. By default the source's, or "rows".
             storage_options: For a bucket, its endpoint and credentials, if not the environment's.
@@ -288,6 +317,8 @@ class Cache:
             target,
             fields=fields,
             keys=keys,
+            encoding=encoding,
+            calibration=calibration,
             layout=layout,
             storage_options=storage_options,
             progress=progress,
@@ -298,13 +329,22 @@ class Cache:
         return self.dataset(target, report["version"], storage_options=options)
 
     def export(
-        self, name: str, folder: Path, *, version: int | None = None, progress: bool = True
+        self,
+        name: str,
+        folder: Path,
+        *,
+        version: int | None = None,
+        decode: bool = False,
+        progress: bool = True,
     ) -> dict[str, Any]:
         """Writes a version, by default the newest, into a new or empty folder as safetensors, and
-        gives their index. Importing that folder gives the same digest."""
+        gives their index. Importing that folder gives the same digest.
+
+        `decode` writes encoded fields as plain tensors, for other tools. That changes the digest.
+        """
         from latentd._transfer import export
 
-        return export(self, name, folder, version=version, progress=progress)
+        return export(self, name, folder, version=version, decode=decode, progress=progress)
 
     def dataset(
         self,

@@ -7,10 +7,12 @@ import json
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latentd import _encoding
 from latentd._errors import InvalidError, NotFoundError
 from latentd._ffi import _arguments, _structs
 from latentd._ffi._arguments import Key
@@ -38,6 +40,9 @@ class _Sample:
         vars(buffer)["owner"] = self
         return buffer, shape, tensor.dtype
 
+    def losses(self, encoded_fields: int) -> list[float]:
+        return self.struct.losses[: 2 * encoded_fields] if self.struct.losses else []
+
     def positions(self) -> np.ndarray[Any, np.dtype[np.int64]]:
         struct = self.struct
         if not struct.kept_runs:
@@ -61,6 +66,16 @@ class Dataset(Source):
         self.fingerprint: dict[str, Any] | None = json.loads(info.fingerprint or "null")
         self.size_limit: int | None = info.size_limit or None
         """With one, only the newest version is kept, and `read` and `stats` use that."""
+        self._is_encoded: bool = info.encoded_count > 0
+
+    @property
+    def encoding(self) -> dict[str, str]:
+        """How each encoded field is stored, such as {"resid": "int8"}."""
+        return {name: _encoding.name_of(each) for name, each in self._calibrations.items()}
+
+    @cached_property
+    def _calibrations(self) -> _encoding.Calibrations:
+        return _encoding.stored_in(self._cache, self._local_name) if self._is_encoded else {}
 
     def keys(self) -> list[Key]:
         """All keys, in order."""
@@ -132,11 +147,9 @@ class Dataset(Source):
     def _as_of(self, state: Mapping[str, Any]) -> Dataset:
         return self._cache._dataset_with(self._local_name, state["digest"])
 
-    def _read(self, key: Any, *, payload: bool) -> _Sample:
-        struct = _arguments.key(key)
-        return _Sample(
-            self._handle.call_for_address(lib.latentd_dataset_read, c.byref(struct), payload)
-        )
+    def _read(self, key: Any, *, payload: bool, encoded: bool = False) -> _Sample:
+        read = lib.latentd_dataset_read_encoded if encoded else lib.latentd_dataset_read
+        return _Sample(self._handle.call_for_address(read, c.byref(_arguments.key(key)), payload))
 
 
 def _reopen(cache: Cache, name: str, version: int, digest: str) -> Dataset:

@@ -77,7 +77,7 @@ class EncodeError(Error, RuntimeError):
 
 
 class DataWarning(UserWarning):
-    """Data is left out, repeated, older or changed by a cast, or a follower waits for nobody."""
+    """Data is left out, repeated, older or inexact, or a follower waits for nobody."""
 
 
 def warn(message: str, category: type[Warning] = DataWarning) -> None:

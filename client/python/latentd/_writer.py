@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
+from latentd import _encoding
 from latentd._errors import (
     AccessError,
     ConflictError,
@@ -39,8 +40,8 @@ class Writer:
     If they are refused, that call raises, and does nothing else.
     """
 
-    def __init__(self, handle: Handle, cache: Cache) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, cache: Cache, name: str) -> None:
+        self._handle, self._name = handle, name
         self._cache = cache
         self._pid = os.getpid()
         self._held: list[Callable[[], None]] = []
@@ -152,6 +153,15 @@ class Writer:
         with self._handle.exclusive() as writer:
             lib.latentd_writer_allow_nonfinite(writer, allow)
 
+    def _encode(self, request: _encoding.Request | _encoding.Calibrations) -> None:
+        listed = _encoding.structs(request)
+        with self._handle.exclusive() as writer:
+            _library.call(lib.latentd_writer_encode, writer, listed, len(listed))
+
+    def _calibrations(self) -> _encoding.Calibrations:
+        """Those that the dataset has by now."""
+        return _encoding.stored_in(self._cache, self._name)
+
     def _is_ours(self) -> bool:
         return not self._handle.closed and self._pid == os.getpid()
 
@@ -222,5 +232,6 @@ class Writer:
 
     def _store(self, writer: int, prepared: _inputs.Prepared, keys: list[Any] | None) -> list[Key]:
         _library.call(lib.latentd_write, writer, c.byref(prepared.samples))
+        _encoding.pass_on_warning(lib.latentd_writer_take_warning(writer))
         end = self._next_key(writer)
         return list(range(end - prepared.samples.count, end)) if keys is None else keys

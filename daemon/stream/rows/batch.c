@@ -5,7 +5,9 @@
  * when its pages are verified; nothing is copied from a block that has not been admitted. From
  * cached blocks, a part first makes sure that all of its rows are there. */
 #include "daemon/base/guard.h"
+#include "daemon/kernels/decode.h"
 #include "daemon/kernels/gather.h"
+#include "daemon/stream/field_reader.h"
 #include "daemon/stream/rows/rows.h"
 #include "proto/dtype.h"
 
@@ -135,18 +137,17 @@ static int find_rows(struct rows *rows, struct lane *lane, const struct place *p
     return CODE_OK;
 }
 
-/* A row that is larger than a chunk lies in several. */
-static void copy_split_row(struct rows *rows, const struct row_field *field, uint64_t sample,
-                           uint64_t row, uint8_t *out) {
-    size_t in_size = dtype_size(field->cast.from), out_size = dtype_size(field->cast.to);
-    for (uint64_t done = 0; done < field->in_bytes;) {
-        struct extent extent = column_extent(&rows->snapshot->columns[field->field], sample,
-                                             row * field->in_bytes + done, field->in_bytes - done);
-        const uint8_t *in = block_source_address(rows->snapshot->origin.blocks, &extent);
-        gather_rows(&(struct gather){field->cast, out + done / in_size * out_size, &in, 1,
-                                     extent.length / in_size});
-        done += extent.length;
+static void copy_rows(const struct rows *rows, const struct row_field *field,
+                      const struct group *group, const uint8_t *const *addresses, uint8_t *slot) {
+    uint8_t *out = slot + field->offset + group->at * field->out_bytes;
+    if (!rows->snapshot->schema->fields[field->field].encoding) {
+        gather_rows(&(struct gather){field->cast, out, addresses, group->count, field->elements});
+        return;
     }
+    const struct encoding *encodings[GROUP];
+    for (size_t i = 0; i < group->count; i++)
+        encodings[i] = snapshot_encoding(rows->snapshot, field->field, group->samples[i]);
+    decode_rows(&(struct decoding){field->cast.to, out, addresses, encodings, group->count});
 }
 
 static void copy_field(struct rows *rows, const struct row_field *field, const struct group *group,
@@ -164,10 +165,15 @@ static void copy_field(struct rows *rows, const struct row_field *field, const s
     if (whole) {
         struct block_source *blocks = rows->snapshot->origin.blocks;
         blocks->ops->locate(blocks, extents, group->count, addresses);
-        gather_rows(&(struct gather){field->cast, out, addresses, group->count, field->elements});
+        copy_rows(rows, field, group, addresses, slot);
     }
-    for (size_t i = 0; !whole && i < group->count; i++)
-        copy_split_row(rows, field, group->samples[i], group->rows[i], out + i * field->out_bytes);
+    /* A row that is larger than a chunk lies in several. */
+    for (size_t i = 0; !whole && i < group->count; i++) {
+        struct field_reader reader = {rows->snapshot, field->field, group->samples[i],
+                                      NULL,           NULL,         NULL};
+        field_reader_copy(&reader, field->cast, group->rows[i] * field->elements, field->elements,
+                          out + i * field->out_bytes);
+    }
 }
 
 static void copy_from_cache(const struct rows *rows, const struct lane *lane, size_t index,
@@ -177,8 +183,7 @@ static void copy_from_cache(const struct rows *rows, const struct lane *lane, si
     const uint8_t *addresses[GROUP];
     for (size_t i = 0; i < group->count; i++)
         addresses[i] = rows_cached_bytes(rows, lane, index, first_slot + i, places[i]);
-    gather_rows(&(struct gather){field->cast, slot + field->offset + group->at * field->out_bytes,
-                                 addresses, group->count, field->elements});
+    copy_rows(rows, field, group, addresses, slot);
 }
 
 struct task {

@@ -77,7 +77,9 @@ static int measure_fields(struct rows *rows, const struct subset *subset,
         TRY(check_field(rows->snapshot, subset, leader, field->field, &shape, err));
         field->row_dims = shape ? shape + 1 : NULL;
         field->elements = row_elements(shape, fields[field->field].rank);
-        field->in_bytes = field->elements * dtype_size(field->cast.from);
+        const struct encoding *encoding = fields[field->field].encoding;
+        field->in_bytes = encoding && shape ? encoding->row_bytes
+                                            : field->elements * dtype_size(field->cast.from);
         field->out_bytes = field->elements * dtype_size(field->cast.to);
     }
     for (size_t i = 0; i < filter->count; i++) {

@@ -85,7 +85,8 @@ static int fill_range(const struct task *task, const struct target *target, stru
     if (collation->patched)
         return patch_copy(&reader, samples->shaping.patch, collation->cast, range.first, real, out,
                           err);
-    return field_reader_copy(&reader, collation->cast, range.first * width, real * width, out, err);
+    return field_reader_admit_and_copy(&reader, collation->cast, range.first * width, real * width,
+                                       out, err);
 }
 
 /* Of 2 * size equal chunks, a context rank gets its own and its mirror image. */

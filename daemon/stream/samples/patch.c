@@ -25,16 +25,22 @@ struct patcher {
     const struct field_reader *reader;
     const uint64_t *dims;
     const uint32_t *patch;
+    bool is_encoded;
     uint64_t size, token_bytes, channel_bytes, field_bytes;
     struct cursor cursors[CURSORS];
     uint32_t places[TILE_COLUMNS]; /* Of each column's first channel in the tile, in bytes. */
     _Alignas(64) uint8_t tile[MAX_TOKEN_BYTES];
-    uint8_t joined[MAX_TOKEN_BYTES];
+    _Alignas(float) uint8_t joined[MAX_TOKEN_BYTES];
 };
 
-/* Moves the cursor. A line that lies in two pieces is joined in `spare`. */
+/* Moves the cursor. A line that lies in two pieces is joined in `spare`, and an encoded one decoded
+ * there. */
 static const uint8_t *seek_line(const struct patcher *patcher, struct cursor *cursor,
                                 uint64_t offset, uint64_t size, uint8_t *spare) {
+    if (patcher->is_encoded) {
+        field_reader_decode(patcher->reader, offset / patcher->size, size / patcher->size, spare);
+        return spare;
+    }
     for (uint64_t done = 0; done < size;) {
         struct key piece = field_reader_bytes(patcher->reader, offset + done,
                                               patcher->field_bytes - offset - done);
@@ -80,14 +86,14 @@ int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struc
     const uint64_t high = corner_of(dims, patch, end - 1) + (patch[0] - 1) * frame +
                           (patch[1] - 1) * dims[3] + patch[2];
     for (uint64_t channel = 0; channel < dims[0]; channel++)
-        TRY(field_reader_copy(reader, cast, channel * dims[1] * frame + low, high - low, NULL,
-                              err));
+        TRY(field_reader_admit(reader, channel * dims[1] * frame + low, high - low, err));
 
     struct patcher patcher;
     const uint64_t width = dims[0] * patch[0] * patch[1] * patch[2];
     patcher.reader = reader;
     patcher.dims = dims;
     patcher.patch = patch;
+    patcher.is_encoded = reader->snapshot->schema->fields[reader->field].encoding != NULL;
     patcher.size = dtype_size(cast.from);
     patcher.token_bytes = width * patcher.size;
     patcher.channel_bytes = dims[1] * frame * patcher.size;

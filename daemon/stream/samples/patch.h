@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "daemon/stream/samples/field_reader.h"
+#include "daemon/stream/field_reader.h"
 
 /* Writes `count` tokens from `first` on. The sample must have passed collation_check(). */
 int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struct cast cast,

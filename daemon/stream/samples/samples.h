@@ -8,8 +8,8 @@
 #include "daemon/snapshot/metas.h"
 #include "daemon/snapshot/subset.h"
 #include "daemon/stream/batch_source.h"
+#include "daemon/stream/field_reader.h"
 #include "daemon/stream/samples/collate.h"
-#include "daemon/stream/samples/field_reader.h"
 #include "daemon/stream/samples/plan_cache.h"
 
 #define LAYOUTS (WIRE__STREAM__ROLE__GRID_SIZES - WIRE__STREAM__ROLE__LENGTHS + 1)

@@ -54,6 +54,16 @@ def test_nodes_fetch_what_another_has_and_encode_only_stale_keys(ranks):
         assert rank["joined"]["result"]["keys"] == KEYS[10:]
 
 
+def test_an_encoded_fill_has_one_digest_on_any_ranks_and_nodes(ranks):
+    assert len({rank[name]["digest"] for rank in ranks for name in ("int6", "int6 alone")}) == 1
+    assert encoded(ranks, "int6") == KEYS
+    assert encoded(ranks, "int6 spreads") == list(range(60, 70))
+    assert len({rank["int6 spreads"]["digest"] for rank in ranks}) == 1
+    for rank in ranks:
+        assert rank["int6 spreads"]["field"]["encoding"] == "int6"
+        assert 0 < rank["int6"]["field"]["unexplained_variance"] < 1e-3
+
+
 def test_partitions_hold_each_key_once(ranks):
     for name in ("parts", "split"):
         assert ranks[0][name]["result"] == ranks[1][name]["result"]

@@ -135,6 +135,23 @@ static int create(struct scene *scene) {
     return read_all(scene);
 }
 
+static int encode_x(struct scene *scene) {
+    return latentd_writer_encode(scene->writer, &(latentd_encoding){"x", 6, NULL, 0}, 1,
+                                 &scene->err);
+}
+
+static int create_encoded(struct scene *scene) {
+    TRY(open_writer(scene, scene->name = "new"));
+    TRY(encode_x(scene));
+    TRY(put(scene, 0, 3, 40, noise));
+    TRY(latentd_commit(scene->writer, NULL, &scene->err));
+    TRY(read_all(scene));
+    TRY(latentd_dataset_read_encoded(scene->dataset, &(latentd_key){0}, true, result(scene),
+                                     &scene->err));
+    add_tensor(scene, &((latentd_sample *)scene->result)->fields[2]);
+    return LATENTD_OK;
+}
+
 static int amend(struct scene *scene) {
     TRY(open_writer(scene, scene->name));
     TRY(put(scene, 2, 5, 8, zeros));
@@ -451,9 +468,16 @@ const struct act acts[] = {
     {"remote rows", "small", remote_rows, false},
     {"remote packs", "small", remote_packs, false},
     {"remote statistics", "small", remote_statistics, false},
+    {"create encoded", "encoded", create_encoded, false},
+    {"amend encoded", "encoded", amend, false},
+    {"mixed encoded rows", "encoded", mixed_rows, true},
+    {"encoded packs", "encoded", packs, true},
+    {"encoded statistics", "encoded", statistics, false},
+    {"shuffle encoded", "encoded", shuffle, false},
+    {"report encoded", "encoded", report, false},
 };
 const size_t act_count = COUNT_OF(acts);
-const char *const act_datasets[5] = {"small", "large", "clips", "mock", "live"};
+const char *const act_datasets[6] = {"small", "large", "clips", "mock", "live", "encoded"};
 
 void scene_close(struct scene *scene) {
     result(scene);
@@ -481,6 +505,7 @@ latentd_status act_play(const struct act *act, struct scene *scene) {
 static int write_rows(struct scene *scene) {
     uint64_t width = strcmp(scene->name, "large") == 0 ? LARGE_WIDTH : 8;
     TRY(open_writer(scene, scene->name));
+    TRY(strcmp(scene->name, "encoded") == 0 ? encode_x(scene) : LATENTD_OK);
     for (int64_t key = 0; key < SAMPLES; key++)
         TRY(put(scene, key, (uint64_t)key, width, noise));
     TRY(latentd_commit(scene->writer, NULL, &scene->err));
@@ -526,7 +551,7 @@ static int write_mock(struct scene *scene) {
 
 void acts_prepare(void) {
     latentd_status (*const writes[])(struct scene *) = {write_rows, write_rows, write_clips,
-                                                        write_mock, write_live};
+                                                        write_mock, write_live, write_rows};
     for (size_t i = 0; i < sizeof noise; i++)
         noise[i] = (uint8_t)(i * i / 7 % 61); /* Finite in every dtype. */
     for (size_t i = 0; i < COUNT_OF(act_datasets); i++) {

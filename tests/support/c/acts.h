@@ -30,7 +30,7 @@ extern const size_t act_count;
 
 /* Writes the acts' datasets, saves them with stage_save(), and removes them. */
 void acts_prepare(void);
-extern const char *const act_datasets[5];
+extern const char *const act_datasets[6];
 
 /* The act's dataset must be in the store. Only `sum` and `err` are left of the scene. */
 latentd_status act_play(const struct act *act, struct scene *scene);

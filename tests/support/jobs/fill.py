@@ -48,6 +48,19 @@ def fill(name, keys, fail=None, dies=None, **options):
     return {"result": attempt(run), "encoded": encoded}
 
 
+def fill_encoded(name, keys, **options):
+    encoded = []
+
+    def encode(keys):
+        encoded.extend(keys)
+        return [
+            {"x": np.random.default_rng(key).normal(key, 1, (40, 33)).astype("f2")} for key in keys
+        ]
+
+    digest = cache.fill(name, keys, encode, progress=False, **options).digest
+    return {"digest": digest, "encoded": encoded, "field": cache.show(name)["fields"][0]}
+
+
 def epoch(loader):
     return [[batch.sample_keys, getattr(batch, "global_valid", None)] for batch in loader]
 
@@ -63,6 +76,9 @@ results = {
     "joined": fill("node-0", keys[10:]),
     "split": fill("node-0", keys, partitioned=True),
     "parts": fill("parts", keys, partitioned=True),
+    "int6 alone": fill_encoded(f"int6-{rank}", keys, encoding="int6", mesh=latentd.Mesh()),
+    "int6": fill_encoded("int6", keys[:: 1 - rank % 2 * 2], encoding="int6", batch_size=3),
+    "int6 spreads": fill_encoded("int6-3", [*keys, *range(60, 70)]),
     "other fingerprint": fill("vae", keys, fingerprint={"vae": rank // 3}),
     "other keys": fill("all", keys[: 59 + (rank != 3)]),
 }

@@ -59,18 +59,30 @@ class Column(c.Structure):
     )
 
 
-class Samples(c.Structure):
+class Encoding(c.Structure):
     _fields_ = _members(
-        struct_size=c.c_uint32,
-        replace=c.c_bool,
-        count=c.c_size_t,
-        keys=c.POINTER(Keys),
-        columns=c.POINTER(Column),
-        column_count=c.c_size_t,
-        metas=c.POINTER(c.c_char_p),
-        masks=c.POINTER(c.c_uint64),
-        mask_lengths=c.POINTER(c.c_uint64),
-        stamps=c.c_char_p,
+        field=c.c_char_p, bits=c.c_uint32, calibration=c.c_char_p, calibration_size=c.c_size_t
+    )
+
+
+_ENCODED = _members(encodings=c.c_void_p, encoding_count=c.c_size_t, losses=c.c_void_p)
+
+
+class Samples(c.Structure):
+    _fields_ = (
+        _members(
+            struct_size=c.c_uint32,
+            replace=c.c_bool,
+            count=c.c_size_t,
+            keys=c.POINTER(Keys),
+            columns=c.POINTER(Column),
+            column_count=c.c_size_t,
+            metas=c.POINTER(c.c_char_p),
+            masks=c.POINTER(c.c_uint64),
+            mask_lengths=c.POINTER(c.c_uint64),
+            stamps=c.c_char_p,
+        )
+        + _ENCODED
     )
 
 
@@ -87,6 +99,7 @@ class DatasetInfo(c.Structure):
         fields=c.POINTER(Tensor),
         is_view=c.c_bool,
         size_limit=c.c_uint64,
+        encoded_count=c.c_size_t,
     )
 
 
@@ -99,6 +112,7 @@ class Sample(c.Structure):
         stamp=c.c_uint8 * 16,
         kept_runs=c.c_size_t,
         kept=c.POINTER(c.c_uint64),
+        losses=c.POINTER(c.c_double),
     )
 
 
@@ -133,24 +147,27 @@ class AttachOptions(c.Structure):
 
 
 class Part(c.Structure):
-    _fields_ = _members(
-        struct_size=c.c_uint32,
-        extents=c.c_uint32,
-        number=c.c_uint64,
-        ends_version=c.c_bool,
-        finishes=c.c_bool,
-        field_count=c.c_size_t,
-        fields=c.c_void_p,
-        objects=c.c_char_p,
-        block_bytes=c.c_void_p,
-        keys=c.c_void_p,
-        hashes=c.c_char_p,
-        stamps=c.c_char_p,
-        dims=c.c_void_p,
-        metas=c.c_void_p,
-        kept_runs=c.c_void_p,
-        kept=c.c_void_p,
-        removed=c.c_void_p,
+    _fields_ = (
+        _members(
+            struct_size=c.c_uint32,
+            extents=c.c_uint32,
+            number=c.c_uint64,
+            ends_version=c.c_bool,
+            finishes=c.c_bool,
+            field_count=c.c_size_t,
+            fields=c.c_void_p,
+            objects=c.c_char_p,
+            block_bytes=c.c_void_p,
+            keys=c.c_void_p,
+            hashes=c.c_char_p,
+            stamps=c.c_char_p,
+            dims=c.c_void_p,
+            metas=c.c_void_p,
+            kept_runs=c.c_void_p,
+            kept=c.c_void_p,
+            removed=c.c_void_p,
+        )
+        + _ENCODED
     )
 
 

@@ -18,12 +18,13 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
+from latentd import _encoding
 from latentd._errors import Error
 from latentd._ffi import _arguments
 from latentd._ffi._library import lib
 from latentd._fill._group import RankGroup
 from latentd._fill._worker import Work
-from latentd._tensors import _cuda, _dtypes
+from latentd._tensors import _cuda, _dtypes, _inputs
 
 if TYPE_CHECKING:
     from latentd._dataset import Dataset
@@ -46,10 +47,11 @@ def _chunks(dataset: Dataset, keys: list[Any]) -> Iterator[Bytes]:
     parts: list[Bytes] = []
     size = 0
     for number, key in enumerate(keys, 1):
-        sample = dataset._read(key, payload=True)
+        sample = dataset._read(key, payload=True, encoded=True)
         fields = {name: sample.parts(index) for index, name in enumerate(dataset.fields)}
         meta = sample.struct.meta and sample.struct.meta.decode()
-        header.append([key, meta, {name: part[1:] for name, part in fields.items()}])
+        losses = sample.losses(len(dataset._calibrations))
+        header.append([key, meta, {name: part[1:] for name, part in fields.items()}, losses])
         parts += [np.frombuffer(part[0], np.uint8) for part in fields.values()]
         size += sum(len(part[0]) for part in fields.values()) + len(meta or "")
         if size >= CHUNK_BYTES or len(header) == CHUNK_SAMPLES or number == len(keys):
@@ -59,17 +61,19 @@ def _chunks(dataset: Dataset, keys: list[Any]) -> Iterator[Bytes]:
             header, parts, size = [], [], 0
 
 
-def _store(work: Work, chunk: Bytes) -> int:
+def _store(work: Work, chunk: Bytes, calibrations: _encoding.Calibrations) -> int:
     """Gives the number of samples."""
     at = 8 + int.from_bytes(chunk[:8].tobytes(), "little")
     header = json.loads(chunk[8:at].tobytes())
-    for key, meta, shapes in header:
+    for key, meta, shapes, losses in header:
         fields = {}
         for name, (shape, dtype) in shapes.items():
             size = math.prod(shape) * lib.latentd_dtype_size(dtype)
             fields[name] = chunk[at : at + size].view(_dtypes.numpy_dtype(dtype)).reshape(shape)
             at += size
-        work.write(key, fields, meta and _arguments.JsonText(meta.encode()))
+        metas = [meta and _arguments.JsonText(meta.encode())]
+        prepared = _inputs.prepare(fields, [key], metas, None, batched=False, replace=True)
+        work.write_prepared(_encoding.as_encoded(prepared, calibrations, [losses]))
     return len(header)
 
 
@@ -146,7 +150,7 @@ def run(job: Job, leaders: list[int], has: Bits) -> None:
                 chunk = channel.receive(ranks[place - 1])
                 if place + 1 < len(ranks):
                     channel.send(chunk, ranks[place + 1])
-                left -= _store(work, chunk)
+                left -= _store(work, chunk, job.calibrations)
                 job.progress.show(done + len(keys) - left, total)
             done += len(keys)
     job.writer.flush()

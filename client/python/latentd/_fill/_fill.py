@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from latentd import _mesh
+from latentd import _encoding, _mesh
 from latentd._dist import _agreement, _rendezvous
 from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._ffi import _arguments
+from latentd._fill import _calibration
 from latentd._fill._group import RankGroup
 from latentd._fill._worker import Encoder, Stamps, Work
 from latentd._remote import is_location
@@ -119,6 +120,8 @@ class Options:
     prune: bool
     allow_nonfinite: bool
     size_limit: int | None
+    encoding: _encoding.Option
+    calibration: Mapping[str, Any] | None
     mesh: Any
     partitioned: bool
     timeout: float
@@ -142,6 +145,9 @@ class Job:
         self.prune, self.partitioned = bool(options.prune), bool(options.partitioned)
         if self.partitioned and is_location(options.name):
             raise InvalidError("every node reads all of a location, so leave `partitioned` out")
+        self.encoding = _encoding.requested(options.encoding, options.calibration)
+        self.calibrations: _encoding.Calibrations = {}
+        """Those that all ranks use."""
         self.writer = cache._open_writer(
             options.name,
             options.fingerprint,
@@ -153,6 +159,8 @@ class Job:
         )
         # Closing flushes what is finished, and lets the others have the keys that are not.
         closing.callback(self.writer._handle.close)
+        if self.encoding:
+            self.writer._encode(self.encoding)
         shown = bool(options.progress) and group.rank == group.ranks[0]
         self.progress = Progress(f"encoding {self.name!r}", shown)
         closing.callback(self.progress.close)
@@ -165,24 +173,36 @@ def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
     if len(job.group.ranks) == 1:
         return {"node": ""}
     keys = sorted(job.stamps)
+    stored = [each.content for each in job.writer._calibrations().values()]
     return {
         "node": cache.status()["instance"],
         "name": job.name,
         "keys": _summary(keys),
         "stamps": _summary([job.stamps[key] for key in keys]),
         "fingerprint": None if fingerprint is None else _hash_fingerprint(fingerprint),
+        "encoding": sorted([str(name), _encoding.name_of(of)] for name, of in job.encoding.items()),
+        "calibration": _summary(stored) if stored else None,
         "prune": job.prune,
         "partitioned": job.partitioned,
     }
 
 
-def _find_nodes(notes: _rendezvous.Notes) -> list[list[int]]:
+def _find_nodes(notes: _rendezvous.Notes) -> tuple[list[list[int]], int | None]:
+    """The ranks of each node, and one whose dataset has calibrations."""
     advice = "Call fill with the same arguments on every rank"
-    names = [name for name in next(iter(notes.values())) if name not in ("node", "fingerprint")]
+    own = ("node", "fingerprint", "calibration")
+    names = [name for name in next(iter(notes.values())) if name not in own]
     _agreement.require_equal(notes, names, advice)
     stated = {rank: note for rank, note in notes.items() if note.get("fingerprint")}
     _agreement.require_equal(stated, ["fingerprint"], advice)
-    return [sorted(group) for group in _agreement.grouped(notes, "node").values()]
+    holders = {rank: note for rank, note in notes.items() if note.get("calibration")}
+    _agreement.require_equal(
+        holders,
+        ["calibration"],
+        "The nodes encoded this dataset in separate runs; remove it on all but one, and fill again",
+    )
+    nodes = [sorted(group) for group in _agreement.grouped(notes, "node").values()]
+    return nodes, min(holders, default=None)
 
 
 def _fill_one_node(job: Job) -> Dataset:
@@ -207,7 +227,7 @@ def fill(cache: Cache, options: Options) -> Dataset:
             jobs.append(Job(cache, options, group, closing))
             return _note(cache, jobs[0], options.fingerprint)
 
-        nodes = _rendezvous.meet(group.ranks, group.timeout, prepare, _find_nodes, _CALL)
+        nodes, holder = _rendezvous.meet(group.ranks, group.timeout, prepare, _find_nodes, _CALL)
         group.connect()
         try:
             if jobs[0].prune and not jobs[0].stamps:
@@ -217,6 +237,8 @@ def fill(cache: Cache, options: Options) -> Dataset:
                     "still in the version before"
                 )
                 warnings.warn(message, DataWarning, stacklevel=3)
+            if jobs[0].encoding or holder is not None:
+                _calibration.share(jobs[0], holder)
             if is_location(options.name):
                 from latentd._remote.filling import fill_location
 

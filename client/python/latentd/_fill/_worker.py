@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from latentd import _errors
+from latentd import _encoding, _errors
 from latentd._errors import EncodeError, Error, InvalidError
 from latentd._ffi import _arguments, _library, _structs
 from latentd._ffi._arguments import Key
@@ -48,6 +48,13 @@ def _encoded(encode: Encoder, keys: list[Key]) -> list[Any]:
     return results
 
 
+def with_metas(encode: Encoder, keys: list[Key]) -> list[tuple[Any, Any]]:
+    return [
+        result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        for result in _encoded(encode, keys)
+    ]
+
+
 class Encoding:
     """Calls `encode`, and writes its results."""
 
@@ -60,14 +67,11 @@ class Encoding:
 
     def encode(self, encode: Encoder, keys: list[Key]) -> None:
         """Results on a GPU are stored after the next call, which their download overlaps."""
-        pairs = [
-            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-            for result in _encoded(encode, keys)
-        ]
+        pairs = with_metas(encode, keys)
         samples, metas = [fields for fields, _ in pairs], [meta for _, meta in pairs]
         if not _download.has_gpu_tensors(samples):
             self._store_held()
-            self._store(keys, metas, samples)
+            self.store(keys, metas, samples)
             return
         held = keys, [_download.frozen_meta(meta) for meta in metas], _download.Download(samples)
         try:
@@ -78,9 +82,9 @@ class Encoding:
     def _store_held(self) -> None:
         if self._held is not None:
             (keys, metas, download), self._held = self._held, None
-            self._store(keys, metas, download.wait())
+            self.store(keys, metas, download.wait())
 
-    def _store(self, keys: list[Key], metas: list[Any], samples: list[Any]) -> None:
+    def store(self, keys: list[Key], metas: list[Any], samples: list[Any]) -> None:
         """A sample that is refused does not cost the others of its call."""
         refusals: list[Error] = []
         for key, fields, meta in zip(keys, samples, metas, strict=True):
@@ -146,9 +150,14 @@ class Work(Encoding):
         return [self.keys[place] for place in places[: count.value]]
 
     def write(self, key: Key, fields: Fields, meta: Any) -> None:
-        prepared = _inputs.prepare(fields, [key], [meta], None, batched=False, replace=True)
-        with self.writer._handle.exclusive():
+        self.write_prepared(
+            _inputs.prepare(fields, [key], [meta], None, batched=False, replace=True)
+        )
+
+    def write_prepared(self, prepared: _inputs.Prepared) -> None:
+        with self.writer._handle.exclusive() as writer:
             _library.call(lib.latentd_fill_write, self._handle.address, c.byref(prepared.samples))
+            _encoding.pass_on_warning(lib.latentd_writer_take_warning(writer))
 
     def finish(self, prune: bool) -> Dataset:
         with self.writer._handle.exclusive():

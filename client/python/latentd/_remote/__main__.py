@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import latentd
-from latentd import _errors
+from latentd import _encoding, _errors
 from latentd._cache import _remote
 from latentd._remote import GRACE_SECONDS
 from latentd._remote.storage import Storage
@@ -38,9 +38,13 @@ def _copy(cache: latentd.Cache, options: argparse.Namespace) -> dict[str, Any]:
         options.second,
         fields=options.fields and options.fields.split(","),
         keys=options.keys and _keys(cache, options.first, options.keys),
+        encoding=options.encoding and _encoding.parse_flag(options.encoding),
+        dry_run=options.dry_run,
         layout=options.layout,
         progress=sys.stderr.isatty() or not options.json,
     )
+    if options.dry_run:
+        return report
     return report | {"digest": cache.dataset(report["name"], report["version"]).digest}
 
 
@@ -81,9 +85,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m latentd._remote", description=__doc__, allow_abbrev=False
     )
-    for name in ("socket", "store", "fields", "keys", "layout"):
+    for name in ("socket", "store", "fields", "keys", "layout", "encoding"):
         parser.add_argument(f"--{name}")
-    for name in ("json", "force", "repair", "drop-unreadable"):
+    for name in ("json", "force", "repair", "drop-unreadable", "dry-run"):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--grace", type=float)
     parser.add_argument("command")

@@ -15,6 +15,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from latentd import _encoding
 from latentd._errors import ConflictError, InvalidError, NotFoundError
 from latentd._ffi import _arguments, _structs
 from latentd._ffi._library import lib
@@ -58,6 +61,7 @@ class Attachment:
         self._storage: Storage | None = None
         self._manifest: Manifest | None = None
         self._hold: hold.Hold | None = None
+        self._calibrations: _encoding.Calibrations = {}
 
     @classmethod
     def of(cls, cache: Cache, origin: Origin, options: Mapping[str, Any]) -> Attachment:
@@ -167,6 +171,10 @@ class Attachment:
         tensors = [_structs.Tensor(f.name.encode(), _dtypes.CODES[f.dtype], f.rank) for f in fields]
         schema = _arguments.array(_structs.Tensor, tensors)
         structs = [_part_struct(part, c.addressof(schema), buffers) for part in parts]
+        self._calibrations = self._calibrations or format.read_calibrations(self.storage, fields)
+        encodings = _encoding.structs(self._calibrations)
+        for struct in structs:
+            struct.encodings, struct.encoding_count = c.addressof(encodings), len(encodings)
         pointers = _arguments.array(c.c_void_p, list(map(c.addressof, structs)))
         self.cache._handle.call(
             lib.latentd_add_parts, self.name.encode(), pointers, len(parts), c.byref(c.c_uint64())
@@ -180,7 +188,7 @@ def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
         index = part.index
         texts = (index.keys, index.removed, index.metas)
         size += 256 + 320 * len(index.fields) + 64 * index.count + index.dims.nbytes
-        size += index.kept.nbytes
+        size += index.kept.nbytes + len(index.losses)
         size += sum(len(each.content) if isinstance(each, Texts) else each.nbytes for each in texts)
         batch.append(part)
         if size > _BATCH_BYTES:
@@ -231,6 +239,7 @@ def _part_struct(part: Part, schema: int, buffers: list[Any]) -> _structs.Part:
         kept_runs=address(index.kept_runs),
         kept=address(index.kept),
         removed=keys(index.removed),
+        losses=address(np.frombuffer(index.losses)),
     )
 
 
@@ -269,8 +278,9 @@ def attach(
             raise absent
     origin = Origin(storage.location, manifest.identity, manifest.layout, manifest.size_limit)
     attachment = Attachment.of(cache, origin, options)
+    attachment._storage = storage
     attachment._catch_up(manifest, size)
-    attachment._storage, attachment._manifest = storage, manifest
+    attachment._manifest = manifest
     if fetcher:
         attachment.origin, attachment.options = origin, options
         attachment.hold_fetcher()

@@ -9,21 +9,23 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latentd import _encoding
 from latentd._errors import ConflictError, DamagedError, InvalidError, NotFoundError
 from latentd._ffi import _arguments
-from latentd._remote import objects, publishing, readers
+from latentd._remote import format, objects, publishing, readers, recoding
 from latentd._remote.dataset import options_for
 from latentd._remote.format import Field
 from latentd._remote.objects import Packer, Sample
 from latentd._remote.readers import DatasetReader, LocationReader, Mark, Reader
 from latentd._remote.staging import Published
 from latentd._remote.storage import Storage, is_location
-from latentd._tensors import _dtypes, _inputs
+from latentd._tensors import _inputs
 from latentd._transfer.reporting import bar
 
 if TYPE_CHECKING:
@@ -57,14 +59,16 @@ def _to_location(
     manifest = published.manifest
     if manifest.size_limit:
         raise InvalidError(f"{storage.location!r} has a size limit, so only a writer can add to it")
+    if reader.calibrations:
+        manifest = publishing.fix_encodings(storage, manifest, reader.fields, reader.calibrations)
     publishing.check_fit(storage.location, manifest, reader.fields, objects.key_kind(reader.keys))
-    pending, count = [], 0
+    pending, count, base = [], 0, published.manifest.part_count
     with publishing.Uploader(storage) as uploader:
         needed = _needed(reader, published.find, storage.location, shown)
         for samples in objects.split(needed, objects.part_bytes()):
             published.check_open_to(sample.key for sample in samples)
             index = uploader.start(Packer(reader.fields, samples, reader.payload, manifest.layout))
-            pending.append(publishing.Pending(index, manifest.part_count))
+            pending.append(publishing.Pending(index, base))
             count += len(samples)
             shown.update(len(samples))
     return publishing.publish(storage, manifest, pending).version, count
@@ -74,13 +78,7 @@ def _tensors(
     fields: Sequence[Field], sample: Sample, payload: Iterable[memoryview]
 ) -> tuple[list[Any], Any]:
     """A sample as it was written: with zeros for the rows that its mask left out, and that mask."""
-    dims = iter(sample.dims)
-    tensors = [
-        np.frombuffer(data, _dtypes.numpy_dtype(_dtypes.CODES[field.dtype])).reshape(
-            [next(dims) for _ in range(field.rank)]
-        )
-        for field, data in zip(fields, payload, strict=True)
-    ]
+    tensors = list(objects.tensors_of(fields, sample, payload).values())
     if not sample.kept:
         return tensors, None
     runs = list(zip(sample.kept[::2], sample.kept[1::2], strict=True))
@@ -112,6 +110,8 @@ def _write(writer: Writer, reader: Reader, samples: Sequence[Sample]) -> None:
         replace=False,
     )
     prepared.samples.stamps = b"".join(sample.stamp for sample in samples)
+    losses = [sample.losses for sample in samples]
+    prepared = _encoding.as_encoded(prepared, reader.calibrations, losses)
     with writer._settled() as address:
         writer._store(address, prepared, keys)
 
@@ -133,6 +133,17 @@ def _to_dataset(
         return writer.commit(), count
 
 
+def _encodings_at(cache: Cache, target: Any, options: Any) -> _encoding.Calibrations | None:
+    """None unless the target has its fields already."""
+    if is_location(target):
+        storage = cache._storage(target, options)
+        fields = getattr(format.newest_manifest(storage), "fields", ())
+        return format.read_calibrations(storage, fields) if fields else None
+    with suppress(NotFoundError):
+        return _encoding.stored_in(cache, target) if cache.show(target)["fields"] else None
+    return None
+
+
 def copy(
     cache: Cache,
     source: Any,
@@ -140,11 +151,15 @@ def copy(
     *,
     fields: Iterable[str] | None = None,
     keys: Iterable[Any] | None = None,
+    encoding: _encoding.Option = None,
+    calibration: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
     layout: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Gives the target's name and version, and how many samples it lacked."""
+    """Gives the target's name and version, and how many samples it lacked; or an estimate."""
+    request = _encoding.requested(encoding, calibration, may_be_plain=True)
     names = None if fields is None else _arguments.listed("fields", fields)
     if keys is not None:
         keys = [_arguments.plain_key(key) for key in _arguments.listed("keys", keys)]
@@ -156,10 +171,11 @@ def copy(
         manifest = publishing.existing(origin)
         if not manifest.version:
             raise NotFoundError(f"nothing is published at {origin.location!r} yet")
-        reader = LocationReader(origin, manifest, names, keys)
+        reader, version = LocationReader(origin, manifest, names, keys), manifest.version
         fingerprint, its_layout = json.loads(manifest.fingerprint or "null"), manifest.layout
     else:
         dataset = cache.dataset(source)
+        version = dataset.version
         if cache.show(source)["mock"]:
             raise InvalidError(
                 f"dataset {source!r} is a mock, which stores nothing; make it again instead"
@@ -169,6 +185,18 @@ def copy(
             dataset.fingerprint,
             "rows",
         )
+    calibrations = _encodings_at(cache, target, storage_options)
+    if request or dry_run:
+        given = options_for(cache, source, storage_options) if is_location(source) else None
+        dataset = cache.dataset(source, version, storage_options=given)
+    if calibrations is not None:
+        _encoding.check_agrees(request, calibrations, str(target))
+    else:
+        calibrations = recoding.choose(reader, dataset, request) if request else reader.calibrations
+    if dry_run:
+        return recoding.estimate(reader, dataset, calibrations)
+    if calibrations != reader.calibrations:
+        reader = recoding.RecodingReader(reader, calibrations)
     with bar(f"copying {str(source)!r}", len(reader.keys), "sample", progress) as shown:
         if is_location(target):
             storage = cache._storage(target, storage_options)

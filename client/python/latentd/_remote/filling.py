@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from latentd._fill._fill import Job
 
 
-class _Fill(Encoding):
+class LocationFill(Encoding):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job, self.group = job, job.group
@@ -126,7 +126,7 @@ class _Fill(Encoding):
 
 
 def fill_location(job: Job) -> Dataset:
-    fill = _Fill(job)
+    fill = LocationFill(job)
     try:
         version = fill.run()
     except RuntimeError as error:

@@ -21,7 +21,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from latentd._errors import DamagedError, Error, NotFoundError, ProtocolError
+from latentd._encoding import Calibration, Calibrations
+from latentd._errors import DamagedError, Error, InvalidError, NotFoundError, ProtocolError
 from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
@@ -56,6 +57,10 @@ def list_name(identifier: bytes) -> str:
 
 def index_name(identifier: bytes) -> str:
     return f"indexes/{identifier.hex()}"
+
+
+def calibration_name(identifier: bytes) -> str:
+    return f"calibrations/{identifier.hex()}"
 
 
 def data_name(identifier: bytes) -> str:
@@ -125,10 +130,20 @@ class Field(NamedTuple):
     name: str
     dtype: str
     rank: int
+    calibration: bytes | None = None
+    """The id of an encoded field's. Its dtype and shape here are those of its bytes."""
+
+    def to_json(self) -> dict[str, Any]:
+        encoded = {} if self.calibration is None else {"calibration": self.calibration.hex()}
+        return {"name": self.name, "dtype": self.dtype, "rank": self.rank} | encoded
 
     @property
     def itemsize(self) -> int:
         return _dtypes.numpy_dtype(_dtypes.CODES[self.dtype]).itemsize
+
+
+def encoded_field(name: str, calibration: bytes) -> Field:
+    return Field(name, "uint8", 2, content_id(calibration))
 
 
 def _fields(entries: Any, what: str) -> tuple[Field, ...]:
@@ -145,6 +160,9 @@ def _fields(entries: Any, what: str) -> tuple[Field, ...]:
         if _typed(entry["dtype"], str, "dtype") not in _dtypes.CODES:
             raise _newer(what, f"the dtype {reprlib.repr(entry['dtype'])}")
         fields.append(Field(name, entry["dtype"], _number(entry["rank"], "number of axes", 16)))
+        if "calibration" in entry:
+            _require(fields[-1][1:3] == ("uint8", 2), f"its encoded field {name!r} is not bytes")
+            fields[-1] = fields[-1]._replace(calibration=_id(entry["calibration"], "calibration"))
     _require(all(a.name < b.name for a, b in pairwise(fields)), "its fields are out of order")
     return tuple(fields)
 
@@ -204,7 +222,7 @@ class Manifest:
             | asdict(self)
             | {
                 "identity": self.identity.hex(),
-                "fields": [field._asdict() for field in self.fields],
+                "fields": [field.to_json() for field in self.fields],
                 "lists": [identifier.hex() for identifier in self.lists],
                 "tail": _entries(self.tail),
             }
@@ -355,6 +373,8 @@ class PartIndex:
     kept_runs: NDArray[np.uint64]
     kept: NDArray[np.uint64]
     removed: KeyArray
+    losses: bytes = b""
+    """Two float64 for each sample and encoded field."""
 
     @property
     def count(self) -> int:
@@ -380,7 +400,8 @@ class PartIndex:
         return content_id(self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        values = [getattr(self, name) for name in _SECTIONS]
+        names = [*_SECTIONS, "losses"] if self.losses else _SECTIONS
+        values = [getattr(self, name) for name in names]
         sections = [value if isinstance(value, bytes) else value.tobytes() for value in values]
         fields = zip(self.fields, self.objects, self.block_bytes, strict=True)
         header = {
@@ -388,10 +409,10 @@ class PartIndex:
             "key_kind": self.key_kind,
             "extents": self.extents,
             "fields": [
-                field._asdict() | {"object": identifier.hex(), "block_bytes": block_bytes}
+                field.to_json() | {"object": identifier.hex(), "block_bytes": block_bytes}
                 for field, identifier, block_bytes in fields
             ],
-            "sections": dict(zip(_SECTIONS, map(len, sections), strict=True)),
+            "sections": dict(zip(names, map(len, sections), strict=True)),
         }
         text = _json(header)
         return b"".join([_INDEX_START.pack(_INDEX_MAGIC, len(text)), text, *sections])
@@ -429,6 +450,7 @@ class PartIndex:
                 kept_runs=np.frombuffer(sections["kept_runs"], np.uint64),
                 kept=np.frombuffer(sections["kept"], np.uint64),
                 removed=_keys(sections["removed"], kind, "removed keys"),
+                losses=sections.get("losses", b""),
             )
             index._check()
         vars(index)["id"] = content_id(content)
@@ -439,6 +461,8 @@ class PartIndex:
         _require(bool(count) == bool(self.fields), "its fields do not fit its samples")
         _require(len(self.hashes) == 16 * count, "its hashes do not fit its samples")
         _require(len(self.stamps) in (0, 16 * count), "its stamps do not fit its samples")
+        encoded = sum(field.calibration is not None for field in self.fields)
+        _require(len(self.losses) in (0, 16 * encoded * count), "its losses do not fit its samples")
         _require(len(self.metas) in (0, count), "its metas do not fit its samples")
         _require(
             len(self.kept_runs) in (0, count)
@@ -540,6 +564,19 @@ def _read_named(storage: Storage, name: str, identifier: bytes) -> bytes:
 def read_index(storage: Storage, identifier: bytes) -> PartIndex:
     name = index_name(identifier)
     return PartIndex.parse(_read_named(storage, name, identifier), _describe(storage, name))
+
+
+def read_calibrations(storage: Storage, fields: Iterable[Field]) -> Calibrations:
+    found = {}
+    for field in fields:
+        if field.calibration is not None:
+            name = calibration_name(field.calibration)
+            content = _read_named(storage, name, field.calibration)
+            try:
+                found[field.name] = Calibration(content, field.name)
+            except InvalidError as error:
+                raise DamagedError(f"{_describe(storage, name)} is damaged: {error}") from None
+    return found
 
 
 def read_listed(storage: Storage, manifest: Manifest, first: int = 0) -> list[Listed]:

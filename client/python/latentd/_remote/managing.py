@@ -32,8 +32,8 @@ from latentd._remote.stores import Entry
 if TYPE_CHECKING:
     from latentd._cache import Cache
 
-_FOLDERS = ("data", "indexes", "lists", "tmp", "cursors", "manifests")
-_OURS = re.compile(r"(data|indexes|lists|tmp)/[0-9a-f]{32}|manifests/[0-9]{20}")
+_FOLDERS = ("data", "indexes", "lists", "calibrations", "tmp", "cursors", "manifests")
+_OURS = re.compile(r"(data|indexes|lists|calibrations|tmp)/[0-9a-f]{32}|manifests/[0-9]{20}")
 _DELETED_TOGETHER = 1000
 _DAMAGE_LISTED = 10_000
 
@@ -129,6 +129,7 @@ def verify(storage: Storage, repair: bool, drop_unreadable: bool) -> dict[str, A
     manifest = publishing.existing(storage)
     if repair and manifest.size_limit:
         raise InvalidError(f"{storage.location!r} has a size limit, so it cannot be repaired")
+    format.read_calibrations(storage, manifest.fields)
     audit = _Audit(storage, manifest, repair, drop_unreadable)
     parts = readers.live_parts(storage, manifest)
     version = manifest.version + 1 - sum(part.ends_version for part, _ in parts)
@@ -179,6 +180,11 @@ class _Needed:
         listed = format.read_listed(storage, manifest)
         gone = len(publishing.passed(storage, listed[: manifest.dropped]))
         self.published.update(format.list_name(identifier) for identifier in manifest.lists)
+        self.published.update(
+            format.calibration_name(field.calibration)
+            for field in manifest.fields
+            if field.calibration
+        )
         self.published.update(format.index_name(part.index_id) for part in listed)
         for part in format.read_indexes(storage, manifest, max(gone, self._parts)):
             self.published.update(part.index.data_names)
@@ -201,7 +207,7 @@ def gc(storage: Storage, grace: float) -> dict[str, Any]:
     if isinstance(grace, bool) or not isinstance(grace, int | float) or not grace >= 0:
         raise InvalidError(f"grace must be a number of seconds, not {grace!r}")
     needed = _Needed(storage, grace)
-    entries = [entry for folder in _FOLDERS[:4] for entry in _ours(storage, folder)]
+    entries = [entry for folder in _FOLDERS[:-2] for entry in _ours(storage, folder)]
     left, removed = entries, list[Entry]()
     while left:
         # A writer that has started since may count on an object that was garbage until then.

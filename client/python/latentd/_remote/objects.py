@@ -44,10 +44,27 @@ class Sample:
     stamp: bytes = NO_STAMP
     meta: bytes = b""
     kept: Sequence[int] = ()
+    losses: Sequence[float] = ()
+    source: Sample | None = None
+    """If its encodings are being changed, the sample as it is now."""
 
 
 Payload = Callable[[Sample], Sequence[memoryview]]
 """Gives the bytes of each field of a sample."""
+
+
+def shapes_of(fields: Sequence[Field], sample: Sample) -> list[list[int]]:
+    dims = iter(sample.dims)
+    return [[next(dims) for _ in range(field.rank)] for field in fields]
+
+
+def tensors_of(fields: Sequence[Field], sample: Sample, payload: Iterable[Any]) -> dict[str, Any]:
+    return {
+        field.name: np.frombuffer(data, _dtypes.numpy_dtype(_dtypes.CODES[field.dtype])).reshape(
+            shape
+        )
+        for field, shape, data in zip(fields, shapes_of(fields, sample), payload, strict=True)
+    }
 
 
 def _with_length(content: bytes) -> bytes:
@@ -68,6 +85,7 @@ def sample_hash(sample: Sample, fields: Sequence[Field], tensors: Iterable[Any])
         shape = struct.pack(f"<{field.rank}Q", *sample.dims[axis : axis + field.rank])
         dtype = struct.pack("<Q", _dtypes.CODES[field.dtype])
         hasher.update(_with_length(field.name.encode()) + dtype + _with_length(shape))
+        hasher.update(field.calibration or b"")
         hasher.update(tensor)
         axis += field.rank
     return hasher.digest()
@@ -105,7 +123,8 @@ def split(
     part: list[Sample] = []
     size, index = 0, 0
     for sample in samples:
-        entry = index_bytes(sample.key, len(sample.meta), len(sample.dims) + len(sample.kept))
+        numbers = len(sample.dims) + len(sample.kept) + len(sample.losses)
+        entry = index_bytes(sample.key, len(sample.meta), numbers)
         if check:
             check_size(sample.key, sample.size, entry)
         if part and (
@@ -254,6 +273,7 @@ class Packer:
         summary = format.content_id(hashes)
         stamps = [sample.stamp for sample in samples]
         metas = [sample.meta for sample in samples]
+        unknown = [0.0] * 2 * sum(field.calibration is not None for field in self._fields)
         runs = [len(sample.kept) // 2 for sample in samples]
         return PartIndex(
             key_kind=key_kind(keys),
@@ -274,6 +294,7 @@ class Packer:
             kept_runs=np.array(runs if any(runs) else [], np.uint64),
             kept=np.array([word for sample in samples for word in sample.kept], np.uint64),
             removed=format.key_array([], key_kind(keys)),
+            losses=np.array([sample.losses or unknown for sample in samples], float).tobytes(),
         )
 
     def objects(self) -> dict[str, memoryview]:
@@ -297,6 +318,7 @@ def samples_of(index: PartIndex) -> list[Sample]:
     count, kept = index.count, index.kept.tolist()
     stamps, metas = index.stamps or NO_STAMP * count, index.metas.split() or [b""] * count
     ends = [0, *((2 * index.kept_runs.cumsum()).tolist() or [0] * count)]
+    losses = np.frombuffer(index.losses).reshape(count, -1).tolist() if index.losses else None
     rows = zip(index.keys.tolist(), index.dims.tolist(), index.sizes.sum(0).tolist(), strict=True)
     return [
         Sample(
@@ -307,6 +329,7 @@ def samples_of(index: PartIndex) -> list[Sample]:
             stamps[16 * i : 16 * i + 16],
             metas[i],
             kept[ends[i] : ends[i + 1]],
+            losses[i] if losses else (),
         )
         for i, (key, dims, size) in enumerate(rows)
     ]

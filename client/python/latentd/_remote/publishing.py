@@ -12,11 +12,12 @@ import os
 import random
 import reprlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from latentd._encoding import Calibration
 from latentd._errors import ConflictError, DamagedError, InvalidError, NotFoundError
 from latentd._ffi import _arguments
 from latentd._remote import cursors, format, objects
@@ -151,7 +152,12 @@ def check_fit(
     location: str, known: Manifest | Staging, fields: Sequence[Field], key_kind: str | None
 ) -> None:
     def listed(fields: Sequence[Field]) -> str:
-        return ", ".join(f"{f.name!r} ({f.dtype}, {f.rank} axes)" for f in fields)
+        return ", ".join(
+            f"{f.name!r} (encoded, with calibration {f.calibration.hex()[:8]})"
+            if f.calibration
+            else f"{f.name!r} ({f.dtype}, {f.rank} axes)"
+            for f in fields
+        )
 
     if fields and known.fields and tuple(fields) != known.fields:
         raise ConflictError(
@@ -162,6 +168,19 @@ def check_fit(
         raise ConflictError(
             f"the dataset at {location!r} has {known.key_kind} keys, not {key_kind} keys"
         )
+
+
+def fix_encodings(
+    storage: Storage,
+    manifest: Manifest,
+    fields: tuple[Field, ...],
+    calibrations: Mapping[str, Calibration],
+) -> Manifest:
+    """Gives a new dataset its fields before any part, so that all its writers encode alike. The
+    manifest that it gives has another writer's, if that one was the first."""
+    for each in () if manifest.fields else calibrations.values():
+        storage.put(format.calibration_name(format.content_id(each.content)), each.content)
+    return amend(storage, manifest, lambda found: replace(found, fields=found.fields or fields))
 
 
 def _absent(storage: Storage, names: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from latentd._encoding import Calibrations
 from latentd._errors import DamagedError, InvalidError, NotFoundError
 from latentd._ffi._library import lib
 from latentd._remote import format, objects
@@ -80,9 +81,15 @@ def live_parts(storage: Storage, manifest: Manifest) -> list[tuple[Part, list[bo
 
 
 class Reader:
-    """Some fields of some samples of a version."""
+    """Some fields of some samples of a version, as they are stored."""
 
-    def __init__(self, name: str, stored: Sequence[Field], wanted: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        stored: Sequence[Field],
+        wanted: Sequence[str] | None,
+        calibrations: Calibrations,
+    ) -> None:
         names = [field.name for field in stored]
         if wanted is not None and not wanted:
             raise InvalidError("fields must name at least one field")
@@ -91,6 +98,14 @@ class Reader:
         self._name, self._stored = name, stored
         self._numbers = [n for n, field in enumerate(names) if wanted is None or field in wanted]
         self.fields = tuple(stored[number] for number in self._numbers)
+        self.calibrations = {
+            field.name: calibrations[field.name] for field in self.fields if field.calibration
+        }
+        self._loss_places = [
+            2 * place + half
+            for place, name in enumerate(field.name for field in stored if field.calibration)
+            for half in range(2 * (name in self.calibrations))
+        ]
         self.keys: list[Any] = []
 
     def samples(self) -> Iterator[Sample]:
@@ -124,6 +139,7 @@ class Reader:
         if len(self.fields) < len(self._stored):
             sample.dims, sample.hash = [length for shape in shapes for length in shape], None
             sample.kept = sample.kept if sample.dims else ()
+            sample.losses = sample.losses and [sample.losses[at] for at in self._loss_places]
         return sample
 
 
@@ -140,12 +156,16 @@ class DatasetReader(Reader):
             Field(field.name.decode(), _dtypes.NAMES[field.dtype], field.rank)
             for field in info.fields[: info.field_count]
         ]
-        super().__init__(dataset.name, stored, fields)
+        calibrations = dataset._calibrations
+        for place, field in enumerate(stored):
+            if field.name in calibrations:
+                stored[place] = format.encoded_field(field.name, calibrations[field.name].content)
+        super().__init__(dataset.name, stored, fields, calibrations)
         self._choose(dataset.keys(), keys)
 
     def samples(self) -> Iterator[Sample]:
         for key in self.keys:
-            found = self._dataset._read(key, payload=False)
+            found = self._dataset._read(key, payload=False, encoded=True)
             struct = found.struct
             tensors = struct.fields[: struct.field_count]
             yield self._narrowed(
@@ -157,11 +177,12 @@ class DatasetReader(Reader):
                     bytes(struct.stamp),
                     struct.meta or b"",
                     struct.kept[: 2 * struct.kept_runs],
+                    found.losses(len(self._dataset._calibrations)),
                 )
             )
 
     def payload(self, sample: Sample) -> list[memoryview]:
-        found = self._dataset._read(sample.key, payload=True)
+        found = self._dataset._read(sample.key, payload=True, encoded=True)
         return [memoryview(found.parts(number)[0]).cast("B") for number in self._numbers]
 
 
@@ -173,7 +194,8 @@ class LocationReader(Reader):
         fields: Sequence[str] | None = None,
         keys: Sequence[Any] | None = None,
     ) -> None:
-        super().__init__(storage.location, manifest.fields, fields)
+        calibrations = format.read_calibrations(storage, manifest.fields)
+        super().__init__(storage.location, manifest.fields, fields, calibrations)
         self._storage = storage
         self._homes = {
             key: part.index

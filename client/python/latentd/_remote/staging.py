@@ -283,6 +283,15 @@ class Staging:
         self.fields, self.key_kind = self.fields or fields, self.key_kind or key_kind
         self.next_key = min(max(self.next_key, next_key), 2**63 - 1)
 
+    def fix_encodings(self, fields: tuple[Field, ...], calibrations: Mapping[str, Any]) -> None:
+        found = publishing.fix_encodings(self.storage, self._manifest, fields, calibrations)
+        self._note(found.fields, None, 0)
+
+    def look_for_fields(self) -> None:
+        """Another writer may have given a new dataset its own."""
+        if not self.fields:
+            self._note(publishing.refreshed(self.storage, self._manifest).fields, None, 0)
+
     def _note_keys(self, fields: tuple[Field, ...], keys: Sequence[Any]) -> None:
         kind = objects.key_kind(keys)
         self._note(fields, kind, max(keys) + 1 if kind == "integer" else 0)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latentd import _encoding
 from latentd._errors import ConflictError, InvalidError, NotFoundError, UsageError
 from latentd._ffi import _arguments
 from latentd._ffi._arguments import Key, KeyLike
@@ -44,8 +45,11 @@ class _Write:
     def __init__(self, prepared: Prepared, keys: list[Key]) -> None:
         self._struct, (columns, self._masks, *_) = prepared.samples, prepared.owners
         self._columns = [columns[name] for name in sorted(columns)]
+        calibrations = prepared.calibrations or {}
         self.fields = tuple(
-            Field(name, _dtypes.NAMES[column.dtype], column.rank)
+            format.encoded_field(name, calibrations[name].content)
+            if name in calibrations
+            else Field(name, _dtypes.NAMES[column.dtype], column.rank)
             for name, column in zip(sorted(columns), self._columns, strict=True)
         )
         self._itemsizes = [field.itemsize for field in self.fields]
@@ -78,7 +82,8 @@ class _Write:
         )
         if stamps := c.c_void_p.from_buffer(self._struct, type(self._struct).stamps.offset).value:
             sample.stamp = c.string_at(stamps + 16 * place, 16)
-        in_index = objects.index_bytes(key, len(sample.meta), len(sample.dims) + edges)
+        numbers = len(sample.dims) + edges + 2 * self._struct.encoding_count
+        in_index = objects.index_bytes(key, len(sample.meta), numbers)
         objects.check_size(key, sample.size, in_index)
         self.index_bytes += in_index
         return sample
@@ -113,12 +118,43 @@ class LocationWriter(Writer):
         manifest = publishing.open_location(storage, fingerprint, layout, size_limit)
         staging = Staging.open(cache, storage, storage_options, manifest, for_fill=for_fill)
         staging.allow_nonfinite = allow_nonfinite
-        super().__init__(Handle(0, lambda _: staging.close(), "writer"), cache)
+        super().__init__(Handle(0, lambda _: staging.close(), "writer"), cache, storage.location)
         self._staging, self._location = staging, storage.location
         self._is_limited, self._for_fill = bool(manifest.size_limit), for_fill
         if self._is_limited:
             self._part_bytes = min(self._part_bytes, manifest.size_limit // 16)
+        self._request: _encoding.Request | _encoding.Calibrations = {}
+        self._encoder: _encoding.Encoder | None = None
+        """Once the dataset has its fields, for those that are encoded."""
         self._start_stage()
+
+    def _encode(self, request: _encoding.Request | _encoding.Calibrations) -> None:
+        stored = self._calibrations()
+        if self._staging.fields:
+            _encoding.check_agrees(request, stored, self._location)
+        self._request = request
+
+    def _calibrations(self) -> _encoding.Calibrations:
+        self._staging.look_for_fields()
+        return format.read_calibrations(self._staging.storage, self._staging.fields)
+
+    def _encoded(self, prepared: Prepared, keys: list[Key]) -> Prepared:
+        """The first writer's calibration stands."""
+        staging = self._staging
+        if not staging.fields and (self._request or prepared.calibrations):
+            own, encoder = prepared, None
+            if not prepared.calibrations:
+                encoder = _encoding.Encoder(self._request)
+                own = encoder.encode(prepared)
+            staging.fix_encodings(_Write(own, keys).fields, own.calibrations or {})
+            self._encode(self._request)
+            _encoding.pass_on_warning(encoder.warning if encoder else None)
+        if prepared.calibrations or not any(field.calibration for field in staging.fields):
+            return prepared
+        self._encoder = self._encoder or _encoding.Encoder(self._calibrations())
+        prepared = self._encoder.encode(prepared)
+        _encoding.pass_on_warning(self._encoder.warning)
+        return prepared
 
     def _start_stage(self) -> None:
         self._staged = np.zeros(3, np.int64)
@@ -168,6 +204,7 @@ class LocationWriter(Writer):
         if not keys:
             return keys
         plain = [_arguments.plain_key(key) for key in keys]
+        prepared = self._encoded(prepared, plain)
         write = _Write(prepared, plain)
         publishing.check_fit(self._location, staging, write.fields, objects.key_kind(plain))
         adds = [sum(sample.size for sample in write.samples), len(keys), write.index_bytes]

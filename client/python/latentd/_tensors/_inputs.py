@@ -125,6 +125,9 @@ def count_samples(fields: Any, keys: list[Any] | None, *, batched: bool) -> int:
 class Prepared:
     samples: _structs.Samples
     owners: Any
+    """The columns by name, the masks' column or None, and whatever else the struct points to."""
+    calibrations: Mapping[str, Any] | None = None
+    """Of the fields that are encoded already."""
 
 
 def prepare(

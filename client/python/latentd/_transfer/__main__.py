@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 import latentd
+from latentd import _encoding
 from latentd._transfer import export, import_path
 from latentd._transfer.reporting import OPTIONS, LeftOut
 
@@ -39,6 +40,7 @@ def _run(cache: latentd.Cache, options: argparse.Namespace) -> tuple[str, dict[s
             fields=options.fields,
             squeeze=options.squeeze_fields or options.squeeze,
             keep_masked=options.keep_masked,
+            encoding=options.encoding,
             progress=progress,
             layout=options.layout,
             left_out=(left_out := LeftOut()),
@@ -48,7 +50,7 @@ def _run(cache: latentd.Cache, options: argparse.Namespace) -> tuple[str, dict[s
         report["left_out"] = [{"what": what} | entry for what, entry in left_out.report.items()]
         return f"Imported {path!r} as {name!r}", report
     name, folder = options.first, options.second
-    index = export(cache, name, folder, progress=progress)
+    index = export(cache, name, folder, decode=options.decode, progress=progress)
     report = {entry: index[entry] for entry in ("name", "version", "digest", "samples", "fields")}
     return f"Exported {name!r} to {folder!r}", report
 
@@ -61,6 +63,8 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--fields", type=_renames)
     parser.add_argument("--layout")
+    parser.add_argument("--encoding", type=_encoding.parse_flag)
+    parser.add_argument("--decode", action="store_true")
     parser.add_argument("--squeeze", action="store_true")
     parser.add_argument("--squeeze-fields", type=lambda text: [n.strip() for n in text.split(",")])
     parser.add_argument("--keep-masked", action="store_true")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import ctypes
 import dataclasses
 import json
@@ -37,18 +38,34 @@ def _entry(key: Any, sample: _Sample) -> dict[str, Any]:
     return entry
 
 
-def _groups(dataset: Dataset) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+def _plain_hash(key: Any, sample: _Sample, parts: dict[str, Any]) -> str:
+    """The one that a decoded sample has in a plain dataset."""
+    from latentd._remote.format import Field
+    from latentd._remote.objects import Sample, sample_hash
+
+    fields = [Field(name, _dtypes.NAMES[part[2]], len(part[1])) for name, part in parts.items()]
+    dims = [length for part in parts.values() for length in part[1]]
+    described = Sample(key, dims, 0, meta=sample.struct.meta or b"")
+    return sample_hash(described, fields, [part[0] for part in parts.values()]).hex()
+
+
+def _groups(dataset: Dataset, decode: bool) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """The entries and tensors of each file."""
     entries: list[Any] = []
     parts: dict[str, Any] = {}
     size = header = 0
     for key in dataset.keys():
-        sample = dataset._read(key, payload=True)
-        for index, field in enumerate(dataset.fields):
-            parts[f"{len(entries)}/{field}"] = part = sample.parts(index)
+        sample = dataset._read(key, payload=True, encoded=not decode)
+        own = {field: sample.parts(index) for index, field in enumerate(dataset.fields)}
+        for field, part in own.items():
+            parts[f"{len(entries)}/{field}"] = part
             size += len(part[0])
             header += len(field) + 100
         entries.append(_entry(key, sample))
+        if decode:
+            entries[-1]["hash"] = _plain_hash(key, sample, own)
+        elif losses := sample.losses(len(dataset._calibrations)):
+            entries[-1]["losses"] = losses
         header += len(str(entries[-1]))
         if size >= FILE_BYTES or header >= HEADER_BYTES:
             yield entries, parts
@@ -103,26 +120,33 @@ def _prepare(folder: Path, digest: str) -> None:
             )
 
 
-def _write(dataset: Dataset, folder: Path, progress: bool) -> dict[str, Any]:
+def _write(dataset: Dataset, folder: Path, decode: bool, progress: bool) -> dict[str, Any]:
     _prepare(folder, dataset.digest)
     files: list[exported.File] = []
     with bar(f"exporting {dataset.name!r}", len(dataset), "sample", progress) as shown:
-        for entries, parts in _groups(dataset):
+        for entries, parts in _groups(dataset, decode):
             path = folder / exported.file_name(dataset.digest, len(files))
             files.append(_write_file(path, entries, parts))
             shown.update(len(entries))
-    if exported.sum_of(file.digest for file in files) != dataset.digest:
+    digest = exported.sum_of(file.digest for file in files)
+    if digest != dataset.digest and not decode:
         raise ProtocolError("this daemon is too old to export; upgrade it")
     index = {
         "format": exported.FORMAT,
         "name": dataset.name,
         "version": dataset.version,
-        "digest": dataset.digest,
+        "digest": digest,
         "fingerprint": dataset.fingerprint,
         "samples": len(dataset),
         "fields": dataset.fields,
         "files": [dataclasses.asdict(file) for file in files],
     }
+    if dataset._calibrations and not decode:
+        index["format"] = exported.ENCODED_FORMAT
+        index["calibrations"] = {
+            name: base64.b64encode(each.content).decode()
+            for name, each in dataset._calibrations.items()
+        }
     draft = folder / f".{exported.INDEX}"
     draft.write_text(json.dumps(index, indent=1) + "\n")
     _sync(draft)
@@ -137,6 +161,7 @@ def export(
     folder: str | os.PathLike[str],
     *,
     version: int | None = None,
+    decode: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Writes a version, by default the newest, into a new or empty folder. Gives its index."""
@@ -148,7 +173,7 @@ def export(
             f"dataset {name!r} is a mock, which stores nothing; make it again where it is needed"
         )
     try:
-        return _write(dataset, target, progress)
+        return _write(dataset, target, bool(decode and dataset._calibrations), progress)
     except OSError as error:
         if isinstance(error, Error):
             raise

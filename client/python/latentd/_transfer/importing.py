@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from latentd import _encoding
 from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
 from latentd._ffi._arguments import Key
 from latentd._fill._worker import Work
@@ -64,6 +65,7 @@ class _Target:
     name: Any
     layout: Layout | None
     options: Mapping[str, Any] | None
+    encoding: _encoding.Request
 
     def show(self) -> dict[str, Any] | None:
         try:
@@ -90,6 +92,8 @@ class _Target:
         )
         try:
             with writer:
+                if self.encoding:
+                    writer._encode(self.encoding)
                 try:
                     yield writer
                 except SourceError as error:
@@ -141,6 +145,8 @@ def _store(writer: Writer, piece: Piece, keys: Sequence[Key]) -> None:
         # This is the hash that a fill makes of a stamp.
         stamp = need("xxhash").xxh3_128_digest(piece.fileset.stamp)
         prepared.samples.stamps = samples.stamps or stamp * len(keys)
+        with blame(path):
+            prepared = _encoding.as_encoded(prepared, samples.calibrations, samples.losses)
         with writer._settled() as address:
             writer._store(address, prepared, list(keys))
     except (InvalidError, ConflictError) as error:
@@ -253,6 +259,8 @@ def import_path(
     fields: Fields = None,
     squeeze: Squeeze = False,
     keep_masked: bool = False,
+    encoding: _encoding.Option = None,
+    calibration: Mapping[str, Any] | None = None,
     progress: bool = True,
     left_out: LeftOut | None = None,
     layout: Layout | None = None,
@@ -260,7 +268,9 @@ def import_path(
 ) -> Dataset:
     """Makes a dataset from a file or a folder, or brings it up to date with them."""
     name = normalize(name) if is_location(name) else name
-    target = _Target(cache, name, layout, storage_options)
+    target = _Target(
+        cache, name, layout, storage_options, _encoding.requested(encoding, calibration)
+    )
     selection = Selection(fields, squeeze)
     listing = Listing(as_path("path", path), left_out or LeftOut())
     need("xxhash")
@@ -270,7 +280,7 @@ def import_path(
     # What is known already is said before the long wait, and the rest even after a bad file.
     listing.left_out.warn()
     try:
-        if export and not selection.fingerprint:
+        if export and not selection.fingerprint and not target.encoding:
             version = _import_export(target, export, progress)
         else:
             version = _import_source(target, listing, source, selection, progress)

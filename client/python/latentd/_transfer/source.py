@@ -62,7 +62,9 @@ class Samples:
     metas: list[Any] | None = None
     mask: Any = None
     stamps: bytes | None = None
-    """Only an export has its own."""
+    """Only an export has its own, and the next two."""
+    calibrations: dict[str, Any] = field(default_factory=dict)
+    losses: Sequence[Any] = ()
 
 
 def one_sample(fields: dict[str, Any], meta: Any) -> Samples:

@@ -2,18 +2,23 @@
 
 A file's tensors are named "PLACE/FIELD". Its metadata lists each place's key, meta and hash, and
 its stamp and kept rows if it has any. Samples are in the order of their keys.
+
+Format 2 is for encoded fields. Their tensors are bytes, the index has their calibrations in Base64,
+and each place has its losses.
 """
 
+import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from latentd._encoding import Calibration, Calibrations
 from latentd._errors import ProtocolError
 from latentd._ffi._arguments import JsonText
 from latentd._transfer.formats.tensors import Mapped, Safetensors, read_json
@@ -22,7 +27,7 @@ from latentd._transfer.reporting import SourceError, blame, need
 from latentd._transfer.source import FileSet, Piece, Samples, Source, spans
 
 INDEX = "latentd-index.json"
-FORMAT = 1
+FORMAT, ENCODED_FORMAT = 1, 2
 FILE_NAME = re.compile(r"latentd-(?P<digest>[0-9a-f]{12})-[0-9]+\.safetensors", re.I)
 NO_STAMP = "00" * 16
 
@@ -67,8 +72,17 @@ def _unmasked(fields: dict[str, Any], kept: list[int]) -> tuple[dict[str, Any], 
     return spread, [mask]
 
 
-def _load(arrays: dict[str, Any], names: list[str], places: range, entries: list[Any]) -> Samples:
+def _load(
+    arrays: dict[str, Any],
+    names: list[str],
+    places: range,
+    entries: list[Any],
+    calibrations: Calibrations,
+    decode: bool,
+) -> Samples:
     fields = {name: [arrays[f"{place}/{name}"] for place in places] for name in names}
+    for name in calibrations if decode else ():
+        fields[name] = [calibrations[name].decode(rows) for rows in fields[name]]
     listed = entries[places.start : places.stop]
     metas = [JsonText(entry["meta"].encode()) if "meta" in entry else None for entry in listed]
     stamps = bytes.fromhex("".join(entry.get("stamp", NO_STAMP) for entry in listed))
@@ -77,7 +91,12 @@ def _load(arrays: dict[str, Any], names: list[str], places: range, entries: list
     mask = None
     if "kept" in listed[0]:
         fields, mask = _unmasked(fields, listed[0]["kept"])
-    return Samples(fields, metas, mask, stamps)
+    losses = [entry.get("losses") for entry in listed]
+    return Samples(fields, metas, mask, stamps, {} if decode else calibrations, losses)
+
+
+def _without_stamps(load: Callable[[], Samples]) -> Samples:
+    return replace(load(), stamps=None)
 
 
 def _runs(entries: list[Any], first: int, size: int) -> Iterator[range]:
@@ -96,18 +115,22 @@ class Export:
         self._listing, self.path = listing, path
         index = read_json(path)
         try:
-            if (number := int(index["format"])) != FORMAT:
+            if (number := int(index["format"])) not in (FORMAT, ENCODED_FORMAT):
                 raise ProtocolError(
-                    f"{str(path)!r} has format {number!r}, and this latentd reads {FORMAT}; "
-                    "upgrade it"
+                    f"{str(path)!r} has format {number!r}, and this latentd reads {FORMAT} "
+                    f"and {ENCODED_FORMAT}; upgrade it"
                 )
             self.digest: str = index["digest"]
             self.fingerprint: Any = index["fingerprint"]
+            self.calibrations = {
+                name: Calibration(base64.b64decode(text), name)
+                for name, text in sorted(dict(index.get("calibrations", {})).items())
+            }
             self.files = [File(**entry) for entry in index["files"]]
             self.size = sum(file.bytes for file in self.files)
             self.samples = sum(file.samples for file in self.files)
             whole = sum_of(file.digest for file in self.files) == self.digest
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise SourceError(path, f"it is not an export's index: {error!r}") from None
         if not whole or self.samples != index.get("samples"):
             raise SourceError(path, "its files do not add up to its digest and samples")
@@ -135,7 +158,7 @@ class Export:
             count -= file.samples
         return sum_of(terms)
 
-    def pieces(self, skipped: int) -> Iterator[Piece]:
+    def pieces(self, skipped: int, *, decode: bool = False) -> Iterator[Piece]:
         for file in self.files:
             if skipped < file.samples:
                 fileset, content, entries = self._open(file)
@@ -144,15 +167,21 @@ class Export:
                     names = [name[2:] for name in arrays if name.startswith("0/")]
                     for run in _runs(entries, skipped, file.bytes):
                         keys = [entries[place]["key"] for place in run]
-                        load = partial(_load, arrays, names, run, entries)
+                        load = partial(
+                            _load, arrays, names, run, entries, self.calibrations, decode
+                        )
                         yield Piece(fileset, keys, load, run.stop / len(entries))
                         mapped.release()
             skipped -= file.samples
 
     def as_source(self) -> Source:
-        """For an import that changes the samples, and so cannot keep their digest and stamps."""
+        """For an import that changes the samples, which then lose their stamps and encodings."""
         files = [self._listing.root / file.name for file in self.files]
-        return Source("latentd", files, self.pieces(0), {"exported": self.fingerprint})
+        pieces = (
+            replace(each, load=partial(_without_stamps, each.load))
+            for each in self.pieces(0, decode=True)
+        )
+        return Source("latentd", files, pieces, {"exported": self.fingerprint})
 
     def bytes_of_first(self, count: int) -> int:
         """Of the files that have no later samples."""

@@ -7,7 +7,6 @@
 /* The bytes are in `whole`, or in a cached block for each of the sample's pieces, or else in the
  * maps. */
 struct field_reader {
-
     const struct snapshot *snapshot;
     size_t field;
     uint64_t sample;
@@ -34,6 +33,14 @@ static inline struct key field_reader_bytes(const struct field_reader *reader, u
                         extent.length};
 }
 
-/* Admits elements if they are in the maps, then casts them to `out` unless that is NULL. */
-int field_reader_copy(const struct field_reader *reader, struct cast cast, uint64_t first,
-                      uint64_t count, uint8_t *out, struct error *err);
+/* Brings elements into memory and verifies them, if they are in the maps. */
+int field_reader_admit(const struct field_reader *reader, uint64_t first, uint64_t count,
+                       struct error *err);
+/* Casts or decodes admitted elements into a batch. */
+void field_reader_copy(const struct field_reader *reader, struct cast cast, uint64_t first,
+                       uint64_t count, uint8_t *out);
+int field_reader_admit_and_copy(const struct field_reader *reader, struct cast cast, uint64_t first,
+                                uint64_t count, uint8_t *out, struct error *err);
+/* Decodes admitted elements of an encoded field into its own dtype, for use at once. */
+void field_reader_decode(const struct field_reader *reader, uint64_t first, uint64_t count,
+                         uint8_t *out);
