@@ -33,14 +33,17 @@ latentd_client *client_retain(latentd_client *client) {
     return client;
 }
 
-void client_release(latentd_client *client) {
-    if (!client || --client->references)
-        return;
+static void client_free(latentd_client *client) {
     channel_free(client->idle);
     free(client->socket);
     free(client->store);
     free(client->daemon);
     free(client);
+}
+
+void client_release(latentd_client *client) {
+    if (client && --client->references == 0)
+        client_free(client);
 }
 
 /* Returns an errno. The program's error messages go to `stderr_fd`. */
@@ -305,7 +308,7 @@ latentd_status latentd_connect(const latentd_options *options, latentd_client **
     if (code == CODE_OK)
         *out = client;
     else
-        client_release(client);
+        client_free(client);
     return code;
 }
 
