@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 Fields = Mapping[str, Any]
 
+_holding: dict[int, object] = {}
+"""What a writer's last flush needs. In a cycle, the collector would otherwise free that first."""
+
 
 class Writer:
     """Adds samples to a dataset. Make one with `Cache.writer`.
@@ -44,7 +47,7 @@ class Writer:
         self._handle, self._name = handle, name
         self._cache = cache
         self._pid = os.getpid()
-        self._held: list[Callable[[], None]] = []
+        self._held: list[Callable[[Writer], None]] = []
         """The write whose download is under way, if there is one."""
 
     def add(
@@ -141,8 +144,11 @@ class Writer:
 
     def __del__(self) -> None:
         # The library flushes a writer that is dropped, so it must have every sample by then.
-        if self._held and self._is_ours():
-            self.flush()
+        try:
+            if self._held and self._is_ours():
+                self.flush()
+        finally:
+            _holding.pop(id(self), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
@@ -188,14 +194,14 @@ class Writer:
             first = self._next_key(writer)
             promised = list(range(first, first + count) if keys is None else keys)
 
-            def store() -> None:
+            def store(owner: Writer) -> None:
                 arrived, kept = download.wait()
                 given = None if keys is None else promised
                 try:
                     ready = _inputs.prepare(
                         arrived, given, frozen, kept, batched=batched, replace=replace
                     )
-                    stored = self._store(writer, ready, given)
+                    stored = owner._store(writer, ready, given)
                 except (InvalidError, ConflictError) as error:
                     raise type(error)(
                         f"the write of keys {reprlib.repr(promised)} from the GPU is refused, and "
@@ -208,6 +214,7 @@ class Writer:
                     )
 
             self._held.append(store)
+            _holding[id(self)] = self._handle, self._held
         return list(promised)
 
     @contextmanager
@@ -216,7 +223,7 @@ class Writer:
         with self._handle.exclusive(nested=nested) as writer:
             if self._held and self._handle.users == 1 and self._is_ours():
                 try:
-                    self._held[0]()
+                    self._held[0](self)
                 except (InvalidError, ConflictError):
                     self._held.clear()
                     raise

@@ -145,7 +145,7 @@ def test_pipeline_stages_read_for_themselves_and_replicas_need_the_same_fields(r
 
 
 def test_followers_on_several_nodes_are_refused(ranks):
-    assert all("Follow one dataset, on one node" in rank["followers"] for rank in ranks)
+    assert all("one stored dataset on one node" in rank["followers"] for rank in ranks)
 
 
 def test_the_readers_failure_reaches_its_replica_and_neither_moves_on(ranks):

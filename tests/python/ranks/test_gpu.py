@@ -1,5 +1,6 @@
 """Loaders and writers on a GPU. test_devices.py also runs these on the driver's double."""
 
+import gc
 import itertools
 import os
 import threading
@@ -244,6 +245,14 @@ def test_the_next_call_names_a_refused_write_and_a_dropped_writer_keeps_its_last
     del writer
     cache.writer("d").commit()
     assert (cache.dataset("d").keys(), cache.dataset("d").meta("good")) == (["good"], {"n": 1})
+
+    cycle = [cache.writer("d")]
+    cycle[0].add({"x": on_gpu(torch.ones(1))}, "in a cycle")
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    cache.writer("d").commit()
+    assert "in a cycle" in cache.dataset("d")
 
 
 def test_a_fill_downloads_one_call_during_the_next_and_keeps_it_if_that_raises(cache):
