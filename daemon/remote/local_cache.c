@@ -42,12 +42,15 @@ void local_cache_resize(struct local_cache *cache, uint64_t size) {
 }
 
 int local_cache_find(const struct local_cache *cache, const struct object *object, uint64_t offset,
-                     uint64_t length) {
+                     uint64_t length, struct byte_span *missing) {
     int fd = cache->size ? openat(cache->folder, name_of(object).text, O_RDONLY | O_CLOEXEC) : -1;
-    if (fd < 0 || lseek(fd, (off_t)offset, SEEK_HOLE) >= (off_t)(offset + length))
-        return fd;
-    close(fd);
-    return -1;
+    const off_t end = (off_t)(offset + length);
+    off_t hole = fd < 0 ? -1 : lseek(fd, (off_t)offset, SEEK_HOLE), data = end;
+    *missing = (struct byte_span){hole < 0 ? offset : min_u64((uint64_t)hole, (uint64_t)end), 0};
+    while (hole >= 0 && hole < end && (data = lseek(fd, hole, SEEK_DATA)) >= 0 && data < end)
+        hole = lseek(fd, data, SEEK_HOLE);
+    missing->end = (uint64_t)(hole >= end && data >= 0 && data < end ? data : end);
+    return fd;
 }
 
 int local_cache_admit(struct local_cache *cache, const struct object *object, uint64_t length) {

@@ -16,8 +16,13 @@ struct local_cache {
 
 /* Deletes files until it fits. */
 void local_cache_resize(struct local_cache *cache, uint64_t size);
-/* A file that seems to have these stored bytes, to close(); or -1. */
+struct byte_span {
+    uint64_t start, end;
+};
+
+/* Gives the object's file, to close, or -1. `missing` reaches from the first of these bytes that it
+ * lacks to the last, and is empty if it has them all. */
 int local_cache_find(const struct local_cache *cache, const struct object *object, uint64_t offset,
-                     uint64_t length);
+                     uint64_t length, struct byte_span *missing);
 /* A file to write them to, to close(); or -1 if there is no room for them. */
 int local_cache_admit(struct local_cache *cache, const struct object *object, uint64_t length);

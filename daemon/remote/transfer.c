@@ -18,7 +18,8 @@ struct range {
     const struct object_piece *pieces;
     size_t count;
     uint64_t first, end;
-    int file; /* In the local cache, or -1. */
+    uint64_t first_fetched, end_fetched; /* The others come from the local cache's `file`. */
+    int file;
     struct fetch fetch;
 };
 
@@ -45,24 +46,37 @@ static struct range find_range(const struct object_piece *pieces, size_t count) 
             break;
         end = max_u64(end, next->position + next->length);
     }
-    return (struct range){
-        pieces->object, pieces, taken, start / OBJECT_PAGE, divide_up(end, OBJECT_PAGE), -1,
-        {.socket = -1}};
+    return (struct range){.object = pieces->object,
+                          .pieces = pieces,
+                          .count = taken,
+                          .first = start / OBJECT_PAGE,
+                          .end = divide_up(end, OBJECT_PAGE),
+                          .file = -1,
+                          .fetch.socket = -1};
 }
 
-static uint64_t range_offset(const struct range *range) {
-    return object_page_offset(range->object, range->first);
+static uint64_t bytes_between(const struct range *range, uint64_t first, uint64_t end) {
+    return object_page_offset(range->object, end) - object_page_offset(range->object, first);
 }
 
-static uint64_t range_length(const struct range *range) {
-    return object_page_offset(range->object, range->end) - range_offset(range);
+/* Each epoch cuts the objects at other places, so the cache often has a range's start or end. */
+static void look_in_cache(const struct transfer *transfer, struct range *range) {
+    struct byte_span missing;
+    range->file =
+        local_cache_find(transfer->cache, range->object, bytes_between(range, 0, range->first),
+                         bytes_between(range, range->first, range->end), &missing);
+    range->first_fetched = missing.start / STORED_PAGE;
+    range->end_fetched =
+        missing.start < missing.end ? divide_up(missing.end, STORED_PAGE) : range->first_fetched;
 }
 
-static int request(const struct transfer *transfer, struct range *range, uint64_t deadline,
-                   struct error *err) {
+static int request(const struct transfer *transfer, struct range *range, struct error *err) {
+    uint64_t length = bytes_between(range, range->first_fetched, range->end_fetched);
+    if (length == 0 || range->fetch.socket >= 0)
+        return CODE_OK;
     range->fetch = (struct fetch){transfer->fetcher, transfer->reader->cancelled, -1, false, 0};
-    return fetch_begin(&range->fetch, range->object, range_offset(range), range_length(range),
-                       deadline, err);
+    return fetch_begin(&range->fetch, range->object, bytes_between(range, 0, range->first_fetched),
+                       length, clock_now() + FETCHER_PATIENCE, err);
 }
 
 static void end_range(struct range *range) {
@@ -85,17 +99,21 @@ static void copy_out(const struct range *range, uint64_t start, const uint8_t *b
     }
 }
 
-/* Unless `copy` is -1, the verified pages are written to it. */
+/* Unless `copy` is -1, the pages that were fetched are written to it once they are verified. */
 static int take_pages(const struct transfer *transfer, struct range *range, int copy,
                       struct error *err) {
     const struct object *object = range->object;
     uint8_t *buffer = transfer->reader->spare;
     size_t done = 0;
     for (uint64_t page = range->first; page < range->end;) {
-        uint64_t end = min_u64(page + PAGES_AT_ONCE, range->end);
+        bool is_fetched = page >= range->first_fetched && page < range->end_fetched;
+        uint64_t end =
+            min_u64(page + PAGES_AT_ONCE, is_fetched                    ? range->end_fetched
+                                          : page < range->first_fetched ? range->first_fetched
+                                                                        : range->end);
         uint64_t offset = object_page_offset(object, page);
         size_t size = object_page_offset(object, end) - offset;
-        if (range->file < 0)
+        if (is_fetched)
             TRY(fetch_read(&range->fetch, buffer, size, err));
         else if (pread(range->file, buffer, size, (off_t)offset) != (ssize_t)size)
             return CODE_DAMAGED;
@@ -107,7 +125,7 @@ static int take_pages(const struct transfer *transfer, struct range *range, int 
                             phrase_hex(object->id.bytes, HASH_BYTES).text, page * STORED_PAGE);
             copy_out(range, page * OBJECT_PAGE, bytes, length, &done);
         }
-        if (copy >= 0 && pwrite(copy, buffer, size, (off_t)offset) != (ssize_t)size)
+        if (is_fetched && copy >= 0 && pwrite(copy, buffer, size, (off_t)offset) != (ssize_t)size)
             copy = -1;
     }
     return CODE_OK;
@@ -115,23 +133,23 @@ static int take_pages(const struct transfer *transfer, struct range *range, int 
 
 /* A copy that is damaged is fetched and written again, and a fetch that is, once more. */
 static int finish_range(const struct transfer *transfer, struct range *range, struct error *err) {
-    uint64_t length = range_length(range), deadline = 0;
+    uint64_t length = bytes_between(range, range->first, range->end), deadline = 0;
+    uint64_t fetched = bytes_between(range, range->first_fetched, range->end_fetched);
     transfer->reader->bytes_read += length;
-    if (range->file >= 0 && take_pages(transfer, range, -1, NULL) == CODE_OK) {
-        transfer->cache->read_bytes += length;
-        return CODE_OK;
-    }
-    bool mends = range->file >= 0, was_damaged = false;
-    if (mends)
-        end_range(range);
-    int copy = local_cache_admit(transfer->cache, range->object, mends ? 0 : length), code;
+    bool was_damaged = false;
+    int copy = fetched ? local_cache_admit(transfer->cache, range->object, fetched) : -1, code;
     for (;;) {
-        code = range->fetch.socket >= 0
-                   ? CODE_OK
-                   : request(transfer, range, clock_now() + FETCHER_PATIENCE, err);
-        if (code == CODE_OK)
+        if ((code = request(transfer, range, err)) == CODE_OK)
             code = take_pages(transfer, range, copy, err);
-        end_range(range);
+        fetch_end(&range->fetch);
+        if (code == CODE_DAMAGED && fetched < length) {
+            range->first_fetched = range->first;
+            range->end_fetched = range->end;
+            /* Only what is paid for may be written. */
+            copy = fetched ? copy : local_cache_admit(transfer->cache, range->object, 0);
+            fetched = length;
+            continue;
+        }
         if (code == CODE_UNAVAILABLE && !deadline)
             deadline = clock_now() + FETCHER_PATIENCE;
         if (code == CODE_UNAVAILABLE && clock_now() > deadline)
@@ -140,6 +158,7 @@ static int finish_range(const struct transfer *transfer, struct range *range, st
             break;
         was_damaged |= code == CODE_DAMAGED;
     }
+    transfer->cache->read_bytes += length - fetched;
     if (copy >= 0)
         close(copy);
     return code;
@@ -159,10 +178,8 @@ int transfer_run(struct fetcher *fetcher, struct local_cache *cache, struct bloc
             struct range *range = &ranges[begun++ % REQUESTS_AT_ONCE];
             *range = find_range(pieces + next, count - next);
             next += range->count;
-            range->file =
-                local_cache_find(cache, range->object, range_offset(range), range_length(range));
-            if (range->file < 0)
-                code = request(&transfer, range, clock_now() + FETCHER_PATIENCE, err);
+            look_in_cache(&transfer, range);
+            code = request(&transfer, range, err);
         } else {
             code = finish_range(&transfer, &ranges[finished % REQUESTS_AT_ONCE], err);
             end_range(&ranges[finished++ % REQUESTS_AT_ONCE]);

@@ -46,7 +46,8 @@ class Epoch:
 
     @property
     def rate(self):
-        return self.served / self.seconds
+        """Blocks that stay in memory for the next epoch are no credit to the network."""
+        return min(self.served, self.fetched) / self.seconds
 
 
 class Bench:
@@ -113,7 +114,8 @@ class Bench:
         return dataset.rows(global_batch_size=BATCH, **options)
 
     def epochs(self, name, proxy, count=1, nodes=1, jobs=1, settle=True, **options):
-        """The last of so many epochs. All ranks and jobs take each step together."""
+        """The last of so many epochs; or with 0, all until the first has ended. All ranks and jobs
+        take each step together."""
         self.location(name)
         with contextlib.ExitStack() as stack:
             caches = [stack.enter_context(self.node()) for _ in range(nodes)]
@@ -144,7 +146,7 @@ class Bench:
                     await_silence(proxy)
                 return served // jobs, now, proxy.counts(reset=True)
 
-            start = take(1 + (count - 1) * len(loaders[0]))[1]
+            start = take(1 + (count - 1) * len(loaders[0]))[1] if count else time.perf_counter()
             served, end, counts = take(len(loaders[0]))
         return Epoch(served, end - start, counts["downloaded"], counts["requests"])
 
@@ -269,11 +271,30 @@ def fetches(bench):
         ("rows", "rows on 8 nodes", 8),
         ("small", "samples of 24 KiB on 8 nodes", 8),
     ]:
-        epoch = bench.counted(name, nodes=nodes)
+        epoch = bench.counted(name, nodes=nodes, count=2)
         report_fetches(title, epoch, 1.05)
         report_requests(title, epoch)
-    report_fetches("one field of eight", bench.counted("fields", fields=["layer3"]), 1.05)
+    # One field fits the window, so only a first epoch fetches anything.
+    report_fetches("one field of eight", bench.counted("fields", count=0, fields=["layer3"]), 1.05)
     report_fetches("eight jobs on a node", bench.counted("rows", jobs=8), 1.2)
+
+
+def default_window(bench):
+    """A lane's window then has eight requests, and not one. So much data goes to a folder."""
+    location = bench.folder / "large"
+    with bench.node() as cache:
+        with cache.writer(location) as writer:
+            for _ in range(8):
+                for sample in bench.samples_of("rows"):
+                    writer.add(sample)
+        with cache.dataset(location).rows(BATCH, window=8 * bench.window) as loader:
+            for _ in loader:
+                pass
+            counts = cache.show(location)["remote"]
+        cache.remove(location)
+    requests = counts["requests"] / counts["fetched_bytes"] * 1e9
+    title = "Requests for each GB: eight times the rows and the window, from a folder"
+    report(title, f"{requests:.0f}", requests, at_most=150)
 
 
 def first_batch(bench):
@@ -366,6 +387,7 @@ MEASURES = {
     "peers": beside_peers,
     "mixing": mixing,
     "fetches": fetches,
+    "window": default_window,
     "first": first_batch,
     "cache": local_cache,
     "faults": faults,

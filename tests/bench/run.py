@@ -27,7 +27,8 @@ ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
 PARTS += ["remote", "encodings"]
 ENCODINGS = ["loss", "speed", "bucket", "autoencoder"]
-REMOTE = ["rates", "peers", "mixing", "fetches", "first", "cache", "faults", "copy", "opening"]
+REMOTE = ["rates", "peers", "mixing", "fetches", "window", "first", "cache", "faults", "copy"]
+REMOTE += ["opening"]
 
 
 def main():

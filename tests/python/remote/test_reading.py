@@ -82,6 +82,17 @@ def test_rows_filters_views_and_mixtures(cache, place):
         dataset.rows(8, partitioned=True)
 
 
+def test_only_what_the_local_cache_lacks_of_a_range_is_fetched(daemon, cache, tmp_path):
+    place = Location(tmp_path / "place", layout="samples", rows=4096, width=256).publish([0])
+    size = place.sample(0)["x"].nbytes
+    dataset = place.open(cache, cache_size=size * 2 // 3)
+    for _ in dataset.rows(64, fields=["x"], shuffle=False, window=1 << 18, **NUMPY):
+        pass
+    daemon.restart()
+    assert np.array_equal(dataset.read(0, "numpy")["x"], place.sample(0)["x"])
+    assert size / 4 < cache.show(place.url)["remote"]["fetched_bytes"] < size / 2
+
+
 def test_beyond_64_nodes_a_larger_window_is_advised(cache, tmp_path, monkeypatch):
     dataset = Location(tmp_path / "place", rows=64).publish(range(16)).open(cache)
     monkeypatch.setenv("WORLD_SIZE", "1024")
