@@ -21,32 +21,41 @@ modules = {
   'dataset': ['dataset', 'policy', 'reader', 'samples', 'table', 'versions'],
   'log': ['commit_log', 'cursors', 'evicted_keys', 'retention', 'seek_points'],
   'write': [
-    'builder', 'chunker', 'draft', 'fingerprint', 'leases', 'pending_keys', 'write_batch', 'writer',
+    'builder', 'chunker', 'draft', 'fingerprint', 'leases', 'omissions', 'pending_keys',
+    'write_batch', 'writer',
   ],
   'remote': ['fetcher', 'local_cache', 'parts', 'remote', 'transfer'],
   'snapshot': [
     'eligible', 'metas', 'mock', 'snapshot', 'storage_order', 'stored', 'subset', 'sums',
   ],
   'catalog': ['dataset_open', 'store', 'store_root', 'summary'],
-  'select': ['mixture', 'view_files', 'views'],
+  'select': [
+    'composite', 'composite_blocks', 'join', 'join_checks', 'join_fields', 'join_meta', 'mixture',
+    'pairing', 'view_files', 'views',
+  ],
   'cache': [
     'arena', 'block_cache', 'block_load', 'block_sets', 'block_table', 'cache_client',
     'reservation',
   ],
-  'stream': ['activity', 'batch_source', 'field_reader', 'repeats', 'request', 'scheduler'],
+  'stream': [
+    'activity', 'batch_source', 'field_reader', 'picks', 'repeats', 'request', 'scheduler',
+  ],
   'stream/rows': ['batch', 'open', 'read_ahead', 'stored_rows'],
   'stream/samples': [
-    'batch', 'buckets', 'collate', 'labels', 'open', 'packs', 'patch', 'plan_cache',
+    'batch', 'buckets', 'collate', 'draws', 'labels', 'open', 'packs', 'patch', 'plan_cache',
     'read_ahead', 'remote', 'slot',
   ],
   'stream/follow': ['log_slice', 'open', 'windows'],
   'tasks': [
     'compact', 'fragmentation', 'repair', 'shuffle', 'shuffle_quality', 'sorter', 'statistics',
   ],
-  'session': ['access', 'accounts', 'admission', 'dataset_ref', 'log', 'session', 'stream_input'],
+  'session': [
+    'access', 'accounts', 'admission', 'dataset_ref', 'joins', 'log', 'session', 'stream_input',
+  ],
   'reports': ['dataset', 'plan', 'status', 'verify'],
   'requests': [
-    'dispatch', 'inspect', 'manage', 'read', 'remote', 'rewrite', 'statistics', 'stream', 'write',
+    'dispatch', 'inspect', 'manage', 'read', 'remote', 'rewrite', 'sample', 'statistics', 'stream',
+    'write',
   ],
   'server': ['cgroup', 'config', 'connection', 'flags', 'jobs', 'listener', 'server', 'supervisor'],
 }

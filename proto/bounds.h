@@ -25,6 +25,11 @@
 #define MAX_KEYS_PER_LEASE 4096
 #define MAX_GRANTS 256
 #define MAX_MIXED 256
+#define MAX_JOIN_DEPTH 128
+#define MAX_PAIRS 5000000
+#define MAX_SIZED_BUCKETS 4096
+#define MAX_OMISSION_MESSAGE 1024
+#define MAX_OMISSIONS_AT_ONCE 4096
 #define MAX_ENCODED_WIDTH ((uint64_t)1 << 19)
 #define MAX_ALL_ENCODED_WIDTHS ((uint64_t)1 << 21)
 #define MAX_MOCK_FIELDS 8
@@ -52,6 +57,12 @@ static inline uint64_t divide_up(uint64_t value, uint64_t unit) {
 
 static inline uint64_t round_up(uint64_t value, uint64_t unit) {
     return divide_up(value, unit) * unit;
+}
+
+static inline uint64_t gcd_u64(uint64_t a, uint64_t b) {
+    for (uint64_t rest; b; a = b, b = rest)
+        rest = a % b;
+    return a;
 }
 
 static inline bool span_fits(uint64_t offset, uint64_t length, uint64_t size) {

@@ -16,6 +16,7 @@ if cmocka.found()
     'unit/test_index': {'sources': ['support/c/scratch.c'], 'needs': [server]},
     'c_api/test_client': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},
     'c_api/test_samples': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},
+    'c_api/test_joins': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},
     'c_api/test_windows': {
       'sources': ['support/c/daemon.c', 'support/c/scratch.c'],
       'needs': [client, server],
@@ -26,7 +27,7 @@ if cmocka.found()
     program = executable('test_' + name, path + '.c', suite['sources'], dependencies: [cmocka, suite['needs']])
     environment = {'LATENTD_PROGRAM': daemon.full_path()}
     test(name, program, suite: path.split('/')[0], env: environment, depends: daemon, timeout: 300)
-    if name in ['client', 'samples']
+    if name in ['client', 'samples', 'joins']
       environment += {'LATENTD_TEST_FLAGS': '--page-cache=0'}
       test(name + ' from disk', program, env: environment, depends: daemon, timeout: 300)
     endif

@@ -23,8 +23,10 @@ static const struct {
     [STATUS] = {"status", "[--watch]", "Datasets, clients, streams, memory and disk"},
     [LS] = {"ls", "[LOCATION]", "List the datasets in the store, or at a location"},
     [SHOW] = {"show", "NAME", "A dataset's fields, fingerprint and versions"},
+    [KEYS] = {"keys", "NAME", "A dataset's keys, one on each line"},
     [VERIFY] = {"verify", "NAME", "Check every stored byte; exits with 1 if samples are damaged"},
     [RM] = {"rm", "NAME", "Delete a dataset with all its versions, and free its disk"},
+    [RENAME] = {"rename", "NAME NEW", "Give a dataset another name"},
     [SHARE] = {"share", "NAME", "Show or change who may read and write a dataset"},
     [QUOTA] = {"quota", "NAME SIZE", "Limit a dataset's disk; the size none lifts the limit"},
     [RELEASE] = {"release", "NAME CURSOR",
@@ -46,6 +48,7 @@ static const struct {
 static const char *const pairs[COMMANDS] = {
     [QUOTA] = "the name of a dataset, and a size such as 500G or none",
     [RELEASE] = "the name of a dataset, and that of a cursor",
+    [RENAME] = "the name of a dataset, and a new name",
     [SHUFFLE] = "the name of a dataset, and a new name",
     [IMPORT] = "a file or folder, and a name for the dataset",
     [EXPORT] = "the name of a dataset, and a folder",
@@ -67,6 +70,7 @@ static const struct {
     [OPT_HELP] = {"help", "", FLAG, ALL, "With a command, its options"},
     [OPT_VERSION] = {"version", "", FLAG, ALL, "The version of latentctl"},
     [OPT_WATCH] = {"watch", "", FLAG, ON(STATUS), "Print it again every second"},
+    [OPT_META] = {"meta", "", FLAG, ON(KEYS), "Also each sample's meta, after a tab"},
     [OPT_REPAIR] = {"repair", "", FLAG, ON(VERIFY), "Commit a version without the damaged samples"},
     [OPT_DROP_UNREADABLE] = {"drop-unreadable", "", FLAG, ON(VERIFY),
                              "With --repair, also without those whose files are lost"},
@@ -120,6 +124,7 @@ static const struct {
     [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "How much is shuffled together. Default: 4G"},
     [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Serve in key order"},
     [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "Keep an epoch's last, smaller batch"},
+    [OPT_SKIP_FIRST] = {"skip-first", "N", COUNT, LOADERS, "Rows: leave out each sample's first"},
     [OPT_PAD] = {"pad", "A,B", TEXT, LOADERS,
                  "Samples: pad these fields instead of bucketing on them"},
     [OPT_MAX_TOKENS] = {"max-tokens", "N", COUNT, LOADERS, "Packs: the most tokens in each"},
@@ -178,7 +183,7 @@ void invocation_print_help(enum command_id only) {
             print_entry("--", options[i].name, options[i].placeholder, options[i].help);
     if (only == COMMANDS)
         puts("\nA location is s3://, gs://, az:// or a path with a slash, and needs the Python\n"
-             "package. show, verify, rm, release, import, plan and bench take one as NAME.");
+             "package. show, keys, verify, rm, release, import, plan and bench take one too.");
     puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
 }
 

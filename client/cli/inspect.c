@@ -276,6 +276,31 @@ void print_encoded_fields(const json_t *fields) {
     json_decref(encoded);
 }
 
+/* An axis that differs between samples is a range. */
+static struct phrase format_shape(const json_t *least, const json_t *field) {
+    const json_t *most = json_object_get(field, "max_shape");
+    struct phrase axes = {""}, out = {"-"};
+    for (size_t i = 0; i < json_array_size(least); i++) {
+        long long low = json_integer_value(json_array_get(least, i)),
+                  high = json_integer_value(json_array_get(most, i));
+        char axis[48];
+        snprintf(axis, sizeof axis, low == high ? "%lld" : "%lld-%lld", low, high);
+        phrase_list_add(&axes, axis);
+    }
+    if (least)
+        snprintf(out.text, sizeof out.text, "[%.300s]", axes.text);
+    return out;
+}
+
+static void print_omissions(const json_t *dataset) {
+    const json_t *failed = json_object_get(dataset, "failed");
+    if (number(dataset, "left_out_count"))
+        printf("\nFills have left out %lld keys on purpose.\n", number(dataset, "left_out_count"));
+    if (begin_section(failed))
+        TABLE(failed, 1, {"FAILED KEY", "key", format_plain}, {"CAUSE", "error", format_plain});
+    print_unlisted(number(dataset, "failed_count"), failed);
+}
+
 void render_show(const json_t *dataset) {
     char *fingerprint = json_dumps(json_object_get(dataset, "fingerprint"), JSON_SORT_KEYS);
     printf("dataset      %s%s\n", plain(dataset, "name").text,
@@ -305,9 +330,12 @@ void render_show(const json_t *dataset) {
                                                                       : "");
     putchar('\n');
     TABLE(json_object_get(dataset, "fields"), 1, {"FIELD", "name", format_plain},
-          {"DTYPE", "dtype", format_plain}, {"AXES", "rank", format_plain},
+          {"DTYPE", "dtype", format_plain}, {"SHAPE", "min_shape", format_shape},
           {"ROWS", "rows", format_plain}, {"SIZE", "bytes", format_size});
+    if (number(dataset, "shapes_seen") < number(dataset, "samples"))
+        printf("The shapes are those of the first %lld samples.\n", number(dataset, "shapes_seen"));
     print_encoded_fields(json_object_get(dataset, "fields"));
+    print_omissions(dataset);
     putchar('\n');
     TABLE(json_object_get(dataset, "versions"), 1, {"VERSION", "version", format_plain},
           {"COMMITTED", "committed_at", format_time}, {"SAMPLES", "samples", format_plain},

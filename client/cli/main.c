@@ -1,6 +1,7 @@
 /* latentctl: runs a command, and prints its report. */
 #include "client/cli/bench.h"
 #include "client/cli/inspect.h"
+#include "client/cli/keys.h"
 #include "client/cli/manage.h"
 #include "client/cli/metrics.h"
 #include "client/cli/plan.h"
@@ -22,6 +23,8 @@ static const struct {
     [STATUS] = {run_inspection, render_status},
     [LS] = {run_inspection, render_list},
     [SHOW] = {run_inspection, render_show},
+    [KEYS] = {run_keys, render_keys},
+    [RENAME] = {run_rename, render_renamed},
     [VERIFY] = {run_inspection, render_verify},
     [RM] = {run_remove, render_removed},
     [MOCK] = {run_mock, render_show},
@@ -133,7 +136,7 @@ static int run_with_python(struct invocation *call) {
     int exit_code;
     if (python_run(call, &python, internal(&error)) != CODE_OK) {
         exit_code = fail_with(call, &error);
-    } else if (call->command == PLAN || call->command == BENCH) {
+    } else if (call->command == PLAN || call->command == BENCH || call->command == KEYS) {
         call->location = call->name;
         call->name = json_string_value(python.report);
         exit_code = run(call);

@@ -11,6 +11,19 @@ int run_remove(latentd_client *client, struct invocation *call, char **json, str
     return public_give_json(json_pack("{ss}", "removed", call->name), json, err);
 }
 
+int run_rename(latentd_client *client, struct invocation *call, char **json, struct error *err) {
+    if (strchr(call->name, '/') || strchr(call->new_name, '/'))
+        return FAIL(err, CODE_INVALID,
+                    "a location cannot be renamed; `copy` it, and `rm` the old one");
+    TRY(latentd_rename_dataset(client, call->name, call->new_name, (latentd_error *)err));
+    return public_give_json(json_pack("{ss ss}", "renamed", call->name, "name", call->new_name),
+                            json, err);
+}
+
+void render_renamed(const json_t *report) {
+    printf("Renamed %s to %s.\n", plain(report, "renamed").text, plain(report, "name").text);
+}
+
 int run_share(latentd_client *client, struct invocation *call, char **json, struct error *err) {
     static const enum option_id by_right[] = {[LATENTD_RIGHT_NONE] = OPT_REVOKE,
                                               [LATENTD_RIGHT_READ] = OPT_READ,

@@ -1,7 +1,7 @@
-/* `rm`, `share`, `quota`, `release`, `compact` and `shuffle`. */
+/* `rm`, `rename`, `share`, `quota`, `release`, `compact` and `shuffle`. */
 #pragma once
 
 #include "client/cli/command_line.h"
 
-command_runner run_remove, run_share, run_quota, run_release, run_rewrite;
-report_printer render_removed, render_released, render_compacted;
+command_runner run_remove, run_rename, run_share, run_quota, run_release, run_rewrite;
+report_printer render_removed, render_renamed, render_released, render_compacted;

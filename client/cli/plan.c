@@ -13,6 +13,7 @@ static const char *const loader_names[LOADERS] = {"rows", "samples", "packs"};
 static const unsigned takers[OPTIONS] = {
     [OPT_BATCH_SIZE] = 1 << ROWS | 1 << SAMPLES,
     [OPT_GLOBAL_BATCH_SIZE] = 1 << ROWS | 1 << SAMPLES,
+    [OPT_SKIP_FIRST] = 1 << ROWS,
     [OPT_PAD] = 1 << SAMPLES,
     [OPT_PATCH] = 1 << SAMPLES | 1 << PACKS,
     [OPT_PAD_MULTIPLE] = 1 << SAMPLES | 1 << PACKS,
@@ -84,7 +85,8 @@ static int open_kind(latentd_dataset *dataset, struct invocation *call, enum loa
     invocation_patch(call, shaping.patch);
     if (loader == ROWS) {
         latentd_rows_options options = {COMMON_OPTIONS(options), .batch_size = each,
-                                        .global_batch_size = all};
+                                        .global_batch_size = all,
+                                        .skip_first = values[OPT_SKIP_FIRST].number};
         return latentd_rows_open(dataset, &options, stream, error);
     }
     if (loader == SAMPLES) {

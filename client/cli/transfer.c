@@ -79,6 +79,7 @@ bool is_for_python(const struct invocation *call) {
     case LS:
     case GC:
     case SHOW:
+    case KEYS:
     case VERIFY:
     case RM:
     case RELEASE:

@@ -17,8 +17,9 @@ struct python {
     json_t *report;
 };
 
-/* Runs a command for which is_for_python() holds. For `plan` and `bench` the report is the daemon's
- * name for the location, which Python fetches until python_end(). Call that even on failure. */
+/* Runs a command for which is_for_python() holds. For `keys`, `plan` and `bench` the report is the
+ * daemon's name for the location, which Python fetches until python_end(). Call that even on
+ * failure. */
 int python_run(const struct invocation *call, struct python *python, struct error *err);
 void python_end(struct python *python);
 

@@ -126,6 +126,7 @@ typedef struct latentd_options {
     /* When a call waits for long work, such as a first filter, say every few seconds on standard
      * error how far that is. */
     bool show_progress;
+    uint64_t memory; /* The --memory of a daemon that is started for `store`; 0 for its default. */
 } latentd_options;
 
 /* `options` may be NULL. Fails at once if no daemon listens. */
@@ -160,6 +161,11 @@ latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
 /* The same, even while it is in use. Its writers and streams then fail with LATENTD_NOT_FOUND. */
 latentd_status latentd_force_remove_dataset(latentd_client *client, const char *name,
                                             latentd_error *error);
+
+/* Fails with LATENTD_BUSY while it is in use. Saved states load under the new name, but open
+ * datasets, and joins that have it as their right side, must be made again. */
+latentd_status latentd_rename_dataset(latentd_client *client, const char *name,
+                                      const char *new_name, latentd_error *error);
 
 typedef uint32_t latentd_right;
 enum { LATENTD_RIGHT_NONE = 0, LATENTD_RIGHT_READ, LATENTD_RIGHT_WRITE /* And read. */ };
@@ -318,12 +324,14 @@ typedef struct latentd_dataset_info {
     bool is_view;                 /* It has only some of the version's samples. */
     uint64_t size_limit;          /* If not 0, samples are read from whatever is kept by then. */
     size_t encoded_count;         /* Of its fields. */
+    bool is_join;                 /* Or a view of one. The rest above is of its left side. */
+    bool is_scattered;            /* It joins locations that are not stored alike, so is slow. */
 } latentd_dataset_info;
 
 /* A version, which never changes. 0 is the newest. */
 latentd_status latentd_dataset_open(latentd_client *client, const char *name, uint64_t version,
                                     latentd_dataset **dataset, latentd_error *error);
-/* The newest version with this digest, or else the view. */
+/* The newest version with this digest, or else the view, or this user's join. */
 latentd_status latentd_dataset_find(latentd_client *client, const char *name, const char *digest,
                                     latentd_dataset **dataset, latentd_error *error);
 /* A view of some samples. It has the keys, digest and batches of a dataset without the others. */
@@ -335,6 +343,39 @@ latentd_status latentd_dataset_select(latentd_dataset *dataset, const latentd_ke
  * shortest that serves every dataset whole. The datasets may be closed afterwards. */
 latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weights, size_t count,
                            latentd_dataset **mixture, latentd_error *error);
+/* As a mixture of one, or the same mixture, whose epoch has everything `times` over. */
+latentd_status latentd_dataset_repeat(latentd_dataset *dataset, uint32_t times,
+                                      latentd_dataset **repeated, latentd_error *error);
+
+/* What becomes of a left sample that has no partner. */
+typedef uint32_t latentd_missing;
+enum {
+    LATENTD_MISSING_ERROR, /* LATENTD_NOT_FOUND. */
+    LATENTD_MISSING_DROP,
+    LATENTD_MISSING_EMPTY, /* The right side's fields have no rows. */
+};
+
+/* Zero is the default for each. */
+typedef struct latentd_join_options {
+    uint32_t struct_size;
+    latentd_missing missing;
+    const char *const *fields; /* Of the right side. None means all. */
+    const char *const *names;  /* NULL, or what each of those is called in the join. */
+    size_t field_count;
+    /* NULL has equal keys meet. Otherwise these list pairs of a left key and a right key. A left
+     * key with several partners gets one of them each time that it is served, by their `odds`,
+     * which may be NULL for equal ones. Left keys that the dataset lacks are passed over. */
+    const latentd_keys *left, *right;
+    const double *odds;
+} latentd_join_options;
+
+/* The left dataset's samples, with the fields of their partners beside their own. Nothing is
+ * copied, and both may be closed afterwards. On equal keys, a field of integers that both have is
+ * served once, and is LATENTD_CONFLICT if it differs. `options` may be NULL. */
+latentd_status latentd_dataset_join(latentd_dataset *left, latentd_dataset *right,
+                                    const latentd_join_options *options, latentd_dataset **join,
+                                    latentd_error *error);
+
 /* Lives as long as the dataset. */
 const latentd_dataset_info *latentd_dataset_describe(const latentd_dataset *dataset);
 void latentd_dataset_close(latentd_dataset *dataset);
@@ -342,6 +383,10 @@ void latentd_dataset_close(latentd_dataset *dataset);
 /* All keys, in order. Free them with latentd_free(). */
 latentd_status latentd_dataset_keys(latentd_dataset *dataset, latentd_keys **keys,
                                     latentd_error *error);
+
+/* Each sample's meta in that order, as JSON or NULL. Free the list with latentd_free(). */
+latentd_status latentd_dataset_metas(latentd_dataset *dataset, const char ***metas,
+                                     latentd_error *error);
 
 typedef struct latentd_sample {
     size_t field_count;
@@ -361,6 +406,20 @@ typedef struct latentd_sample {
 latentd_status latentd_dataset_read(latentd_dataset *dataset, const latentd_key *key, bool payload,
                                     latentd_sample **sample, latentd_error *error);
 
+typedef struct latentd_read_options {
+    uint32_t struct_size;
+    bool no_payload;
+    bool encoded;              /* As latentd_dataset_read_encoded(). */
+    const char *const *fields; /* None means all. No other field is read. */
+    size_t field_count;
+} latentd_read_options;
+
+/* The sample has its fields in the order of their names. With only some, or in a join, its hash is
+ * zeros. A sample that is paired by odds has its likeliest partner. */
+latentd_status latentd_dataset_read_with(latentd_dataset *dataset, const latentd_key *key,
+                                         const latentd_read_options *options,
+                                         latentd_sample **sample, latentd_error *error);
+
 /* ---- Encoded storage ------------------------------------------------------------------------- */
 
 /* Has the writer encode these fields. A dataset's first samples fix its encodings, and every writer
@@ -376,6 +435,9 @@ const char *latentd_writer_take_warning(latentd_writer *writer);
 latentd_status latentd_list_encodings(latentd_client *client, const char *name,
                                       latentd_encoding **encodings, size_t *count,
                                       latentd_error *error);
+/* The same, of any dataset, view or join that is open. */
+latentd_status latentd_dataset_encodings(latentd_dataset *dataset, latentd_encoding **encodings,
+                                         size_t *count, latentd_error *error);
 /* As latentd_dataset_read(), but each encoded field stays uint8 of [rows, bytes]. */
 latentd_status latentd_dataset_read_encoded(latentd_dataset *dataset, const latentd_key *key,
                                             bool payload, latentd_sample **sample,
@@ -410,12 +472,17 @@ typedef struct latentd_fill_options {
     /* NULL, or for each key NULL or text that changes when its source does. A sample that was
      * stored with another stamp, or none, is made again. */
     const char *const *stamps;
+    /* Keys that were left out under their present stamp count as done: those that were left out on
+     * purpose; and those that failed. */
+    bool skip_unwanted, skip_failed;
 } latentd_fill_options;
 
 typedef struct latentd_fill_info {
     uint64_t keys;
     uint64_t done;          /* By any process, now or before. */
     const uint8_t *missing; /* For each listed key, 1 if it was needed when the fill was opened. */
+    uint64_t omitted_count; /* Of those that are done. */
+    const uint8_t *omitted; /* For each listed key, 1 if it has been found to be left out. */
 } latentd_fill_info;
 
 /* Uses the writer, under the same rule for threads. */
@@ -439,7 +506,27 @@ latentd_status latentd_fill_more(latentd_fill *fill, size_t most, size_t *places
  * to flush stands. */
 latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *samples,
                                   latentd_error *error);
-/* Commits, and gives a dataset of just the listed keys. With `prune`, all others are removed. */
+/* Leaves out keys, given as places in the list, and keeps each one's message with the dataset. One
+ * whose message is NULL is left out on purpose. Set the options that skip them, or they are handed
+ * out again. A message is cut to 1,024 bytes. */
+latentd_status latentd_fill_omit(latentd_fill *fill, const size_t *places,
+                                 const char *const *messages, size_t count, latentd_error *error);
+/* Takes that back, so that the next fill to be opened tries them again. */
+latentd_status latentd_fill_forget(latentd_fill *fill, const size_t *places, size_t count,
+                                   latentd_error *error);
+
+typedef struct latentd_omission {
+    latentd_key key;
+    const char *message; /* NULL if it was left out on purpose. */
+} latentd_omission;
+
+/* In no order. Free the list with latentd_free(). */
+latentd_status latentd_list_omissions(latentd_client *client, const char *name,
+                                      latentd_omission **omissions, size_t *count,
+                                      latentd_error *error);
+
+/* Commits, and gives a dataset of just the listed keys that are not left out. With `prune`, all
+ * others are removed. */
 latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_dataset **dataset,
                                    latentd_error *error);
 /* Keys that are still yours go to the others when the writer is closed. */
@@ -561,6 +648,7 @@ typedef struct latentd_stats_options {
     const char *field;
     const latentd_ignore *ignore;
     size_t ignore_count;
+    uint64_t skip_first; /* As for rows. */
 } latentd_stats_options;
 
 /* Of the rows of a field. `mean` and `variance` are float64, in the shape of a row. */
@@ -602,6 +690,24 @@ enum {
     LATENTD_REPLICA_RECEIVES,
 };
 
+/* Fields of one dtype and shape, served as one tensor with a new axis after the rows: [rows,
+ * fields, ...]. It takes the place of the first of them, or of its name, in `fields`, and comes
+ * last if that has neither. In any other option, its name and each of theirs stand for all of them.
+ */
+typedef struct latentd_combination {
+    const char *name;
+    const char *const *fields;
+    size_t field_count;
+} latentd_combination;
+
+/* For one field, in place of the options of these names. Zero leaves each to those. */
+typedef struct latentd_field_options {
+    const char *field;
+    latentd_dtype dtype;
+    uint32_t patch[3];
+    uint32_t pad_multiple;
+} latentd_field_options;
+
 /* Zero is the default for all but the batch size. */
 typedef struct latentd_rows_options {
     uint32_t struct_size;
@@ -626,6 +732,11 @@ typedef struct latentd_rows_options {
     bool keep_narrow;
     latentd_replica_role replica_role;
     const latentd_following *follow; /* NULL serves the dataset's version. */
+    const latentd_combination *combine;
+    size_t combine_count;
+    const latentd_field_options *by_field;
+    size_t by_field_count;
+    uint64_t skip_first; /* Leaves out so many of each sample's first stored rows. */
 } latentd_rows_options;
 
 latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_options *options,
@@ -652,6 +763,12 @@ typedef struct latentd_shaping {
     size_t pad_value_count;
 } latentd_shaping;
 
+#define LATENTD_ANY_LENGTH UINT64_MAX
+
+/* Gives a bucket's batch size, or 0 to fail. It gets the served fields with their stored shapes,
+ * which have LATENTD_ANY_LENGTH where `pad` lets them differ. */
+typedef uint64_t latentd_bucket_sizer(void *context, const latentd_tensor *fields, size_t count);
+
 /* Members that latentd_rows_options has too mean the same, for samples. */
 typedef struct latentd_samples_options {
     uint32_t struct_size;
@@ -670,6 +787,14 @@ typedef struct latentd_samples_options {
     const latentd_shaping *shaping; /* May be NULL. */
     bool keep_narrow;
     latentd_replica_role replica_role;
+    const latentd_combination *combine;
+    size_t combine_count;
+    const latentd_field_options *by_field;
+    size_t by_field_count;
+    /* One of these may stand in for the two sizes above. Any call on the stream that opens other
+     * data calls it for each bucket. The stream's `global_batch_size` is then the largest. */
+    latentd_bucket_sizer *batch_size_of, *global_batch_size_of;
+    void *context;
 } latentd_samples_options;
 
 /* Stacks whole samples. Each global batch comes from one bucket: the samples whose served fields
@@ -710,6 +835,10 @@ typedef struct latentd_packs_options {
     const latentd_shaping *shaping;
     bool keep_narrow;
     latentd_replica_role replica_role;
+    const latentd_combination *combine;
+    size_t combine_count;
+    const latentd_field_options *by_field;
+    size_t by_field_count;
 } latentd_packs_options;
 
 /* Each batch is one pack, and a rank may get several in a step. Every epoch has the same number of

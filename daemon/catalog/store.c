@@ -387,7 +387,7 @@ bool store_lists(const struct dataset *dataset) {
 
 /* Loaders that still read the files from before a compaction count too. */
 static int check_unused(struct store *store, const struct dataset *dataset, const char *name,
-                        struct error *err) {
+                        bool removes, struct error *err) {
     size_t count;
     struct dataset **datasets = open_datasets(store, &count);
     unsigned references = 0, streams = 0, writers = 0;
@@ -402,20 +402,23 @@ static int check_unused(struct store *store, const struct dataset *dataset, cons
     if (!references)
         return CODE_OK;
     return FAIL(err, CODE_BUSY,
-                "dataset %s is in use (loaders: %u, writers: %u); close them first, see whose they "
-                "are with `latentctl status`, or force the removal",
-                quote(name).text, streams, writers);
+                "dataset %s is in use (loaders: %u, writers: %u); close them first%s whose they "
+                "are with `latentctl status`%s",
+                quote(name).text, streams, writers, removes ? ", see" : ", and see",
+                removes ? ", or force the removal" : "");
 }
 
 /* Waits a moment: a client that has just died is still being cleaned up after. */
-static int await_removal(struct store *store, const char *name, bool force, struct error *err) {
+static int await_unused(struct store *store, const char *name, const char *new_name, bool force,
+                        struct error *err) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += REMOVE_PATIENCE_SECONDS;
     for (bool late = false;;) {
-        while (find_hold(store, name))
+        while (find_hold(store, name) || (new_name && find_hold(store, new_name)))
             pthread_cond_wait(&store->released, &store->lock);
-        int code = force ? CODE_OK : check_unused(store, find_open(store, name), name, err);
+        int code =
+            force ? CODE_OK : check_unused(store, find_open(store, name), name, !new_name, err);
         if (code == CODE_OK || late)
             return code;
         late = pthread_cond_timedwait(&store->released, &store->lock, &deadline) != 0;
@@ -454,13 +457,46 @@ int store_delete(struct store *store, const char *name, const uint8_t *id, bool 
     struct dataset *dataset = NULL;
     TRY(transit_name(&transit, err));
     pthread_mutex_lock(&store->lock);
-    int code = await_removal(store, name, force, err);
+    int code = await_unused(store, name, NULL, force, err);
     if (code == CODE_OK)
         code = unlist_locked(store, name, id, &transit, &dataset, err);
     pthread_mutex_unlock(&store->lock);
     if (code == CODE_OK && !dataset)
         return files_remove_folder(store->root.datasets, transit.text, err);
     store_release(dataset);
+    return code;
+}
+
+/* An open dataset has its name in it, so it is closed first. */
+static int rename_locked(struct store *store, const char *name, const uint8_t *id,
+                         const char *new_name, struct error *err) {
+    int parent = store->root.datasets;
+    struct dataset *dataset = find_open(store, name);
+    if (!dataset || memcmp(dataset->id, id, sizeof dataset->id) != 0)
+        return FAIL(err, CODE_BUSY, "dataset %s has just been replaced; look at it, and try again",
+                    quote(name).text);
+    TRY(store_check_free(store, new_name, strlen(new_name), err));
+    struct hold old = {name, false, NULL}, new = {new_name, true, store->holds};
+    take_open(store, dataset);
+    store->holds = &new;
+    hold_name(store, &old);
+    close_dataset(dataset);
+    int code = renameat(parent, name, parent, new_name) == 0
+                   ? files_sync(parent, err)
+                   : FAIL_ERRNO(err, "cannot rename dataset %s", quote(name).text);
+    let_go(store, &new);
+    pthread_mutex_unlock(&store->lock);
+    let_go(store, &old);
+    return code;
+}
+
+int store_rename(struct store *store, const char *name, const uint8_t *id, const char *new_name,
+                 struct error *err) {
+    pthread_mutex_lock(&store->lock);
+    int code = await_unused(store, name, new_name, false, err);
+    if (code == CODE_OK)
+        code = rename_locked(store, name, id, new_name, err);
+    pthread_mutex_unlock(&store->lock);
     return code;
 }
 

@@ -33,6 +33,10 @@ bool store_lists(const struct dataset *dataset);
 int store_delete(struct store *store, const char *name, const uint8_t *id, bool force,
                  struct error *err);
 
+/* Fails with CODE_BUSY if the dataset stays in use. `id` is as above, and not NULL. */
+int store_rename(struct store *store, const char *name, const uint8_t *id, const char *new_name,
+                 struct error *err);
+
 /* A hidden dataset to fill, which a crash leaves nothing of. The next three each close it, even on
  * failure: by deleting it, by giving it a name that is free, or by putting it in the place of
  * another, which stays open and on disk for as long as anything refers to it. */

@@ -38,10 +38,11 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
     return *record ? CODE_OK : reader_no_key(dataset->name, version, false, key_kind, key, err);
 }
 
-int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
-                uint64_t *size, struct error *err) {
+int reader_copy(const struct payload *payload, uint64_t offset, void *out, uint64_t *size,
+                struct error *err) {
+    const Record__Sample *record = payload->record;
     struct block_reader reader = {0};
-    block_reader_open(&reader, dataset->blocks, false);
+    block_reader_open(&reader, payload->blocks, false);
     struct buffer requests = {0};
     const struct read_request *failed;
     uint64_t done = 0;
@@ -66,8 +67,7 @@ int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t 
 }
 
 struct stored_field {
-    struct dataset *dataset;
-    const Record__Sample *record;
+    const struct payload *payload;
     uint64_t start; /* In the sample's payload. */
     uint8_t *buffer;
 };
@@ -76,8 +76,7 @@ static int find_stored(const void *context, uint64_t offset, uint64_t size, stru
                        struct error *err) {
     const struct stored_field *field = context;
     size = min_u64(size, DECODED_AT_ONCE);
-    TRY(reader_copy(field->dataset, field->record, field->start + offset, field->buffer, &size,
-                    err));
+    TRY(reader_copy(field->payload, field->start + offset, field->buffer, &size, err));
     *bytes = (struct key){field->buffer, size};
     return CODE_OK;
 }
@@ -101,12 +100,13 @@ static int decode_bytes(const struct stored_field *stored, const struct field *f
     return code;
 }
 
-int reader_decode(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
-                  uint64_t *size, struct error *err) {
-    const struct schema *schema = dataset_schema(dataset);
+int reader_decode(const struct payload *payload, uint64_t offset, void *out, uint64_t *size,
+                  struct error *err) {
+    const struct schema *schema = payload->schema;
+    const Record__Sample *record = payload->record;
     if (schema->loss_count == 0)
-        return reader_copy(dataset, record, offset, out, size, err);
-    struct stored_field stored = {dataset, record, 0, malloc(DECODED_AT_ONCE)};
+        return reader_copy(payload, offset, out, size, err);
+    struct stored_field stored = {payload, 0, malloc(DECODED_AT_ONCE)};
     int code = stored.buffer ? CODE_OK : FAIL_MEMORY(err);
     uint64_t done = 0;
     for (size_t i = 0; code == CODE_OK && i < schema->field_count; i++) {
@@ -118,7 +118,7 @@ int reader_decode(struct dataset *dataset, const Record__Sample *record, uint64_
         if (taken)
             code = field->encoding
                        ? decode_bytes(&stored, field, skipped, next, taken, err)
-                       : reader_copy(dataset, record, stored.start + skipped, next, &taken, err);
+                       : reader_copy(payload, stored.start + skipped, next, &taken, err);
         stored.start += field_bytes(field, record->dims);
         offset -= skipped;
         done += taken;

@@ -12,13 +12,20 @@ int reader_find(struct dataset *dataset, uint32_t key_kind, struct key key, uint
 int reader_no_key(const char *name, uint64_t version, bool is_view, uint32_t key_kind,
                   struct key key, struct error *err);
 
+/* All that reading a sample's payload takes. */
+struct payload {
+    struct block_source *blocks;
+    const struct schema *schema;
+    const Record__Sample *record;
+};
+
 /* Copies the payload from `offset` on, until it ends or `*size` bytes are copied. Sets `*size`. */
-int reader_copy(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
-                uint64_t *size, struct error *err);
+int reader_copy(const struct payload *payload, uint64_t offset, void *out, uint64_t *size,
+                struct error *err);
 
 /* The same, of the payload as it is once its encoded fields are decoded. */
-int reader_decode(struct dataset *dataset, const Record__Sample *record, uint64_t offset, void *out,
-                  uint64_t *size, struct error *err);
+int reader_decode(const struct payload *payload, uint64_t offset, void *out, uint64_t *size,
+                  struct error *err);
 
 /* Checks the payload's checksums and the sample's hash. `reader` may be NULL. */
 int reader_verify(struct dataset *dataset, struct block_reader *reader, struct key key,

@@ -39,7 +39,7 @@ static void decode_own(struct group_run run, size_t count) {
 static void cast_tile(struct cast cast, const uint8_t *tile, size_t count, uint8_t *out,
                       bool streams) {
     if (streams)
-        gather_rows(&(struct gather){cast, out, &tile, 1, count});
+        gather_rows(&(struct gather){cast, out, &tile, 1, count, 0});
     else
         convert(cast, out, tile, count);
 }
@@ -68,7 +68,7 @@ void decode_rows(const struct decoding *decoding) {
         return;
     need_kernel();
     const uint64_t width = decoding->encodings[0]->width;
-    const size_t out_bytes = width * dtype_size(decoding->dtype);
+    const size_t out_bytes = width * dtype_size(decoding->dtype) + decoding->gap;
     const size_t rows_ahead = divide_up(PREFETCH_BYTES, decoding->encodings[0]->row_bytes);
     for (size_t i = 0; i < decoding->count; i++) {
         const uint8_t *ahead =

@@ -10,6 +10,7 @@ struct decoding {
     const uint8_t *const *rows;
     const struct encoding *const *encodings; /* One for each row. They differ only in numbers. */
     size_t count;
+    size_t gap; /* As a gather's. */
 };
 
 /* Call gather_finish() before another thread is told that the rows are there. */

@@ -10,12 +10,12 @@
 
 static inline void copy_small(const struct gather *gather, size_t size) {
     for (size_t i = 0; i < gather->count; i++)
-        memcpy(gather->out + i * size, gather->rows[i], size);
+        memcpy(gather->out + i * (size + gather->gap), gather->rows[i], size);
 }
 
 void gather_portable(const struct gather *gather) {
     size_t in_bytes = gather->elements * dtype_size(gather->cast.from);
-    size_t out_bytes = gather->elements * dtype_size(gather->cast.to);
+    size_t out_bytes = gather->elements * dtype_size(gather->cast.to) + gather->gap;
     bool same = gather->cast.from == gather->cast.to;
     if (same && in_bytes == 8) {
         copy_small(gather, 8);

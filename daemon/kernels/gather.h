@@ -9,6 +9,7 @@ struct gather {
     const uint8_t *const *rows;
     size_t count;
     size_t elements; /* In each row. */
+    size_t gap;      /* Bytes of `out` that are left alone after each row. */
 };
 
 /* Uses the fastest kernel that this processor has. All kernels give the same bits. */

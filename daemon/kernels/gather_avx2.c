@@ -88,7 +88,7 @@ INLINE void stream_rows(struct cast cast, const struct gather *gather, size_t el
     const size_t lines_ahead = PREFETCH_BYTES / (per_line * in_width);
 
     for (size_t i = 0; i < gather->count; i++) {
-        uint8_t *out = gather->out + i * elements * out_width;
+        uint8_t *out = gather->out + i * (elements * out_width + gather->gap);
         const uint8_t *in = gather->rows[i];
         const uint8_t *next = gather->rows[i + rows_ahead < gather->count ? i + rows_ahead : i];
         size_t head = (-(uintptr_t)out % LINE) / out_width;

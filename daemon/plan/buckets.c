@@ -53,7 +53,8 @@ static void deal(const struct bucketing *bucketing, uint64_t key, const uint32_t
         if (cursor->batch == cursor->end_batch)
             continue;
         if (cursor->slot == 0) {
-            cursor->size = cursor->left < bucketing->batch ? cursor->left : bucketing->batch;
+            cursor->size = (uint32_t)min_u64(cursor->left,
+                                             bucket_batch(bucketing, (uint32_t)(cursor - cursors)));
             cursor->left -= cursor->size;
             if (bucketing->sequence.shuffle)
                 cursor->anchor =
@@ -105,7 +106,7 @@ static uint64_t stretch_start(const struct bucketing *bucketing, uint32_t bucket
 static void shuffle_stretches(const struct bucketing *bucketing, uint32_t bucket, uint32_t lanes,
                               uint64_t key, uint32_t *samples) {
     uint64_t size = bucketing->sizes[bucket];
-    lanes = size < bucketing->batch ? 1 : lanes;
+    lanes = size < bucket_batch(bucketing, bucket) ? 1 : lanes;
     for (uint64_t lane = 0, first = 0; first < size; lane++) {
         uint64_t end = lane < lanes ? stretch_start(bucketing, bucket, lanes, lane + 1) : size;
         lanes_shuffle_windows(samples + first, end - first, seed_derive(key, lane));
@@ -116,17 +117,18 @@ static void shuffle_stretches(const struct bucketing *bucketing, uint32_t bucket
 /* Gives the end of what it wrote. */
 static uint32_t *write_batch(const struct bucketing *bucketing, uint32_t bucket, uint32_t lanes,
                              uint64_t batch, const uint32_t *samples, uint32_t *out) {
-    uint64_t size = bucketing->sizes[bucket], width = bucketing->batch / lanes;
-    lanes = size < bucketing->batch ? 1 : lanes;
+    uint64_t size = bucketing->sizes[bucket], full = bucket_batch(bucketing, bucket);
+    uint64_t width = full / lanes;
+    lanes = size < full ? 1 : lanes;
     uint64_t first = 0;
     for (uint64_t lane = 0; lane < lanes; lane++) {
         uint64_t end = stretch_start(bucketing, bucket, lanes, lane + 1);
-        uint64_t stop = batch < size / bucketing->batch ? (batch + 1) * width : end - first;
+        uint64_t stop = batch < size / full ? (batch + 1) * width : end - first;
         for (uint64_t i = batch * width; i < stop; i++)
             *out++ = samples[lane % 2 ? end - 1 - i : first + i];
         first = end;
     }
-    while (batch == size / bucketing->batch && first < size)
+    while (batch == size / full && first < size)
         *out++ = samples[first++];
     return out;
 }
@@ -142,8 +144,8 @@ static void order_batches(const struct bucketing *bucketing, uint64_t key, uint6
     for (uint32_t bucket = 0; bucket < bucketing->buckets; bucket++) {
         uint64_t size = bucketing->sizes[bucket];
         for (uint64_t batch = 0; batch < bucket_steps(bucketing, bucket); batch++, count++) {
-            uint64_t first = batch * bucketing->batch;
-            uint64_t length = min_u64(bucketing->batch, size - first);
+            uint64_t first = batch * bucket_batch(bucketing, bucket);
+            uint64_t length = min_u64(bucket_batch(bucketing, bucket), size - first);
             uint64_t place = (first << 32) + seed_below(seed_derive(key, count), length << 32);
             times[count] = place / size << 32 | bucket;
         }

@@ -5,7 +5,7 @@
 
 __extension__ typedef unsigned __int128 wide;
 
-uint64_t portions_settle(struct portion *portions, size_t count) {
+uint64_t portions_settle(struct portion *portions, size_t count, uint32_t times) {
     const struct portion *longest = NULL;
     for (const struct portion *each = portions; each < portions + count; each++)
         if (each->weight &&
@@ -16,7 +16,7 @@ uint64_t portions_settle(struct portion *portions, size_t count) {
         if (!each->weight)
             continue;
         wide quota = ((wide)longest->units * each->weight + longest->weight / 2) / longest->weight;
-        if ((units += quota) > ORDER_MAX_ROWS)
+        if (quota > ORDER_MAX_ROWS || (units += quota *= times) > ORDER_MAX_ROWS)
             return 0;
         each->quota = (uint64_t)quota;
         repeats += (wide)each->items * (divide_up(each->quota, each->units) - 1);

@@ -22,8 +22,8 @@ struct portion {
 };
 
 /* Sets the quotas, and gives a bound on the items, or 0 if there would be too many. Weights are
- * below 2^32, and not all 0. */
-uint64_t portions_settle(struct portion *portions, size_t count);
+ * below 2^32, and not all 0. The epoch is `times` as long as it need be. */
+uint64_t portions_settle(struct portion *portions, size_t count, uint32_t times);
 
 /* The first `units` of an item. */
 struct portion_item {

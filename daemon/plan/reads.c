@@ -60,7 +60,9 @@ static bool use(struct planner *planner, uint32_t sample, uint32_t step) {
 
 static bool use_step(struct planner *planner, const struct schedule *schedule, uint64_t step) {
     const struct reading *reading = planner->reading;
-    uint64_t width = reading->slots / reading->lanes, share = reading->slots / reading->ranks;
+    uint64_t slots =
+        reading->bucketing ? step_batch(reading->bucketing, schedule, step) : reading->slots;
+    uint64_t width = slots / reading->lanes, share = slots / reading->ranks;
     uint64_t first = reading->rank * share / width * width;
     uint64_t end = round_up((reading->rank + 1) * share, width);
     const uint32_t *starts = schedule->starts + step * (reading->packs ? reading->slots : 1);

@@ -3,7 +3,7 @@
  * that is needed at the time, and a sample that has no neighbours then is in no read. */
 #pragma once
 
-#include "daemon/plan/lanes.h"
+#include "daemon/plan/buckets.h"
 
 /* A request costs about as much as this fraction of a block's bytes. */
 #define REQUESTS_IN_BLOCK 8
@@ -27,6 +27,7 @@ struct reading {
     bool packs;     /* A slot is a group of the schedule, and not a sample. */
     uint32_t lanes, rank, ranks;
     uint64_t reach; /* A read is kept for its next use if that is at most this many steps on. */
+    const struct bucketing *bucketing; /* If set, it tells each step's slots. */
 };
 
 /* Ranks that share a lane get the same reads of it, so that a node makes them once. False when out

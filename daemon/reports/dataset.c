@@ -2,14 +2,19 @@
 #include "daemon/log/commit_log.h"
 #include "daemon/log/cursors.h"
 #include "daemon/reports/report.h"
+#include "daemon/snapshot/mock.h"
 #include "daemon/tasks/fragmentation.h"
+#include "daemon/write/omissions.h"
 #include "proto/dtype.h"
+#include "proto/json.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define VERSIONS_SHOWN 1000
+#define FAILURES_SHOWN 100
+#define SHAPES_SEEN 10000 /* A scan of all samples could take minutes. */
 
 json_t *report_text(const void *bytes, size_t size) {
     if (text_is_utf8(bytes, size))
@@ -170,6 +175,93 @@ static int add_following(struct dataset *dataset, json_t *details, struct error 
     return failed ? FAIL_MEMORY(err) : CODE_OK;
 }
 
+struct omissions {
+    json_t *failed;
+    uint64_t failed_count, unwanted_count;
+};
+
+static int add_omission(UNUSED struct hash place, const Record__Omission *record, void *context,
+                        struct error *err) {
+    struct omissions *seen = context;
+    seen->unwanted_count += !record->message.len;
+    if (!record->message.len || seen->failed_count++ >= FAILURES_SHOWN)
+        return CODE_OK;
+    json_t *entry =
+        json_pack("{so so}", "key",
+                  report_key(record->key_kind, (struct key){record->key.data, record->key.len}),
+                  "error", report_text(record->message.data, record->message.len));
+    return json_array_append_new(seen->failed, entry) == 0 ? CODE_OK : FAIL_MEMORY(err);
+}
+
+static int add_omissions(struct dataset *dataset, json_t *details, struct error *err) {
+    struct omissions seen = {json_array(), 0, 0};
+    int code = omissions_each(dataset, (struct hash){0}, add_omission, &seen, err);
+    int failed = json_object_update_new(
+        details, json_pack("{so sI sI}", "failed", seen.failed, "failed_count",
+                           report_count(seen.failed_count), "left_out_count",
+                           report_count(seen.unwanted_count)));
+    return code == CODE_OK && failed ? FAIL_MEMORY(err) : code;
+}
+
+struct shapes {
+    uint64_t samples;
+    uint64_t least[MAX_FIELDS * MAX_AXES], most[MAX_FIELDS * MAX_AXES];
+};
+
+static int add_shape(UNUSED struct key key, const Record__Sample *record, void *context,
+                     UNUSED struct error *err) {
+    struct shapes *shapes = context;
+    for (size_t i = 0; i < record->n_dims; i++) {
+        shapes->least[i] =
+            shapes->samples ? min_u64(shapes->least[i], record->dims[i]) : record->dims[i];
+        shapes->most[i] = max_u64(shapes->most[i], record->dims[i]);
+    }
+    return ++shapes->samples < SHAPES_SEEN ? CODE_OK : CODE_END;
+}
+
+/* Damage is for `verify` to report, and leaves the shapes of the samples before it. */
+static int see_shapes(struct dataset *dataset, struct shapes *shapes, struct error *err) {
+    Record__Version *version;
+    struct error ignored;
+    int code = versions_find(dataset, 0, NULL, &version, &ignored);
+    if (code == CODE_OK && dataset->mock) {
+        const Wire__Mock *mock = dataset->mock->message;
+        for (size_t i = 0, dim = 0; i < mock->n_parts; i++)
+            for (size_t axis = 0; axis < mock->parts[i]->n_dims; axis++, dim++)
+                shapes->least[dim] = shapes->most[dim] = mock->parts[i]->dims[axis];
+        shapes->samples = version->samples;
+    } else if (code == CODE_OK) {
+        code = samples_each(dataset, version, add_shape, shapes, &ignored);
+    }
+    record_free(version);
+    return code == CODE_NO_MEMORY ? FAIL_MEMORY(err) : CODE_OK;
+}
+
+static json_t *dims_json(const uint64_t *dims, const struct field *field) {
+    json_t *list = json_array();
+    for (size_t axis = 0; axis < field->rank; axis++)
+        list = json_appended(list, json_integer(report_count(dims[field->first_dim + axis])));
+    return list;
+}
+
+static int add_shapes(struct dataset *dataset, json_t *details, struct error *err) {
+    const json_t *fields = json_object_get(details, "fields");
+    struct shapes *shapes = calloc(1, sizeof *shapes);
+    int code = shapes ? see_shapes(dataset, shapes, err) : FAIL_MEMORY(err), failed = 0;
+    for (size_t i = 0; code == CODE_OK && shapes->samples && i < json_array_size(fields); i++) {
+        const struct field *field = &dataset_schema(dataset)->fields[i];
+        failed |= json_object_update_new(json_array_get(fields, i),
+                                         json_pack("{so so}", "min_shape",
+                                                   dims_json(shapes->least, field), "max_shape",
+                                                   dims_json(shapes->most, field)));
+    }
+    if (code == CODE_OK)
+        failed |= json_object_set_new(details, "shapes_seen",
+                                      json_integer(report_count(shapes->samples)));
+    free(shapes);
+    return failed ? FAIL_MEMORY(err) : code;
+}
+
 int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     ProtobufCBinaryData text = dataset->record->fingerprint;
     uint32_t kind = dataset_schema(dataset)->key_kind;
@@ -187,7 +279,9 @@ int report_show(struct dataset *dataset, json_t **out, struct error *err) {
     if (json_object_update_new(*out, details) != 0)
         return FAIL_MEMORY(err);
     TRY(add_following(dataset, *out, err));
-    return versions_each(dataset, add_version, &(struct history){dataset, *out, 0}, err);
+    TRY(add_omissions(dataset, *out, err));
+    TRY(versions_each(dataset, add_version, &(struct history){dataset, *out, 0}, err));
+    return add_shapes(dataset, *out, err);
 }
 
 /* A dataset that cannot be opened is listed with the reason, and hides none of the others. Its

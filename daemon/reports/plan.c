@@ -12,22 +12,19 @@ static json_t *sample_key(const struct samples *samples, uint64_t sample) {
 }
 
 /* An axis that the bucket leaves free is null. */
-static json_t *shapes_json(const struct samples *samples, uint64_t sample) {
+static json_t *shapes_json(const struct samples *samples, uint32_t bucket) {
+    const struct pick *picks = samples->picks.list;
     json_t *shapes = json_object();
     int failed = 0;
-    for (size_t i = 0; i < samples->field_count; i++) {
-        const struct collation *collation = &samples->fields[i].collation;
-        const struct field *field = &samples->snapshot->schema->fields[collation->field];
-        const uint64_t *dims = snapshot_shape(samples->snapshot, collation->field, sample);
-        size_t count;
-        const uint64_t *fixed = collation_fixed_dims(collation, &samples->shaping, sample, &count);
+    for (size_t i = 0; i < samples->picks.count; i += pick_width(&picks[i])) {
+        struct shape found = samples_bucket_shape(samples, bucket, i);
         json_t *shape = json_array();
-        for (size_t axis = 0; axis < field->rank; axis++)
+        for (size_t axis = 0; axis < found.rank; axis++)
             failed |=
-                json_array_append_new(shape, dims + axis >= fixed && dims + axis < fixed + count
-                                                 ? json_integer(report_count(dims[axis]))
-                                                 : json_null());
-        failed |= json_object_set_new(shapes, field->name, shape);
+                json_array_append_new(shape, found.dims[axis] == FREE_AXIS
+                                                 ? json_null()
+                                                 : json_integer(report_count(found.dims[axis])));
+        failed |= json_object_set_new(shapes, picks[i].name, shape);
     }
     if (failed)
         json_decref(shapes);
@@ -44,17 +41,18 @@ static json_t *buckets_json(const struct samples *samples, const struct bucketin
     for (int served = 0; served < 2; served++) {
         for (uint32_t i = 0; i < bucketing->buckets; i++) {
             uint64_t steps = bucket_steps(bucketing, i), size = bucketing->sizes[i];
+            uint64_t batch = bucket_batch(bucketing, i);
             if ((steps > 0) != served)
                 continue;
             unserved += !served;
             unserved_samples += served ? 0 : size;
             if (json_array_size(list) < most)
                 list = json_appended(
-                    list, json_pack("{so so sI sI sI}", "shapes",
-                                    shapes_json(samples, samples->examples[i]), "first_key",
-                                    sample_key(samples, samples->examples[i]), "samples",
-                                    report_count(size), "steps", report_count(steps), "dropped",
-                                    report_count(size - min_u64(size, steps * bucketing->batch))));
+                    list, json_pack("{so so sI sI sI sI}", "shapes", shapes_json(samples, i),
+                                    "first_key", sample_key(samples, samples->examples[i]),
+                                    "samples", report_count(size), "steps", report_count(steps),
+                                    "dropped", report_count(size - min_u64(size, steps * batch)),
+                                    "global_batch_size", report_count(batch)));
         }
     }
     return json_pack("{sI sI sI so}", "bucket_count", report_count(bucketing->buckets),
@@ -71,8 +69,10 @@ static json_t *packs_json(const struct samples *samples, const struct packing *p
     for (size_t i = 0; i < BUFFER_COUNT(samples->skipped, uint64_t); i++)
         skipped =
             json_appended(skipped, sample_key(samples, ((uint64_t *)samples->skipped.data)[i]));
-    return json_pack("{ss sI sI sI sI sf sf so}", "by",
-                     samples->snapshot->schema->fields[samples->by.field].name, "max_tokens",
+    const char *by = samples->snapshot->schema->fields[samples->by.field].name;
+    for (size_t i = 0; i < samples->picks.count; i++)
+        by = samples->picks.list[i].field == samples->by.field ? samples->picks.list[i].name : by;
+    return json_pack("{ss sI sI sI sI sf sf so}", "by", by, "max_tokens",
                      report_count(packing->budget), "packs_per_step",
                      report_count(packing->packs_per_step), "accumulation_steps",
                      report_count(samples->per_rank), "tokens", report_count(tokens), "fill",
@@ -131,14 +131,31 @@ json_t *report_served_rows(const struct rows *rows) {
     return counts_json(served, origin->range_count);
 }
 
+static json_t *patch_json(const uint32_t patch[3]) {
+    return patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null();
+}
+
+static json_t *own_patches_json(const struct samples *samples) {
+    json_t *patches = json_object();
+    int failed = 0;
+    for (const struct served *each = samples->fields; each < samples->fields + samples->picks.count;
+         each++)
+        if (each->collation.patched)
+            failed |=
+                json_object_set_new(patches, each->pick->name, patch_json(each->collation.patch));
+    if (failed)
+        json_decref(patches);
+    return failed ? NULL : patches;
+}
+
 char *report_plan(const struct samples *samples) {
     const struct packing *packing = cached_plan_packing(samples->cached_plan);
-    const uint32_t *patch = samples->shaping.patch;
     json_t *report = packing ? packs_json(samples, packing)
                              : buckets_json(samples, cached_plan_bucketing(samples->cached_plan));
-    int failed = json_object_set_new(
-        report, "patch",
-        patch[0] ? json_pack("[iii]", (int)patch[0], (int)patch[1], (int)patch[2]) : json_null());
+    int failed =
+        json_object_set_new(report, "patch",
+                            samples->shaping.has_own_patches ? own_patches_json(samples)
+                                                             : patch_json(samples->shaping.patch));
     if (samples->snapshot->origin.range_count)
         failed |= json_object_set_new(report, "served_by_dataset", served_samples_json(samples));
     char *text = failed ? NULL : json_to_text(report, JSON_COMPACT);

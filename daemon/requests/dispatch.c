@@ -2,7 +2,7 @@
 
 #include "daemon/base/task.h"
 #include "daemon/requests/handlers.h"
-#include "daemon/select/mixture.h"
+#include "daemon/select/composite.h"
 #include "daemon/session/access.h"
 #include "daemon/session/accounts.h"
 #include "daemon/session/admission.h"
@@ -27,6 +27,7 @@ static int handle_hello(struct session *session, const Wire__Hello *request, str
                     request->oldest, request->newest, PROTOCOL_VERSION);
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
+    hello.revision = PROTOCOL_REVISION;
     session->wants_working = request->wants_working;
     if (!session->greeted)
         TRY(greet(session, err));
@@ -80,6 +81,18 @@ static int dispatch(struct session *session, Wire__Request *request, struct erro
         return handle_lease(session, request->lease, err);
     case WIRE__REQUEST__BODY_SELECT:
         return handle_select(session, request->select, err);
+    case WIRE__REQUEST__BODY_JOIN:
+        return handle_join(session, request->join, err);
+    case WIRE__REQUEST__BODY_LIST_METAS:
+        return handle_list_metas(session, request->list_metas, err);
+    case WIRE__REQUEST__BODY_LIST_BUCKETS:
+        return handle_list_buckets(session, request->list_buckets, err);
+    case WIRE__REQUEST__BODY_RENAME:
+        return handle_rename(session, request->rename, err);
+    case WIRE__REQUEST__BODY_NOTE_OMISSIONS:
+        return handle_note_omissions(session, request->note_omissions, err);
+    case WIRE__REQUEST__BODY_LIST_OMISSIONS:
+        return handle_list_omissions(session, request->list_omissions, err);
     case WIRE__REQUEST__BODY_MAKE_MOCK:
         return handle_make_mock(session, request->make_mock, err);
     case WIRE__REQUEST__BODY_REWRITE:
@@ -184,8 +197,8 @@ void session_end(struct session *session) {
     if (session->role.stream) {
         stream_close(session->role.stream);
         session->role.dataset->streams--;
-        mixture_count_streams(session->role.mixture, -1);
-        mixture_release(session->role.mixture);
+        composite_count_streams(session->role.composite, -1);
+        composite_release(session->role.composite);
     }
     store_release(session->role.dataset);
     pthread_mutex_lock(&service->lock);

@@ -1,6 +1,7 @@
 #include "daemon/log/cursors.h"
 #include "daemon/reports/report.h"
 #include "daemon/requests/handlers.h"
+#include "daemon/select/composite.h"
 #include "daemon/session/access.h"
 
 #include <string.h>
@@ -73,6 +74,26 @@ int handle_delete_cursor(struct session *session, const Wire__DeleteCursor *requ
     return code;
 }
 
+int handle_rename(struct session *session, const Wire__Rename *request, struct error *err) {
+    struct dataset_name name, new_name;
+    struct dataset *dataset;
+    uint8_t id[DATASET_ID_BYTES];
+    TRY(store_take_name(&name, request->name.data, request->name.len, err));
+    TRY(store_take_name(&new_name, request->new_name.data, request->new_name.len, err));
+    TRY(access_open(session, request->name, RIGHT_OWN, NULL, &dataset, err));
+    memcpy(id, dataset->id, sizeof id);
+    int code = dataset_check_stored(dataset, "renamed", err);
+    store_release(dataset);
+    TRY(code);
+    composites_forbid_lingering();
+    code = store_rename(session->service->store, name.text, id, new_name.text, err);
+    composites_allow_lingering();
+    if (code == CODE_OK)
+        SESSION_LOG(log_line, session, "renamed %s to %s", quote(name.text).text,
+                    quote(new_name.text).text);
+    return code;
+}
+
 int handle_removal(struct session *session, const Wire__Remove *request, struct error *err) {
     struct dataset_name name;
     struct dataset *dataset = NULL;
@@ -89,8 +110,11 @@ int handle_removal(struct session *session, const Wire__Remove *request, struct 
                           "be read");
         return code;
     }
-    TRY(store_delete(session->service->store, name.text, session->identity.is_admin ? NULL : id,
-                     request->force, err));
+    composites_forbid_lingering();
+    code = store_delete(session->service->store, name.text, session->identity.is_admin ? NULL : id,
+                        request->force, err);
+    composites_allow_lingering();
+    TRY(code);
     if (request->force)
         SESSION_LOG(log_line, session, "removed %s by force, which ended %u connections",
                     quote(name.text).text, access_evict(session, name.text, NULL));

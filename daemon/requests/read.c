@@ -1,13 +1,14 @@
-#include "daemon/dataset/reader.h"
 #include "daemon/log/retention.h"
 #include "daemon/requests/handlers.h"
 #include "daemon/select/views.h"
-#include "daemon/session/dataset_ref.h"
-#include "daemon/snapshot/mock.h"
-#include "daemon/snapshot/stored.h"
+#include "daemon/session/joins.h"
+#include "daemon/snapshot/metas.h"
+#include "daemon/write/omissions.h"
+
+#include <stdlib.h>
 
 #define KEYS_PER_REPLY_BYTES MIB
-#define READ_RING_BYTES (2 * MIB)
+#define METAS_PER_REPLY_BYTES (16 * MIB)
 
 int handle_describe(struct session *session, const Wire__DatasetRef *request, struct error *err) {
     struct dataset_ref ref;
@@ -21,11 +22,8 @@ int handle_describe(struct session *session, const Wire__DatasetRef *request, st
     return code;
 }
 
-int handle_list_encodings(struct session *session, const Wire__DatasetRef *request,
-                          struct error *err) {
-    struct dataset *dataset;
-    TRY(access_open(session, request->name, RIGHT_READ, NULL, &dataset, err));
-    const struct schema *schema = dataset_schema(dataset);
+static int reply_encodings(struct session *session, const struct schema *schema,
+                           struct error *err) {
     struct description description;
     describe_samples(schema, &(Record__Version)RECORD__VERSION__INIT, &description);
     for (size_t i = 0; i < schema->field_count; i++) {
@@ -34,11 +32,47 @@ int handle_list_encodings(struct session *session, const Wire__DatasetRef *reque
             description.fields[i].calibration =
                 wire_bytes(encoding->calibration, encoding->calibration_size);
     }
+    return session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
+}
+
+int handle_list_encodings(struct session *session, const Wire__DatasetRef *request,
+                          struct error *err) {
+    if (request->view) {
+        struct dataset_ref ref;
+        int code = dataset_ref_open(&ref, session, request, err);
+        if (code == CODE_OK)
+            code = reply_encodings(session, dataset_ref_schema(&ref), err);
+        dataset_ref_close(&ref);
+        return code;
+    }
+    struct dataset *dataset;
+    TRY(access_open(session, request->name, RIGHT_READ, NULL, &dataset, err));
     int code = dataset_ref_check_id(dataset, request->id, err);
     if (code == CODE_OK)
-        code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
+        code = reply_encodings(session, dataset_schema(dataset), err);
     store_release(dataset);
     return code;
+}
+
+static int describe_made(struct session *session, Wire__DatasetRef from, struct hash digest,
+                         struct error *err) {
+    from.digest = wire_bytes(&digest, sizeof digest);
+    from.view = true;
+    return handle_describe(session, &from, err);
+}
+
+int handle_join(struct session *session, const Wire__Join *request, struct error *err) {
+    struct dataset_ref refs[2] = {0};
+    struct hash digest;
+    int code = dataset_ref_open(&refs[0], session, request->left, err);
+    if (code == CODE_OK)
+        code = dataset_ref_open(&refs[1], session, request->right, err);
+    if (code == CODE_OK)
+        code = joins_make(session, refs, request, &digest, err);
+    dataset_ref_close(&refs[0]);
+    dataset_ref_close(&refs[1]);
+    TRY(code);
+    return describe_made(session, *request->left, digest, err);
 }
 
 int handle_select(struct session *session, const Wire__Select *request, struct error *err) {
@@ -48,14 +82,12 @@ int handle_select(struct session *session, const Wire__Select *request, struct e
     if (code == CODE_OK)
         code = retention_check_still(ref.dataset, "views", err);
     if (code == CODE_OK)
-        code =
-            views_make(ref.dataset, ref.version, request->picked, &session->identity, &digest, err);
+        code = ref.join ? joins_select(session, &ref, request->picked, &digest, err)
+                        : views_make(ref.dataset, ref.version, request->picked, &session->identity,
+                                     &digest, err);
     dataset_ref_close(&ref);
     TRY(code);
-    Wire__DatasetRef made = *request->dataset;
-    made.digest = wire_bytes(&digest, sizeof digest);
-    made.view = true;
-    return handle_describe(session, &made, err);
+    return describe_made(session, *request->dataset, digest, err);
 }
 
 static int reply_keys(struct session *session, const struct snapshot *snapshot, uint64_t sample,
@@ -75,84 +107,102 @@ static int reply_keys(struct session *session, const struct snapshot *snapshot, 
     return code;
 }
 
-int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
+static int reply_metas(struct session *session, const struct snapshot *snapshot, uint64_t sample,
+                       struct error *err) {
+    struct metas metas;
+    struct buffer page = {0};
+    int code = metas_open(&metas, snapshot, err);
+    for (; code == CODE_OK && sample < snapshot->samples && page.size < METAS_PER_REPLY_BYTES;
+         sample++) {
+        struct key text = metas_text(&metas, sample);
+        if ((text.size && !buffer_append(&page, text.bytes, text.size)) ||
+            !buffer_append(&page, "", 1))
+            code = FAIL_MEMORY(err);
+    }
+    if (code == CODE_OK)
+        code =
+            session_reply(session, &WIRE_REPLY(KEYS, keys, wire_bytes(page.data, page.size)), err);
+    table_close(&metas.table);
+    buffer_free(&page);
+    return code;
+}
+
+static int list(struct session *session, const Wire__ListKeys *request, bool metas,
+                struct error *err) {
     struct dataset_ref ref;
     struct snapshot *snapshot = NULL;
     int code = dataset_ref_open(&ref, session, request->dataset, err);
     if (code == CODE_OK)
-        code = stored_snapshot(ref.dataset, ref.version, &snapshot, err);
+        code = dataset_ref_snapshot(&ref, &snapshot, err);
     if (code == CODE_OK)
-        code = reply_keys(session, snapshot, request->first, err);
+        code = (metas ? reply_metas : reply_keys)(session, snapshot, request->first, err);
     snapshot_release(snapshot);
     dataset_ref_close(&ref);
     return code;
 }
 
-static int copy_payload(struct session *session, struct dataset *dataset,
-                        const Record__Sample *record, const Wire__ReadSample *request,
-                        uint64_t *length, struct error *err) {
-    if (session->role.dataset)
-        return session_check_no_role(session, err);
-    bool fresh = !session->ring.base;
-    if (fresh) {
-        TRY(shared_memory_create(&session->ring, session->budget, READ_RING_BYTES,
-                                 "reading a sample", err));
-        session_attach(session, session->ring.fd);
-    }
-    *length = session->ring.size;
-    int code = (request->encoded ? reader_copy : reader_decode)(dataset, record, request->offset,
-                                                                session->ring.base, length, err);
-    if (code != CODE_OK && fresh)
-        shared_memory_destroy(&session->ring);
-    return code;
+int handle_list_keys(struct session *session, const Wire__ListKeys *request, struct error *err) {
+    return list(session, request, false, err);
 }
 
-static int find_sample(const struct dataset_ref *ref, uint32_t key_kind, struct key key,
-                       Record__Sample **record, struct error *err) {
-    if (ref->dataset->mock && key_kind == KEY_INTEGER && key.size == INTEGER_KEY_BYTES)
-        TRY(mock_find(ref->dataset, key, record, err));
-    if (!*record)
-        TRY(reader_find(ref->dataset, key_kind, key, ref->version->number, record, err));
-    if (!ref->version->picked.len)
+int handle_list_metas(struct session *session, const Wire__ListKeys *request, struct error *err) {
+    return list(session, request, true, err);
+}
+
+struct page {
+    struct session *session;
+    struct buffer records; /* Of Record__Omission *. */
+    struct hash next;
+    bool goes_on;
+};
+
+static int add_omission(struct hash place, const Record__Omission *record, void *context,
+                        struct error *err) {
+    struct page *page = context;
+    page->next = place;
+    if ((page->goes_on = BUFFER_COUNT(page->records, void *) == MAX_OMISSIONS_AT_ONCE))
+        return CODE_END;
+    void *copy = frame_copy_message(&record->base);
+    if (copy && buffer_append(&page->records, &copy, sizeof copy))
         return CODE_OK;
-    struct snapshot *snapshot;
-    uint64_t sample;
-    TRY(stored_snapshot(ref->dataset, ref->version, &snapshot, err));
-    bool picked = snapshot_find(snapshot, key, &sample);
-    snapshot_release(snapshot);
-    return picked
-               ? CODE_OK
-               : reader_no_key(ref->dataset->name, ref->version->number, true, key_kind, key, err);
+    frame_free_message(copy);
+    return FAIL_MEMORY(err);
 }
 
-int handle_read_sample(struct session *session, const Wire__ReadSample *request,
-                       struct error *err) {
-    struct dataset_ref ref;
-    struct key key = {request->key.data, request->key.len};
-    Record__Sample *record = NULL;
-    Wire__Sample sample = WIRE__SAMPLE__INIT;
-    int code = dataset_ref_open(&ref, session, request->dataset, err);
-    if (code == CODE_OK) {
-        code = find_sample(&ref, request->key_kind, key, &record, err);
-        if (code == CODE_OK && request->payload)
-            code = copy_payload(session, ref.dataset, record, request, &sample.length, err);
-        reader_blame(ref.dataset->name, dataset_schema(ref.dataset), key, code, err);
+static int reply_omissions(const struct page *page, struct error *err) {
+    Record__Omission *const *records = page->records.data;
+    Wire__Omissions message = WIRE__OMISSIONS__INIT;
+    Wire__Omissions__Entry *pointers[MAX_OMISSIONS_AT_ONCE];
+    message.n_entries = BUFFER_COUNT(page->records, void *);
+    message.entries = pointers;
+    message.next = wire_bytes(&page->next, page->goes_on ? HASH_BYTES : 0);
+    Wire__Omissions__Entry *entries = calloc(message.n_entries + 1, sizeof *entries);
+    if (!entries)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < message.n_entries; i++) {
+        wire__omissions__entry__init(pointers[i] = &entries[i]);
+        entries[i].key_kind = records[i]->key_kind;
+        entries[i].key = records[i]->key;
+        entries[i].stamp = records[i]->stamp;
+        entries[i].message = records[i]->message;
     }
-    if (code == CODE_OK) {
-        if (request->offset == 0) {
-            sample.meta = record->meta;
-            sample.hash = record->hash;
-            sample.stamp = record->stamp;
-            sample.n_kept = record->n_kept;
-            sample.kept = record->kept;
-            sample.n_losses = record->n_losses;
-            sample.losses = record->losses;
-        }
-        sample.n_dims = record->n_dims;
-        sample.dims = record->dims;
-        code = session_reply(session, &WIRE_REPLY(SAMPLE, sample, &sample), err);
-    }
-    record_free(record);
-    dataset_ref_close(&ref);
+    int code = session_reply(page->session, &WIRE_REPLY(OMISSIONS, omissions, &message), err);
+    free(entries);
+    return code;
+}
+
+int handle_list_omissions(struct session *session, const Wire__ListOmissions *request,
+                          struct error *err) {
+    struct dataset *dataset;
+    struct page page = {.session = session};
+    TRY(access_open(session, request->name, RIGHT_READ, NULL, &dataset, err));
+    int code = omissions_each(dataset, hash_load(request->first.data, request->first.len),
+                              add_omission, &page, err);
+    store_release(dataset);
+    if (code == CODE_OK)
+        code = reply_omissions(&page, err);
+    for (size_t i = 0; i < BUFFER_COUNT(page.records, void *); i++)
+        frame_free_message(((void **)page.records.data)[i]);
+    buffer_free(&page.records);
     return code;
 }

@@ -6,6 +6,7 @@
 #include "daemon/log/retention.h"
 #include "daemon/reports/report.h"
 #include "daemon/requests/handlers.h"
+#include "daemon/select/composite.h"
 #include "daemon/session/access.h"
 #include "daemon/tasks/compact.h"
 #include "daemon/tasks/shuffle.h"
@@ -55,6 +56,7 @@ static int compact(struct rewrite *rewrite, struct dataset *dataset, json_t **re
     struct receipt receipt;
     TRY(budget_charge(rewrite->session->budget, compaction.memory, "compacting", &receipt, err));
     int code = compact_run(dataset, &compaction, err);
+    composites_drop_lingering(); /* They would keep the old files. */
     budget_refund(&receipt);
     size_t dropped = BUFFER_COUNT(compaction.dropped, struct dropped);
     if (code == CODE_OK) {

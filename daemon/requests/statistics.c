@@ -4,6 +4,7 @@
 #include "daemon/requests/handlers.h"
 #include "daemon/session/stream_input.h"
 #include "daemon/stream/request.h"
+#include "daemon/stream/samples/samples.h"
 #include "daemon/tasks/shuffle_quality.h"
 
 int handle_describe_mixture(struct session *session, const Wire__Mixture *request,
@@ -11,10 +12,60 @@ int handle_describe_mixture(struct session *session, const Wire__Mixture *reques
     struct stream_input input;
     int code = stream_input_open_mixture(&input, session, request, err);
     if (code == CODE_OK) {
-
         struct description description;
         stream_input_describe(&input, &description);
         code = session_reply(session, &WIRE_REPLY(DATASET, dataset, &description.message), err);
+    }
+    stream_input_close(&input);
+    return code;
+}
+
+static int reply_buckets(struct session *session, const struct samples *samples, uint32_t count,
+                         struct error *err) {
+    if (count > MAX_SIZED_BUCKETS)
+        return FAIL(err, CODE_INVALID,
+                    "there are %u buckets, and at most %d can each have a batch size; `pad` the "
+                    "fields whose lengths differ",
+                    count, MAX_SIZED_BUCKETS);
+    const struct pick *picks = samples->picks.list;
+    Wire__Field fields[MAX_FIELDS], *pointers[MAX_FIELDS];
+    Wire__Buckets message = WIRE__BUCKETS__INIT;
+    struct buffer dims = {0};
+    bool kept = true;
+    for (uint32_t bucket = 0; bucket < count; bucket++) {
+        message.n_fields = 0;
+        for (size_t i = 0; i < samples->picks.count;
+             i += pick_width(&picks[i]), message.n_fields++) {
+            struct shape shape = samples_bucket_shape(samples, bucket, i);
+            pointers[message.n_fields] = &fields[message.n_fields];
+            fields[message.n_fields] = wire_field(picks[i].name, picks[i].cast.from, shape.rank);
+            kept &=
+                !shape.rank || buffer_append(&dims, shape.dims, shape.rank * sizeof *shape.dims);
+        }
+    }
+    message.count = count;
+    message.fields = pointers;
+    message.n_dims = BUFFER_COUNT(dims, uint64_t);
+    message.dims = dims.data;
+    int code = kept ? session_reply(session, &WIRE_REPLY(BUCKETS, buckets, &message), err)
+                    : FAIL_MEMORY(err);
+    buffer_free(&dims);
+    return code;
+}
+
+int handle_list_buckets(struct session *session, Wire__OpenStream *request, struct error *err) {
+    if (request->kind_case != WIRE__OPEN_STREAM__KIND_SAMPLES)
+        return FAIL(err, CODE_PROTOCOL, "only samples have buckets");
+    struct stream_input input;
+    struct samples *samples = NULL;
+    uint32_t count;
+    int code = stream_input_open(&input, session, request, err);
+    if (code == CODE_OK)
+        code =
+            samples_open_buckets(input.snapshot, request, session->budget, &samples, &count, err);
+    if (code == CODE_OK) {
+        code = reply_buckets(session, samples, count, err);
+        batch_source_free(&samples->source);
     }
     stream_input_close(&input);
     return code;

@@ -128,8 +128,9 @@ static int start_stream(struct session *session, struct stream_input *input,
                         Wire__OpenStream *request, char **details, struct error *err) {
     struct description description;
     stream_input_describe(input, &description);
+    struct composite **composite = input->mixture ? &input->mixture : &input->ref.join;
     struct role role = {.dataset = input->ref.dataset,
-                        .mixture = input->mixture,
+                        .composite = *composite,
                         .version = input->ref.version->number,
                         .data_rank = request->data_rank,
                         .data_size = request->data_size,
@@ -147,8 +148,8 @@ static int start_stream(struct session *session, struct stream_input *input,
     if (follows)
         follow_confirm(source);
     role.dataset->streams++;
-    mixture_count_streams(role.mixture, 1);
-    input->mixture = NULL;
+    composite_count_streams(role.composite, 1);
+    *composite = NULL;
     TRY(session_set_role(session, &role, err));
     int code = reply_stream(session, &description, source, *details, err);
     dataset_ref_hand_over(&input->ref);

@@ -3,6 +3,7 @@
 #include "daemon/session/dataset_ref.h"
 #include "daemon/snapshot/mock.h"
 #include "daemon/write/fingerprint.h"
+#include "daemon/write/omissions.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -179,6 +180,12 @@ int handle_lease(struct session *session, const Wire__Lease *request, struct err
         code = session_reply(session, &WIRE_REPLY(LEASED, leased, &message), err);
     buffer_free(&states);
     return code;
+}
+
+int handle_note_omissions(struct session *session, const Wire__Omissions *request,
+                          struct error *err) {
+    TRY(check_payload(session, &(Wire__Payload)WIRE__PAYLOAD__INIT, err));
+    return omissions_note(session->role.dataset, request, err);
 }
 
 static int make_mock(struct session *session, ProtobufCBinaryData name,

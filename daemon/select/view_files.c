@@ -1,4 +1,4 @@
-/* A file is a checksum and then a Record__Version. */
+/* A file is a checksum and then a Record__Version or a Record__Join. */
 #include "daemon/select/view_files.h"
 
 #include "daemon/base/files.h"
@@ -16,10 +16,10 @@
 #define FOLDER "views"
 #define MOST_FILES 4096
 
-static struct path name_of(const struct dataset *dataset, struct hash digest) {
+static struct path name_of(const struct dataset *dataset, const char *prefix, struct hash digest) {
     struct path name;
-    snprintf(name.text, sizeof name.text, "%u-%.32s-%.32s", dataset->record->creator_uid,
-             phrase_hex(dataset->id, sizeof dataset->id).text,
+    snprintf(name.text, sizeof name.text, "%.5s%u-%.32s-%.32s", prefix,
+             dataset->record->creator_uid, phrase_hex(dataset->id, sizeof dataset->id).text,
              phrase_hex(digest.bytes, HASH_BYTES).text);
     return name;
 }
@@ -48,8 +48,8 @@ static int write_file(int folder, const char *name, const uint8_t *bytes, size_t
     return code;
 }
 
-int view_files_put(struct dataset *dataset, uint32_t uid, const Record__Version *view,
-                   struct error *err) {
+static int put(struct dataset *dataset, uint32_t uid, struct path name,
+               const ProtobufCMessage *record, struct error *err) {
     int store = store_folder(dataset->store);
     char path[32];
     snprintf(path, sizeof path, FOLDER "/%u", uid);
@@ -58,17 +58,70 @@ int view_files_put(struct dataset *dataset, uint32_t uid, const Record__Version 
     int folder = files_open_folder(store, path);
     if (folder < 0)
         return FAIL_WRITE(err, store, errno, "a view");
-    size_t size = record__version__get_packed_size(view);
+    size_t size = protobuf_c_message_get_packed_size(record);
     uint64_t *file = malloc(sizeof *file + size);
     int code = file ? CODE_OK : FAIL_MEMORY(err);
     if (file) {
-        record__version__pack(view, (uint8_t *)(file + 1));
+        protobuf_c_message_pack(record, (uint8_t *)(file + 1));
         *file = hash_checksum(file + 1, size, dataset->seed);
-        code = write_file(folder, name_of(dataset, hash_load(view->digest.data, HASH_BYTES)).text,
-                          (uint8_t *)file, sizeof *file + size, err);
+        code = write_file(folder, name.text, (uint8_t *)file, sizeof *file + size, err);
     }
     free(file);
     close(folder);
+    return code;
+}
+
+int view_files_put(struct dataset *dataset, uint32_t uid, const Record__Version *view,
+                   struct error *err) {
+    return put(dataset, uid, name_of(dataset, "", hash_load(view->digest.data, HASH_BYTES)),
+               &view->base, err);
+}
+
+int view_files_put_join(struct dataset *dataset, uint32_t uid, struct hash digest,
+                        const Record__Join *join, struct error *err) {
+    return put(dataset, uid, name_of(dataset, "join-", digest), &join->base, err);
+}
+
+/* A damaged file counts as none: making its view again replaces it. */
+static int read_file(int fd, uint64_t seed, const ProtobufCMessageDescriptor *type,
+                     ProtobufCMessage **record, struct error *err) {
+    struct stat status;
+    if (fstat(fd, &status) != 0 || status.st_size < 8 || (uint64_t)status.st_size > GIB)
+        return CODE_OK;
+    size_t size = (size_t)status.st_size - sizeof(uint64_t);
+    uint64_t *file = malloc(sizeof *file + size);
+    if (!file)
+        return FAIL_MEMORY(err);
+    bool intact = read(fd, file, sizeof *file + size) == status.st_size &&
+                  *file == hash_checksum(file + 1, size, seed);
+    *record = intact ? protobuf_c_message_unpack(type, NULL, size, (uint8_t *)(file + 1)) : NULL;
+    free(file);
+    futimens(fd, NULL);
+    return intact && !*record ? FAIL_MEMORY(err) : CODE_OK;
+}
+
+static int get(const struct dataset *dataset, const char *user, struct path name,
+               const ProtobufCMessageDescriptor *type, ProtobufCMessage **record,
+               struct error *err) {
+    struct path path;
+    snprintf(path.text, sizeof path.text, FOLDER "/%.20s/%.90s", user, name.text);
+    *record = NULL;
+    int fd = openat(store_folder(dataset->store), path.text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return CODE_OK;
+    int code = read_file(fd, dataset->seed, type, record, err);
+    close(fd);
+    return code;
+}
+
+int view_files_get_join(struct dataset *dataset, uint32_t uid, struct hash digest,
+                        Record__Join **join, struct error *err) {
+    char user[16];
+    ProtobufCMessage *record;
+    snprintf(user, sizeof user, "%u", uid);
+    int code = get(dataset, user, name_of(dataset, "join-", digest), &record__join__descriptor,
+                   &record, err);
+    *join = (Record__Join *)record;
     return code;
 }
 
@@ -79,47 +132,21 @@ struct search {
     struct error *err;
 };
 
-/* A damaged file counts as none: selecting the keys again replaces it. */
-static int read_file(int fd, struct search *search) {
-    struct stat status;
-    if (fstat(fd, &status) != 0 || status.st_size < 8 || (uint64_t)status.st_size > GIB)
-        return CODE_OK;
-    size_t size = (size_t)status.st_size - sizeof(uint64_t);
-    uint64_t *file = malloc(sizeof *file + size);
-    if (!file)
-        return FAIL_MEMORY(search->err);
-    bool intact = read(fd, file, sizeof *file + size) == status.st_size &&
-                  *file == hash_checksum(file + 1, size, search->dataset->seed);
-    Record__Version *view =
-        intact ? record__version__unpack(NULL, size, (uint8_t *)(file + 1)) : NULL;
-    free(file);
-    if (intact && !view)
-        return FAIL_MEMORY(search->err);
-    if (view && (!search->view || view->number > search->view->number)) {
-        record_free(search->view);
-        search->view = view;
-        futimens(fd, NULL);
-    } else {
-        record_free(view);
-    }
-    return CODE_OK;
-}
-
-static int search_user(int folder, const char *user, void *context) {
+static int search_user(UNUSED int folder, const char *user, void *context) {
     struct search *search = context;
-    struct path path;
-    snprintf(path.text, sizeof path.text, "%.20s/%.80s", user, search->name.text);
-    int fd = openat(folder, path.text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return CODE_OK;
-    int code = read_file(fd, search);
-    close(fd);
-    return code;
+    ProtobufCMessage *record;
+    TRY(get(search->dataset, user, search->name, &record__version__descriptor, &record,
+            search->err));
+    Record__Version *view = (Record__Version *)record;
+    bool newer = view && (!search->view || view->number > search->view->number);
+    record_free(newer ? search->view : view);
+    search->view = newer ? view : search->view;
+    return CODE_OK;
 }
 
 int view_files_get(struct dataset *dataset, struct hash digest, Record__Version **view,
                    struct error *err) {
-    struct search search = {dataset, name_of(dataset, digest), NULL, err};
+    struct search search = {dataset, name_of(dataset, "", digest), NULL, err};
     Record__Version *version = NULL;
     int folder = files_open_folder(store_folder(dataset->store), FOLDER), code = CODE_OK;
     if (folder >= 0) {

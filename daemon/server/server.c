@@ -1,5 +1,6 @@
 #include "daemon/server/server.h"
 
+#include "daemon/select/composite.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/supervisor.h"
 #include "daemon/session/log.h"
@@ -222,5 +223,6 @@ int server_run(struct store *store, struct listener listeners[SERVER_LISTENERS],
     uv_run(&server.loop, UV_RUN_DEFAULT);
     uv_loop_close(&server.loop);
     scheduler_stop(server.service.scheduler);
+    composites_drop_lingering();
     return code;
 }

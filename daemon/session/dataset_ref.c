@@ -1,8 +1,11 @@
 #include "daemon/session/dataset_ref.h"
-#include "daemon/log/retention.h"
 
 #include "daemon/dataset/versions.h"
+#include "daemon/log/retention.h"
+#include "daemon/select/join.h"
 #include "daemon/select/views.h"
+#include "daemon/session/joins.h"
+#include "daemon/snapshot/stored.h"
 #include "proto/frame.h"
 
 #include <string.h>
@@ -25,7 +28,7 @@ int dataset_ref_open(struct dataset_ref *ref, struct session *session,
     TRY(dataset_ref_check_id(ref->dataset, reference->id, err));
     struct hash digest = hash_load(reference->digest.data, reference->digest.len);
     int code = reference->view
-                   ? FAIL(err, CODE_NOT_FOUND, "dataset %s has no view with the digest %s",
+                   ? FAIL(err, CODE_NOT_FOUND, "dataset %s has no view or join with the digest %s",
                           quote(ref->dataset->name).text, phrase_hex(digest.bytes, HASH_BYTES).text)
                    : versions_find(ref->dataset, reference->version,
                                    reference->digest.len ? &digest : NULL, &ref->version, err);
@@ -36,6 +39,10 @@ int dataset_ref_open(struct dataset_ref *ref, struct session *session,
         absence = *err;
     if (reference->digest.len)
         TRY(views_find(ref->dataset, digest, &ref->version, err));
+    if (reference->digest.len && !ref->version)
+        TRY(joins_find(session, ref->dataset, digest, &ref->join, err));
+    if (ref->join && !(ref->version = frame_copy_message(&ref->join->snapshot->version->base)))
+        return FAIL_MEMORY(err);
     if (ref->version)
         return CODE_OK;
     if (reference->digest.len || reference->version) {
@@ -45,6 +52,35 @@ int dataset_ref_open(struct dataset_ref *ref, struct session *session,
                   absence.message);
     }
     return code;
+}
+
+int dataset_ref_find(struct dataset_ref *ref, struct session *session, ProtobufCBinaryData name,
+                     ProtobufCBinaryData id, ProtobufCBinaryData digest, struct error *err) {
+    Wire__DatasetRef reference = WIRE__DATASET_REF__INIT;
+    reference.name = name;
+    reference.id = id;
+    reference.digest = digest;
+    return dataset_ref_open(ref, session, &reference, err);
+}
+
+const struct schema *dataset_ref_schema(const struct dataset_ref *ref) {
+    return ref->join ? ref->join->snapshot->schema : dataset_schema(ref->dataset);
+}
+
+int dataset_ref_snapshot(const struct dataset_ref *ref, struct snapshot **out, struct error *err) {
+    if (!ref->join)
+        return stored_snapshot(ref->dataset, ref->version, out, err);
+    *out = ref->join->snapshot;
+    (*out)->references++;
+    return CODE_OK;
+}
+
+int dataset_ref_take_part(struct dataset_ref *ref, struct part *part, struct error *err) {
+    TRY(dataset_ref_snapshot(ref, &part->snapshot, err));
+    part->dataset = dataset_ref_hand_over(ref);
+    part->composite = ref->join;
+    ref->join = NULL;
+    return CODE_OK;
 }
 
 struct dataset *dataset_ref_hand_over(struct dataset_ref *ref) {
@@ -57,13 +93,21 @@ struct dataset *dataset_ref_hand_over(struct dataset_ref *ref) {
 
 void dataset_ref_close(struct dataset_ref *ref) {
     record_free(ref->version);
+    composite_release(ref->join);
     store_release(dataset_ref_hand_over(ref));
     *ref = (struct dataset_ref){0};
 }
 
 void dataset_ref_describe(const struct dataset_ref *ref, struct description *description) {
     Wire__Dataset *message = &description->message;
-    describe_samples(dataset_schema(ref->dataset), ref->version, description);
+    describe_samples(dataset_ref_schema(ref), ref->version, description);
+    if (ref->join) {
+        const struct join *join = join_of(ref->join);
+        message->view = true;
+        message->lineage = wire_bytes(join->lineage, sizeof join->lineage);
+        message->sides_id = wire_bytes(&join->sides_id, sizeof join->sides_id);
+        message->scattered = join->is_scattered;
+    }
     message->id = wire_bytes(ref->dataset->id, sizeof ref->dataset->id);
     message->fingerprint = ref->dataset->record->fingerprint;
     message->size_limit = ref->dataset->retention.size_limit;

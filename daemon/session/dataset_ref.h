@@ -1,17 +1,28 @@
-/* The version or view of a dataset that a request refers to, and its description on the wire. */
+/* The version, view or join of a dataset that a request refers to, and its description on the wire.
+ */
 #pragma once
 
+#include "daemon/select/composite.h"
 #include "daemon/session/access.h"
 
 /* All zeros is none. Close it even if opening it fails. */
 struct dataset_ref {
     struct dataset *dataset;
     Record__Version *version;
+    struct composite *join; /* If it is one, whose left side `dataset` is. */
 };
 
 /* Fails unless the client may read the dataset. While it is open, a size limit drops nothing. */
 int dataset_ref_open(struct dataset_ref *ref, struct session *session,
                      const Wire__DatasetRef *reference, struct error *err);
+/* The same, by name and digest. `id` may be empty. */
+int dataset_ref_find(struct dataset_ref *ref, struct session *session, ProtobufCBinaryData name,
+                     ProtobufCBinaryData id, ProtobufCBinaryData digest, struct error *err);
+const struct schema *dataset_ref_schema(const struct dataset_ref *ref);
+/* Release it before the reference is closed. */
+int dataset_ref_snapshot(const struct dataset_ref *ref, struct snapshot **out, struct error *err);
+/* Hands over all but the version. */
+int dataset_ref_take_part(struct dataset_ref *ref, struct part *part, struct error *err);
 /* The dataset is then the caller's to release. */
 struct dataset *dataset_ref_hand_over(struct dataset_ref *ref);
 void dataset_ref_close(struct dataset_ref *ref);

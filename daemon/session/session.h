@@ -43,7 +43,8 @@ struct service {
 /* What `status` shows of a session that holds a writer or a stream. */
 struct role {
     struct dataset *dataset;
-    struct mixture *mixture; /* If its stream is of a mixture, whose first dataset that is. */
+    struct composite
+        *composite; /* The mixture or join of its stream, whose first dataset that is. */
     uint64_t version;
     struct stream *stream;
     uint32_t data_rank, data_size, replica_role;
@@ -63,6 +64,8 @@ struct session {
     struct budget *budget;    /* Its user's. Charge this, and not the service's. */
     struct buffer uses;       /* access.c's. */
     _Atomic bool cancelled;   /* Nobody wants the reply any more. */
+
+    unsigned join_depth; /* Of the joins that the request is in the middle of opening. */
 
     struct role role;
     struct writer *writer;

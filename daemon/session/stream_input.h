@@ -1,4 +1,4 @@
-/* What a stream is asked to serve: one version or view, or a mixture of several. */
+/* What a stream is asked to serve: one version, view or join, or a mixture of several. */
 #pragma once
 
 #include "daemon/select/mixture.h"
@@ -7,7 +7,7 @@
 /* Close it even if opening it fails. */
 struct stream_input {
     struct dataset_ref ref;    /* Of a mixture, its first dataset. */
-    struct mixture *mixture;   /* NULL unless it is a mixture. */
+    struct composite *mixture; /* NULL unless it is a mixture. */
     struct snapshot *snapshot; /* NULL for a follower, which makes one of each window. */
 };
 

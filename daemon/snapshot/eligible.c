@@ -42,8 +42,13 @@ static int take_ignore(struct ignore *ignore, const struct schema *schema,
 }
 
 int filter_init(struct filter *filter, const struct schema *schema,
-                Wire__OpenStream__Ignore *const *ignores, size_t count, struct error *err) {
-    *filter = (struct filter){.ignores = calloc(count + 1, sizeof(struct ignore))};
+                const Wire__OpenStream__Rows *request, struct error *err) {
+    Wire__OpenStream__Ignore *const *ignores = request->ignore;
+    size_t count = request->n_ignore;
+    *filter = (struct filter){.ignores = calloc(count + 1, sizeof(struct ignore)),
+                              .skip_first = request->skip_first};
+    if (filter->skip_first)
+        filter->hash = hash_bytes(&filter->skip_first, sizeof filter->skip_first);
     if (!filter->ignores)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < count; i++) {
@@ -119,6 +124,11 @@ static int mark_ignored(struct build *build, const struct ignore *ignore, uint64
 }
 
 static int add_filtered(struct build *build, struct run run, uint64_t count, struct error *err) {
+    uint64_t skip = build->filter->skip_first;
+    skip = min_u64(skip - min_u64(skip, run.row), count);
+    run.row += skip;
+    run.position += skip;
+    count -= skip;
     if (build->filter->count == 0)
         return count ? add_rows(build->eligible, run, count, err) : CODE_OK;
     for (uint64_t done = 0; done < count; done += ROWS_AT_ONCE) {
@@ -152,8 +162,8 @@ static int add_samples(struct build *build, struct error *err) {
         TRY(task_advance(build->done, snapshot->samples, err));
         struct run run = {.sample = sample};
         uint64_t *kept;
-        size_t words = snapshot_kept(snapshot, sample, &kept);
-        if (words == 0 || rank == 0) {
+        size_t words = snapshot_kept(snapshot, build->field, sample, &kept);
+        if (words == 0) {
             uint64_t rows = tensor_rows(snapshot_shape(snapshot, build->field, sample), rank);
             TRY(add_filtered(build, run, rows, err));
             continue;
@@ -202,7 +212,7 @@ int eligible_open(struct eligible *eligible, const struct snapshot *snapshot, si
     struct build build = {eligible, snapshot, field, subset, filter, as_stored, 0, 0, NULL, {0}};
 
     *eligible = (struct eligible){0};
-    if (snapshot->uniform && !subset->bits && !filter->count) {
+    if (snapshot->uniform && !subset->bits && !filter->count && !filter->skip_first) {
         eligible->stride =
             tensor_rows(snapshot_shape(snapshot, field, 0), snapshot->schema->fields[field].rank);
         eligible->rows = eligible->stride * snapshot->samples;

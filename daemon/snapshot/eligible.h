@@ -1,5 +1,6 @@
-/* The index of eligible rows: what is left of a version after `keys` and `ignore`, as runs of
- * consecutive rows. It is a derived table, built once for each version and filter. */
+/* The index of eligible rows: what is left of a version after `keys`, `ignore` and
+ * `skip_first`, as runs of consecutive rows. It is a derived table, built once for each version and
+ * filter. */
 #pragma once
 
 #include "daemon/snapshot/subset.h"
@@ -22,12 +23,13 @@ struct ignore {
 struct filter {
     struct ignore *ignores; /* In field order. */
     size_t count;
+    uint64_t skip_first;
     struct hash hash;
 };
 
 /* Sorts the request's values in place and borrows them. Destroy the filter even on failure. */
 int filter_init(struct filter *filter, const struct schema *schema,
-                Wire__OpenStream__Ignore *const *ignores, size_t count, struct error *err);
+                const Wire__OpenStream__Rows *request, struct error *err);
 void filter_destroy(struct filter *filter);
 
 struct eligible {

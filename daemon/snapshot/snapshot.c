@@ -3,6 +3,7 @@
 #include "daemon/base/task.h"
 #include "daemon/dataset/reader.h"
 #include "daemon/index/totals.h"
+#include "proto/dtype.h"
 #include "proto/frame.h"
 
 #include <inttypes.h>
@@ -33,13 +34,15 @@ static size_t lay_out(struct snapshot *snapshot, const struct counts *counts) {
     const size_t word = sizeof(uint64_t);
     uint8_t *base = snapshot->table.data;
     size_t used = round_up(counts_size(schema), 64);
-    snapshot->samples = counts->samples;
+    snapshot->samples = counts->samples - snapshot->variant_count;
     snapshot->key_starts = take(base, &used, counts->samples + 1, word);
     snapshot->keys = take(base, &used, counts->key_bytes, 1);
     snapshot->kept_starts = take(base, &used, counts->samples + 1, word);
     snapshot->kept = take(base, &used, counts->kept, word);
     for (size_t i = 0; i < schema->field_count; i++) {
         struct column *column = &snapshot->columns[i];
+        column->kept_starts = snapshot->kept_starts;
+        column->kept = snapshot->kept;
         column->dim_stride = schema->fields[i].rank;
         column->dims = take(base, &used, counts->samples * schema->fields[i].rank, word);
         column->piece_starts = take(base, &used, counts->samples + 1, word);
@@ -99,8 +102,12 @@ struct hash snapshot_recipe(const struct snapshot *snapshot, const char *kind, c
     struct {
         uint64_t layout, version, schema;
         struct hash digest, kind, details;
-    } inputs = {SNAPSHOT_LAYOUT,  snapshot->version->number,      schema_checksum(snapshot->schema),
-                snapshot->digest, hash_bytes(kind, strlen(kind)), hash_bytes(details, size)};
+    } inputs = {SNAPSHOT_LAYOUT,
+                snapshot->version->number,
+                schema_checksum(snapshot->schema) + snapshot->origin.salt,
+                snapshot->digest,
+                hash_bytes(kind, strlen(kind)),
+                hash_bytes(details, size)};
     return hash_bytes(&inputs, sizeof inputs);
 }
 
@@ -160,19 +167,24 @@ int snapshot_load(struct snapshot *snapshot, struct error *err) {
     return CODE_OK;
 }
 
+void snapshot_count_field(const struct snapshot *snapshot, size_t field, uint64_t *rows,
+                          uint64_t *bytes) {
+    const struct field *stored = &snapshot->schema->fields[field];
+    *rows = *bytes = 0;
+    for (uint64_t sample = 0; sample < snapshot->samples; sample++) {
+        const uint64_t *shape = snapshot_shape(snapshot, field, sample);
+        *rows += tensor_rows(shape, stored->rank);
+        *bytes += field_shape_bytes(stored, shape);
+    }
+}
+
 int snapshot_list(struct snapshot *snapshot, sample_scan *scan, struct error *err) {
     TRY(build_table(snapshot, scan, false, err));
     struct totals totals;
     totals_init(&totals, snapshot->schema, snapshot->version);
     totals.version.samples = snapshot->samples;
-    for (size_t i = 0; i < snapshot->schema->field_count; i++) {
-        struct field field = snapshot->schema->fields[i];
-        field.first_dim = 0;
-        for (uint64_t sample = 0; sample < snapshot->samples; sample++) {
-            totals.rows[i] += field_rows(&field, snapshot_shape(snapshot, i, sample));
-            totals.bytes[i] += field_bytes(&field, snapshot_shape(snapshot, i, sample));
-        }
-    }
+    for (size_t i = 0; i < snapshot->schema->field_count; i++)
+        snapshot_count_field(snapshot, i, &totals.rows[i], &totals.bytes[i]);
     Record__Version *counted = frame_copy_message(&totals.version.base);
     if (!counted)
         return FAIL_MEMORY(err);
@@ -194,6 +206,7 @@ struct key snapshot_key(const struct snapshot *snapshot, uint64_t sample, struct
         key_encode_integer((int64_t)sample, space->bytes);
         return (struct key){space->bytes, sizeof space->bytes};
     }
+    sample = snapshot->key_map ? snapshot->key_map[sample] : sample;
     uint64_t start = snapshot->key_starts[sample], end = snapshot->key_starts[sample + 1];
     return (struct key){snapshot->keys + start,
                         end - start - (snapshot->schema->key_kind == KEY_STRING)};
@@ -217,16 +230,84 @@ bool snapshot_find(const struct snapshot *snapshot, struct key key, uint64_t *sa
     return false;
 }
 
+/* Also turns a sample or variant into that of the range's own snapshot. */
+static const struct weighted_range *range_of(const struct snapshot *snapshot, uint64_t *sample) {
+    const struct weighted_range *range = snapshot->origin.ranges;
+    bool is_variant = *sample >= snapshot->samples;
+    for (size_t count = snapshot->origin.range_count, half; (half = count / 2); count -= half)
+        range += (is_variant ? range[half].first_variant : range[half].first) <= *sample ? half : 0;
+    *sample = is_variant ? *sample - range->first_variant + range->count : *sample - range->first;
+    return range;
+}
+
 const struct encoding *snapshot_encoding(const struct snapshot *snapshot, size_t field,
                                          uint64_t sample) {
     const struct encoding *encoding = snapshot->schema->fields[field].encoding;
-    const struct weighted_range *range = snapshot->origin.ranges;
-    size_t count = snapshot->origin.range_count;
-    if (!encoding || !count)
+    if (!encoding || !snapshot->origin.range_count)
         return encoding;
-    for (size_t half; (half = count / 2); count -= half)
-        range += range[half].first <= sample ? half : 0;
-    return range->encodings[field];
+    const struct weighted_range *range = range_of(snapshot, &sample);
+    return range->snapshot->schema->fields[range->fields[field]].encoding;
+}
+
+size_t snapshot_kept(const struct snapshot *snapshot, size_t field, uint64_t sample,
+                     uint64_t **kept) {
+    const struct column *column = &snapshot->columns[field];
+    if (snapshot->origin.range_count) {
+        const struct weighted_range *range = range_of(snapshot, &sample);
+        column = &range->snapshot->columns[range->fields[field]];
+    }
+    *kept = NULL;
+    if (!column->kept_starts || !column->dim_stride || column_lacks(column, sample))
+        return 0;
+    const uint64_t *starts = column->kept_starts + column_entry(column, sample);
+    *kept = column->kept + starts[0];
+    return starts[1] - starts[0];
+}
+
+bool snapshot_masks_agree(const struct snapshot *snapshot, size_t a, size_t b, uint64_t sample) {
+    uint64_t *ours, *theirs;
+    size_t words = snapshot_kept(snapshot, a, sample, &ours);
+    return words == snapshot_kept(snapshot, b, sample, &theirs) &&
+           (!words || ours == theirs || memcmp(ours, theirs, words * sizeof *ours) == 0);
+}
+
+struct variants snapshot_variants(const struct snapshot *snapshot, uint64_t sample) {
+    static const uint32_t certain = 1;
+    const struct variants alone = {sample, 1, &certain};
+    uint64_t first = snapshot->samples;
+    if (snapshot->variant_count && snapshot->origin.range_count) {
+        const struct weighted_range *range = range_of(snapshot, &sample);
+        first = range->first_variant;
+        snapshot = range->snapshot;
+    }
+    const uint32_t *starts = snapshot->variant_starts;
+    if (!starts || starts[sample] == starts[sample + 1])
+        return alone;
+    return (struct variants){first + starts[sample], starts[sample + 1] - starts[sample],
+                             snapshot->odds + starts[sample]};
+}
+
+uint64_t variants_sum(struct variants variants) {
+    uint64_t sum = 0;
+    for (uint64_t i = 0; i < variants.count; i++)
+        sum += variants.odds[i];
+    return sum;
+}
+
+int snapshot_append_field(const struct snapshot *snapshot, size_t field, uint64_t sample,
+                          struct buffer *dims, struct buffer *extents, struct error *err) {
+    const struct field *stored = &snapshot->schema->fields[field];
+    const uint64_t *shape = snapshot_shape(snapshot, field, sample);
+    uint64_t bytes = field_shape_bytes(stored, shape);
+    bool kept = !stored->rank || buffer_append(dims, shape, stored->rank * sizeof *shape);
+    for (uint64_t done = 0; kept && done < bytes;) {
+        struct extent extent =
+            column_extent(&snapshot->columns[field], sample, done,
+                          min_u64(bytes - done, snapshot->uniform ? CHUNK_BYTES : LONGEST_EXTENT));
+        done += extent.length;
+        kept = buffer_append(extents, &extent, sizeof extent);
+    }
+    return kept ? CODE_OK : FAIL_MEMORY(err);
 }
 
 int snapshot_blame(const struct snapshot *snapshot, uint64_t sample, int code, struct error *err) {

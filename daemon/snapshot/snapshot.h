@@ -1,13 +1,17 @@
 /* A list of samples with their shapes, and the block source that has their bytes. It never changes,
  * and it is all that loaders know of the data. Versions and views (stored.h), mocks (mock.h),
- * mixtures (mixture.h) and followers' windows (log_slice.h) each make one.
+ * mixtures (mixture.h), joins (join.h) and followers' windows (log_slice.h) each make one.
  *
  * The list is flat arrays in a derived table, so it takes page cache and not the daemon's own
  * memory. A *uniform* snapshot has no arrays: its samples have one shape, and their keys and places
- * are arithmetic. */
+ * are arithmetic.
+ *
+ * A sample that a join pairs by odds has a *variant* for each partner. Variants are numbered after
+ * the samples, and have keys, shapes and bytes as those do. The sample is its likeliest one. */
 #pragma once
 
 #include "daemon/dataset/samples.h"
+#include "proto/pair.h"
 #include "proto/wire.pb-c.h"
 
 struct piece {
@@ -37,12 +41,20 @@ struct column {
     size_t dim_stride; /* From one sample's shape to the next. */
     uint64_t *piece_starts;
     struct piece *pieces;
-    struct cycle cycle; /* A uniform snapshot has this instead of pieces. */
+    struct cycle cycle;           /* A uniform snapshot has this instead of pieces. */
+    uint64_t *kept_starts, *kept; /* As in Record__Sample. */
+
+    /* A join borrows those arrays from its sides. */
+    const uint32_t *map;        /* Each sample's entry in them, or NO_SAMPLE. NULL if its own. */
+    const uint64_t *empty_dims; /* The shape of NO_SAMPLE. */
+    uint32_t first_segment;     /* To add to the pieces'. */
+    bool is_drawn;              /* It may differ between a sample's variants. */
+    bool is_remote;             /* It is of a join's remote side. */
 };
 
 struct snapshot;
 
-/* Visits the same samples each time. */
+/* Visits the same samples each time, and then their variants. */
 typedef int sample_scan(const struct snapshot *snapshot, sample_visitor *visit, void *context,
                         struct error *err);
 
@@ -50,7 +62,9 @@ typedef int sample_scan(const struct snapshot *snapshot, sample_visitor *visit, 
 struct weighted_range {
     const char *name;
     uint64_t first, count, weight;
-    const struct encoding **encodings; /* For each field, if any is encoded. */
+    uint64_t first_variant;
+    const struct snapshot *snapshot; /* That they are from. */
+    const size_t *fields;            /* For each field, its place in that one. */
 };
 
 /* What its maker tells of a snapshot. All that it points to must outlive the snapshot. */
@@ -63,7 +77,9 @@ struct snapshot_origin {
     void *context;                       /* The scans'. */
     const struct weighted_range *ranges; /* None if an epoch has each sample once. */
     size_t range_count;
+    uint64_t repeats;                /* Of the ranges' epoch; 0 is 1. */
     const Wire__Mock *pack_defaults; /* May be NULL. */
+    uint64_t salt; /* What else than its digest and number decides how it is stored. */
 };
 
 struct snapshot {
@@ -73,11 +89,12 @@ struct snapshot {
     struct hash digest;
     bool uniform;
     const struct schema *schema;
-    uint64_t samples;
+    uint64_t samples, variant_count;
     uint64_t *key_starts;
-    uint8_t *keys; /* A key list. */
-    uint64_t *kept_starts;
-    uint64_t *kept; /* As in Record__Sample. */
+    uint8_t *keys;                         /* A key list. */
+    const uint32_t *key_map;               /* As a column's map. */
+    uint64_t *kept_starts, *kept;          /* Of its own table. Read them with snapshot_kept(). */
+    const uint32_t *variant_starts, *odds; /* A join's, if it has variants. */
     struct table table;
     struct column columns[];
 };
@@ -87,7 +104,7 @@ int snapshot_new(const struct snapshot_origin *origin, const Record__Version *ve
                  struct snapshot **out, struct error *err);
 /* From `scan_records`, which must add up to its totals. The table is kept for the next time. */
 int snapshot_load(struct snapshot *snapshot, struct error *err);
-/* From a scan in any order, which also gives it its totals. */
+/* From a scan in any order, which also gives it its totals. Set `variant_count` first. */
 int snapshot_list(struct snapshot *snapshot, sample_scan *scan, struct error *err);
 void snapshot_release(struct snapshot *snapshot);
 
@@ -113,24 +130,62 @@ const struct encoding *snapshot_encoding(const struct snapshot *snapshot, size_t
 int snapshot_blame(const struct snapshot *snapshot, uint64_t sample, int code, struct error *err);
 
 /* The (first, count) pairs of the rows that a sample's mask kept. Gives the number of words. */
-static inline size_t snapshot_kept(const struct snapshot *snapshot, uint64_t sample,
-                                   uint64_t **kept) {
-    const uint64_t *starts = snapshot->kept_starts;
-    *kept = starts ? snapshot->kept + starts[sample] : NULL;
-    return starts ? starts[sample + 1] - starts[sample] : 0;
+size_t snapshot_kept(const struct snapshot *snapshot, size_t field, uint64_t sample,
+                     uint64_t **kept);
+bool snapshot_masks_agree(const struct snapshot *snapshot, size_t a, size_t b, uint64_t sample);
+
+/* A sample that has none counts as its own only one. Each has odds of at least 1. */
+struct variants {
+    uint64_t first, count;
+    const uint32_t *odds;
+};
+
+struct variants snapshot_variants(const struct snapshot *snapshot, uint64_t sample);
+uint64_t variants_sum(struct variants variants);
+
+/* Appends a field's shape and extents as a Record__Sample lists them. */
+int snapshot_append_field(const struct snapshot *snapshot, size_t field, uint64_t sample,
+                          struct buffer *dims, struct buffer *extents, struct error *err);
+
+/* Adds up the rows and stored bytes of a field's samples. */
+void snapshot_count_field(const struct snapshot *snapshot, size_t field, uint64_t *rows,
+                          uint64_t *bytes);
+
+static inline uint64_t column_entry(const struct column *column, uint64_t sample) {
+    return column->map ? column->map[sample] : sample;
+}
+
+static inline bool column_lacks(const struct column *column, uint64_t sample) {
+    return column->map && column->map[sample] == NO_SAMPLE;
 }
 
 static inline const uint64_t *snapshot_shape(const struct snapshot *snapshot, size_t field,
                                              uint64_t sample) {
     const struct column *column = &snapshot->columns[field];
-    return column->dim_stride ? column->dims + sample * column->dim_stride : column->dims;
+    if (!column->dim_stride)
+        return column->dims;
+    return column_lacks(column, sample)
+               ? column->empty_dims
+               : column->dims + column_entry(column, sample) * column->dim_stride;
+}
+
+/* Gives the number of a sample's pieces. Their segments lack `first_segment`. */
+static inline uint64_t column_pieces(const struct column *column, uint64_t sample,
+                                     const struct piece **first) {
+    *first = column->pieces;
+    if (column_lacks(column, sample))
+        return 0;
+    const uint64_t *starts = column->piece_starts + column_entry(column, sample);
+    *first += starts[0];
+    return starts[1] - starts[0];
 }
 
 /* The piece that holds byte `offset` of a sample's field. */
 static inline const struct piece *column_piece(const struct column *column, uint64_t sample,
                                                uint64_t offset) {
-    const struct piece *piece = column->pieces + column->piece_starts[sample];
-    uint64_t count = column->piece_starts[sample + 1] - column->piece_starts[sample];
+    const uint64_t *starts = column->piece_starts + column_entry(column, sample);
+    const struct piece *piece = column->pieces + starts[0];
+    uint64_t count = starts[1] - starts[0];
     do { /* One piece and two take the same path, which spares a mispredicted branch a row. */
         uint64_t half = count / 2;
         piece += piece[half].start <= offset ? half : 0;
@@ -147,6 +202,7 @@ static inline struct extent column_extent(const struct column *column, uint64_t 
     const struct piece *piece = column_piece(column, sample, offset);
     struct extent extent = piece->extent;
     uint32_t skipped = (uint32_t)(offset - piece->start);
+    extent.segment += column->first_segment;
     extent.offset += skipped;
     extent.length = (uint32_t)min_u64(extent.length - skipped, length);
     return extent;

@@ -49,7 +49,7 @@ static int add_sample(struct build *build, uint64_t sample, double *sum, struct 
             const uint8_t *in;
             TRY(block_reader_get(&build->reader, &extent, &in, err));
             gather_portable(&(struct gather){cast, (uint8_t *)values + count * dtype_size(cast.to),
-                                             &in, 1, extent.length / size});
+                                             &in, 1, extent.length / size, 0});
             done += extent.length;
             count += extent.length / size;
         }
@@ -86,6 +86,10 @@ int sums_open(struct table *table, const struct snapshot *snapshot, ProtobufCBin
         return FAIL(err, CODE_INVALID,
                     "field %s is encoded, so it is too inexact for a mask; copy the dataset with "
                     "that field decoded",
+                    quote_bytes(name.data, name.len).text);
+    if (snapshot->columns[build.field].is_drawn)
+        return FAIL(err, CODE_INVALID,
+                    "field %s is drawn by odds, so it cannot be the mask; use one of the left side",
                     quote_bytes(name.data, name.len).text);
     if (snapshot->uniform)
         return FAIL(err, CODE_INVALID, "no field of a mock is a mask; use its global token count");

@@ -6,6 +6,7 @@
 
 /* Admitting and copying take turns, so that the copy finds what was verified in the cache. */
 #define VALUES_AT_ONCE ((uint64_t)1 << 19)
+#define ROWS_AT_ONCE 128
 
 static const struct field *field_of(const struct field_reader *reader) {
     return &reader->snapshot->schema->fields[reader->field];
@@ -59,9 +60,43 @@ void field_reader_copy(const struct field_reader *reader, struct cast cast, uint
     for (uint64_t done = 0; done < count;) {
         struct key in =
             field_reader_bytes(reader, (first + done) * in_size, (count - done) * in_size);
-        gather_rows(&(struct gather){cast, out + done * out_size, &in.bytes, 1, in.size / in_size});
+        gather_rows(
+            &(struct gather){cast, out + done * out_size, &in.bytes, 1, in.size / in_size, 0});
         done += in.size / in_size;
     }
+}
+
+/* Gives how many it has copied, which is at least one. */
+static uint64_t spread_some(const struct field_reader *reader, struct cast cast, uint64_t first,
+                            uint64_t count, uint64_t width, uint8_t *out, size_t gap) {
+    const uint8_t *rows[ROWS_AT_ONCE];
+    uint64_t size = width * dtype_size(cast.from);
+    struct key in =
+        field_of(reader)->encoding
+            ? (struct key){0}
+            : field_reader_bytes(reader, first * size, min_u64(count, ROWS_AT_ONCE) * size);
+    size_t whole = in.size / size;
+    for (size_t i = 0; i < whole; i++)
+        rows[i] = in.bytes + i * size;
+    if (whole)
+        gather_rows(&(struct gather){cast, out, rows, whole, width, gap});
+    else
+        field_reader_copy(reader, cast, first * width, width, out);
+    return max_u64(whole, 1);
+}
+
+int field_reader_spread_rows(const struct field_reader *reader, struct cast cast, uint64_t first,
+                             uint64_t count, uint64_t width, uint8_t *out, size_t gap,
+                             struct error *err) {
+    const uint64_t stride = width * dtype_size(cast.to) + gap;
+    for (uint64_t done = 0; done < count;) {
+        uint64_t end = min_u64(count, done + divide_up(VALUES_AT_ONCE, width));
+        TRY(field_reader_admit(reader, (first + done) * width, (end - done) * width, err));
+        while (done < end)
+            done += spread_some(reader, cast, first + done, end - done, width, out + done * stride,
+                                gap);
+    }
+    return CODE_OK;
 }
 
 int field_reader_admit_and_copy(const struct field_reader *reader, struct cast cast, uint64_t first,

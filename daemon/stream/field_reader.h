@@ -23,7 +23,9 @@ static inline struct key field_reader_bytes(const struct field_reader *reader, u
         return (struct key){reader->whole + offset, size};
     if (reader->pieces) {
         const struct piece *piece = column_piece(column, reader->sample, offset);
-        size_t index = (size_t)(piece - column->pieces) - column->piece_starts[reader->sample];
+        const struct piece *first;
+        column_pieces(column, reader->sample, &first);
+        size_t index = (size_t)(piece - first);
         offset -= piece->start;
         return (struct key){reader->pieces[index]->bytes + offset,
                             min_u64(size, piece->extent.length - offset)};
@@ -41,6 +43,10 @@ void field_reader_copy(const struct field_reader *reader, struct cast cast, uint
                        uint64_t count, uint8_t *out);
 int field_reader_admit_and_copy(const struct field_reader *reader, struct cast cast, uint64_t first,
                                 uint64_t count, uint8_t *out, struct error *err);
+/* The same for `count` rows of `width` elements, with a gap of so many bytes after each. */
+int field_reader_spread_rows(const struct field_reader *reader, struct cast cast, uint64_t first,
+                             uint64_t count, uint64_t width, uint8_t *out, size_t gap,
+                             struct error *err);
 /* Decodes admitted elements of an encoded field into its own dtype, for use at once. */
 void field_reader_decode(const struct field_reader *reader, uint64_t first, uint64_t count,
                          uint8_t *out);

@@ -25,12 +25,13 @@ static int settle(struct repeats *repeats, struct batch_source *source, struct e
                         "dataset %s has no %s for its share of the mixture; leave it out, or give "
                         "it a weight of 0",
                         quote(origin->ranges[i].name).text, source->noun);
-    if (!(repeats->most_items = portions_settle(repeats->portions, origin->range_count)))
+    if (!(repeats->most_items = portions_settle(repeats->portions, origin->range_count,
+                                                (uint32_t)max_u64(origin->repeats, 1))))
         return FAIL(err, CODE_INVALID,
                     "an epoch serves every dataset whole, so these weights would repeat more than "
                     "%" PRIu64 " samples; `select` a part of the datasets that are large for their "
-                    "weights",
-                    PORTIONS_MAX_REPEATS);
+                    "weights%s",
+                    PORTIONS_MAX_REPEATS, origin->repeats > 1 ? ", or `repeat` less often" : "");
     repeats->serving.portions = repeats->portions;
     repeats->serving.count = origin->range_count;
     repeats->serving.in_turns = source->in_turns;

@@ -4,6 +4,15 @@
 
 #include <inttypes.h>
 
+int request_check_dtype(uint32_t dtype, struct error *err) {
+    if (dtype != DTYPE_NONE && !convert_can_make(dtype))
+        return FAIL(err, CODE_INVALID,
+                    "floating-point fields can be cast to float16, bfloat16, float32 or float64, "
+                    "not to %s",
+                    dtype_name(dtype));
+    return CODE_OK;
+}
+
 int request_check_settings(const Wire__OpenStream *request, uint64_t window_bytes,
                            struct error *err) {
     if (request->data_rank >= request->data_size)
@@ -15,12 +24,7 @@ int request_check_settings(const Wire__OpenStream *request, uint64_t window_byte
         return FAIL(err, CODE_INVALID, "the window must be at least 1 byte");
     if (request->max_steps && !request->drop_last)
         return FAIL(err, CODE_INVALID, "a limit on steps leaves data out, so it needs drop_last");
-    if (request->dtype != DTYPE_NONE && !convert_can_make(request->dtype))
-        return FAIL(err, CODE_INVALID,
-                    "floating-point fields can be cast to float16, bfloat16, float32 or float64, "
-                    "not to %s",
-                    dtype_name(request->dtype));
-    return CODE_OK;
+    return request_check_dtype(request->dtype, err);
 }
 
 int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot,
@@ -53,25 +57,9 @@ int request_check_batch(const Wire__OpenStream *request, const char *what, uint6
     return CODE_OK;
 }
 
-int request_pick_fields(const Wire__OpenStream *request, const struct schema *schema,
-                        size_t *fields, size_t *count, struct error *err) {
-    bool picked[MAX_FIELDS] = {false};
-    for (*count = 0; *count < (request->n_fields ? request->n_fields : schema->field_count);) {
-        size_t field = *count;
-        if (request->n_fields)
-            TRY(schema_find(schema, request->fields[field].data, request->fields[field].len, &field,
-                            err));
-        if (picked[field])
-            return FAIL(err, CODE_INVALID, "`fields` names %s twice",
-                        quote(schema->fields[field].name).text);
-        picked[field] = true;
-        fields[(*count)++] = field;
-    }
-    return CODE_OK;
-}
-
-struct cast request_cast(const Wire__OpenStream *request, const struct field *field) {
-    bool casts = request->dtype && dtype_is_float(field->dtype) &&
-                 !(request->keep_narrow && dtype_size(request->dtype) > dtype_size(field->dtype));
-    return (struct cast){field->dtype, casts ? request->dtype : field->dtype};
+struct cast request_cast(const Wire__OpenStream *request, const struct field *field,
+                         uint32_t dtype) {
+    bool casts = dtype && dtype_is_float(field->dtype) &&
+                 !(request->keep_narrow && dtype_size(dtype) > dtype_size(field->dtype));
+    return (struct cast){field->dtype, casts ? dtype : field->dtype};
 }

@@ -16,7 +16,7 @@ int request_check(const Wire__OpenStream *request, const struct snapshot *snapsh
 int request_check_batch(const Wire__OpenStream *request, const char *what, uint64_t batch,
                         uint64_t most, struct error *err);
 
-/* Gives the fields to serve, in order. `fields` needs room for all of the schema's. */
-int request_pick_fields(const Wire__OpenStream *request, const struct schema *schema,
-                        size_t *fields, size_t *count, struct error *err);
-struct cast request_cast(const Wire__OpenStream *request, const struct field *field);
+int request_check_dtype(uint32_t dtype, struct error *err);
+/* To `dtype`, unless that is 0 or the field is to stay as it is. */
+struct cast request_cast(const Wire__OpenStream *request, const struct field *field,
+                         uint32_t dtype);

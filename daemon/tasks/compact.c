@@ -6,6 +6,7 @@
 #include "daemon/dataset/reader.h"
 #include "daemon/dataset/versions.h"
 #include "daemon/write/builder.h"
+#include "daemon/write/omissions.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -136,11 +137,12 @@ static int copy_version(const struct transfer *transfer, enum table_id table,
     return code;
 }
 
-static int copy_writer(const struct transfer *transfer, struct raw_entry entry, struct error *err) {
-    Record__Writer *writer;
-    TRY(entry_decode(entry, &record__writer__descriptor, &writer, err));
-    int code = txn_put(transfer->to, TABLE_WRITERS, entry.key, &writer->base, err);
-    record_free(writer);
+static int copy_record(const struct transfer *transfer, enum table_id table, struct raw_entry entry,
+                       const ProtobufCMessageDescriptor *type, struct error *err) {
+    ProtobufCMessage *record;
+    TRY(entry_decode(entry, type, &record, err));
+    int code = txn_put(transfer->to, table, entry.key, record, err);
+    record_free(record);
     return code;
 }
 
@@ -151,7 +153,9 @@ static int read_tables(struct txn *txn, void *context, struct error *err) {
         TRY(txn_seek(txn, tables[i], (struct key){0}, &entry, err));
         while (entry.key.bytes) {
             if (tables[i] == TABLE_WRITERS)
-                TRY(copy_writer(context, entry, err));
+                TRY(copy_record(context, tables[i], entry, &record__writer__descriptor, err));
+            else if (tables[i] == TABLE_INFO && omissions_own(entry.key))
+                TRY(copy_record(context, tables[i], entry, &record__omission__descriptor, err));
             else if (tables[i] != TABLE_INFO || (key_compare(entry.key, DATASET_RECORD_KEY) != 0 &&
                                                  key_compare(entry.key, POLICY_KEY) != 0))
                 TRY(copy_version(context, tables[i], entry, err));

@@ -2,6 +2,7 @@
 
 #include "daemon/dataset/samples.h"
 #include "daemon/log/evicted_keys.h"
+#include "daemon/write/omissions.h"
 #include "daemon/write/pending_keys.h"
 #include "proto/clock.h"
 #include "proto/frame.h"
@@ -70,6 +71,21 @@ static int grant(struct renewal *renewal, struct key key, struct error *err) {
     return CODE_OK;
 }
 
+/* As with a sample, a key without a stamp takes any. */
+static int is_omitted(struct txn *txn, const Wire__Lease *request, struct key key,
+                      ProtobufCBinaryData stamp, bool *omitted, struct error *err) {
+    Record__Omission *record = NULL;
+    if (request->skips_unwanted || request->skips_failed)
+        TRY(omissions_get(txn, request->key_kind, key, &record, err));
+    Record__Sample stamped = RECORD__SAMPLE__INIT;
+    if (record)
+        stamped.stamp = record->stamp;
+    *omitted = record && sample_is_fresh(&stamped, stamp) &&
+               (record->message.len ? request->skips_failed : request->skips_unwanted);
+    record_free(record);
+    return CODE_OK;
+}
+
 static int judge(struct txn *txn, struct renewal *renewal, struct key key,
                  ProtobufCBinaryData stamp, uint8_t *state, struct error *err) {
     struct dataset *dataset = renewal->dataset;
@@ -82,8 +98,13 @@ static int judge(struct txn *txn, struct renewal *renewal, struct key key,
     record_free(record);
     if (!stored)
         TRY(evicted_keys_has(txn, dataset, key, &stored, err));
-    *state = stored ? WIRE__LEASED__STATE__STORED : WIRE__LEASED__STATE__MISSING;
-    if (stored || !request->wanted)
+    bool omitted = false;
+    if (!stored)
+        TRY(is_omitted(txn, request, key, stamp, &omitted, err));
+    *state = stored    ? WIRE__LEASED__STATE__STORED
+             : omitted ? WIRE__LEASED__STATE__OMITTED
+                       : WIRE__LEASED__STATE__MISSING;
+    if (stored || omitted || !request->wanted)
         return CODE_OK;
 
     struct lease **found = tfind(&key, &dataset->leases, key_order);

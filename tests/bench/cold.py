@@ -109,6 +109,8 @@ class Load:
     name: str
     kind: str
     options: dict
+    joined: str | None = None
+    """A dataset to join it with."""
 
     @property
     def folder(self):
@@ -119,7 +121,10 @@ class Load:
         """Yields the daemon's process id, and a function that makes the loader."""
         evict(self.store)
         with daemon(self.store) as cache:
-            make = getattr(cache.dataset(self.name), self.kind)
+            dataset = cache.dataset(self.name)
+            make = getattr(
+                dataset.join(cache.dataset(self.joined)) if self.joined else dataset, self.kind
+            )
             yield cache.status()["pid"], lambda: make(framework="numpy", **self.options)
 
 

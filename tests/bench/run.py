@@ -12,6 +12,7 @@ import bench_fill
 import bench_follow
 import bench_gpu
 import bench_import
+import bench_joins
 import bench_mixing
 import bench_packs
 import bench_ranks
@@ -25,7 +26,7 @@ from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
-PARTS += ["remote", "encodings"]
+PARTS += ["remote", "encodings", "joins"]
 ENCODINGS = ["loss", "speed", "bucket", "autoencoder"]
 REMOTE = ["rates", "peers", "mixing", "fetches", "window", "first", "cache", "faults", "copy"]
 REMOTE += ["opening"]
@@ -103,6 +104,8 @@ def main():
             bench_cold.run(Path(folder), limit, options.widths, not options.no_peers, options.plot)
         if "scale" in options.only:
             bench_scale.run(Path(folder), limit)
+        if "joins" in options.only:
+            bench_joins.run(Path(folder), int(options.size * 1e9), limit)
         # The GPU bundle has neither the S3 server nor the packages that the next two need.
         sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
         if "encodings" in options.only:

@@ -2,6 +2,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -37,6 +38,13 @@ def pytest_configure(config):
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.stash[STDERR] = os.dup(2)
+    # A test that forgets its storage options then reaches a closed port, and no cloud.
+    closed = socket.socket()
+    closed.bind(("127.0.0.1", 0))
+    config.add_cleanup(closed.close)
+    for name in ("AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"):
+        os.environ[name] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.hookimpl(trylast=True)

@@ -127,7 +127,7 @@ TEST(any_range_from_any_pieces_is_the_decoded_field_cast) {
             encodings[i] = field.encoding;
         }
         if (whole)
-            decode_rows(&(struct decoding){cast.to, out, rows, encodings, ROWS});
+            decode_rows(&(struct decoding){cast.to, out, rows, encodings, ROWS, 0});
         else
             assert_int_equal(
                 decode_range(&(struct value_range){field.encoding, first, count, cast.to, out,

@@ -25,11 +25,12 @@ static void *random_row(uint64_t *seed, size_t bytes) {
 static bool kernels_agree(uint64_t *seed, struct cast cast) {
     const uint8_t *rows[9];
     size_t out_size = dtype_size(cast.to);
-    struct gather gather = {cast, NULL, rows, random_below(seed, COUNT_OF(rows)) + 1, 0};
+    struct gather gather = {cast, NULL, rows, random_below(seed, COUNT_OF(rows)) + 1, 0, 0};
     gather.elements = 256 / out_size + random_below(seed, random_below(seed, 2) ? 70 : 4000);
     for (size_t i = 0; i < gather.count; i++)
         rows[i] = random_row(seed, gather.elements * dtype_size(cast.from));
-    size_t bytes = gather.count * gather.elements * out_size + 2 * MARGIN;
+    gather.gap = random_below(seed, 2) * random_below(seed, 300) * out_size;
+    size_t bytes = gather.count * (gather.elements * out_size + gather.gap) + 2 * MARGIN;
     size_t offset = MARGIN - random_below(seed, 64 / out_size) * out_size;
     uint8_t *fast = calloc(1, bytes), *plain = calloc(1, bytes);
     REQUIRE(fast && plain);

@@ -341,7 +341,7 @@ TEST(nodes_fetch_each_bucket_about_once_in_long_requests) {
             sizes[numbers[i] = kind == 2 ? i * 5 / SAMPLES : below(&seed, kind ? 5 : 1)]++;
         struct bucketing bucketing = {
             {SAMPLES, 1, 1, kind, true}, numbers, sizes, kind ? 5 : 1, 128, true,
-            even_blocks(BLOCKS, WINDOW)};
+            even_blocks(BLOCKS, WINDOW), NULL};
         struct reading reading = {&bucketing.blocks, bucketing_steps(&bucketing), bucketing.batch,
                                   .lanes = bucketing_lanes(&bucketing)};
         struct schedule schedule;
@@ -381,7 +381,7 @@ TEST(ranks_within_one_lane_make_the_same_reads) {
     enum { COUNT = 64 * IN_BLOCK };
     memset(numbers, 0, sizeof numbers);
     struct bucketing bucketing = {{COUNT, 1, 1, 0, true}, numbers, (uint32_t[]){COUNT}, 1, 32, true,
-                                  even_blocks(64, 8)};
+                                  even_blocks(64, 8),     NULL};
     struct reading reading = {&bucketing.blocks,           COUNT / 32,  32,        false,
                               bucketing_lanes(&bucketing), .ranks = 16, .reach = 8};
     struct schedule schedule;
@@ -404,7 +404,7 @@ TEST(a_dataset_of_one_block_drops_and_deals_other_samples_each_epoch) {
     memset(numbers, 0, sizeof numbers);
     struct bucketing bucketing = {
         {IN_BLOCK, 1, 1, 0, true}, numbers, (uint32_t[]){IN_BLOCK}, 1, BATCH, true,
-        even_blocks(1, WINDOW)};
+        even_blocks(1, WINDOW),    NULL};
     for (uint64_t epoch = 0; epoch < EPOCHS; epoch++) {
         struct schedule schedule;
         REQUIRE(bucketing_schedule(&bucketing, epoch, &schedule));

@@ -98,7 +98,8 @@ static int read_back(int64_t number, uint64_t size) {
     TRY(reader_find(dataset, KEY_INTEGER, (struct key){key, sizeof key}, VERSION_DRAFT, &record,
                     &err));
     SUCCEEDS(reader_verify(dataset, NULL, (struct key){key, sizeof key}, record, &err));
-    SUCCEEDS(reader_copy(dataset, record, 0, copy, &got, &err));
+    SUCCEEDS(reader_copy(&(struct payload){dataset->blocks, dataset_schema(dataset), record}, 0,
+                         copy, &got, &err));
     record_free(record);
     REQUIRE(got == size && memcmp(copy, payload + number, size) == 0);
     return CODE_OK;

@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <spawn.h>
 #include <stdatomic.h>
@@ -47,8 +48,12 @@ void client_release(latentd_client *client) {
 }
 
 /* Returns an errno. The program's error messages go to `stderr_fd`. */
-static int start_program(const char *program, const char *store, int stderr_fd, pid_t *child) {
-    char *arguments[] = {"latentd", "--embedded", "--store", (char *)store, NULL};
+static int start_program(const char *program, const latentd_client *client, int stderr_fd,
+                         pid_t *child) {
+    char memory[32];
+    snprintf(memory, sizeof memory, "--memory=%" PRIu64, client->memory);
+    char *arguments[] = {
+        "latentd", "--embedded", "--store", client->store, client->memory ? memory : NULL, NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     posix_spawn_file_actions_init(&files);
@@ -86,15 +91,16 @@ static int await_start(pid_t child, int stderr_fd, struct error *err) {
 }
 
 /* Starts an embedded daemon, and returns once it listens or has found that another one holds the
- * store. `program` may be NULL. */
-static int spawn_daemon(const char *program, const char *store, struct error *err) {
+ * store. */
+static int spawn_daemon(const latentd_client *client, struct error *err) {
+    const char *program = client->daemon;
     int stderr_fd = memfd_create("latentd-start", MFD_CLOEXEC);
     if (stderr_fd < 0)
         return FAIL_ERRNO(err, "cannot start the daemon");
     pid_t child = 0;
-    int cause = start_program(program ? program : "latentd", store, stderr_fd, &child);
+    int cause = start_program(program ? program : "latentd", client, stderr_fd, &child);
     if (cause == ENOENT && !program)
-        cause = start_program(LATENTD_BINDIR "/latentd", store, stderr_fd, &child);
+        cause = start_program(LATENTD_BINDIR "/latentd", client, stderr_fd, &child);
     errno = cause;
     int code = cause ? FAIL_ERRNO(err, "cannot run %s", quote(program ? program : "latentd").text)
                      : await_start(child, stderr_fd, err);
@@ -146,7 +152,7 @@ int client_dial(latentd_client *client, struct connection *conn, struct error *e
     TRY(check_store_is_same(client, err));
     int code = connection_open(conn, client->socket, deadline, shows, &client->interrupt, err);
     if (code == CODE_UNAVAILABLE && client->store) {
-        TRY(spawn_daemon(client->daemon, client->store, err));
+        TRY(spawn_daemon(client, err));
         code = connection_open(conn, client->socket, deadline, shows, &client->interrupt, err);
     }
     if (code != CODE_OK || !client->store)
@@ -260,6 +266,11 @@ static char *absolute_path(const char *path, const char *suffix) {
 static int configure(latentd_client *client, const latentd_options *options, struct error *err) {
     if (options->socket && options->store)
         return FAIL(err, CODE_INVALID, "give a socket or a store, not both");
+    if (options->memory && !options->store)
+        return FAIL(
+            err, CODE_INVALID,
+            "`memory` is for the private daemon of a store; a service has its own --memory");
+    client->memory = options->memory;
     const char *inherited = getenv(SOCKET_VARIABLE),
                *given = options->store ? options->store : options->socket;
     const char *path = given ? given : inherited && *inherited ? inherited : SYSTEM_SOCKET;

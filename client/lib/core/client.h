@@ -18,7 +18,7 @@ struct latentd_client {
     char *socket, *store, *daemon;
     struct stat store_lock; /* As first found, or all zeros. It tells one store from another. */
     bool shows_progress;
-    uint64_t timeout;
+    uint64_t timeout, memory;
     struct interrupt interrupt;
     /* A call takes this one, or opens its own while another thread has it: so nothing is locked.
      * It also keeps an embedded daemon alive. */

@@ -185,8 +185,32 @@ int connection_call_packed(struct connection *conn, const void *frame, size_t si
     return code;
 }
 
+static bool has_new_options(const Wire__OpenStream *request) {
+    return request->n_combine || request->n_by_field ||
+           (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->skip_first);
+}
+
+/* A daemon of revision 0 would pass over these options without a word. */
+static bool needs_revision(const Wire__Request *request) {
+    switch (request->body_case) {
+    case WIRE__REQUEST__BODY_OPEN_STREAM:
+        return has_new_options(request->open_stream);
+    case WIRE__REQUEST__BODY_STATISTICS:
+        return has_new_options(request->statistics);
+    case WIRE__REQUEST__BODY_DESCRIBE_MIXTURE:
+        return request->describe_mixture->repeats > 1;
+    case WIRE__REQUEST__BODY_READ_SAMPLE:
+        return request->read_sample->n_fields > 0;
+    default:
+        return false;
+    }
+}
+
 int connection_call(struct connection *conn, const Wire__Request *request,
                     Wire__Reply__BodyCase expected, Wire__Reply **reply, struct error *err) {
+    if (connection_is_open(conn) && conn->revision == 0 && needs_revision(request))
+        return FAIL(err, CODE_PROTOCOL,
+                    "an option is newer than the daemon; upgrade and restart it");
     struct buffer frame = {0};
     int code = frame_pack(&request->base, &frame, err);
     if (code == CODE_OK)
@@ -222,10 +246,13 @@ int connection_open(struct connection *conn, const char *path, uint64_t deadline
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.oldest = hello.newest = PROTOCOL_VERSION;
     hello.wants_working = shows_progress;
+    Wire__Reply *reply = NULL;
     int code = connect_to(conn, path, err);
     if (code == CODE_OK)
         code = connection_call(conn, &WIRE_REQUEST(HELLO, hello, &hello), WIRE__REPLY__BODY_HELLO,
-                               NULL, err);
+                               &reply, err);
+    conn->revision = reply ? reply->hello->revision : 0;
+    frame_free_message(reply);
     if (code != CODE_OK)
         connection_close(conn);
     conn->deadline = NO_DEADLINE;

@@ -20,6 +20,7 @@ struct connection {
     struct owned_fd socket;
     const struct interrupt *interrupt;
     uint64_t deadline;
+    uint32_t revision;      /* The daemon's. */
     int fds[FRAME_MAX_FDS]; /* That came with the last reply. */
     size_t fd_count;
 };

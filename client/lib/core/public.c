@@ -23,6 +23,8 @@ static_assert(sizeof(latentd_tensor) == 32 && sizeof(latentd_column) == 32, "ABI
 static_assert(sizeof(latentd_key) == 16 && sizeof(latentd_keys) == 24, "ABI changed");
 static_assert(sizeof(latentd_ignore) == 24 && sizeof(latentd_error) == 1024, "ABI changed");
 static_assert(sizeof(latentd_pad_value) == 16 && sizeof(latentd_grant) == 16, "ABI changed");
+static_assert(sizeof(latentd_combination) == 24 && sizeof(latentd_omission) == 24, "ABI changed");
+static_assert(sizeof(latentd_field_options) == 32, "ABI changed");
 /* These only grow. */
 static_assert(offsetof(latentd_options, context) == 40, "ABI changed");
 static_assert(offsetof(latentd_samples, mask_lengths) == 56, "ABI changed");

@@ -27,6 +27,8 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
         .fields = dataset->fields,
         .is_view = message->view,
         .size_limit = message->size_limit,
+        .is_join = message->lineage.len > 0,
+        .is_scattered = message->scattered,
     };
     if (!info->name || (message->fingerprint.len && !info->fingerprint))
         return FAIL_MEMORY(err);
@@ -34,7 +36,6 @@ static int describe(latentd_dataset *dataset, const char *name, struct error *er
         TRY(tensor_from_wire(&dataset->fields[info->field_count],
                              message->fields[info->field_count], err));
         info->encoded_count += message->fields[info->field_count]->bits != 0;
-        dataset->dim_count += dataset->fields[info->field_count].rank;
     }
     wire__dataset_ref__init(&dataset->reference);
     dataset->reference.name = wire_text(info->name);
@@ -123,14 +124,18 @@ uint32_t dataset_key_kind(const latentd_dataset *dataset) {
     return dataset->info.string_keys ? KEY_STRING : KEY_INTEGER;
 }
 
-int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct error *err) {
-    uint32_t kind = dataset_key_kind(dataset);
+/* Metas come as strings do. */
+static int fetch_list(latentd_dataset *dataset, bool metas, struct buffer *list,
+                      struct error *err) {
+    uint32_t kind = metas ? KEY_STRING : dataset_key_kind(dataset);
     Wire__ListKeys request = WIRE__LIST_KEYS__INIT;
     request.dataset = &dataset->reference;
     TRY(dataset_check_single(dataset, err));
     while (request.first < dataset->info.samples) {
         Wire__Reply *reply;
-        TRY(client_call(dataset->client, &WIRE_REQUEST(LIST_KEYS, list_keys, &request),
+        TRY(client_call(dataset->client,
+                        metas ? &WIRE_REQUEST(LIST_METAS, list_metas, &request)
+                              : &WIRE_REQUEST(LIST_KEYS, list_keys, &request),
                         WIRE__REPLY__BODY_KEYS, &reply, err));
         uint64_t before = request.first;
         struct key page = {reply->keys.data, reply->keys.len}, key;
@@ -144,6 +149,26 @@ int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct err
             return FAIL(err, CODE_PROTOCOL, "the daemon's list of keys is cut short");
     }
     return CODE_OK;
+}
+
+int dataset_fetch_keys(latentd_dataset *dataset, struct buffer *list, struct error *err) {
+    return fetch_list(dataset, false, list, err);
+}
+
+latentd_status latentd_dataset_metas(latentd_dataset *dataset, const char ***out,
+                                     latentd_error *error) {
+    struct buffer list = {0};
+    size_t count = dataset->info.samples;
+    int code = fetch_list(dataset, true, &list, internal(error));
+    const char **metas = code == CODE_OK ? malloc((count + 1) * sizeof *metas + list.size) : NULL;
+    if (metas) {
+        const char *next = list.size ? memcpy(metas + count, list.data, list.size) : "";
+        for (size_t i = 0; i < count; i++, next += strlen(next) + 1)
+            metas[i] = *next ? next : NULL;
+        *out = metas;
+    }
+    buffer_free(&list);
+    return code == CODE_OK && !metas ? FAIL_MEMORY(internal(error)) : code;
 }
 
 /* One block holds the struct, its array and the strings' bytes. */

@@ -13,7 +13,6 @@ struct latentd_dataset {
     bool filled[MAX_MIXED]; /* For each of its datasets: it is a view that a fill gave. */
     latentd_dataset_info info;
     struct phrase digest;
-    size_t dim_count;
     latentd_tensor fields[];
 };
 

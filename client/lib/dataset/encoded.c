@@ -1,5 +1,6 @@
 #include "client/lib/dataset/encoded.h"
 
+#include "client/lib/dataset/dataset.h"
 #include "proto/dtype.h"
 
 #include <inttypes.h>
@@ -122,17 +123,30 @@ static latentd_encoding *copy_list(const Wire__Dataset *message, size_t *count) 
     return list;
 }
 
-int encoded_list(latentd_client *client, const char *name, latentd_encoding **list, size_t *count,
-                 bool *has_fields, struct error *err) {
-    Wire__DatasetRef request = WIRE__DATASET_REF__INIT;
+static int ask_for_list(latentd_client *client, Wire__DatasetRef request, latentd_encoding **list,
+                        size_t *count, bool *has_fields, struct error *err) {
     Wire__Reply *reply;
-    request.name = wire_text(name);
     TRY(client_call(client, &WIRE_REQUEST(LIST_ENCODINGS, list_encodings, &request),
                     WIRE__REPLY__BODY_DATASET, &reply, err));
     *has_fields = reply->dataset->n_fields > 0;
     *list = copy_list(reply->dataset, count);
     frame_free_message(reply);
     return *list ? CODE_OK : FAIL_MEMORY(err);
+}
+
+int encoded_list(latentd_client *client, const char *name, latentd_encoding **list, size_t *count,
+                 bool *has_fields, struct error *err) {
+    Wire__DatasetRef request = WIRE__DATASET_REF__INIT;
+    request.name = wire_text(name);
+    return ask_for_list(client, request, list, count, has_fields, err);
+}
+
+latentd_status latentd_dataset_encodings(latentd_dataset *dataset, latentd_encoding **list,
+                                         size_t *count, latentd_error *error) {
+    bool has_fields;
+    TRY(dataset_check_single(dataset, internal(error)));
+    return ask_for_list(dataset->client, dataset->reference, list, count, &has_fields,
+                        internal(error));
 }
 
 latentd_status latentd_list_encodings(latentd_client *client, const char *name,

@@ -1,4 +1,5 @@
-/* Reports on the daemon and its datasets, and repairing, removing, sharing or limiting one. */
+/* Reports on the daemon and its datasets, and repairing, removing, renaming, sharing or limiting
+ * one. */
 #include "client/lib/core/client.h"
 #include "proto/bounds.h"
 #include "proto/text.h"
@@ -71,6 +72,15 @@ latentd_status latentd_remove_dataset(latentd_client *client, const char *name,
 latentd_status latentd_force_remove_dataset(latentd_client *client, const char *name,
                                             latentd_error *error) {
     return remove_dataset(client, name, true, internal(error));
+}
+
+latentd_status latentd_rename_dataset(latentd_client *client, const char *name,
+                                      const char *new_name, latentd_error *error) {
+    Wire__Rename request = WIRE__RENAME__INIT;
+    request.name = wire_text(name);
+    request.new_name = wire_text(new_name);
+    return client_call(client, &WIRE_REQUEST(RENAME, rename, &request), WIRE__REPLY__BODY__NOT_SET,
+                       NULL, internal(error));
 }
 
 #define LARGEST_ENTRY (64 * MIB) /* A group's entry lists all its members. */

@@ -51,6 +51,39 @@ static int describe_parts(struct part *parts, latentd_dataset *const *datasets,
     return CODE_OK;
 }
 
+/* `filled` has an entry for each part. */
+static int request_mixture(latentd_client *client, const char *name, Wire__Mixture *mixture,
+                           const bool *filled, latentd_dataset **out, struct error *err) {
+    latentd_dataset *made;
+    TRY(dataset_request(client, name, &WIRE_REQUEST(DESCRIBE_MIXTURE, describe_mixture, mixture),
+                        &made, err));
+    if (!(made->mixture = frame_copy_message(&mixture->base))) {
+        latentd_dataset_close(made);
+        return FAIL_MEMORY(err);
+    }
+    memcpy(made->filled, filled, mixture->n_parts * sizeof *filled);
+    *out = made;
+    return CODE_OK;
+}
+
+latentd_status latentd_dataset_repeat(latentd_dataset *dataset, uint32_t times,
+                                      latentd_dataset **out, latentd_error *error) {
+    struct error *err = internal(error);
+    struct part part;
+    Wire__Mixture__Part *pointer = &part.message;
+    Wire__Mixture mixture = WIRE__MIXTURE__INIT;
+    mixture.n_parts = 1;
+    mixture.parts = &pointer;
+    if (dataset->mixture)
+        mixture = *dataset->mixture;
+    else
+        TRY(describe_parts(&part, &dataset, (const double[]){1}, 1, err));
+    if (!times || __builtin_mul_overflow(max_u64(mixture.repeats, 1), times, &mixture.repeats))
+        return FAIL(err, CODE_INVALID, "a dataset is repeated 1 to %u times in all", UINT32_MAX);
+    return request_mixture(dataset->client, dataset->info.name, &mixture, dataset->filled, out,
+                           err);
+}
+
 latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weights, size_t count,
                            latentd_dataset **out, latentd_error *error) {
     struct error *err = internal(error);
@@ -58,26 +91,18 @@ latentd_status latentd_mix(latentd_dataset *const *datasets, const double *weigh
     Wire__Mixture__Part *pointers[MAX_MIXED];
     Wire__Mixture mixture = WIRE__MIXTURE__INIT;
     struct phrase name = {""};
+    bool filled[MAX_MIXED];
     if (count == 0 || count > MAX_MIXED)
         return FAIL(err, CODE_INVALID, "a mixture has 1 to %d datasets, not %zu", MAX_MIXED, count);
     TRY(describe_parts(parts, datasets, weights, count, err));
     for (size_t i = 0; i < count; i++) {
         pointers[i] = &parts[i].message;
+        filled[i] = datasets[i]->filled[0];
         phrase_list_add(&name, datasets[i]->info.name);
     }
     mixture.n_parts = count;
     mixture.parts = pointers;
-    latentd_dataset *made;
-    TRY(dataset_request(datasets[0]->client, name.text,
-                        &WIRE_REQUEST(DESCRIBE_MIXTURE, describe_mixture, &mixture), &made, err));
-    if (!(made->mixture = frame_copy_message(&mixture.base))) {
-        latentd_dataset_close(made);
-        return FAIL_MEMORY(err);
-    }
-    for (size_t i = 0; i < count; i++)
-        made->filled[i] = datasets[i]->filled[0];
-    *out = made;
-    return CODE_OK;
+    return request_mixture(datasets[0]->client, name.text, &mixture, filled, out, err);
 }
 
 /* Lists are strings, because torch.distributed.checkpoint takes a state's lists apart. */

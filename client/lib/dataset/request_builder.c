@@ -19,6 +19,37 @@ ProtobufCBinaryData *builder_names(struct request_builder *builder, const char *
     return list;
 }
 
+void builder_take_combinations(struct request_builder *builder, const latentd_combination *given,
+                               size_t count) {
+    Wire__OpenStream *request = &builder->request;
+    Wire__OpenStream__Combination *list = builder_array(builder, count, sizeof *list);
+    request->n_combine = count;
+    request->combine = builder_array(builder, count, sizeof(Wire__OpenStream__Combination *));
+    for (size_t i = 0; list && request->combine && i < count; i++) {
+        wire__open_stream__combination__init(request->combine[i] = &list[i]);
+        list[i].name = wire_text(given[i].name);
+        list[i].n_fields = given[i].field_count;
+        list[i].fields = builder_names(builder, given[i].fields, given[i].field_count);
+    }
+}
+
+void builder_take_field_options(struct request_builder *builder, const latentd_field_options *given,
+                                size_t count) {
+    Wire__OpenStream *request = &builder->request;
+    Wire__OpenStream__FieldOptions *list = builder_array(builder, count, sizeof *list);
+    request->n_by_field = count;
+    request->by_field = builder_array(builder, count, sizeof(Wire__OpenStream__FieldOptions *));
+    for (size_t i = 0; list && request->by_field && i < count; i++) {
+        const uint32_t *patch = given[i].patch;
+        wire__open_stream__field_options__init(request->by_field[i] = &list[i]);
+        list[i].field = wire_text(given[i].field);
+        list[i].dtype = given[i].dtype;
+        list[i].n_patch = patch[0] || patch[1] || patch[2] ? 3 : 0;
+        list[i].patch = (uint32_t *)patch;
+        list[i].pad_multiple = given[i].pad_multiple;
+    }
+}
+
 void builder_take_ignores(struct request_builder *builder, const latentd_ignore *given,
                           size_t count) {
     Wire__OpenStream__Rows *rows = builder->request.rows;

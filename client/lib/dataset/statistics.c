@@ -43,6 +43,7 @@ latentd_status latentd_dataset_stats(latentd_dataset *dataset, const latentd_sta
     request->data_size = 1;
     request->kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
     request->rows = &rows;
+    rows.skip_first = options.skip_first;
     builder_take_ignores(&builder, options.ignore, options.ignore_count);
     Wire__Reply *reply = NULL;
     int code = builder.out_of_memory

@@ -19,22 +19,24 @@ static uint32_t node_ranks(void) {
 }
 
 /* The three structs of options give these members the same names. */
-#define TAKE_COMMON(builder, options)                                                        \
-    do {                                                                                     \
-        Wire__OpenStream *common = &(builder).request;                                       \
-        wire__open_stream__init(common);                                                     \
-        common->n_fields = (options).field_count;                                            \
-        common->fields = builder_names(&(builder), (options).fields, (options).field_count); \
-        common->dtype = (options).dtype;                                                     \
-        common->seed = (options).seed;                                                       \
-        common->shuffle = !(options).in_order;                                               \
-        common->drop_last = !(options).keep_last;                                            \
-        common->data_rank = (options).data_rank;                                             \
-        common->data_size = (options).data_size ? (options).data_size : 1;                   \
-        common->keep_narrow = (options).keep_narrow;                                         \
-        common->replica_role = (options).replica_role;                                       \
-        common->max_steps = (options).max_steps;                                             \
-        common->node_ranks = node_ranks();                                                   \
+#define TAKE_COMMON(builder, options)                                                         \
+    do {                                                                                      \
+        Wire__OpenStream *common = &(builder).request;                                        \
+        wire__open_stream__init(common);                                                      \
+        common->n_fields = (options).field_count;                                             \
+        common->fields = builder_names(&(builder), (options).fields, (options).field_count);  \
+        common->dtype = (options).dtype;                                                      \
+        common->seed = (options).seed;                                                        \
+        common->shuffle = !(options).in_order;                                                \
+        common->drop_last = !(options).keep_last;                                             \
+        common->data_rank = (options).data_rank;                                              \
+        common->data_size = (options).data_size ? (options).data_size : 1;                    \
+        common->keep_narrow = (options).keep_narrow;                                          \
+        common->replica_role = (options).replica_role;                                        \
+        common->max_steps = (options).max_steps;                                              \
+        builder_take_combinations(&(builder), (options).combine, (options).combine_count);    \
+        builder_take_field_options(&(builder), (options).by_field, (options).by_field_count); \
+        common->node_ranks = node_ranks();                                                    \
     } while (0)
 
 static uint64_t window_bytes(uint64_t window) {
@@ -49,6 +51,18 @@ static int take_batch_size(struct request_builder *builder, uint64_t per_rank, u
     if (__builtin_mul_overflow(per_rank, builder->request.data_size, out))
         *out = UINT64_MAX;
     *out += global;
+    return CODE_OK;
+}
+
+static int take_sizer(struct request_builder *builder, const latentd_samples_options *options,
+                      struct error *err) {
+    if (options->batch_size || options->global_batch_size ||
+        (options->batch_size_of && options->global_batch_size_of))
+        return FAIL(err, CODE_INVALID, "give exactly one of batch_size and global_batch_size");
+    builder->sized_per_rank = options->batch_size_of != NULL;
+    builder->size_of_bucket =
+        options->batch_size_of ? options->batch_size_of : options->global_batch_size_of;
+    builder->size_context = options->context;
     return CODE_OK;
 }
 
@@ -104,6 +118,8 @@ static int start(latentd_stream *stream, struct request_builder *builder, latent
     Wire__OpenStream *request = &builder->request;
     stream->client = client_retain(dataset->client);
     stream->sized_per_rank = builder->sized_per_rank;
+    stream->size_of_bucket = builder->size_of_bucket;
+    stream->size_context = builder->size_context;
     stream->adopts_packs =
         request->kind_case == WIRE__OPEN_STREAM__KIND_PACKS && !request->packs->packs_per_step;
     if (keys)
@@ -114,6 +130,8 @@ static int start(latentd_stream *stream, struct request_builder *builder, latent
     memcpy(stream->filled, dataset->filled, sizeof stream->filled);
     stream->owns_cursor = *builder->cursor;
     if (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->following) {
+        if (dataset->info.is_join)
+            return FAIL(err, CODE_INVALID, "a join is of fixed versions, so it cannot be followed");
         if (builder->reference.view)
             return FAIL(err, CODE_INVALID,
                         "a view never changes, so it cannot be followed; open the dataset itself");
@@ -151,6 +169,7 @@ latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_op
     builder.request.kind_case = WIRE__OPEN_STREAM__KIND_ROWS;
     builder.request.rows = &rows;
     rows.window_bytes = window_bytes(options.window);
+    rows.skip_first = options.skip_first;
     builder_take_ignores(&builder, options.ignore, options.ignore_count);
     int code = take_batch_size(&builder, options.batch_size, options.global_batch_size,
                                &rows.global_batch, err);
@@ -172,8 +191,10 @@ latentd_status latentd_samples_open(latentd_dataset *dataset, const latentd_samp
     samples.window_bytes = window_bytes(options.window);
     samples.n_pad = options.pad_count;
     samples.pad = builder_names(&builder, options.pad, options.pad_count);
-    int code = take_batch_size(&builder, options.batch_size, options.global_batch_size,
-                               &samples.global_batch, err);
+    int code = options.batch_size_of || options.global_batch_size_of
+                   ? take_sizer(&builder, &options, err)
+                   : take_batch_size(&builder, options.batch_size, options.global_batch_size,
+                                     &samples.global_batch, err);
     if (code == CODE_OK)
         code = take_shaping(&builder, options.shaping, err);
     return finish(&builder, code, dataset, options.keys, out, err);

@@ -2,7 +2,7 @@
  * may differ between nodes that hold the same samples. Released states must keep loading. */
 #include "client/lib/dataset/dataset.h"
 #include "client/lib/dataset/mixture.h"
-#include "client/lib/stream/stream.h"
+#include "client/lib/stream/bucket_sizes.h"
 #include "proto/json.h"
 
 #include <errno.h>
@@ -23,6 +23,11 @@ static bool is_packs(const latentd_stream *stream) {
 
 static const char *size_name(const latentd_stream *stream) {
     return is_packs(stream) ? "packs_per_step" : "global_batch_size";
+}
+
+/* What a state has under that name: 0 if each bucket has its own size. */
+static uint64_t step_size(const latentd_stream *stream) {
+    return stream->size_of_bucket ? 0 : stream->info.global_batch_size;
 }
 
 static const char *kind_name(const latentd_stream *stream) {
@@ -56,6 +61,9 @@ static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch
     if (request->mixture)
         settings =
             merged(settings, json_pack("{so}", "weights", mixture_weights_json(request->mixture)));
+    if (request->mixture && request->mixture->repeats > 1)
+        settings =
+            merged(settings, json_pack("{sI}", "repeats", (json_int_t)request->mixture->repeats));
     if (!is_packs(stream))
         return settings;
     return merged(settings,
@@ -77,6 +85,8 @@ static json_t *plan_json(const latentd_stream *stream, const struct session *ses
                   (json_int_t)(plan->steps / session_batches_per_step(stream, session)));
     if (plan->layout_hash.len)
         json = merged(json, json_pack("{ss}", "layout", hex(plan->layout_hash).text));
+    if (stream->size_of_bucket)
+        json = merged(json, json_pack("{so}", "bucket_sizes", bucket_sizes_json(plan)));
     if (session->mixture)
         return merged(json, json_pack("{so}", "sources", mixture_digests_json(session->mixture)));
     return stream_follows(stream)
@@ -127,7 +137,13 @@ latentd_status latentd_stream_save(const latentd_stream *stream, uint64_t step, 
                               (json_int_t)info->epoch, "step", (json_int_t)step / parts);
     if (is_packs(stream))
         state = merged(state, json_pack("{sI sI}", "part", part, "parts", part ? parts : 0));
-    state = merged(state, settings_json(stream, info->global_batch_size));
+    state = merged(state, settings_json(stream, step_size(stream)));
+    ProtobufCBinaryData lineage = ring_plan(stream->session->ring)->dataset->lineage;
+    if (lineage.len == (size_t)3 * HASH_BYTES)
+        state = merged(
+            state, json_pack("{ss++++}", "join", phrase_hex(lineage.data, HASH_BYTES).text, ",",
+                             phrase_hex(lineage.data + HASH_BYTES, HASH_BYTES).text, ",",
+                             phrase_hex(lineage.data + (size_t)2 * HASH_BYTES, HASH_BYTES).text));
     return public_give_json(merged(state, plan_json(stream, stream->session)), json,
                             internal(error));
 }
@@ -166,7 +182,7 @@ static int compare(json_t *ours, const json_t *state, const char *advice, struct
 static int compare_settings(const latentd_stream *stream, const json_t *state, uint64_t saved,
                             struct error *err) {
     uint32_t ranks = stream->request->data_size;
-    uint64_t ours = stream->info.global_batch_size;
+    uint64_t ours = step_size(stream);
     char advice[160] = "make the loader with the settings of the state";
     TRY(compare(json_pack("{ss}", "kind", kind_name(stream)), state, advice, err));
     if (saved != ours && saved % ranks)
@@ -175,7 +191,7 @@ static int compare_settings(const latentd_stream *stream, const json_t *state, u
                  ranks);
     else if (saved && stream->adopts_packs)
         ours = saved;
-    else if (saved != ours && stream->sized_per_rank)
+    else if (saved && saved != ours && stream->sized_per_rank)
         snprintf(advice, sizeof advice, "on %u data ranks, use batch_size=%" PRIu64, ranks,
                  saved / ranks);
     return compare(settings_json(stream, ours), state, advice, err);
@@ -244,13 +260,24 @@ static uint64_t count_shared(const struct listing *a, const struct listing *b) {
     return shared;
 }
 
+static bool same_bytes(ProtobufCBinaryData a, ProtobufCBinaryData b) {
+    return key_compare((struct key){a.data, a.len}, (struct key){b.data, b.len}) == 0;
+}
+
 /* A fill's list of keys grows and shrinks from run to run without making a version, so its views
- * are older data to each other. But a list that lacks most of the state's keys is another split. */
+ * are older data to each other, and so are joins of the same datasets. But a list that lacks most
+ * of the state's keys is another split. */
 static int check_overlap(const struct comparison *comparison, bool filled, struct error *err) {
     const latentd_dataset_info *own = &comparison->own.dataset->info,
                                *whole = &comparison->whole.dataset->info,
                                *saved = &comparison->saved.dataset->info;
-    bool listed = filled && own->samples < whole->samples;
+    if (!same_bytes(comparison->own.dataset->reply->dataset->sides_id,
+                    comparison->saved.dataset->reply->dataset->sides_id))
+        return FAIL(err, CODE_CONFLICT,
+                    "in the state, dataset %s is joined with other datasets than in this loader; "
+                    "make the loader from the datasets that the state was saved with",
+                    quote(own->name).text);
+    bool listed = own->is_join || (filled && own->samples < whole->samples);
     bool same_version =
         saved->version == whole->version || strcmp(saved->digest, whole->digest) == 0;
     if (listed ? comparison->left_out <= saved->samples / 2
@@ -297,7 +324,7 @@ static int check_selection(const latentd_stream *stream, const struct session *s
             mixture ? own->digest : wire_bytes(&stream->own.digest, HASH_BYTES);
         ProtobufCBinaryData theirs = mixture ? saved->mixture->parts[i]->dataset->digest
                                              : ring_plan(saved->ring)->dataset->digest;
-        if (ours.len == theirs.len && memcmp(ours.data, theirs.data, ours.len) == 0)
+        if (same_bytes(ours, theirs))
             continue;
         struct comparison comparison = {0};
         int code = compare_keys(&comparison, stream, i, own, ours, theirs, changes, err);
@@ -377,7 +404,7 @@ static int open_saved_data(latentd_stream *stream, struct resume *resume, struct
             "one's before its old versions were dropped; make a new loader");
     if (has_digest(ref, info->digest) &&
         ref->start == ring_plan(stream->session->ring)->log_start &&
-        ref->global_batch == info->global_batch_size &&
+        ref->global_batch == step_size(stream) &&
         (!stream->request->max_steps || ref->steps == stream->request->max_steps))
         return CODE_OK;
     int code = session_open_instead(stream, ref, &resume->session, err);
@@ -390,15 +417,40 @@ static int open_saved_data(latentd_stream *stream, struct resume *resume, struct
     return CODE_CONFLICT;
 }
 
+/* Joins of one dataset may have other fields. */
+static int check_fields(const latentd_stream *stream, const struct session *saved,
+                        struct error *err) {
+    const Wire__Stream *ours = ring_plan(stream->session->ring), *theirs = ring_plan(saved->ring);
+    bool same = ours->n_columns == theirs->n_columns;
+    for (size_t i = 0; same && i < ours->n_columns; i++) {
+        const Wire__Field *a = ours->columns[i]->field, *b = theirs->columns[i]->field;
+        same = same_bytes(a->name, b->name) && a->dtype == b->dtype && a->rank == b->rank;
+    }
+    return same
+               ? CODE_OK
+               : FAIL(
+                     err, CODE_CONFLICT,
+                     "the state is of data with other fields than this loader's; join the datasets "
+                     "as they were when it was saved");
+}
+
 static int check(latentd_stream *stream, const json_t *state, const latentd_load_options *options,
                  struct resume *resume, struct error *err) {
     TRY(compare_settings(stream, state, resume->ref.global_batch, err));
     TRY(check_part(stream, state, resume->ref.global_batch, err));
     TRY(open_saved_data(stream, resume, err));
     const struct session *session = resume->session ? resume->session : stream->session;
+    TRY(check_fields(stream, session, err));
+    if (stream->size_of_bucket)
+        TRY(compare(
+            json_pack("{so}", "bucket_sizes", bucket_sizes_json(ring_plan(session->ring))), state,
+            "give each bucket the global batch that it had, and the loader the same `fields` "
+            "and padding; on another number of ranks, that is easiest with global_batch_size",
+            err));
     TRY(compare(plan_json(stream, session), state,
                 stream->request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS
-                    ? "give the loader the `keys`, `ignore` and rows that the state was saved with"
+                    ? "give the loader the `keys`, `ignore`, `skip_first` and rows that the state "
+                      "was saved with"
                     : "give the loader the `keys` that the state was saved with, and the same "
                       "`fields`, padding and `patch`, which decide its buckets or lengths",
                 err));

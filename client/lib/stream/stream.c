@@ -1,6 +1,7 @@
 #include "client/lib/stream/stream.h"
 
 #include "client/lib/dataset/mixture.h"
+#include "client/lib/stream/bucket_sizes.h"
 #include "proto/clock.h"
 
 #include <inttypes.h>
@@ -43,9 +44,31 @@ int stream_preview(const latentd_stream *stream, Wire__Reply **reply, struct err
                        WIRE__REPLY__BODY_JSON, reply, err);
 }
 
+static int open_ring(struct session *session, Wire__OpenStream *request, struct error *err) {
+    Wire__Reply *reply;
+    TRY(connection_call(&session->conn, &WIRE_REQUEST(OPEN_STREAM, open_stream, request),
+                        WIRE__REPLY__BODY_STREAM, &reply, err));
+    return ring_open(&session->conn, reply, &session->ring, err);
+}
+
+/* A stream that connects again keeps the sizes that it had. */
+static int open_with_sizes(const latentd_stream *stream, Wire__OpenStream request, bool again,
+                           struct session *session, struct error *err) {
+    Wire__OpenStream__Samples samples = *request.samples;
+    struct buffer sizes = {0};
+    int code = again ? CODE_OK : bucket_sizes_ask(stream, &session->conn, &request, &sizes, err);
+    const Wire__Stream *before = again ? ring_plan(stream->session->ring) : NULL;
+    samples.n_bucket_batches = before ? before->n_bucket_batches : BUFFER_COUNT(sizes, uint64_t);
+    samples.bucket_batches = before ? before->bucket_batches : sizes.data;
+    request.samples = &samples;
+    if (code == CODE_OK)
+        code = open_ring(session, &request, err);
+    buffer_free(&sizes);
+    return code;
+}
+
 static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct data_ref *ref,
                 struct session *session, struct error *err) {
-    Wire__Reply *reply;
     if (request->mixture) {
         if (!(request->mixture = session->mixture = frame_copy_message(&request->mixture->base)))
             return FAIL_MEMORY(err);
@@ -54,9 +77,9 @@ static int dial(latentd_stream *stream, Wire__OpenStream *request, const struct 
                         session->mixture->n_parts);
     }
     TRY(client_dial(stream->client, &session->conn, err));
-    TRY(connection_call(&session->conn, &WIRE_REQUEST(OPEN_STREAM, open_stream, request),
-                        WIRE__REPLY__BODY_STREAM, &reply, err));
-    return ring_open(&session->conn, reply, &session->ring, err);
+    return stream->size_of_bucket
+               ? open_with_sizes(stream, *request, stream->session && !ref, session, err)
+               : open_ring(session, request, err);
 }
 
 /* Opens the stream's request, on other data if `ref` is not NULL. */

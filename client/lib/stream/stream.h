@@ -36,6 +36,8 @@ struct latentd_stream {
     latentd_client *client;
     Wire__OpenStream *request;
     bool sized_per_rank;
+    latentd_bucket_sizer *size_of_bucket; /* NULL if all buckets have one batch size. */
+    void *size_context;
     bool owns_cursor;
     bool adopts_packs;       /* A state may change its packs per step. */
     struct session *session; /* Its connection is closed while the daemon is away. */

@@ -1,7 +1,9 @@
 /* A fill goes round its list of open keys, asking the daemon about a page at a time. A key leaves
- * the list only when the daemon says that it is stored, whoever was given it. So whatever becomes
- * of another process, or of the daemon, the next round finds what is still missing. */
+ * the list only when the daemon says that it is stored or left out, whoever was given it. So
+ * whatever becomes of another process, or of the daemon, the next round finds what is still
+ * missing. */
 #include "client/lib/dataset/keyset.h"
+#include "client/lib/dataset/omissions.h"
 #include "client/lib/write/writer.h"
 #include "proto/bounds.h"
 #include "proto/clock.h"
@@ -12,13 +14,16 @@
 #define DEFAULT_PATIENCE_MS 600000
 #define FIRST_PAGE 16
 #define REMOVALS_PER_PUT 8192
+#define NOTES_AT_ONCE 256
 
 struct latentd_fill {
     latentd_writer *writer;
     struct keyset set;
     struct hash *stamps; /* For each entry of the set; all zeros for none. */
     uint64_t patience_ms;
-    uint8_t *missing;
+    bool skips_unwanted, skips_failed;
+    uint8_t *missing, *omitted; /* By place, like the next. */
+    size_t *entry_at, places;   /* Counted from 1, and 0 where a key is listed again. */
     latentd_fill_info info;
 
     /* Entries of the set. The round has kept the first `kept`, and goes on from `cursor`. */
@@ -47,6 +52,8 @@ static int ask(latentd_fill *fill, Wire__Lease *request, size_t count, Wire__Rep
             !buffer_append(&fill->page_stamps, &fill->stamps[entry], HASH_BYTES))
             return FAIL_MEMORY(err);
     }
+    request->skips_unwanted = fill->skips_unwanted;
+    request->skips_failed = fill->skips_failed;
     request->key_kind = fill->set.kind;
     request->keys = wire_bytes(fill->page_keys.data, fill->page_keys.size);
     request->stamps = wire_bytes(fill->page_stamps.data, fill->page_stamps.size);
@@ -77,7 +84,10 @@ static int advance(latentd_fill *fill, Wire__Lease request, size_t most, struct 
         for (size_t i = 0; i < reply->leased->states.len; i++) {
             uint8_t state = reply->leased->states.data[i];
             size_t entry = fill->open[fill->cursor++];
-            if (state != WIRE__LEASED__STATE__STORED)
+            uint8_t *omitted = &fill->omitted[fill->set.entries[entry].place];
+            fill->info.omitted_count -= *omitted;
+            fill->info.omitted_count += *omitted = state == WIRE__LEASED__STATE__OMITTED;
+            if (state != WIRE__LEASED__STATE__STORED && !*omitted)
                 fill->open[fill->kept++] = entry;
             if (state == WIRE__LEASED__STATE__GRANTED && granted_count(fill) < most)
                 buffer_append(&fill->granted, &fill->set.entries[entry].place, sizeof(size_t));
@@ -133,15 +143,21 @@ static int set_up(latentd_fill *fill, const latentd_fill_options *options, struc
     fill->stamps = calloc(fill->set.count + 1, sizeof *fill->stamps);
     fill->open = calloc(fill->set.count + 1, sizeof *fill->open);
     fill->missing = calloc(options->keys->count + 1, 1);
-    if (!fill->stamps || !fill->open || !fill->missing)
+    fill->omitted = calloc(options->keys->count + 1, 1);
+    fill->entry_at = calloc(options->keys->count + 1, sizeof *fill->entry_at);
+    if (!fill->stamps || !fill->open || !fill->missing || !fill->omitted || !fill->entry_at)
         return FAIL_MEMORY(err);
+    fill->places = options->keys->count;
+    for (size_t i = 0; i < fill->set.count; i++)
+        fill->entry_at[fill->set.entries[i].place] = i + 1;
     TRY(take_stamps(fill, options, err));
     TRY(find_missing(fill, 0, err));
     /* Keys go out in the caller's order, which may keep alike or costly ones together. */
     qsort_r(fill->open, fill->end, sizeof *fill->open, by_place, &fill->set);
     for (size_t i = 0; i < fill->end; i++)
         fill->missing[fill->set.entries[fill->open[i]].place] = 1;
-    fill->info = (latentd_fill_info){fill->set.count, fill->set.count - fill->end, fill->missing};
+    fill->info = (latentd_fill_info){fill->set.count, fill->set.count - fill->end, fill->missing,
+                                     fill->info.omitted_count, fill->omitted};
     return CODE_OK;
 }
 
@@ -154,6 +170,8 @@ latentd_status latentd_fill_open(latentd_writer *writer, const latentd_fill_opti
     if (!fill)
         return FAIL_MEMORY(err);
     fill->writer = writer;
+    fill->skips_unwanted = options.skip_unwanted;
+    fill->skips_failed = options.skip_failed;
     fill->patience_ms = options.patience_ms ? options.patience_ms : DEFAULT_PATIENCE_MS;
     int code = set_up(fill, &options, err);
     if (code == CODE_OK)
@@ -265,6 +283,119 @@ latentd_status latentd_fill_write(latentd_fill *fill, const latentd_samples *giv
     return code;
 }
 
+/* Omissions on their way to the daemon, whose keys and messages they borrow. */
+struct notes {
+    latentd_fill *fill;
+    size_t count;
+    Wire__Omissions__Entry entries[NOTES_AT_ONCE], *pointers[NOTES_AT_ONCE];
+};
+
+static int send_notes(struct notes *notes, struct error *err) {
+    Wire__Omissions request = WIRE__OMISSIONS__INIT;
+    request.n_entries = notes->count;
+    request.entries = notes->pointers;
+    notes->count = 0;
+    return request.n_entries ? writer_note_omissions(notes->fill->writer, &request, err) : CODE_OK;
+}
+
+static int add_note(struct notes *notes, Wire__Omissions__Entry entry, struct error *err) {
+    notes->pointers[notes->count] = &notes->entries[notes->count];
+    notes->entries[notes->count++] = entry;
+    return notes->count == NOTES_AT_ONCE ? send_notes(notes, err) : CODE_OK;
+}
+
+/* It is cut between two characters. An empty one would mean that nothing failed. */
+static ProtobufCBinaryData message_of(const char *text) {
+    size_t size = text ? strnlen(text, MAX_OMISSION_MESSAGE) : 0;
+    while (size && (text[size] & 0xc0) == 0x80)
+        size--;
+    return text && !size ? wire_text("failed") : wire_bytes(text, size);
+}
+
+static int note(latentd_fill *fill, const size_t *places, const char *const *messages, bool forget,
+                size_t count, struct error *err) {
+    struct notes notes = {.fill = fill};
+    for (size_t i = 0; i < count; i++) {
+        size_t entry = places[i] < fill->places ? fill->entry_at[places[i]] : 0;
+        if (entry-- == 0)
+            return FAIL(err, CODE_INVALID, "%zu is not the first place of one of the fill's keys",
+                        places[i]);
+        Wire__Omissions__Entry each = WIRE__OMISSIONS__ENTRY__INIT;
+        each.key_kind = fill->set.kind;
+        each.key =
+            wire_bytes(fill->set.entries[entry].key.bytes, fill->set.entries[entry].key.size);
+        each.stamp = wire_bytes(&fill->stamps[entry], HASH_BYTES);
+        each.message = message_of(messages ? messages[i] : NULL);
+        each.forget = forget;
+        TRY(add_note(&notes, each, err));
+    }
+    return send_notes(&notes, err);
+}
+
+latentd_status latentd_fill_omit(latentd_fill *fill, const size_t *places,
+                                 const char *const *messages, size_t count, latentd_error *error) {
+    return note(fill, places, messages, false, count, internal(error));
+}
+
+latentd_status latentd_fill_forget(latentd_fill *fill, const size_t *places, size_t count,
+                                   latentd_error *error) {
+    return note(fill, places, NULL, true, count, internal(error));
+}
+
+struct outdated {
+    const latentd_fill *fill;
+    bool prunes;
+    struct buffer entries; /* Of Wire__Omissions__Entry *. */
+};
+
+static int note_if_outdated(const Wire__Omissions__Entry *entry, void *context, struct error *err) {
+    struct outdated *outdated = context;
+    const struct keyset *set = &outdated->fill->set;
+    struct key key = {entry->key.data, entry->key.len};
+    const struct keyset_entry *listed =
+        entry->key_kind == set->kind
+            ? bsearch(&key, set->entries, set->count, sizeof *listed, key_order)
+            : NULL;
+    if (listed ? outdated->fill->omitted[listed->place] : !outdated->prunes)
+        return CODE_OK;
+    Wire__Omissions__Entry *copy = frame_copy_message(&entry->base);
+    if (copy && buffer_append(&outdated->entries, &copy, sizeof(void *))) {
+        copy->forget = true;
+        return CODE_OK;
+    }
+    frame_free_message(copy);
+    return FAIL_MEMORY(err);
+}
+
+/* Of the keys that are stored by now, and of those that are pruned. A daemon that does not know the
+ * request has none. */
+static int forget_outdated(latentd_fill *fill, bool prune, struct error *err) {
+    struct outdated outdated = {fill, prune, {0}};
+    struct notes notes = {.fill = fill};
+    int code = omissions_visit(writer_client(fill->writer), writer_name(fill->writer),
+                               note_if_outdated, &outdated, err);
+    Wire__Omissions__Entry **entries = outdated.entries.data;
+    size_t count = BUFFER_COUNT(outdated.entries, void *);
+    for (size_t i = 0; code == CODE_OK && i < count; i++)
+        code = add_note(&notes, *entries[i], err);
+    if (code == CODE_OK)
+        code = send_notes(&notes, err);
+    for (size_t i = 0; i < count; i++)
+        frame_free_message(entries[i]);
+    buffer_free(&outdated.entries);
+    return code == CODE_PROTOCOL ? CODE_OK : code;
+}
+
+/* It borrows the fill's keys. free() its entries. */
+static int list_stored(const latentd_fill *fill, struct keyset *stored, struct error *err) {
+    *stored = (struct keyset){.kind = fill->set.kind,
+                              .entries = calloc(fill->set.count + 1, sizeof *stored->entries)};
+    for (size_t i = 0; stored->entries && i < fill->set.count; i++)
+        if (!fill->omitted[fill->set.entries[i].place])
+            stored->entries[stored->count++] = fill->set.entries[i];
+    return stored->entries ? CODE_OK : FAIL_MEMORY(err);
+}
+
 /* `*dataset` is closed and replaced. */
 static int commit(latentd_fill *fill, latentd_dataset **dataset, struct error *err) {
     uint64_t version;
@@ -288,9 +419,10 @@ static int commit(latentd_fill *fill, latentd_dataset **dataset, struct error *e
     return latentd_dataset_open(client, name, version, dataset, (latentd_error *)err);
 }
 
-static int remove_others(latentd_fill *fill, latentd_dataset *dataset, struct error *err) {
+static int remove_others(latentd_fill *fill, const struct keyset *stored, latentd_dataset *dataset,
+                         struct error *err) {
     latentd_keys *others = NULL;
-    int code = keyset_others(&fill->set, dataset, &others, err);
+    int code = keyset_others(stored, dataset, &others, err);
     for (size_t first = 0; code == CODE_OK && first < others->count; first += REMOVALS_PER_PUT) {
         latentd_keys some = {min_u64(others->count - first, REMOVALS_PER_PUT),
                              others->strings ? others->strings + first : NULL,
@@ -306,19 +438,23 @@ latentd_status latentd_fill_finish(latentd_fill *fill, bool prune, latentd_datas
     struct error *err = internal(error);
     latentd_dataset *dataset = NULL;
     int code = commit(fill, &dataset, err);
-    if (code == CODE_OK && prune && dataset->info.samples > fill->set.count) {
-        code = remove_others(fill, dataset, err);
+    struct keyset stored = {0};
+    if (code == CODE_OK)
+        code = forget_outdated(fill, prune, err);
+    if (code == CODE_OK)
+        code = list_stored(fill, &stored, err);
+    if (code == CODE_OK && prune && dataset->info.samples > stored.count) {
+        code = remove_others(fill, &stored, dataset, err);
         if (code == CODE_OK)
             code = commit(fill, &dataset, err);
     }
-    if (code == CODE_OK && (dataset->info.samples == fill->set.count || dataset->info.size_limit)) {
+    if (code == CODE_OK && (dataset->info.samples == stored.count || dataset->info.size_limit)) {
         *out = dataset;
-        return CODE_OK;
-    }
-    if (code == CODE_OK)
-        code = keyset_select(&fill->set, dataset, out, err);
-    if (code == CODE_OK)
+        dataset = NULL;
+    } else if (code == CODE_OK && (code = keyset_select(&stored, dataset, out, err)) == CODE_OK) {
         (*out)->filled[0] = true;
+    }
+    free(stored.entries);
     latentd_dataset_close(dataset);
     return code;
 }
@@ -333,5 +469,7 @@ void latentd_fill_close(latentd_fill *fill) {
     free(fill->stamps);
     free(fill->open);
     free(fill->missing);
+    free(fill->omitted);
+    free(fill->entry_at);
     free(fill);
 }

@@ -392,6 +392,24 @@ static int lease_once(void *context, struct error *err) {
                                       WIRE__REPLY__BODY_LEASED, lease->reply, err));
 }
 
+struct omissions_call {
+    latentd_writer *writer;
+    Wire__Omissions *request;
+};
+
+static int note_once(void *context, struct error *err) {
+    const struct omissions_call *call = context;
+    TRY(attach(call->writer, err));
+    return after_call(call->writer,
+                      connection_call(&call->writer->conn,
+                                      &WIRE_REQUEST(NOTE_OMISSIONS, note_omissions, call->request),
+                                      WIRE__REPLY__BODY__NOT_SET, NULL, err));
+}
+
+int writer_note_omissions(latentd_writer *writer, Wire__Omissions *request, struct error *err) {
+    return client_retry(writer->client, note_once, &(struct omissions_call){writer, request}, err);
+}
+
 int writer_lease(latentd_writer *writer, Wire__Lease *request, Wire__Reply **reply,
                  struct error *err) {
     return client_retry(writer->client, lease_once, &(struct lease_call){writer, request, reply},

@@ -11,5 +11,6 @@ const char *writer_name(const latentd_writer *writer);
 int writer_put(latentd_writer *writer, const latentd_samples *samples, const struct hash *stamps,
                struct error *err);
 int writer_remove(latentd_writer *writer, const latentd_keys *keys, bool shared, struct error *err);
+int writer_note_omissions(latentd_writer *writer, Wire__Omissions *request, struct error *err);
 int writer_lease(latentd_writer *writer, Wire__Lease *request, Wire__Reply **reply,
                  struct error *err);

@@ -23,7 +23,7 @@ class BatchSpec:
     converters: Converters
     names: tuple[str, ...]
     seed: int
-    patch: tuple[int, int, int] | None
+    patch: Any
     by: str | None
     global_valid: int | None
     """If it is not the daemon's count."""
@@ -270,8 +270,8 @@ class SampleBatch(Batch):
         return self._spec.seed
 
     @cached_property
-    def patch(self) -> tuple[int, int, int] | None:
-        """The loader's."""
+    def patch(self) -> Any:
+        """The loader's: None, (t, h, w), or a dict of those by field."""
         return self._spec.patch
 
     @cached_property

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, cast
 
 from latentd import _encoding, _native, _programs
 from latentd._dataset import Dataset
-from latentd._errors import InvalidError, NotFoundError, TimedOutError, UsageError
+from latentd._errors import InvalidError, NotFoundError, TimedOutError, UsageError, warn
 from latentd._ffi import _arguments, _library, _structs
 from latentd._ffi._arguments import KeyLike, Who
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._fill import _fill
 from latentd._fill._worker import Encoder
+from latentd._join import Join
+from latentd._loader._request import name_array, names
 from latentd._remote import GRACE_SECONDS, STAGING, is_location
 from latentd._tensors import _dtypes
 from latentd._writer import Writer
@@ -37,7 +39,14 @@ class _Closable(Protocol):
 class Cache:
     """A daemon's datasets. Make one with `connect`. Threads may share it."""
 
-    def __init__(self, socket: Path | None, store: Path | None, timeout: float) -> None:
+    def __init__(
+        self, socket: Path | None, store: Path | None, timeout: float, memory: int | None = None
+    ) -> None:
+        if memory is not None and store is None:
+            raise InvalidError(
+                "`memory` is for a daemon that `store` starts; a service has its own --memory"
+            )
+        self._memory = _arguments.count("memory, in bytes,", memory) or None
         self._socket = None if socket is None else _arguments.path("socket", socket)
         self._store = None if store is None else _arguments.path("store", store)
         self._timeout = _arguments.seconds("timeout", timeout)
@@ -49,12 +58,15 @@ class Cache:
             daemon=os.fsencode(_programs.path("latentd")),
             interrupted=_native.INTERRUPTED,
             show_progress=os.environ.get("LATENTD_PROGRESS") != "0",
+            memory=self._memory or 0,
         )
         address = _library.call_for_address(lib.latentd_connect, c.byref(options))
         self._handle = Handle(address, lib.latentd_disconnect, "cache")
         self._children: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
         self._attachments: dict[str, Attachment] = {}
         """The locations that it has opened, by the daemon's names for them."""
+        self._written_with: dict[str, Mapping[str, Any]] = {}
+        """The storage options of the locations for which it has opened writers."""
 
     def writer(
         self,
@@ -118,6 +130,7 @@ class Cache:
                 for_fill=fill,
             )
             self._adopt(writer)
+            _remote().remember_options(self, name, storage_options)
             return writer
         if layout is not None or storage_options is not None:
             raise InvalidError(
@@ -144,6 +157,8 @@ class Cache:
         fingerprint: Mapping[str, Any] | None = None,
         stamps: Iterable[Any] | Mapping[Any, Any] | None = None,
         batch_size: int = 1,
+        on_error: Literal["raise", "skip"] = "raise",
+        retry_failed: bool = False,
         prune: bool = False,
         allow_nonfinite: bool = False,
         size_limit: int | None = None,
@@ -162,10 +177,14 @@ class Cache:
         Args:
             name: The dataset or location, which is made if need be.
             keys: What it should hold: integers, strings or paths.
-            encode: Gets a list of keys, and gives for each a dict of fields, or `(fields, meta)`.
+            encode: Gets a list of keys, and gives for each a dict of fields, `(fields, meta)`,
+                or None to leave it out.
             fingerprint: As for `writer`, but it replaces that of a dataset that never had a sample.
             stamps: For each key, JSON data or bytes that change when its source does.
             batch_size: The most keys in a call of `encode`.
+            on_error: "skip" leaves out the keys for which `encode` raises or gives NaN even when
+                it gets them alone. The result's `failed` has their errors.
+            retry_failed: Tries those of earlier runs again, though their stamps are the same.
             prune: Removes the samples that are not listed.
             allow_nonfinite: Stores NaN and infinity, instead of refusing them.
             size_limit: As for `writer`. The result is then the samples that are kept.
@@ -185,6 +204,8 @@ class Cache:
             fingerprint=fingerprint,
             stamps=stamps,
             batch_size=batch_size,
+            on_error=on_error,
+            retry_failed=retry_failed,
             prune=prune,
             allow_nonfinite=allow_nonfinite,
             size_limit=size_limit,
@@ -288,7 +309,7 @@ class Cache:
 
     def copy(
         self,
-        source: Path,
+        source: Path | Dataset,
         target: Path,
         *,
         fields: Iterable[str] | None = None,
@@ -302,8 +323,8 @@ class Cache:
         """Copies the newest version of a dataset. Calling it again goes on from where it stopped.
 
         Args:
-            source, target: Each is a name or a location. The target is made if need be, and keeps
-                the samples that it has.
+            source, target: Each is a name or a location, and the source may also be any `Dataset`,
+                such as a view or a join. The target is made if need be, and keeps what it has.
             fields, keys: What to copy, by default all.
             encoding, calibration: As for `fill`, and "plain" decodes a field. Fields that are not
                 named stay as they are.
@@ -414,6 +435,37 @@ class Cache:
         remove = lib.latentd_force_remove_dataset if force else lib.latentd_remove_dataset
         self._handle.call(remove, _name(name))
 
+    def rename(self, name: str, new_name: str) -> None:
+        """Its loaders and writers must be closed. Saved states load under the new name."""
+        if is_location(name) or is_location(new_name):
+            raise InvalidError("a location cannot be renamed; `copy` it, and `remove` the old one")
+        self._handle.call(lib.latentd_rename_dataset, _name(name), _name(new_name))
+
+    def compact(
+        self, name: str, *, drop_old_versions: bool = False, memory: int | None = None
+    ) -> dict[str, Any]:
+        """Frees the disk of samples that no version needs, and gives what `latentctl compact
+        --json` prints. `memory` is the bytes that it may work in."""
+        options = _rewriting("compact", [name], memory)
+        options.drop_old_versions = bool(drop_old_versions)
+        return dict(self._report(lib.latentd_compact, _name(name), c.byref(options)))
+
+    def shuffle(
+        self,
+        name: str,
+        new_name: str,
+        *,
+        fields: Iterable[str] | None = None,
+        seed: int = 0,
+        memory: int | None = None,
+    ) -> Dataset:
+        """Writes a dataset's rows in a random order as a new one, as `latentctl shuffle` does."""
+        options, chosen = _rewriting("shuffle", [name, new_name], memory), names("fields", fields)
+        options.fields, options.field_count = name_array(chosen), len(chosen)
+        options.seed = _arguments.seed(seed)
+        self._report(lib.latentd_shuffle, _name(name), _name(new_name), c.byref(options))
+        return self.dataset(new_name)
+
     def share(
         self, name: Path, *, read: Who = (), write: Who = (), revoke: Who = ()
     ) -> dict[str, Any]:
@@ -510,8 +562,13 @@ class Cache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        place = self._store or self._socket or os.environ.get("LATENTD_SOCKET")
+        start = f"<latentd.Cache {f'at {place!r}' if place else 'of the system service'}"
+        return f"{start}{', closed' * self._handle.closed}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self._socket, self._store, self._timeout)
+        return Cache, (self._socket, self._store, self._timeout, self._memory)
 
     def _storage(self, location: Path, given: Mapping[str, Any] | None) -> Any:
         options = _remote().options_for(self, location, given)
@@ -523,9 +580,11 @@ class Cache:
 
     def _dataset_at(self, address: int) -> Dataset:
         handle = Handle(address, lib.latentd_dataset_close, "cache of this dataset")
-        name = lib.latentd_dataset_describe(address).contents.name.decode()
-        if attachment := self._attachments.get(name):
-            dataset: Dataset = _remote().RemoteDataset(handle, self, attachment)
+        info = lib.latentd_dataset_describe(address).contents
+        if info.is_join:
+            dataset: Dataset = Join(handle, self)
+        elif attachment := self._attachments.get(info.name.decode()):
+            dataset = _remote().RemoteDataset(handle, self, attachment)
         else:
             dataset = Dataset(handle, self)
         self._adopt(dataset._handle)
@@ -553,16 +612,37 @@ def _remote(module: str = "dataset") -> Any:
         raise UsageError(f"this needs {error.name}: pip install 'latentd[remote]'") from None
 
 
+def _rewriting(verb: str, datasets: list[str], memory: int | None) -> _structs.RewriteOptions:
+    if any(map(is_location, datasets)):
+        raise InvalidError(
+            f"{verb} is for stored datasets; a location is written interleaved, and `gc` frees it"
+        )
+    size = c.sizeof(_structs.RewriteOptions)
+    return _structs.RewriteOptions(size, memory=_arguments.count("memory, in bytes,", memory))
+
+
 def _name(name: Path) -> bytes:
     return _arguments.text("a dataset's name", name)
 
 
 def connect(
-    socket: Path | None = None, *, store: Path | None = None, timeout: float = 60.0
+    socket: Path | None = None,
+    *,
+    store: Path | None = None,
+    memory: int | None = None,
+    timeout: float = 60.0,
 ) -> Cache:
     """Connects to a daemon: by default the one at $LATENTD_SOCKET, else the system service.
 
     With `store`, joins that folder's daemon or starts a private one, which exits when idle.
-    `timeout` is how many seconds any call waits for a daemon that has gone away.
+    `memory` is the budget, in bytes, of one that it starts. `timeout` is how many seconds any call
+    waits for a daemon that has gone away.
     """
-    return Cache(socket, store, timeout)
+    cache = Cache(socket, store, timeout, memory)
+    if memory and (budget := cache.status()["memory"]["budget_bytes"]) != memory:
+        warn(
+            f"the daemon of this store runs already, with a budget of {budget} bytes and not "
+            f"{memory}; it exits once all its clients have closed, and the next has the new one",
+            RuntimeWarning,
+        )
+    return cache

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes as c
+import hashlib
 import json
 import math
+import numbers
+import reprlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -18,11 +21,17 @@ from latentd._ffi import _arguments, _structs
 from latentd._ffi._arguments import Key
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
+from latentd._fill import _failures
+from latentd._loader._request import name_array, names
 from latentd._source import Framework, Source
 from latentd._tensors import _dtypes, _outputs
 
 if TYPE_CHECKING:
     from latentd._cache import Cache
+    from latentd._mixture import Mixture
+
+On = Mapping[Any, Any] | Callable[[Any, Any], Any] | None
+Missing = Literal["error", "drop", "empty"]
 
 
 class _Sample:
@@ -40,6 +49,10 @@ class _Sample:
         vars(buffer)["owner"] = self
         return buffer, shape, tensor.dtype
 
+    def by_name(self) -> dict[str, _outputs.Parts]:
+        fields = self.struct.fields[: self.struct.field_count]
+        return {field.name.decode(): self.parts(index) for index, field in enumerate(fields)}
+
     def losses(self, encoded_fields: int) -> list[float]:
         return self.struct.losses[: 2 * encoded_fields] if self.struct.losses else []
 
@@ -53,10 +66,13 @@ class _Sample:
 
 
 class Dataset(Source):
-    """A version of a dataset, or a view of some of its samples. Neither ever changes.
+    """A version of a dataset, a view of some of its samples, or a join. None ever changes.
 
-    Make one with `Cache.dataset`, `Cache.fill` or `select`.
+    Make one with `Cache.dataset`, `Cache.fill`, `select` or `join`.
     """
+
+    _drawn: frozenset[str] = frozenset()
+    """The fields of which a sample has several variants."""
 
     def __init__(self, handle: Handle, cache: Cache) -> None:
         super().__init__(handle, cache)
@@ -75,7 +91,13 @@ class Dataset(Source):
 
     @cached_property
     def _calibrations(self) -> _encoding.Calibrations:
-        return _encoding.stored_in(self._cache, self._local_name) if self._is_encoded else {}
+        return _encoding.of_dataset(self._handle) if self._is_encoded else {}
+
+    @property
+    def failed(self) -> dict[Key, str]:
+        """The keys that `fill(on_error="skip")` has left out by now, each with its error."""
+        omissions = _failures.stored_in(self._cache, self._local_name)
+        return {key: message for key, message in sorted(omissions.items(), key=str) if message}
 
     def keys(self) -> list[Key]:
         """All keys, in order."""
@@ -103,15 +125,25 @@ class Dataset(Source):
         return self.read(key, "torch" if _outputs.has_torch() else "numpy")
 
     def read(
-        self, key: Key, framework: Framework = "torch", *, with_info: bool = False
+        self,
+        key: Key,
+        framework: Framework = "torch",
+        *,
+        fields: Iterable[str] | None = None,
+        with_info: bool = False,
     ) -> dict[str, Any]:
         """A copy of a sample's fields. Rows that a mask left out are not there.
 
-        `with_info` adds "_positions": what `batch.positions` calls each row that is.
+        With `fields`, no other is read. `with_info` adds "_positions": what `batch.positions` calls
+        each row that is there. A sample with several partners in a join has its likeliest.
         """
         torch = _outputs.torch_for(framework)
-        sample = self._read(key, payload=True)
-        parts = {name: sample.parts(index) for index, name in enumerate(self.fields)}
+        wanted = names("fields", fields)
+        if fields is not None and not wanted:
+            raise InvalidError("`fields` is empty; name at least one, or pass None for all")
+        sample = self._read(key, payload=True, fields=wanted)
+        found = sample.by_name()
+        parts = {name: found[name] for name in wanted or found}
         if with_info and "_positions" in parts:
             raise InvalidError("with_info would overwrite the field '_positions'")
         if with_info:
@@ -126,18 +158,71 @@ class Dataset(Source):
         sample = self._read(key, payload=False)
         return json.loads(sample.struct.meta or "null")
 
-    def select(self, keys: Iterable[Key]) -> Dataset:
-        """A view with the keys, digest and batches of a dataset that has only these samples."""
+    def select(
+        self, keys: Iterable[Key] | None = None, *, where: Callable[[Any, Any], Any] | None = None
+    ) -> Dataset:
+        """A view with the keys, digest and batches of a dataset that has only these samples.
+
+        `where` is called with each key and its meta, and keeps those for which it is true.
+        """
+        if (keys is None) == (where is None) or not callable(where or bool):
+            raise InvalidError("select takes a list of keys, or where=lambda key, meta: ...")
+        if where is not None:
+            keys = [key for key, meta in zip(self, self._metas(), strict=True) if where(key, meta)]
         listed = _arguments.keys(_arguments.listed("keys", keys))
         address = self._handle.call_for_address(lib.latentd_dataset_select, c.byref(listed))
-        return self._cache._dataset_at(address)
+        return self._derived(self._cache._dataset_at(address))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
+        """Two views: about `fraction` of the samples, and the rest.
+
+        A key's part depends only on that key and these arguments, so none moves as the data grows.
+        """
+        if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
+            raise InvalidError(f"fraction must be between 0 and 1, not {reprlib.repr(fraction)}")
+        salt, bound = _arguments.seed(seed).to_bytes(8, "little"), float(fraction) * 2**64
+        parts: tuple[list[Key], list[Key]] = [], []
+        for key in self:
+            digest = hashlib.blake2b(str(key).encode(), digest_size=8, salt=salt).digest()
+            parts[int.from_bytes(digest, "little") >= bound].append(key)
+        if not all(parts):
+            raise InvalidError(
+                f"a split of {len(self)} samples at {fraction} with seed {seed} leaves a part "
+                "empty; try another fraction or seed, or `select` the keys"
+            )
+        return self.select(parts[0]), self.select(parts[1])
+
+    def join(
+        self,
+        other: Dataset,
+        *,
+        fields: Iterable[str] | Mapping[str, str] | None = None,
+        on: On = None,
+        missing: Missing = "error",
+    ) -> Dataset:
+        """These samples, with the fields of their partners in `other`. Nothing is copied.
+
+        Args:
+            fields: Those of `other` to take: a list, or a dict from their names to new ones.
+            on: By default equal keys meet. Otherwise a dict by key, or a function of a key and its
+                meta, gives the other's key, a list of them, or a dict of them with their odds. One
+                of several is drawn each time that the sample is served. None is no partner.
+            missing: For samples without a partner: "error", "drop" them, or serve the other's
+                fields "empty", with no rows.
+        """
+        from latentd._join import join
+
+        return join(self, other, fields, on, missing)
+
+    def repeat(self, times: int) -> Mixture:
+        """A mixture of this dataset alone, whose epoch serves everything so many times."""
+        from latentd._mixture import Mixture
+
+        return Mixture([(self, 1)], times)
 
     def __repr__(self) -> str:
         view = "a view of " if self._is_view else ""
-        return (
-            f"<latentd.Dataset {self.name!r}, {view}version {self.version}: {len(self)} samples, "
-            f"{self.num_rows} rows>"
-        )
+        return f"<latentd.Dataset {self.name!r}, {view}version {self.version}: {self._contents()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_view:
@@ -145,11 +230,36 @@ class Dataset(Source):
         return _reopen, (self._cache, self._local_name, self.version, self.digest)
 
     def _as_of(self, state: Mapping[str, Any]) -> Dataset:
-        return self._cache._dataset_with(self._local_name, state["digest"])
+        return self._derived(self._cache._dataset_with(self._local_name, state["digest"]))
 
-    def _read(self, key: Any, *, payload: bool, encoded: bool = False) -> _Sample:
-        read = lib.latentd_dataset_read_encoded if encoded else lib.latentd_dataset_read
-        return _Sample(self._handle.call_for_address(read, c.byref(_arguments.key(key)), payload))
+    def _sides(self) -> tuple[Dataset, ...]:
+        """The datasets that hold its bytes, from left to right."""
+        return (self,)
+
+    def _derived(self, other: Dataset) -> Dataset:
+        """`other` is a view or another version of this, and gets what only Python knows of it."""
+        return other
+
+    def _metas(self) -> Iterator[Any]:
+        address = self._handle.call_for_address(lib.latentd_dataset_metas)
+        try:
+            texts = (c.c_char_p * len(self)).from_address(address)[:]
+        finally:
+            lib.latentd_free(address)
+        return (text and json.loads(text) for text in texts)
+
+    def _read(
+        self, key: Any, *, payload: bool, encoded: bool = False, fields: Iterable[str] = ()
+    ) -> _Sample:
+        wanted = name_array(list(fields))
+        options = _structs.ReadOptions(
+            c.sizeof(_structs.ReadOptions), not payload, encoded, wanted, len(wanted)
+        )
+        return _Sample(
+            self._handle.call_for_address(
+                lib.latentd_dataset_read_with, c.byref(_arguments.key(key)), c.byref(options)
+            )
+        )
 
 
 def _reopen(cache: Cache, name: str, version: int, digest: str) -> Dataset:

@@ -147,8 +147,16 @@ def _calibrations_at(address: int, count: int) -> Calibrations:
 
 
 def stored_in(cache: Cache, name: str) -> Calibrations:
+    return _listed(cache._handle, lib.latentd_list_encodings, name.encode())
+
+
+def of_dataset(dataset: Handle) -> Calibrations:
+    return _listed(dataset, lib.latentd_dataset_encodings)
+
+
+def _listed(handle: Handle, function: Any, *arguments: Any) -> Calibrations:
     address, count = c.c_void_p(), c.c_size_t()
-    cache._handle.call(lib.latentd_list_encodings, name.encode(), c.byref(address), c.byref(count))
+    handle.call(function, *arguments, c.byref(address), c.byref(count))
     try:
         return _calibrations_at(address.value or 0, count.value)
     finally:

@@ -10,10 +10,11 @@ from latentd._ffi._arguments import Key
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._loader import _factory
+from latentd._loader._bucket_sizes import BatchSize
 from latentd._loader._loader import Loader
-from latentd._loader._request import OnNewData, Replicas, Request
+from latentd._loader._request import Combine, OnNewData, Replicas, Request
 from latentd._loader._rows import RowsOptions
-from latentd._loader._samples import PacksOptions, SamplesOptions
+from latentd._loader._samples import PacksOptions, PadMultiple, Patch, SamplesOptions
 from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
@@ -53,14 +54,17 @@ class Source:
         field: str,
         *,
         ignore: Mapping[str, Iterable[int] | int] | None = None,
+        skip_first: int = 0,
+        combine: Combine = None,
         framework: Framework | None = None,
     ) -> _statistics.Statistics:
         """The count, mean, variance and mean norm of the rows that `rows` would serve of a field.
 
         The first call reads the field once, and the store keeps the result. It has tensors if
-        PyTorch is installed, and else NumPy arrays.
+        PyTorch is installed, and else NumPy arrays. If `field` is a name in `combine`, the results
+        of its fields are stacked, so that each layer has its norm.
         """
-        return _statistics.gather(self, field, ignore, framework)
+        return _statistics.gather(self._kept(), field, ignore, skip_first, combine, framework)
 
     def rows(
         self,
@@ -68,8 +72,10 @@ class Source:
         *,
         global_batch_size: int | None = None,
         fields: Iterable[str] | None = None,
+        combine: Combine = None,
         keys: Iterable[Key] | None = None,
         ignore: Mapping[str, Iterable[int] | int] | None = None,
+        skip_first: int = 0,
         follow: bool = False,
         cursor: str | None = None,
         keep: int = 0,
@@ -97,8 +103,11 @@ class Source:
             batch_size: Rows for each data rank. Give this or `global_batch_size`.
             global_batch_size: Rows over all data ranks.
             fields: The fields to serve, by default all. Their rows must line up.
+            combine: Fields of one shape and dtype to serve as one, of [rows, fields, ...], as in
+                `{"x": ["layer6", "layer7"]}`.
             keys: The samples to serve, by default all.
             ignore: Values, by field, whose rows are left out, such as `{"tokens": [50256]}`.
+            skip_first: Leaves out so many of each sample's first rows.
             follow: Serve samples as they are committed, until a writer calls `finish`.
             cursor: For a follower under a size limit: the name under which this job keeps samples
                 from being dropped, also while it restarts.
@@ -115,7 +124,7 @@ class Source:
             replicas: "broadcast" has one rank read for those that need the same batches.
             partitioned: Each node holds different samples.
             timeout: Seconds to wait for the other ranks to make their loaders, or to broadcast.
-            dtype: What floating-point fields are cast to.
+            dtype: What floating-point fields are cast to, or a dict of that by field.
             device: Where tensors arrive. "cuda" is this rank's own GPU.
             framework: "numpy" never imports PyTorch.
             dtensor: Yield DTensors, sharded over the mesh's data axes.
@@ -126,8 +135,10 @@ class Source:
             batch_size=batch_size,
             global_batch_size=global_batch_size,
             fields=fields,
+            combine=combine,
             keys=keys,
             ignore=ignore,
+            skip_first=skip_first,
             follow=follow,
             cursor=cursor,
             keep=keep,
@@ -153,14 +164,15 @@ class Source:
 
     def samples(
         self,
-        batch_size: int | None = None,
+        batch_size: BatchSize = None,
         *,
-        global_batch_size: int | None = None,
+        global_batch_size: BatchSize = None,
         pad: Iterable[str] | None = None,
-        patch: Iterable[int] | None = None,
-        pad_multiple: int | None = None,
+        patch: Patch = None,
+        pad_multiple: PadMultiple = None,
         pad_values: Mapping[str, float] | None = None,
         fields: Iterable[str] | None = None,
+        combine: Combine = None,
         keys: Iterable[Key] | None = None,
         seed: int = 0,
         shuffle: bool = True,
@@ -183,10 +195,13 @@ class Source:
         whose served fields have the same shapes. The options that `rows` has mean the same here.
 
         Args:
+            batch_size, global_batch_size: Either may be a function that gets a bucket's stored
+                shapes by field, with None for an axis that is padded, and gives its size.
             pad: Fields whose first axis is padded to the longest of the global batch, instead of
                 being bucketed on. `batch.lengths` has their lengths.
             patch: (t, h, w). Fields of [C, F, H, W] become tokens, in Wan's order.
-            pad_multiple: Padded and patched fields get a length that is a multiple of this.
+            pad_multiple: Padded and patched fields get a length that is a multiple of this. Like
+                `patch`, it may be a dict by field.
             pad_values: What to pad with, by field, if not with 0.
         """
         options = SamplesOptions(
@@ -197,6 +212,7 @@ class Source:
             pad_multiple=pad_multiple,
             pad_values=pad_values,
             fields=fields,
+            combine=combine,
             keys=keys,
             seed=seed,
             shuffle=shuffle,
@@ -230,10 +246,11 @@ class Source:
         oversize: Literal["error", "skip"] = "error",
         max_samples: int | None = None,
         stack: Iterable[str] | None = None,
-        patch: Iterable[int] | None = None,
-        pad_multiple: int | None = None,
+        patch: Patch = None,
+        pad_multiple: PadMultiple = None,
         pad_values: Mapping[str, float] | None = None,
         fields: Iterable[str] | None = None,
+        combine: Combine = None,
         keys: Iterable[Key] | None = None,
         seed: int = 0,
         shuffle: bool = True,
@@ -284,6 +301,7 @@ class Source:
             pad_multiple=pad_multiple,
             pad_values=pad_values,
             fields=fields,
+            combine=combine,
             keys=keys,
             seed=seed,
             shuffle=shuffle,
@@ -303,6 +321,14 @@ class Source:
             progress=progress,
         )
         return _factory.make(self, options)
+
+    def _contents(self) -> str:
+        fields = ", ".join(f"{name!r} {dtype}" for name, dtype in self.fields.items())
+        return f"{len(self)} samples, {self.num_rows} rows; {fields or 'no fields'}"
+
+    def _kept(self) -> Source:
+        """Under a location's size limit, the samples that have not been deleted."""
+        return self
 
     def _as_of(self, state: Mapping[str, Any]) -> Source:
         """The same, with the versions that a loaded state names."""

@@ -150,6 +150,9 @@ class Writer:
         finally:
             _holding.pop(id(self), None)
 
+    def __repr__(self) -> str:
+        return f"<latentd.Writer of {self._name!r}{', closed' * self._handle.closed}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
             "a writer cannot be pickled for another process; pass the cache, and open one there"

@@ -263,7 +263,7 @@ class _WithLoaders(_Base):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             return int(super().get_total_train_batch_size(args))
         steps: int = args.gradient_accumulation_steps
-        if loader.max_tokens is None:
+        if getattr(loader, "batch_size", None) is not None:
             return loader.global_batch_size * steps
         return round(self.num_examples(loader) * steps / len(loader))
 

@@ -160,9 +160,11 @@ static int make_model(struct follow *follow, const struct commit_log_head *head,
     Wire__OpenStream *request = follow->request;
     struct search search = {.schema = dataset_schema(follow->dataset)};
     struct commit_log_place place;
-    size_t fields[MAX_FIELDS], count;
-    TRY(request_pick_fields(request, search.schema, fields, &count, err));
-    search.field = fields[0];
+    struct picks picks;
+    int code = picks_init(&picks, request, search.schema, err);
+    search.field = code == CODE_OK ? picks.list->field : 0;
+    free(picks.list);
+    TRY(code);
     TRY(find_rows(follow->dataset, head, &search, &place, err));
     TRY(check_limit(follow, search.all_row_bytes, err));
     TRY(log_slice_open(&follow->model, follow->dataset, &place, 1, request, follow->budget, err));
@@ -187,7 +189,10 @@ static void describe(struct follow *follow) {
         uint64_t start, window_rows, field;
         struct hash ignore;
     } order = {follow->start, follow->window_rows,
-               source->plan.ignore_hash.len ? 0 : model->fields[0].field, model->ignore_hash};
+               source->plan.ignore_hash.len && !follow->request->rows->skip_first
+                   ? 0
+                   : model->fields[0].field,
+               model->ignore_hash};
     follow->order = hash_bytes(&order, sizeof order);
 }
 

@@ -139,21 +139,23 @@ static int find_rows(struct rows *rows, struct lane *lane, const struct place *p
 
 static void copy_rows(const struct rows *rows, const struct row_field *field,
                       const struct group *group, const uint8_t *const *addresses, uint8_t *slot) {
-    uint8_t *out = slot + field->offset + group->at * field->out_bytes;
+    uint8_t *out = slot + field->offset + group->at * field->stride;
+    size_t gap = field->stride - field->out_bytes;
     if (!rows->snapshot->schema->fields[field->field].encoding) {
-        gather_rows(&(struct gather){field->cast, out, addresses, group->count, field->elements});
+        gather_rows(
+            &(struct gather){field->cast, out, addresses, group->count, field->elements, gap});
         return;
     }
     const struct encoding *encodings[GROUP];
     for (size_t i = 0; i < group->count; i++)
         encodings[i] = snapshot_encoding(rows->snapshot, field->field, group->samples[i]);
-    decode_rows(&(struct decoding){field->cast.to, out, addresses, encodings, group->count});
+    decode_rows(&(struct decoding){field->cast.to, out, addresses, encodings, group->count, gap});
 }
 
 static void copy_field(struct rows *rows, const struct row_field *field, const struct group *group,
                        uint8_t *slot) {
     const struct column *column = &rows->snapshot->columns[field->field];
-    uint8_t *out = slot + field->offset + group->at * field->out_bytes;
+    uint8_t *out = slot + field->offset + group->at * field->stride;
     const uint8_t *addresses[GROUP];
     struct extent extents[GROUP];
     bool whole = true;
@@ -172,7 +174,7 @@ static void copy_field(struct rows *rows, const struct row_field *field, const s
         struct field_reader reader = {rows->snapshot, field->field, group->samples[i],
                                       NULL,           NULL,         NULL};
         field_reader_copy(&reader, field->cast, group->rows[i] * field->elements, field->elements,
-                          out + i * field->out_bytes);
+                          out + i * field->stride);
     }
 }
 

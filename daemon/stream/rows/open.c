@@ -14,25 +14,43 @@
 
 static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
     const struct schema *schema = rows->snapshot->schema;
-    size_t picked[MAX_FIELDS];
     rows->fields = calloc(schema->field_count, sizeof *rows->fields);
     if (!rows->fields)
         return FAIL_MEMORY(err);
-    TRY(request_pick_fields(request, schema, picked, &rows->field_count, err));
-    for (size_t i = 0; i < rows->field_count; i++)
-        rows->fields[i] = (struct row_field){
-            .field = picked[i], .cast = request_cast(request, &schema->fields[picked[i]])};
+    TRY(picks_init(&rows->picks, request, schema, err));
+    for (; rows->field_count < rows->picks.count; rows->field_count++) {
+        const struct pick *pick = &rows->picks.list[rows->field_count];
+        rows->fields[rows->field_count] =
+            (struct row_field){.field = pick->field, .cast = pick->cast};
+    }
+    for (size_t i = 0; i < request->n_by_field; i++)
+        if (request->by_field[i]->n_patch || request->by_field[i]->pad_multiple)
+            return FAIL(err, CODE_INVALID, "rows are neither patched nor padded");
     return CODE_OK;
 }
 
-/* Checks that a field has as many rows as `leader` in each sample, and that they all have one
+static bool may_differ_in_masks(const struct snapshot *snapshot, size_t a, size_t b) {
+    const struct field *fields = snapshot->schema->fields;
+    const struct column *columns = snapshot->columns;
+    return a != b && fields[a].rank && fields[b].rank &&
+           (snapshot->origin.range_count || columns[a].kept != columns[b].kept ||
+            columns[a].map != columns[b].map);
+}
+
+/* Checks that a field has the rows of `leader` in each sample, and that they all have one
  * shape. Sets `*example` to the shape of a sample that has rows, if any does. */
 static int check_field(const struct snapshot *snapshot, const struct subset *subset, size_t leader,
                        size_t field, const uint64_t **example, struct error *err) {
     const struct field *fields = snapshot->schema->fields;
     uint32_t rank = fields[field].rank, leader_rank = fields[leader].rank;
     uint64_t example_sample = 0;
+    bool compares_masks = may_differ_in_masks(snapshot, leader, field);
     *example = NULL;
+    if (snapshot->columns[field].is_drawn)
+        return FAIL(err, CODE_INVALID,
+                    "field %s is drawn by odds, and the rows of every epoch must be the same; use "
+                    "samples or packs, or leave it out with `fields`",
+                    quote(fields[field].name).text);
     for (uint64_t sample = 0; sample < (snapshot->uniform ? 1 : snapshot->samples); sample++) {
         if (!snapshot->uniform && !subset_has(subset, sample))
             continue;
@@ -45,6 +63,13 @@ static int check_field(const struct snapshot *snapshot, const struct subset *sub
                         "; use `fields` to pick ones that line up",
                         snapshot_phrase(snapshot, sample).text, quote(fields[leader].name).text,
                         expected, quote(fields[field].name).text, count);
+        if (compares_masks && !snapshot_masks_agree(snapshot, leader, field, sample))
+            return FAIL(err, CODE_INVALID,
+                        "in sample %s, fields %s and %s have %" PRIu64 " and %" PRIu64
+                        " rows, but their masks kept different ones; write both with one mask, or "
+                        "use `fields` to pick ones that line up",
+                        snapshot_phrase(snapshot, sample).text, quote(fields[leader].name).text,
+                        quote(fields[field].name).text, expected, count);
         if (count && !*example) {
             *example = shape;
             example_sample = sample;
@@ -67,6 +92,19 @@ static uint64_t row_elements(const uint64_t *shape, uint32_t rank) {
     return elements;
 }
 
+/* All its members' rows have one shape each, so the first sample with rows tells. */
+static int check_member(const struct rows *rows, const struct subset *subset, size_t index,
+                        struct error *err) {
+    const struct snapshot *snapshot = rows->snapshot;
+    const struct pick *pick = &rows->picks.list[index];
+    uint32_t rank = snapshot->schema->fields[pick->field].rank;
+    for (uint64_t sample = 0; pick->place && sample < snapshot->samples; sample++)
+        if (snapshot->uniform || (subset_has(subset, sample) &&
+                                  tensor_rows(snapshot_shape(snapshot, pick->field, sample), rank)))
+            return pick_check_member(pick, snapshot, sample, err);
+    return CODE_OK;
+}
+
 static int measure_fields(struct rows *rows, const struct subset *subset,
                           const struct filter *filter, struct error *err) {
     const struct field *fields = rows->snapshot->schema->fields;
@@ -75,6 +113,7 @@ static int measure_fields(struct rows *rows, const struct subset *subset,
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *field = &rows->fields[i];
         TRY(check_field(rows->snapshot, subset, leader, field->field, &shape, err));
+        TRY(check_member(rows, subset, i, err));
         field->row_dims = shape ? shape + 1 : NULL;
         field->elements = row_elements(shape, fields[field->field].rank);
         const struct encoding *encoding = fields[field->field].encoding;
@@ -98,15 +137,15 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
     int code = subset_init(&subset, rows->snapshot, request->key_kind,
                            (struct key){request->keys.data, request->keys.len}, err);
     if (code == CODE_OK)
-        code = filter_init(&filter, rows->snapshot->schema, request->rows->ignore,
-                           request->rows->n_ignore, err);
+        code = filter_init(&filter, rows->snapshot->schema, request->rows, err);
     if (code == CODE_OK)
         code = measure_fields(rows, &subset, &filter, err);
     if (code == CODE_OK)
         code = eligible_open(&rows->eligible, rows->snapshot, rows->fields[0].field, &subset,
                              &filter, request->shuffle && !request->rows->following, err);
     rows->source.plan.keys_hash = wire_bytes(&rows->keys_hash, subset.bits ? HASH_BYTES : 0);
-    rows->source.plan.ignore_hash = wire_bytes(&rows->ignore_hash, filter.count ? HASH_BYTES : 0);
+    rows->source.plan.ignore_hash =
+        wire_bytes(&rows->ignore_hash, filter.count || filter.skip_first ? HASH_BYTES : 0);
     rows->keys_hash = subset.hash;
     rows->ignore_hash = filter.hash;
     subset_destroy(&subset);
@@ -153,7 +192,9 @@ static int plan_order(struct rows *rows, const Wire__OpenStream *request, struct
         return FAIL(err, CODE_INVALID, "dataset %s has %s rows%s",
                     quote(rows->snapshot->origin.name).text, eligible ? "too many" : "no",
                     rows->source.plan.keys_hash.len || rows->source.plan.ignore_hash.len
-                        ? " left after `keys` and `ignore`"
+                        ? request->rows->skip_first
+                              ? " left after `keys`, `ignore` and `skip_first`"
+                              : " left after `keys` and `ignore`"
                         : "");
     set_order(rows, request,
               &(struct rows_span){.count = eligible, .row_bytes = row_bytes, .seed = request->seed},
@@ -184,19 +225,33 @@ static int add_ids(struct rows *rows, Wire__Stream__Role role, uint64_t count, u
         err);
 }
 
+static int add_column(struct rows *rows, struct row_field *served, const struct pick *pick,
+                      struct error *err) {
+    uint32_t rank = (uint32_t)max_u64(rows->snapshot->schema->fields[served->field].rank, 1);
+    served->combined_dims[0] = pick->members;
+    for (size_t axis = 1; served->row_dims && axis < rank; axis++)
+        served->combined_dims[axis] = served->row_dims[axis - 1];
+    return batch_source_add_column(
+        &rows->source,
+        (struct slot_column){.name = pick->name,
+                             .dtype = served->cast.to,
+                             .rank = rank + (pick->members > 0),
+                             .row_dims = pick->members ? served->combined_dims : served->row_dims,
+                             .offset = served->offset},
+        err);
+}
+
 static int lay_out_slot(struct rows *rows, uint64_t count, struct error *err) {
     for (size_t i = 0; i < rows->field_count; i++) {
         struct row_field *served = &rows->fields[i];
-        const struct field *stored = &rows->snapshot->schema->fields[served->field];
-        served->offset = batch_source_reserve_field(&rows->source, count, served->out_bytes);
+        const struct pick *pick = &rows->picks.list[i];
+        served->stride = served->out_bytes * pick_width(pick);
+        served->offset = pick->place
+                             ? served[-1].offset + served->out_bytes
+                             : batch_source_reserve_field(&rows->source, count, served->stride);
         rows->source.batch_bytes += count * served->out_bytes;
-        TRY(batch_source_add_column(&rows->source,
-                                    (struct slot_column){.name = stored->name,
-                                                         .dtype = served->cast.to,
-                                                         .rank = stored->rank ? stored->rank : 1,
-                                                         .row_dims = served->row_dims,
-                                                         .offset = served->offset},
-                                    err));
+        if (!pick->place)
+            TRY(add_column(rows, served, pick, err));
     }
     TRY(add_ids(rows, WIRE__STREAM__ROLE__SAMPLE_IDS, count, &rows->ids_offset, err));
     return add_ids(rows, WIRE__STREAM__ROLE__POSITIONS, count, &rows->positions_offset, err);
@@ -257,6 +312,7 @@ static void rows_free(struct batch_source *source) {
     free(rows->lanes);
     buffer_free(&source->columns);
     free(rows->fields);
+    free(rows->picks.list);
     budget_refund(&rows->receipt);
     eligible_close(&rows->eligible);
     snapshot_release(rows->snapshot);

@@ -6,14 +6,15 @@
 #include "daemon/plan/read_ahead.h"
 #include "daemon/snapshot/eligible.h"
 #include "daemon/stream/batch_source.h"
-#include "proto/convert.h"
+#include "daemon/stream/picks.h"
 
 struct row_field {
     size_t field;
     struct cast cast;
     const uint64_t *row_dims;               /* The field's rank less one. */
     uint64_t elements, in_bytes, out_bytes; /* Of a row. */
-    uint64_t offset;                        /* In a slot. */
+    uint64_t offset, stride;                /* Of its first row in a slot, and on to the next. */
+    uint64_t combined_dims[MAX_AXES];       /* In place of `row_dims`, for a combination. */
     uint64_t stored_bytes;
 };
 
@@ -66,7 +67,8 @@ struct rows {
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
 
-    struct row_field *fields;
+    struct picks picks;
+    struct row_field *fields; /* One for each pick. */
     size_t field_count;
     uint64_t ids_offset, positions_offset;
 

@@ -118,6 +118,13 @@ int rows_sort_as_stored(struct rows *rows, uint64_t first, uint64_t count, uint6
         if (++sorting.field == rows->fields + rows->field_count)
             return FAIL(err, CODE_INVALID,
                         "the rows of a remote dataset's served fields are all empty");
+    /* A join goes by its widest remote field. */
+    const struct column *columns = rows->snapshot->columns;
+    for (const struct row_field *each = rows->fields; each < rows->fields + rows->field_count;
+         each++)
+        if (columns[each->field].is_remote &&
+            each->in_bytes > sorting.field->in_bytes * columns[sorting.field->field].is_remote)
+            sorting.field = each;
     const struct {
         uint64_t layout, field;
         struct hash listed;

@@ -20,7 +20,7 @@ struct task {
     uint64_t sample;
 };
 
-/* A field, as rows. Those of a stacked field are its elements. */
+/* A field, as rows. Those of a stacked field are its elements, unless it is combined. */
 struct target {
     const struct served *served;
     uint64_t row_elements;
@@ -75,16 +75,23 @@ static int fill_range(const struct task *task, const struct target *target, stru
         write_positions(task, target->served, range, real);
     if (samples->source.receives)
         return CODE_OK;
-    uint8_t *out = task->slot + target->served->spot.offset + range.at * row_bytes;
-    pad(collation, out + real * row_bytes, (end - first - real) * width);
+    const struct pick *pick = target->served->pick;
+    uint64_t stride = row_bytes * pick_width(pick), gap = stride - row_bytes;
+    uint8_t *out = task->slot + target->served->spot.offset + range.at * stride;
+    if (!pick->place) /* For all members, whose lengths are equal. */
+        pad(collation, out + real * stride, (end - first - real) * width * pick_width(pick));
+    out += pick->place * row_bytes;
     if (real * width == 0)
         return CODE_OK;
     if (task->batch)
         held_batch_point(task->batch, samples, task->member,
                          (size_t)(target->served - samples->fields), &reader);
     if (collation->patched)
-        return patch_copy(&reader, samples->shaping.patch, collation->cast, range.first, real, out,
+        return patch_copy(&reader, collation->patch, collation->cast, range.first, real, out, gap,
                           err);
+    if (gap)
+        return field_reader_spread_rows(&reader, collation->cast, range.first, real, width, out,
+                                        gap, err);
     return field_reader_admit_and_copy(&reader, collation->cast, range.first * width, real * width,
                                        out, err);
 }
@@ -109,28 +116,32 @@ static int fill_field(struct task *task, const struct served *served, struct err
     const struct samples *samples = task->samples;
     const struct members *members = &task->members;
     const struct collation *collation = &served->collation;
-    struct shape shape =
-        collation_shape(collation, &samples->shaping, member_id(samples, members, 0));
+    struct shape shape = collation_shape(collation, &samples->shaping,
+                                         member_field_id(samples, members, collation, 0));
     bool stacked = collation->joining == JOIN_STACK;
-    struct sequences sequences = {.rows = shape_elements(&shape, 0) * members->count};
+    bool by_elements = stacked && !served->pick->members;
+    uint64_t stacked_rows =
+        by_elements ? shape_elements(&shape, 0) : tensor_rows(shape.dims, shape.rank);
+    struct sequences sequences = {.rows = stacked_rows * members->count};
     if (!stacked)
         sequences = samples_sequences(samples, collation, members);
-    struct target target = {served, stacked ? 1 : shape_elements(&shape, 1),
+    struct target target = {served, by_elements ? 1 : shape_elements(&shape, 1),
                             sequences.rows * task->part / samples->source.parts,
                             sequences.rows * (task->part + 1) / samples->source.parts};
-    assert(samples->source.receives || sequences.rows * target.row_elements <= served->spot.room);
+    assert(samples->source.receives ||
+           sequences.rows * target.row_elements * pick_width(served->pick) <= served->spot.room);
 
     for (uint64_t i = 0, at = 0; i < members->count && at < target.end; i++) {
         task->member = (uint32_t)i;
-        task->sample = member_id(samples, members, task->member);
+        task->sample = member_field_id(samples, members, collation, task->member);
         struct row_range whole = {.at = at, .counts = i < members->valid};
         if (stacked) {
-            at += whole.end = whole.length = shape_elements(&shape, 0);
+            at += whole.end = whole.length = stacked_rows;
             TRY(fill_range(task, &target, whole, err));
             continue;
         }
         whole.length = collation_length(collation, &samples->shaping, task->sample);
-        whole.end = sequences_padded(samples, collation, &sequences, whole.length);
+        whole.end = sequences_padded(collation, &sequences, whole.length);
         at += whole.end / samples->shaping.context_size;
         TRY(fill_sequence(task, &target, whole, err));
     }
@@ -139,7 +150,7 @@ static int fill_field(struct task *task, const struct served *served, struct err
 
 static int fill_fields(void *context, struct error *err) {
     struct task *task = context;
-    for (size_t i = 0; i < task->samples->field_count; i++)
+    for (size_t i = 0; i < task->samples->picks.count; i++)
         TRY(fill_field(task, &task->samples->fields[i], err));
     return CODE_OK;
 }

@@ -1,9 +1,7 @@
 /* How the samples of a batch become one tensor, for each field. */
 #pragma once
 
-#include "daemon/snapshot/snapshot.h"
-#include "proto/convert.h"
-#include "proto/wire.pb-c.h"
+#include "daemon/stream/picks.h"
 
 #define MAX_TOKEN_BYTES (64 * KIB)
 #define MAX_PAD_MULTIPLE ((uint32_t)1 << 20)
@@ -17,19 +15,22 @@ enum joining {
 /* What holds for all fields. The last two joinings make *sequences*, which it pads and cuts. */
 struct shaping {
     const struct snapshot *snapshot;
-    uint32_t patch[3]; /* All zeros for none. */
     uint32_t context_rank, context_size;
-    uint64_t pad_multiple; /* As it was asked for. */
-    uint64_t multiple;     /* With what the context axis needs. */
+    uint32_t patch[3]; /* These two are for the fields that are given none of their own. */
+    uint64_t pad_multiple;
+    bool has_own_patches; /* Some field is. */
 };
 
 struct collation {
     size_t field;
     struct cast cast;
     enum joining joining;
-    bool patched;
-    bool any_length;    /* Samples of different lengths may share a batch. */
-    uint8_t padding[8]; /* One element. */
+    bool patched, is_drawn;
+    uint32_t patch[3];
+    uint64_t pad_multiple; /* As it was asked for. */
+    uint64_t multiple;     /* With what the context axis needs. */
+    bool any_length;       /* Samples of different lengths may share a batch. */
+    uint8_t padding[8];    /* One element. */
 };
 
 /* A sample's field after any patching. */
@@ -44,8 +45,8 @@ int shaping_init(struct shaping *shaping, const struct snapshot *snapshot,
                  struct error *err);
 
 /* Fills a collation for each of the schema's fields. */
-int collations_init(struct collation *collations, const struct shaping *shaping,
-                    const Wire__OpenStream *request, struct error *err);
+int collations_init(struct collation *collations, struct shaping *shaping,
+                    const struct picks *picks, const Wire__OpenStream *request, struct error *err);
 
 /* Must pass before the calls below are made for a sample. */
 int collation_check(const struct collation *collation, const struct shaping *shaping,

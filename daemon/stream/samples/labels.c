@@ -9,9 +9,9 @@ struct sequences samples_sequences(const struct samples *samples, const struct c
     struct sequences sequences = {0};
     /* Padding goes by the whole global batch, so that its slices are alike on any mesh. */
     for (uint32_t i = 0; i < (collation->any_length ? members->size : 1); i++) {
-        uint64_t length =
-            collation_length(collation, shaping, samples_id(samples, members->group[i]));
-        length = round_up(length, shaping->multiple);
+        uint64_t length = collation_length(
+            collation, shaping, drawn_id(samples, members, collation, members->group[i]));
+        length = round_up(length, collation->multiple);
         sequences.common = max_u64(sequences.common, length);
         sequences.rows += length;
     }
@@ -38,10 +38,9 @@ static void write_offsets(const struct samples *samples, const struct served *se
                           shaped(slot, spots[LAYOUT(CU_SEQLENS_PADDED)], &ends, 1)};
     offsets[0][0] = offsets[1][0] = 0;
     for (uint32_t i = 0; i < count; i++) {
-        uint64_t real =
-            collation_length(&served->collation, &samples->shaping, member_id(samples, members, i));
-        const uint64_t both[] = {real,
-                                 sequences_padded(samples, &served->collation, sequences, real)};
+        uint64_t real = collation_length(&served->collation, &samples->shaping,
+                                         member_field_id(samples, members, &served->collation, i));
+        const uint64_t both[] = {real, sequences_padded(&served->collation, sequences, real)};
         lengths[i] = (int64_t)real;
         for (size_t kind = 0; kind < 2; kind++) {
             sums[kind] += both[kind];
@@ -58,18 +57,25 @@ static void write_grids(const struct samples *samples, const struct served *serv
     int32_t *grids =
         shaped(slot, served->layouts[LAYOUT(GRID_SIZES)], (uint64_t[]){members->count, 3}, 2);
     for (uint32_t i = 0; i < members->count; i++) {
-        const uint64_t *dims = snapshot_shape(samples->snapshot, served->collation.field,
-                                              member_id(samples, members, i));
+        const uint64_t *dims =
+            snapshot_shape(samples->snapshot, served->collation.field,
+                           member_field_id(samples, members, &served->collation, i));
         for (size_t axis = 0; axis < 3; axis++)
-            *grids++ = (int32_t)(dims[axis + 1] / samples->shaping.patch[axis]);
+            *grids++ = (int32_t)(dims[axis + 1] / served->collation.patch[axis]);
     }
 }
 
 static void describe_field(const struct samples *samples, const struct served *served,
                            const struct members *members, uint8_t *slot) {
     const struct collation *collation = &served->collation;
-    struct shape shape =
-        collation_shape(collation, &samples->shaping, member_id(samples, members, 0));
+    struct shape shape = collation_shape(collation, &samples->shaping,
+                                         member_field_id(samples, members, collation, 0));
+    if (served->pick->members) {
+        size_t axis = shape.rank > 0;
+        memmove(shape.dims + axis + 1, shape.dims + axis, (shape.rank - axis) * sizeof *shape.dims);
+        shape.dims[axis] = served->pick->members;
+        shape.rank++;
+    }
     uint64_t dims[MAX_AXES + 1] = {members->count};
     size_t outer = collation->joining != JOIN_CONCATENATE;
     memcpy(dims + outer, shape.dims, shape.rank * sizeof *dims);
@@ -107,14 +113,17 @@ static void name_samples(const struct samples *samples, const struct members *me
             key_size = append_text(keys, key_size, key);
         else
             ((int64_t *)keys)[key_size++] = key_decode_integer(key.bytes);
+        if (members->variants)
+            sample = members->variants[member_number(members, i)];
         meta_size = append_text(slot + samples->metas_spot.offset, meta_size,
                                 metas_text(&samples->metas, sample));
     }
     shaped(slot, samples->keys, &key_size, 1);
     shaped(slot, samples->metas_spot, &meta_size, 1);
-    int64_t *servings = samples->servings ? shaped(slot, samples->servings_spot, &count, 1) : NULL;
+    int64_t *servings =
+        samples->draws.servings ? shaped(slot, samples->servings_spot, &count, 1) : NULL;
     for (uint32_t i = 0; servings && i < count; i++)
-        servings[i] = samples->servings[member_number(members, i)];
+        servings[i] = samples->draws.servings[member_number(members, i)];
 }
 
 /* Every rank adds the same numbers in the same order, so all get the same bits. */
@@ -133,8 +142,9 @@ static struct step_totals add_up(const struct samples *samples, uint64_t step) {
 
 void samples_write_labels(struct samples *samples, const struct members *members, uint64_t step,
                           uint8_t *slot) {
-    for (size_t i = 0; i < samples->field_count; i++)
-        describe_field(samples, &samples->fields[i], members, slot);
+    for (size_t i = 0; i < samples->picks.count; i++)
+        if (!samples->fields[i].pick->place)
+            describe_field(samples, &samples->fields[i], members, slot);
     name_samples(samples, members, slot);
     if (!samples->global_tokens.room)
         return;

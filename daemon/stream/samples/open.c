@@ -1,4 +1,3 @@
-
 #include "daemon/base/shared_memory.h"
 #include "daemon/stream/repeats.h"
 #include "daemon/stream/request.h"
@@ -25,18 +24,26 @@ struct opening {
 static int choose_collations(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
     const struct schema *schema = samples->snapshot->schema;
-
-    size_t picked[MAX_FIELDS];
     opening->collations = calloc(schema->field_count, sizeof *opening->collations);
     samples->fields = calloc(schema->field_count, sizeof *samples->fields);
     if (!opening->collations || !samples->fields)
         return FAIL_MEMORY(err);
-    TRY(request_pick_fields(opening->request, schema, picked, &samples->field_count, err));
+    TRY(picks_init(&samples->picks, opening->request, schema, err));
     TRY(shaping_init(&samples->shaping, samples->snapshot, opening->request->shaping,
                      opening->packs ? samples->snapshot->origin.pack_defaults : NULL, err));
-    TRY(collations_init(opening->collations, &samples->shaping, opening->request, err));
-    for (size_t i = 0; i < samples->field_count; i++)
-        samples->fields[i].collation = opening->collations[picked[i]];
+    TRY(collations_init(opening->collations, &samples->shaping, &samples->picks, opening->request,
+                        err));
+    const struct pick *picks = samples->picks.list;
+    /* If one member of a combination is drawn, all follow the draw. */
+    for (size_t i = 0; i < samples->picks.count; i++)
+        opening->collations[picks[i - picks[i].place].field].is_drawn |=
+            opening->collations[picks[i].field].is_drawn;
+    for (size_t i = 0; i < samples->picks.count; i++) {
+        samples->fields[i].pick = &picks[i];
+        samples->fields[i].collation = opening->collations[picks[i].field];
+        samples->fields[i].collation.is_drawn =
+            samples->fields[i - picks[i].place].collation.is_drawn;
+    }
     return CODE_OK;
 }
 
@@ -60,15 +67,9 @@ static int list_eligible(struct opening *opening, struct error *err) {
     if (samples->count == 0)
         return FAIL(err, CODE_INVALID, "`keys` is empty, so there are no samples to serve");
 
-    if (samples->snapshot->origin.range_count) {
+    if (samples->snapshot->origin.range_count)
         TRY(repeat_samples(&samples->source, samples->snapshot, request->shuffle, opening->budget,
                            &samples->ids, &samples->count, &samples->ids_receipt, err));
-        uint64_t bytes = (samples->count + all) * sizeof *samples->servings;
-        TRY(budget_charge(opening->budget, bytes, "the mixture's list of samples",
-                          &samples->servings_receipt, err));
-        if (!(samples->servings = malloc(bytes)))
-            return FAIL_MEMORY(err);
-    }
 
     size_t size = samples->count * sizeof(uint32_t);
     TRY(cached_plan_charge(opening->budget, samples->count, &opening->receipt, err));
@@ -102,6 +103,17 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
     sequence->shuffle = opening->request->shuffle;
 }
 
+static int add_numbers(struct opening *opening, size_t *size, size_t count, uint32_t **added,
+                       struct error *err) {
+    uint32_t *numbers = realloc(opening->numbers, *size + count * sizeof *numbers);
+    if (!numbers)
+        return FAIL_MEMORY(err);
+    opening->numbers = numbers;
+    *added = numbers + *size / sizeof *numbers;
+    *size += count * sizeof *numbers;
+    return CODE_OK;
+}
+
 /* A shuffle of remote data depends on its blocks, so they become part of the plan's numbers. */
 static int add_blocks(struct opening *opening, struct plan_settings *settings, size_t *size,
                       struct error *err) {
@@ -110,13 +122,9 @@ static int add_blocks(struct opening *opening, struct plan_settings *settings, s
     TRY(samples_cut_blocks(samples, opening->window_bytes, opening->budget, err));
     if (!blocks->count || !opening->request->shuffle)
         return CODE_OK;
-    size_t more = ((size_t)blocks->count + 1) * sizeof *blocks->starts;
-    uint32_t *numbers = realloc(opening->numbers, *size + more);
-    if (!numbers)
-        return FAIL_MEMORY(err);
-    opening->numbers = numbers;
-    memcpy(numbers + samples->count, blocks->starts, more);
-    *size += more;
+    uint32_t *starts;
+    TRY(add_numbers(opening, size, (size_t)blocks->count + 1, &starts, err));
+    memcpy(starts, blocks->starts, ((size_t)blocks->count + 1) * sizeof *starts);
     *(opening->packs ? &settings->packing.blocks : &settings->bucketing.blocks) =
         (struct blocks){.count = blocks->count, .window = blocks->window};
     return CODE_OK;
@@ -131,6 +139,8 @@ static int make_plan(struct opening *opening, struct error *err) {
             ? samples_measure(samples, opening->request, opening->collations, opening->numbers,
                               &settings, err)
             : samples_bucket(samples, opening->request, opening->numbers, &settings, err));
+    if (!opening->packs)
+        TRY(samples_size_batches(samples, opening->request, &settings, err));
     describe_sequence(opening,
                       opening->packs ? &settings.packing.sequence : &settings.bucketing.sequence);
     size_t size = samples->count * sizeof(uint32_t);
@@ -141,6 +151,14 @@ static int make_plan(struct opening *opening, struct error *err) {
     settings.numbers = samples->shapes_hash = hash_bytes(opening->numbers, size);
     if (samples->source.plan.skipped || (opening->remote && opening->request->shuffle))
         samples->shapes_hash = hash_add(samples->shapes_hash, samples->ids_hash);
+    if (samples->batches) {
+        uint32_t *batches;
+        settings.batches_at = size / sizeof *batches;
+        TRY(add_numbers(opening, &size, settings.bucketing.buckets, &batches, err));
+        for (uint32_t i = 0; i < settings.bucketing.buckets; i++)
+            batches[i] = (uint32_t)samples->batches[i];
+        settings.numbers = hash_bytes(opening->numbers, size);
+    }
 
     int code = cached_plan_acquire(&settings, opening->numbers, opening->receipt,
                                    &samples->cached_plan, err);
@@ -151,10 +169,8 @@ static int make_plan(struct opening *opening, struct error *err) {
 
 static int plan(struct opening *opening, struct error *err) {
     struct samples *samples = opening->samples;
-    TRY(request_check(opening->request, samples->snapshot, opening->window_bytes, err));
-    TRY(choose_collations(opening, err));
-    TRY(list_eligible(opening, err));
     TRY(make_plan(opening, err));
+    TRY(samples_prepare_draws(samples, opening->request->seed, opening->budget, err));
     if (opening->packs)
         samples_count_packs(samples);
     else
@@ -173,16 +189,22 @@ static int plan(struct opening *opening, struct error *err) {
 struct members samples_members(const struct samples *samples, const struct schedule *schedule,
                                uint64_t step) {
     const struct packing *packing = cached_plan_packing(samples->cached_plan);
+    const uint32_t *variants =
+        samples->draws.variants[(samples->ahead.epoch + (schedule != samples->schedule)) % 2];
     if (!packing) {
+        const struct bucketing *bucketing = cached_plan_bucketing(samples->cached_plan);
         uint32_t size = schedule_group_size(schedule, step);
-        uint32_t count = samples->data_size > 1 ? samples->most : size;
+        uint32_t count = samples->data_size > 1
+                             ? step_batch(bucketing, schedule, step) / samples->data_size
+                             : size;
         uint32_t first = samples->data_rank * count;
         return (struct members){schedule->samples + schedule->starts[step],
                                 size,
                                 first,
                                 count,
                                 (uint32_t)min_u64(size - min_u64(size, first), count),
-                                size};
+                                size,
+                                variants};
     }
     uint64_t first = step / samples->per_rank * packing->packs_per_step;
     uint64_t index = (uint64_t)samples->data_rank * samples->per_rank + step % samples->per_rank;
@@ -191,20 +213,8 @@ struct members samples_members(const struct samples *samples, const struct sched
     /* Only a step of single samples has empty packs, which repeat its first ones. */
     uint64_t pack = first + (valid ? index : index % all);
     uint32_t size = schedule_group_size(schedule, pack);
-    return (struct members){schedule->samples + schedule->starts[pack], size, 0, size, valid, all};
-}
-
-/* The array has room behind its entries for a counter for each sample. */
-static void count_servings(struct samples *samples) {
-    const struct packing *packing = cached_plan_packing(samples->cached_plan);
-    uint64_t groups = samples->source.steps / samples->per_rank;
-    uint32_t *seen = samples->servings + samples->count;
-    memset(seen, 0, samples->snapshot->samples * sizeof *seen);
-    groups *= packing ? packing->packs_per_step : 1;
-    for (uint32_t i = 0; i < samples->schedule->starts[groups]; i++) {
-        uint32_t number = samples->schedule->samples[i];
-        samples->servings[number] = seen[samples->ids[number]]++;
-    }
+    return (struct members){
+        schedule->samples + schedule->starts[pack], size, 0, size, valid, all, variants};
 }
 
 static int samples_enter(struct batch_source *source, uint64_t epoch, uint64_t step,
@@ -213,11 +223,10 @@ static int samples_enter(struct batch_source *source, uint64_t epoch, uint64_t s
     samples->totals.step = 0;
     samples_look_from(samples, epoch, step);
     TRY(cached_plan_enter(samples->cached_plan, epoch, &samples->schedule, err));
-    if (samples->servings)
-        count_servings(samples);
     /* Without the memory for the next epoch's plan, reading ahead just ends with this one. */
     if (!cache_client_fits_cache(source->cache_client))
         cached_plan_enter(samples->cached_plan, epoch + 1, &samples->next_schedule, NULL);
+    samples_draw(samples, epoch);
     return samples_plan_reads(samples, epoch, err);
 }
 
@@ -238,18 +247,26 @@ static void samples_free(struct batch_source *source) {
     table_close(&samples->mask_sums);
     snapshot_release(samples->snapshot);
     budget_refund(&samples->ids_receipt);
-    budget_refund(&samples->servings_receipt);
-    free(samples->servings);
+    draws_destroy(&samples->draws);
     buffer_free(&samples->skipped);
     buffer_free(&source->columns);
     free(samples->examples);
     free(samples->ids);
+    free(samples->batches);
     free(samples->fields);
+    free(samples->picks.list);
     free(samples);
 }
 
-int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
-                 unsigned threads, struct samples **out, struct error *err) {
+static int select_samples(struct opening *opening, struct error *err) {
+    TRY(request_check(opening->request, opening->samples->snapshot, opening->window_bytes, err));
+    TRY(choose_collations(opening, err));
+    return list_eligible(opening, err);
+}
+
+/* With `buckets`, it only finds those. */
+static int start(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
+                 uint32_t *buckets, struct samples **out, struct error *err) {
     struct samples *samples = calloc(1, sizeof *samples);
     if (!samples)
         return FAIL_MEMORY(err);
@@ -273,7 +290,13 @@ int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, str
                               .remote = snapshot->origin.blocks->read_bytes > 0,
                               .window_bytes = packs ? request->packs->window_bytes
                                                     : request->samples->window_bytes};
-    int code = plan(&opening, err);
+    struct plan_settings settings = {0};
+    int code = select_samples(&opening, err);
+    if (code == CODE_OK)
+        code = buckets ? samples_bucket(samples, request, opening.numbers, &settings, err)
+                       : plan(&opening, err);
+    if (buckets)
+        *buckets = settings.bucketing.buckets;
     free(opening.collations);
     free(opening.numbers);
     subset_destroy(&opening.subset);
@@ -282,7 +305,19 @@ int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, str
         batch_source_free(&samples->source);
         return code;
     }
-    batch_source_divide(&samples->source, samples->source.batch_bytes, threads, SOURCE_MAX_PARTS);
     *out = samples;
     return CODE_OK;
+}
+
+int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
+                 unsigned threads, struct samples **out, struct error *err) {
+    TRY(start(snapshot, request, budget, NULL, out, err));
+    batch_source_divide(&(*out)->source, (*out)->source.batch_bytes, threads, SOURCE_MAX_PARTS);
+    return CODE_OK;
+}
+
+int samples_open_buckets(struct snapshot *snapshot, const Wire__OpenStream *request,
+                         struct budget *budget, struct samples **out, uint32_t *count,
+                         struct error *err) {
+    return start(snapshot, request, budget, count, out, err);
 }

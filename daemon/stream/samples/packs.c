@@ -15,7 +15,7 @@ static int choose_by(struct samples *samples, const Record__Version *version,
     size_t by = schema->field_count, other = by;
     for (size_t i = 0; i < schema->field_count && i < version->n_rows && i < version->n_bytes;
          i++) {
-        if (collations[i].joining == JOIN_STACK)
+        if (collations[i].joining == JOIN_STACK || collations[i].is_drawn)
             continue;
         if (by == schema->field_count ||
             (collations[i].patched &&
@@ -24,9 +24,17 @@ static int choose_by(struct samples *samples, const Record__Version *version,
         else if (version->rows[i] != version->rows[by])
             other = i;
     }
-    if (name.len)
-        TRY(schema_find(schema, name.data, name.len, &by, err));
-    else if (other < schema->field_count && !collations[by].patched)
+    if (name.len) {
+        struct field_list found;
+        TRY(picks_find(&samples->picks, name, &found, err));
+        by = found.fields[0];
+    }
+    if (by < schema->field_count && collations[by].is_drawn)
+        return FAIL(err, CODE_INVALID,
+                    "field %s is drawn by odds, so it cannot set a pack's budget; name a field of "
+                    "the left side with `by`, or use samples with `pad`",
+                    quote(schema->fields[by].name).text);
+    if (!name.len && other < schema->field_count && !collations[by].patched)
         return FAIL(
             err, CODE_INVALID,
             "fields %s and %s differ in length; say with `by` whose rows the budget counts, "
@@ -60,7 +68,7 @@ static int check_joinable(const struct samples *samples, const struct collation 
                 snapshot_phrase(snapshot, first).text,
                 phrase_shape(snapshot_shape(snapshot, collation->field, sample), field->rank).text,
                 snapshot_phrase(snapshot, sample).text,
-                field->rank == 4 && !samples->shaping.patch[0] ? "give a `patch`, or " : "");
+                field->rank == 4 && !collation->patched ? "give a `patch`, or " : "");
     }
     return CODE_OK;
 }
@@ -74,8 +82,8 @@ static int take_lengths(struct samples *samples, uint64_t budget, bool skip, uin
         uint64_t sample = samples_id(samples, i);
         TRY(collation_check(&samples->by, &samples->shaping, sample, err));
         uint64_t length = max_u64(collation_length(&samples->by, &samples->shaping, sample), 1);
-        if (samples->shaping.pad_multiple > 1)
-            length = round_up(length, samples->shaping.pad_multiple);
+        if (samples->by.pad_multiple > 1)
+            length = round_up(length, samples->by.pad_multiple);
         culprit = length > longest ? sample : culprit;
         longest = max_u64(longest, length);
         shortest = min_u64(shortest, length);
@@ -138,7 +146,7 @@ int samples_measure(struct samples *samples, const Wire__OpenStream *request,
     TRY(request_check_batch(request, "packs_per_step", per_step, PACK_MAX_PER_STEP, err));
     TRY(choose_by(samples, samples->snapshot->version, packs->by, collations, err));
     TRY(take_lengths(samples, budget, packs->skip_oversize, numbers, err));
-    for (size_t i = 0; i < samples->field_count; i++)
+    for (size_t i = 0; i < samples->picks.count; i++)
         TRY(check_joinable(samples, &samples->fields[i].collation, err));
     TRY(check_enough(samples, samples->count, "that are eligible", per_step, err));
     if (packs->effective_batch)

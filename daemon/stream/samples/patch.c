@@ -79,7 +79,7 @@ static uint64_t corner_of(const uint64_t *dims, const uint32_t *patch, uint64_t 
 }
 
 int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struct cast cast,
-               uint64_t first, uint64_t count, uint8_t *out, struct error *err) {
+               uint64_t first, uint64_t count, uint8_t *out, size_t gap, struct error *err) {
     const uint64_t *dims = snapshot_shape(reader->snapshot, reader->field, reader->sample);
     const uint64_t frame = dims[2] * dims[3], across = dims[3] / patch[2], end = first + count;
     const uint64_t low = corner_of(dims, patch, first);
@@ -108,14 +108,18 @@ int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struc
 
     for (uint64_t token = first, tokens; token < end; token += tokens) {
         uint64_t corner = corner_of(dims, patch, token);
-        const uint8_t *tile = patcher.tile;
+        const uint8_t *rows[TILE_COLUMNS];
         tokens = min_u64(min_u64(end - token, across - token % across), most);
         for (uint64_t a = 0; a < patch[0]; a++)
             for (uint64_t b = 0; b < patch[1]; b++)
                 add_line(&patcher, corner + a * frame + b * dims[3], tokens * patch[2],
                          patcher.tile + (a * patch[1] + b) * strip);
-        gather_rows(&(struct gather){cast, out + (token - first) * width * dtype_size(cast.to),
-                                     &tile, 1, tokens * width});
+        size_t runs = gap ? tokens : 1;
+        for (size_t i = 0; i < runs; i++)
+            rows[i] = patcher.tile + i * patcher.token_bytes;
+        gather_rows(&(struct gather){cast,
+                                     out + (token - first) * (width * dtype_size(cast.to) + gap),
+                                     rows, runs, gap ? width : tokens * width, gap});
     }
     return CODE_OK;
 }

@@ -5,6 +5,7 @@
 
 #include "daemon/stream/field_reader.h"
 
-/* Writes `count` tokens from `first` on. The sample must have passed collation_check(). */
+/* Writes `count` tokens from `first` on, with a gap of so many bytes after each. The sample must
+ * have passed collation_check(). */
 int patch_copy(const struct field_reader *reader, const uint32_t patch[3], struct cast cast,
-               uint64_t first, uint64_t count, uint8_t *out, struct error *err);
+               uint64_t first, uint64_t count, uint8_t *out, size_t gap, struct error *err);

@@ -59,6 +59,7 @@ static bool settle(struct cached_plan *cached_plan) {
         return true;
     }
     bucketing->bucket_of = cached_plan->numbers;
+    bucketing->batches = settings->batches_at ? cached_plan->numbers + settings->batches_at : NULL;
     bucketing->blocks.starts = cached_plan->numbers + bucketing->sequence.count;
     bucketing->sizes = cached_plan->sizes = calloc(bucketing->buckets, sizeof(uint32_t));
     for (uint32_t i = 0; cached_plan->sizes && i < bucketing->sequence.count; i++)

@@ -17,14 +17,15 @@ struct plan_settings {
     struct packing packing;           /* Likewise. */
     uint32_t samples_per_step, ranks; /* For packing_derive(), unless the first is 0. */
     struct hash numbers;
+    size_t batches_at; /* Where among those each bucket's batch is, or 0 if all have one. */
 };
 
 /* Charges what a plan of this many samples takes. */
 int cached_plan_charge(struct budget *budget, uint64_t samples, struct receipt *receipt,
                        struct error *err);
 
-/* `numbers` has each sample's bucket or length, and then the starts of any blocks. Takes it and the
- * receipt over, even on failure. */
+/* `numbers` has each sample's bucket or length, then the starts of any blocks, and then any
+ * batches. Takes it and the receipt over, even on failure. */
 int cached_plan_acquire(const struct plan_settings *settings, uint32_t *numbers,
                         struct receipt receipt, struct cached_plan **out, struct error *err);
 void cached_plan_release(struct cached_plan *cached_plan);

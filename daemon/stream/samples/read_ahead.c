@@ -59,8 +59,12 @@ static int load(const void *context, size_t index, const struct cached_block *bl
     size_t field = samples->fields[index].collation.field;
     const struct column *column = &samples->snapshot->columns[field];
     if (block->piece != WHOLE_BLOCK) {
-        uint64_t sample = samples_id(samples, (uint32_t)block->number);
-        const struct piece *piece = &column->pieces[column->piece_starts[sample] + block->piece];
+        uint64_t sample = samples->fields[index].collation.is_drawn
+                              ? block->number
+                              : samples_id(samples, (uint32_t)block->number);
+        const struct piece *piece;
+        column_pieces(column, sample, &piece);
+        piece += block->piece;
         TRY(block_load_add(load, column, sample, piece->start, piece->extent.length, err));
         return block_load_finish(load, samples->snapshot, err);
     }
@@ -80,7 +84,7 @@ static int load(const void *context, size_t index, const struct cached_block *bl
 
 void held_batch_point(const struct held_batch *batch, const struct samples *samples,
                       uint32_t member, size_t index, struct field_reader *reader) {
-    const uint32_t *start = &batch->starts[member * samples->field_count + index];
+    const uint32_t *start = &batch->starts[member * samples->picks.count + index];
     struct cached_block *const *blocks = (struct cached_block *const *)batch->blocks.data + *start;
     if (start[0] == start[1] || blocks[0]->piece != WHOLE_BLOCK) {
         reader->pieces = blocks;
@@ -210,15 +214,21 @@ int samples_set_window_spec(struct samples *samples, uint64_t window_bytes, stru
         TRY(plan_first_reads(samples, err));
     /* Ranks that share a lane share its memory. */
     uint64_t shares = min_u64(samples->data_size, reading->blocks ? reading->lanes : UINT64_MAX);
-    for (size_t i = 0; i < samples->field_count; i++) {
+    for (size_t i = 0; i < samples->picks.count; i++) {
         struct served *served = &samples->fields[i];
         served->stored_bytes = version_field_bytes(version, served->collation.field);
         served->cache_cost = estimate_blocks(samples, served->stored_bytes);
     }
     struct {
         struct hash ids;
-        uint64_t block, largest;
-    } cut = {samples->ids_hash, ahead->block, ahead->largest_in_block};
+        uint64_t block, largest, drawn;
+    } cut = {samples->ids_hash, ahead->block, ahead->largest_in_block, 0};
+    /* A field that follows the draw only as a member of a combination has other numbers. */
+    for (size_t i = 0; i < samples->picks.count; i++) {
+        const struct collation *collation = &samples->fields[i].collation;
+        if (collation->is_drawn != samples->snapshot->columns[collation->field].is_drawn)
+            cut.drawn += hash_checksum(&collation->field, sizeof collation->field, 0);
+    }
     struct {
         struct hash cached_plan;
         uint64_t ranks, steps;
@@ -234,7 +244,7 @@ int samples_set_window_spec(struct samples *samples, uint64_t window_bytes, stru
         .reach = ahead->steps,
         .window_bytes = window_bytes,
         .data_size = samples->data_size,
-        .field_count = samples->field_count,
+        .field_count = samples->picks.count,
         .context = samples,
         .demand = reading->blocks ? remote_need_of : need_of,
         .load = load,
@@ -290,26 +300,29 @@ static bool hold_block(struct samples *samples, struct held_batch *batch,
     return hold(samples, batch, request, need);
 }
 
-/* A small sample whose block finds no room in time is read alone, like a large one. */
+/* A small sample whose block finds no room in time is read alone, like a large one. So is a
+ * field that is drawn, whose cached blocks have the variant as their number. */
 static bool hold_entry(struct samples *samples, struct held_batch *batch, enum need need) {
-    size_t index = batch->held % samples->field_count,
+    size_t index = batch->held % samples->picks.count,
            field = samples->fields[index].collation.field;
     uint32_t eligible =
-        member_number(&batch->members, (uint32_t)(batch->held / samples->field_count));
-    const struct column *column = &samples->snapshot->columns[field];
-    uint64_t sample = samples_id(samples, eligible), first = column->piece_starts[sample];
+        member_number(&batch->members, (uint32_t)(batch->held / samples->picks.count));
+    const struct collation *collation = &samples->fields[index].collation;
+    const struct piece *pieces;
+    uint64_t sample = drawn_id(samples, &batch->members, collation, eligible);
+    uint64_t count = column_pieces(&samples->snapshot->columns[field], sample, &pieces);
     uint64_t done = BUFFER_COUNT(batch->blocks, struct cached_block *) - batch->starts[batch->held];
     struct neighbours neighbours;
-    if (!done && find_neighbours(samples, batch, eligible, &neighbours) &&
+    if (!done && !collation->is_drawn && find_neighbours(samples, batch, eligible, &neighbours) &&
         size_in_block(samples, field, sample)) {
         bool held = hold_block(samples, batch, neighbours, index, need);
         if (held || need == NEED_LATER)
             return held;
     }
-    for (; first + done < column->piece_starts[sample + 1]; done++) {
-        const struct extent *extent = &column->pieces[first + done].extent;
+    for (; done < count; done++) {
+        const struct extent *extent = &pieces[done].extent;
         struct block_request request = {
-            (uint32_t)index, (uint32_t)done, eligible,
+            (uint32_t)index, (uint32_t)done, collation->is_drawn ? sample : eligible,
             block_load_room(extent->length, extent->offset % CHUNK_PAGE)};
         if (!hold(samples, batch, request, need) &&
             (need == NEED_LATER || !hold(samples, batch, request, NEED_AT_ANY_COST)))
@@ -353,7 +366,7 @@ static bool add_held_batch(struct samples *samples) {
     step %= samples->source.steps;
     struct members members =
         samples_members(samples, later ? samples->next_schedule : samples->schedule, step);
-    uint64_t entries = (uint64_t)members.count * samples->field_count;
+    uint64_t entries = (uint64_t)members.count * samples->picks.count;
     struct held_batch *batch = malloc(sizeof *batch + (entries + 1) * sizeof(uint32_t));
     if (!batch)
         return false;

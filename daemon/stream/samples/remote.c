@@ -106,7 +106,8 @@ struct reading samples_reading(const struct samples *samples) {
                               .lanes =
                                   packing ? packing_lanes(packing) : bucketing_lanes(bucketing),
                               .rank = samples->data_rank,
-                              .ranks = samples->data_size};
+                              .ranks = samples->data_size,
+                              .bucketing = bucketing};
     /* `max_steps` ends an epoch early, and does not make its steps take more samples. */
     uint64_t steps = packing ? divide_up(packing->steps * samples->count, packing->served)
                              : bucketing_steps(bucketing);

@@ -1,7 +1,7 @@
 /* Streams of whole samples, in buckets or in packs. open.c checks a request, and has it planned by
  * buckets.c or packs.c; slot.c lays out a slot; batch.c copies the fields into it, and labels.c
- * writes all that describes them. read_ahead.c reads ahead, and remote.c adds what remote data
- * needs. */
+ * writes all that describes them. read_ahead.c reads ahead, remote.c adds what remote data needs,
+ * and draws.c what joins and mixtures do. */
 #pragma once
 
 #include "daemon/plan/reads.h"
@@ -22,6 +22,7 @@ struct spot {
 };
 
 struct served {
+    const struct pick *pick;
     struct collation collation;
     struct spot spot;
     /* Sequences that always have equal lengths share the first one's layouts. */
@@ -67,6 +68,15 @@ struct fetching {
     struct receipt receipt;
 };
 
+/* Arrays with an entry for each eligible sample, or NULL where there is no need. */
+struct draws {
+    uint32_t *servings;    /* How often this epoch has served its sample before. */
+    uint32_t *variants[2]; /* In the even one and the odd one of two epochs that are in use. */
+    uint32_t *seen;        /* Scratch, for each sample of the snapshot. */
+    uint64_t seed;
+    struct receipt receipt;
+};
+
 struct samples {
     struct batch_source source;
 
@@ -74,8 +84,8 @@ struct samples {
     struct metas metas;
     struct shaping shaping;
     uint32_t data_rank, data_size;
-    struct served *fields;
-    size_t field_count;
+    struct picks picks;
+    struct served *fields; /* One for each pick. */
 
     /* The plan numbers the eligible samples from 0. `ids` is NULL if they are all samples, in key
      * order. */
@@ -91,12 +101,10 @@ struct samples {
     uint32_t most;     /* Samples in a batch. */
     uint32_t per_rank; /* Packs in a step; 1 for buckets. */
     struct spot sample_ids, keys, metas_spot, global_tokens, global_mask_sum, servings_spot;
-    /* If `ids` repeats samples: for each entry, how often the epoch has served its sample before.
-     */
-    uint32_t *servings;
-    struct receipt servings_receipt;
+    struct draws draws;
 
     uint32_t *examples; /* For buckets: each one's first sample. */
+    uint64_t *batches;  /* Each one's global batch, if they differ. */
 
     struct collation by;   /* For packs, to the end. */
     struct buffer skipped; /* The first few, as uint64_t. */
@@ -108,6 +116,15 @@ struct samples {
 int samples_open(struct snapshot *snapshot, const Wire__OpenStream *request, struct budget *budget,
                  unsigned threads, struct samples **out, struct error *err);
 
+/* Sorts the samples into buckets, and stops there. */
+int samples_open_buckets(struct snapshot *snapshot, const Wire__OpenStream *request,
+                         struct budget *budget, struct samples **out, uint32_t *count,
+                         struct error *err);
+
+/* A bucket's shape of the `index`-th served field, with FREE_AXIS where its samples may differ. */
+#define FREE_AXIS UINT64_MAX
+struct shape samples_bucket_shape(const struct samples *samples, uint32_t bucket, size_t index);
+
 static inline uint64_t samples_id(const struct samples *samples, uint32_t eligible) {
     return samples->ids ? samples->ids[eligible] : eligible;
 }
@@ -116,9 +133,9 @@ static inline uint64_t samples_id(const struct samples *samples, uint32_t eligib
 
 static inline uint64_t samples_stored_size(const struct samples *samples, size_t field,
                                            uint64_t sample) {
-    const struct column *column = &samples->snapshot->columns[field];
-    uint64_t first = column->piece_starts[sample], end = column->piece_starts[sample + 1];
-    return first < end ? column->pieces[end - 1].start + column->pieces[end - 1].extent.length : 0;
+    const struct piece *pieces;
+    uint64_t count = column_pieces(&samples->snapshot->columns[field], sample, &pieces);
+    return count ? pieces[count - 1].start + pieces[count - 1].extent.length : 0;
 }
 
 /* Each fills a number for each eligible sample and the settings but for the sequence. The second
@@ -128,6 +145,9 @@ int samples_bucket(struct samples *samples, const Wire__OpenStream *request, uin
 int samples_measure(struct samples *samples, const Wire__OpenStream *request,
                     const struct collation *collations, uint32_t *numbers,
                     struct plan_settings *settings, struct error *err);
+/* Sets the batch of the buckets that the first of those has found. */
+int samples_size_batches(struct samples *samples, const Wire__OpenStream *request,
+                         struct plan_settings *settings, struct error *err);
 /* Each completes `source` from the cached plan. */
 int samples_count_batches(struct samples *samples, uint64_t max_steps, struct error *err);
 void samples_count_packs(struct samples *samples);
@@ -139,6 +159,7 @@ struct members {
     const uint32_t *group;
     uint32_t size, first, count;
     uint32_t valid, global_valid;
+    const uint32_t *variants; /* As in struct draws. */
 };
 
 struct members samples_members(const struct samples *samples, const struct schedule *schedule,
@@ -155,17 +176,36 @@ static inline uint64_t member_id(const struct samples *samples, const struct mem
     return samples_id(samples, member_number(members, index));
 }
 
+/* The sample, or the variant of it, that has a field of an eligible sample at this step. */
+static inline uint64_t drawn_id(const struct samples *samples, const struct members *members,
+                                const struct collation *collation, uint32_t eligible) {
+    return collation->is_drawn ? members->variants[eligible] : samples_id(samples, eligible);
+}
+
+static inline uint64_t member_field_id(const struct samples *samples, const struct members *members,
+                                       const struct collation *collation, uint32_t index) {
+    return drawn_id(samples, members, collation, member_number(members, index));
+}
+
+int samples_prepare_draws(struct samples *samples, uint64_t seed, struct budget *budget,
+                          struct error *err);
+/* For `schedule`, which is that of `epoch`, and for `next_schedule`. */
+void samples_draw(struct samples *samples, uint64_t epoch);
+void draws_destroy(struct draws *draws);
+/* Fails unless every variant of a sample could share its batch. */
+int samples_check_drawn(const struct samples *samples, const struct collation *collation,
+                        struct error *err);
+
 /* A sequence field of a batch. */
 struct sequences {
     uint64_t common; /* The length that all are padded to, if they are not concatenated. */
     uint64_t rows;   /* That this rank gets of them all. */
 };
 
-static inline uint64_t sequences_padded(const struct samples *samples,
-                                        const struct collation *collation,
+static inline uint64_t sequences_padded(const struct collation *collation,
                                         const struct sequences *sequences, uint64_t length) {
     return collation->joining == JOIN_PAD ? sequences->common
-                                          : round_up(length, samples->shaping.multiple);
+                                          : round_up(length, collation->multiple);
 }
 
 struct sequences samples_sequences(const struct samples *samples, const struct collation *collation,

@@ -24,6 +24,8 @@ static double least(double a, double b) {
 static uint64_t batch_bound(const struct samples *samples, struct amounts amounts, bool padded) {
     const struct packing *packing = cached_plan_packing(samples->cached_plan);
     double bound = amounts.largest * samples->most;
+    if (samples->batches)
+        bound = least(bound, amounts.per_token);
     if (packing && (packing->padded || !padded))
         bound = least(bound, amounts.per_token * packing->budget);
     if (packing && !padded)
@@ -32,8 +34,13 @@ static uint64_t batch_bound(const struct samples *samples, struct amounts amount
     return (uint64_t)least(bound * (1 + 0x1p-20) + 1, 0x1p60);
 }
 
+/* In buckets of several sizes, a sample takes that fraction of this rank's batch. */
 static double inverse_length(const struct samples *samples, uint32_t eligible) {
     const struct packing *packing = cached_plan_packing(samples->cached_plan);
+    if (samples->batches) {
+        uint32_t bucket = cached_plan_bucketing(samples->cached_plan)->bucket_of[eligible];
+        return (double)samples->batches[bucket] / samples->data_size;
+    }
     return packing ? 1.0 / packing->lengths[eligible] : 1;
 }
 
@@ -56,6 +63,24 @@ struct survey {
     uint64_t lengths_hash;
 };
 
+/* Of a sample, or of one of its variants. */
+static int measure(const struct samples *samples, const struct served *served, uint64_t sample,
+                   uint64_t *length, uint64_t *rows, uint64_t *size, struct error *err) {
+    const struct collation *collation = &served->collation;
+    bool stacked = collation->joining == JOIN_STACK;
+    TRY(collation_check(collation, &samples->shaping, sample, err));
+    for (size_t i = 1; i < served->pick->members; i++)
+        TRY(pick_check_member(served->pick + i, samples->snapshot, sample, err));
+    struct shape shape = collation_shape(collation, &samples->shaping, sample);
+    *rows = *length = stacked ? 1 : shape.dims[0];
+    if (!stacked && collation->multiple > 1)
+        *rows = round_up(*length, collation->multiple) / samples->shaping.context_size;
+    if (__builtin_mul_overflow(*rows * pick_width(served->pick), shape_elements(&shape, !stacked),
+                               size))
+        *size = UINT64_MAX;
+    return CODE_OK;
+}
+
 static int add_field(struct samples *samples, struct served *served, struct survey *survey,
                      struct error *err) {
     const struct collation *collation = &served->collation;
@@ -63,19 +88,22 @@ static int add_field(struct samples *samples, struct served *served, struct surv
     const struct field *field = &samples->snapshot->schema->fields[collation->field];
     struct amounts rows = {0}, elements = {0};
     bool stacked = collation->joining == JOIN_STACK, padded = collation->joining == JOIN_PAD;
-    bool plain = shaping->multiple == 1;
-    survey->lengths_hash = collation->patched ? collation->field + 1 : 0;
+    TRY(samples_check_drawn(samples, collation, err));
+    survey->lengths_hash =
+        seed_derive(collation->patched ? collation->field + 1 : 0, collation->multiple);
     for (uint32_t i = 0; i < samples->count; i++) {
-        TRY(collation_check(collation, shaping, samples_id(samples, i), err));
-        struct shape shape = collation_shape(collation, shaping, samples_id(samples, i));
-        uint64_t length = stacked ? 1 : shape.dims[0], size;
-        survey->lengths_hash += seed_derive(i, length);
-        if (!stacked && !plain)
-            length = round_up(length, shaping->multiple) / shaping->context_size;
-        if (__builtin_mul_overflow(length, shape_elements(&shape, !stacked), &size))
-            size = UINT64_MAX;
-        add_amount(&rows, length, inverse_length(samples, i));
-        add_amount(&elements, size, inverse_length(samples, i));
+        struct variants variants = {.first = samples_id(samples, i), .count = 1};
+        uint64_t length, own_rows, size, most_rows = 0, most_size = 0;
+        if (collation->is_drawn)
+            variants = snapshot_variants(samples->snapshot, variants.first);
+        for (uint64_t k = 0; k < variants.count; k++) {
+            TRY(measure(samples, served, variants.first + k, &length, &own_rows, &size, err));
+            survey->lengths_hash += seed_derive(k << 32 | i, length);
+            most_rows = max_u64(most_rows, own_rows);
+            most_size = max_u64(most_size, size);
+        }
+        add_amount(&rows, most_rows, inverse_length(samples, i));
+        add_amount(&elements, most_size, inverse_length(samples, i));
     }
     survey->rows = batch_bound(samples, rows, padded);
     if (!stacked && survey->rows > INT32_MAX / shaping->context_size)
@@ -87,18 +115,23 @@ static int add_field(struct samples *samples, struct served *served, struct surv
     uint64_t room = batch_bound(samples, elements, padded);
     samples->source.batch_bytes +=
         (uint64_t)least(elements.total / batches, (double)room) * dtype_size(collation->cast.to);
-    uint32_t rank =
-        (collation->patched ? 2 : field->rank) + (collation->joining != JOIN_CONCATENATE);
-    return add_spot(
+    uint32_t rank = (collation->patched ? 2 : field->rank) +
+                    (collation->joining != JOIN_CONCATENATE) + (served->pick->members > 0);
+    TRY(add_spot(
         samples,
-        (struct slot_column){.name = field->name, .dtype = collation->cast.to, .rank = rank}, room,
-        &served->spot, err);
+        (struct slot_column){.name = served->pick->name, .dtype = collation->cast.to, .rank = rank},
+        room, &served->spot, err));
+    for (size_t i = 1; i < served->pick->members; i++)
+        served[i].spot = served->spot;
+    return CODE_OK;
 }
 
-static int add_layouts(struct samples *samples, size_t index, const struct survey *surveys,
-                       struct error *err) {
+/* `owner` counts the tensors before this one. */
+static int add_layouts(struct samples *samples, size_t index, uint32_t owner,
+                       const struct survey *surveys, struct error *err) {
     size_t guide = 0;
-    while (samples->fields[guide].collation.joining == JOIN_STACK ||
+    while (samples->fields[guide].pick->place ||
+           samples->fields[guide].collation.joining == JOIN_STACK ||
            surveys[guide].lengths_hash != surveys[index].lengths_hash)
         guide++;
     struct served *served = &samples->fields[guide];
@@ -124,7 +157,7 @@ static int add_layouts(struct samples *samples, size_t index, const struct surve
                                      .dtype = layouts[i].dtype,
                                      .rank = layouts[i].rank,
                                      .role = (Wire__Stream__Role)(WIRE__STREAM__ROLE__LENGTHS + i),
-                                     .owner = (uint32_t)index};
+                                     .owner = owner};
         if (i != LAYOUT(GRID_SIZES) || served->collation.patched)
             TRY(add_spot(samples, column, layouts[i].room, &served->layouts[i], err));
     }
@@ -144,7 +177,13 @@ static int add_labels(struct samples *samples, struct error *err) {
         uint64_t sample = samples_id(samples, i);
         double inverse = inverse_length(samples, i);
         add_amount(&keys, strings ? SNAPSHOT_KEY(samples->snapshot, sample).size + 1 : 1, inverse);
-        add_amount(&metas, metas_text(&samples->metas, sample).size + 1, inverse);
+        struct variants variants = {.first = sample, .count = 1};
+        uint64_t longest = 0;
+        if (samples->draws.variants[0])
+            variants = snapshot_variants(samples->snapshot, sample);
+        for (uint64_t id = variants.first; id < variants.first + variants.count; id++)
+            longest = max_u64(longest, metas_text(&samples->metas, id).size);
+        add_amount(&metas, longest + 1, inverse);
     }
     TRY(add_label(samples, WIRE__STREAM__ROLE__SAMPLE_IDS, DTYPE_I64, samples->most,
                   &samples->sample_ids, err));
@@ -152,7 +191,7 @@ static int add_labels(struct samples *samples, struct error *err) {
                   batch_bound(samples, keys, false), &samples->keys, err));
     TRY(add_label(samples, WIRE__STREAM__ROLE__METAS, DTYPE_U8, batch_bound(samples, metas, false),
                   &samples->metas_spot, err));
-    if (samples->servings)
+    if (samples->draws.servings)
         TRY(add_label(samples, WIRE__STREAM__ROLE__SERVINGS, DTYPE_I64, samples->most,
                       &samples->servings_spot, err));
     if (cached_plan_packing(samples->cached_plan))
@@ -166,10 +205,11 @@ static int add_labels(struct samples *samples, struct error *err) {
 
 int samples_lay_out(struct samples *samples, struct error *err) {
     struct survey surveys[MAX_FIELDS] = {{0}};
-    for (size_t i = 0; i < samples->field_count; i++)
+    const struct pick *picks = samples->picks.list;
+    for (size_t i = 0; i < samples->picks.count; i += pick_width(&picks[i]))
         TRY(add_field(samples, &samples->fields[i], &surveys[i], err));
-    for (size_t i = 0; i < samples->field_count; i++)
+    for (size_t i = 0, owner = 0; i < samples->picks.count; i += pick_width(&picks[i]), owner++)
         if (samples->fields[i].collation.joining != JOIN_STACK)
-            TRY(add_layouts(samples, i, surveys, err));
+            TRY(add_layouts(samples, i, (uint32_t)owner, surveys, err));
     return add_labels(samples, err);
 }

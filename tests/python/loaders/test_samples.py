@@ -125,6 +125,7 @@ def test_a_bucket_that_is_never_served_is_reported(clips):
         "samples": 8,
         "steps": 0,
         "dropped": 8,
+        "global_batch_size": 12,
     }
 
 

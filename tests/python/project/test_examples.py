@@ -1,5 +1,6 @@
 """The examples that encode and pack, with their real models."""
 
+import json
 import re
 import sys
 
@@ -7,17 +8,38 @@ import numpy as np
 from support import ROOT, job_environment, run, torchrun
 
 
-def test_ranks_encode_each_clip_once_and_train_as_one_process_does(start_daemon):
-    script = [ROOT / "examples/train_video.py", "--clips=14", "--epochs=3"]
-    alone = run(sys.executable, *script, env=job_environment(start_daemon(name="alone"))).stdout
+def test_ranks_encode_each_clip_and_caption_once_and_train_as_one_process_does(
+    start_daemon, tmp_path
+):
+    captions, daemon = tmp_path / "captions.json", start_daemon(name="alone")
+    script = [ROOT / "examples/train_video.py", "--clips=15", "--epochs=3", "--captions", captions]
+    alone = run(sys.executable, *script, env=job_environment(daemon)).stdout
     shared = torchrun(2, *script, env=job_environment(start_daemon(name="shared"))).stdout
     for output in (alone, shared):
-        assert sorted(re.findall(r"encoded clip-(\d+)", output)) == [f"{i:04}" for i in range(14)]
+        clips = sorted(map(int, re.findall(r"encoded clip-(\d+)", output)))
+        assert clips == [index for index in range(15) if index != 5]
+        assert len(re.findall("encoded the caption", output)) == 16
+        assert "left out clip-0005: OSError" in output
+        assert 0 < int(re.search(r"dropped (\d+) captions", output)[1]) < 12
     assert re.search(r"digest \w+ in 3 buckets", alone)[0] in shared
     losses = [np.array(re.findall(r"loss (\S+)", output), float) for output in (alone, shared)]
     assert len(losses[0]) == 15
     np.testing.assert_allclose(losses[1], losses[0], rtol=1e-5)
     assert losses[0][-5:].mean() < 0.9 * losses[0][:5].mean()
+
+    captions.write_text(json.dumps(json.loads(captions.read_text()) | {"clip-0003": "a cat"}))
+    edited = run(sys.executable, *script, "--epochs=0", env=job_environment(daemon)).stdout
+    assert re.findall("encoded .*", edited) == ["encoded the caption 'a cat'"]
+
+
+def test_a_crosscoder_learns_two_layers_that_were_cached_apart(daemon):
+    script = [sys.executable, ROOT / "examples/train_crosscoder.py", "--passages=16"]
+    environment = job_environment(daemon)
+    first = run(*script, "--layers", "1", "--steps=0", env=environment).stdout
+    second = run(*script, "--layers", "1", "2", "--steps=40", env=environment).stdout
+    assert re.findall(r"caching layer (\d)", first + second) == ["1", "2"]
+    before, after = np.array(re.findall(r"unexplained (\S+) (\S+)", second), float)[[0, -1]]
+    assert (after < 0.6 * before).all()
 
 
 def test_cogvideox_reaches_its_last_step_and_resumes_on_two_ranks(daemon, tmp_path):

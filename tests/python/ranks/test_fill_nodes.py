@@ -64,6 +64,19 @@ def test_an_encoded_fill_has_one_digest_on_any_ranks_and_nodes(ranks):
         assert 0 < rank["int6"]["field"]["unexplained_variance"] < 1e-3
 
 
+def test_all_ranks_leave_out_the_same_keys(ranks):
+    kept = [key for key in KEYS if key not in (8, 31)]
+    for rank in ranks:
+        for name in ("skips", "skips again", "skips at a location"):
+            assert rank[name]["result"] == ranks[0]["skips"]["result"] | {"keys": kept}
+        assert rank["skips"]["result"]["failed"] == [31]
+        assert rank["skips in parts"]["result"]["failed"] == [31]
+        assert rank["retries"]["result"]["keys"] == sorted([31, *kept])
+        assert rank["retries"]["result"]["failed"] == []
+    assert encoded(ranks, "skips", "skips again", "retries") == KEYS
+    assert sorted(flat(rank["skips in parts"]["result"]["keys"] for rank in ranks[1:])) == kept
+
+
 def test_partitions_hold_each_key_once(ranks):
     for name in ("parts", "split"):
         assert ranks[0][name]["result"] == ranks[1][name]["result"]
@@ -85,6 +98,7 @@ def test_ranks_that_differ_or_stay_away_are_named(ranks):
         )
         assert "encoded on several nodes before" in rank["clash"]["result"]
         assert "max_tokens is 30 on ranks 0, 1, 3 but 31 on rank 2" in rank["budgets"]
+        assert "bucket_sizes is '4' on ranks 0, 1, 3 but '8' on rank 2" in rank["sizes"]
         assert "kind is 'packs' on rank 0" in rank["kinds"]
         assert "cannot be DTensors" in rank["dtensor"]
 

@@ -85,12 +85,12 @@ def test_rows_filters_views_and_mixtures(cache, place):
 def test_only_what_the_local_cache_lacks_of_a_range_is_fetched(daemon, cache, tmp_path):
     place = Location(tmp_path / "place", layout="samples", rows=4096, width=256).publish([0])
     size = place.sample(0)["x"].nbytes
-    dataset = place.open(cache, cache_size=size * 2 // 3)
-    for _ in dataset.rows(64, fields=["x"], shuffle=False, window=1 << 18, **NUMPY):
+    dataset, second_half = place.open(cache, cache_size=2 * size), {"id": range(2048, 4096)}
+    for _ in dataset.rows(64, fields=["x"], ignore=second_half, shuffle=False, **NUMPY):
         pass
     daemon.restart()
     assert np.array_equal(dataset.read(0, "numpy")["x"], place.sample(0)["x"])
-    assert size / 4 < cache.show(place.url)["remote"]["fetched_bytes"] < size / 2
+    assert 0.4 * size < fetched(cache, place) < 0.6 * size
 
 
 def test_beyond_64_nodes_a_larger_window_is_advised(cache, tmp_path, monkeypatch):

@@ -183,6 +183,26 @@ static int fill(struct scene *scene) {
     return read_from(scene, scene->view);
 }
 
+static int fill_with_omissions(struct scene *scene) {
+    latentd_omission *omissions;
+    size_t count;
+    TRY(open_writer(scene, scene->name));
+    TRY(latentd_fill_open(scene->writer,
+                          SIZED(latentd_fill_options, .keys = INTEGERS(1, 20, 21),
+                                .skip_unwanted = true, .skip_failed = true),
+                          &scene->fill, &scene->err));
+    TRY(latentd_fill_omit(scene->fill, (size_t[]){0, 1, 2}, NAMES("old", "corrupt", NULL), 3,
+                          &scene->err));
+    TRY(latentd_fill_finish(scene->fill, false, &scene->view, &scene->err));
+    TRY(latentd_fill_forget(scene->fill, (size_t[]){2}, 1, &scene->err));
+    TRY(latentd_list_omissions(scene->client, scene->name, result(scene), &count, &scene->err));
+    omissions = scene->result;
+    for (size_t i = 0; i < count; i++)
+        add_text(scene, omissions[i].message);
+    TRY(latentd_show_json(scene->client, scene->name, result(scene), &scene->err));
+    return read_from(scene, scene->view);
+}
+
 void scene_add_batch(struct scene *scene, const latentd_batch *batch) {
     add(scene, batch->sample_ids, batch->rows * sizeof(int64_t));
     add(scene, batch->positions, batch->positions ? batch->rows * sizeof(int64_t) : 0);
@@ -312,6 +332,71 @@ static int mixed_rows(struct scene *scene) {
 
 static int mixed_packs(struct scene *scene) {
     return stream(scene, open_mixed_packs);
+}
+
+/* Of the dataset and a view of it, whose field is renamed to "y". */
+static int join(struct scene *scene, latentd_join_options *options) {
+    TRY(open_dataset(scene));
+    TRY(latentd_dataset_select(scene->dataset, INTEGERS(1, 2, 3, 5, 9), &scene->view, &scene->err));
+    options->fields = NAMES("x");
+    options->names = NAMES("y");
+    options->field_count = 1;
+    return latentd_dataset_join(scene->dataset, scene->view, options, &scene->join, &scene->err);
+}
+
+static int open_joined_rows(struct scene *scene) {
+    TRY(join(scene, SIZED(latentd_join_options, .missing = LATENTD_MISSING_DROP)));
+    TRY(latentd_dataset_repeat(scene->join, 2, &scene->mixture, &scene->err));
+    return latentd_rows_open(
+        scene->mixture,
+        SIZED(latentd_rows_options, .batch_size = 8, .fields = NAMES("id"), .field_count = 1,
+              .skip_first = 1, .combine = &(latentd_combination){"both", NAMES("x", "y"), 2},
+              .combine_count = 1, .by_field_count = 1,
+              .by_field = &(latentd_field_options){.field = "both", .dtype = LATENTD_F32}),
+        &scene->stream, &scene->err);
+}
+
+static uint64_t size_of_bucket(UNUSED void *context, const latentd_tensor *fields, size_t count) {
+    return count && fields[0].shape[0] > 8 ? 1 : 2;
+}
+
+static int open_drawn_samples(struct scene *scene) {
+    TRY(join(scene, SIZED(latentd_join_options, .missing = LATENTD_MISSING_EMPTY,
+                          .left = INTEGERS(0, 0, 4, 7), .right = INTEGERS(1, 2, 9, 8),
+                          .odds = (double[]){1, 3, 1, 1})));
+    return latentd_samples_open(scene->join,
+                                SIZED(latentd_samples_options, .batch_size_of = size_of_bucket,
+                                      .keep_last = true, .pad = NAMES("y"), .pad_count = 1),
+                                &scene->stream, &scene->err);
+}
+
+static int joined_rows(struct scene *scene) {
+    return stream(scene, open_joined_rows);
+}
+
+static int drawn_samples(struct scene *scene) {
+    return stream(scene, open_drawn_samples);
+}
+
+static int read_join(struct scene *scene) {
+    TRY(join(scene, SIZED(latentd_join_options, .missing = LATENTD_MISSING_EMPTY)));
+    TRY(latentd_dataset_select(scene->join, INTEGERS(0, 2, 9), &scene->mixture, &scene->err));
+    TRY(latentd_dataset_metas(scene->mixture, result(scene), &scene->err));
+    add_text(scene, ((const char **)scene->result)[1]);
+    TRY(latentd_dataset_read_with(
+        scene->join, &(latentd_key){NULL, 2},
+        SIZED(latentd_read_options, .fields = NAMES("y"), .field_count = 1), result(scene),
+        &scene->err));
+    add_tensor(scene, ((latentd_sample *)scene->result)->fields);
+    return read_from(scene, scene->mixture);
+}
+
+/* Played again, it may have been renamed already. */
+static int rename_dataset(struct scene *scene) {
+    int code = latentd_rename_dataset(scene->client, scene->name, "new", &scene->err);
+    TRY(code == LATENTD_NOT_FOUND ? LATENTD_OK : code);
+    scene->name = "new";
+    return read_all(scene);
 }
 
 static int statistics(struct scene *scene) {
@@ -475,6 +560,11 @@ const struct act acts[] = {
     {"encoded statistics", "encoded", statistics, false},
     {"shuffle encoded", "encoded", shuffle, false},
     {"report encoded", "encoded", report, false},
+    {"joined rows", "small", joined_rows, true},
+    {"drawn samples", "encoded", drawn_samples, true},
+    {"read a join", "small", read_join, false},
+    {"omit", "small", fill_with_omissions, false},
+    {"rename", "small", rename_dataset, false},
 };
 const size_t act_count = COUNT_OF(acts);
 const char *const act_datasets[6] = {"small", "large", "clips", "mock", "live", "encoded"};
@@ -486,6 +576,7 @@ void scene_close(struct scene *scene) {
     latentd_fill_close(scene->fill);
     latentd_writer_close(scene->writer);
     latentd_dataset_close(scene->mixture);
+    latentd_dataset_close(scene->join);
     latentd_dataset_close(scene->view);
     latentd_dataset_close(scene->dataset);
     latentd_disconnect(scene->client);

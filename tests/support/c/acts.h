@@ -8,7 +8,7 @@
 struct scene {
     const char *name; /* Of its dataset. */
     latentd_client *client;
-    latentd_dataset *dataset, *view, *mixture;
+    latentd_dataset *dataset, *view, *mixture, *join;
     latentd_writer *writer;
     latentd_fill *fill;
     latentd_fetcher *fetcher;

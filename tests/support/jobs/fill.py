@@ -29,7 +29,7 @@ def sample(key):
     return fields, {"é": key} if key % 2 else None
 
 
-def fill(name, keys, fail=None, dies=None, **options):
+def fill(name, keys, fail=None, dies=None, unwanted=None, **options):
     encoded = []
 
     def encode(keys):
@@ -39,11 +39,11 @@ def fill(name, keys, fail=None, dies=None, **options):
         if fail in keys:
             raise OSError("unreadable")
         encoded.extend(keys)
-        return map(sample, keys)
+        return [None if key == unwanted else sample(key) for key in keys]
 
     def run():
         dataset = cache.fill(name, keys, encode, batch_size=2, progress=False, **options)
-        return {"digest": dataset.digest, "keys": dataset.keys()}
+        return {"digest": dataset.digest, "keys": dataset.keys(), "failed": list(dataset.failed)}
 
     return {"result": attempt(run), "encoded": encoded}
 
@@ -65,7 +65,7 @@ def epoch(loader):
     return [[batch.sample_keys, getattr(batch, "global_valid", None)] for batch in loader]
 
 
-keys = list(range(60))
+keys, skipping = list(range(60)), {"fail": 31, "unwanted": 8, "on_error": "skip"}
 results = {
     "alone": fill(f"alone-{rank}", keys, mesh=latentd.Mesh()),
     "node failed": fill(f"node-{rank // 2}", keys, fail=31, mesh=node_mesh) if rank < 2 else None,
@@ -79,6 +79,11 @@ results = {
     "int6 alone": fill_encoded(f"int6-{rank}", keys, encoding="int6", mesh=latentd.Mesh()),
     "int6": fill_encoded("int6", keys[:: 1 - rank % 2 * 2], encoding="int6", batch_size=3),
     "int6 spreads": fill_encoded("int6-3", [*keys, *range(60, 70)]),
+    "skips": fill("skips", keys, **skipping),
+    "skips again": fill("skips", keys, **skipping | {"fail": None, "unwanted": None}),
+    "skips in parts": fill("skips in parts", keys, partitioned=True, prune=True, **skipping),
+    "skips at a location": fill(f"{sys.argv[1]}/location", keys, **skipping),
+    "retries": fill("skips", keys, on_error="skip", retry_failed=True),
     "other fingerprint": fill("vae", keys, fingerprint={"vae": rank // 3}),
     "other keys": fill("all", keys[: 59 + (rank != 3)]),
 }
@@ -93,6 +98,7 @@ results["context"] = [
     for pack in whole.packs(30, by="tokens", mesh=mesh)
 ]
 results["budgets"] = attempt(lambda: whole.packs(30 + (rank == 2), by="tokens"))
+results["sizes"] = attempt(lambda: whole.samples(lambda _: 1 + (rank == 2), fields=["key"]))
 results["kinds"] = attempt(
     lambda: whole.samples(1, fields=["key"]) if rank else whole.packs(30, by="tokens")
 )

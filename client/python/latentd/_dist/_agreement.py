@@ -10,6 +10,7 @@ _ADVICE = {
     "order": "That is the version of the shuffle; install the same latentd on every node",
     "data_size": "That is the number of data-parallel ranks; give every rank the same mesh",
     "digest": "Give every node the same samples, or pass partitioned=True if each holds its own",
+    "bucket_sizes": "Those are the buckets' global batches; give every rank the same function",
     "shapes": "Give every rank the fields, `pad`, `by` and `patch` that decide buckets and lengths",
 }
 
@@ -31,6 +32,10 @@ def require_equal(notes: Notes, names: list[str], advice: str | None = None) -> 
         )
 
 
+def require_equal_if_given(notes: Notes, names: list[str]) -> None:
+    require_equal({rank: dict.fromkeys(names) | note for rank, note in notes.items()}, names)
+
+
 def grouped(notes: Notes, name: str) -> dict[Any, Notes]:
     groups: dict[Any, Notes] = defaultdict(dict)
     for rank, note in notes.items():
@@ -41,11 +46,11 @@ def grouped(notes: Notes, name: str) -> dict[Any, Notes]:
 def require_same_output(notes: Notes) -> None:
     """Pipeline stages may want different fields, but the ranks that split one batch may not."""
     for group in grouped(notes, "replica").values():
-        require_equal(group, ["fields"])
+        require_equal(group, ["fields", "combine"])
     for group in grouped(notes, "reader").values():
         if next(iter(group.values()))["broadcast"]:
             require_equal(
                 group,
-                ["fields", "order of fields"],
+                ["fields", "order of fields", "combine"],
                 'Ranks that share a reader under replicas="broadcast" need the same fields',
             )

@@ -22,11 +22,25 @@ class Options(c.Structure):
         interrupted=c.c_void_p,
         context=c.c_void_p,
         show_progress=c.c_bool,
+        memory=c.c_uint64,
     )
 
 
 class Grant(c.Structure):
     _fields_ = _members(who=c.c_char_p, right=c.c_uint32)
+
+
+class RewriteOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        drop_old_versions=c.c_bool,
+        memory=c.c_uint64,
+        seed=c.c_uint64,
+        fields=c.POINTER(c.c_char_p),
+        field_count=c.c_size_t,
+        on_progress=c.c_void_p,
+        context=c.c_void_p,
+    )
 
 
 class Tensor(c.Structure):
@@ -100,6 +114,31 @@ class DatasetInfo(c.Structure):
         is_view=c.c_bool,
         size_limit=c.c_uint64,
         encoded_count=c.c_size_t,
+        is_join=c.c_bool,
+        is_scattered=c.c_bool,
+    )
+
+
+class JoinOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        missing=c.c_uint32,
+        fields=c.POINTER(c.c_char_p),
+        names=c.POINTER(c.c_char_p),
+        field_count=c.c_size_t,
+        left=c.POINTER(Keys),
+        right=c.POINTER(Keys),
+        odds=c.POINTER(c.c_double),
+    )
+
+
+class ReadOptions(c.Structure):
+    _fields_ = _members(
+        struct_size=c.c_uint32,
+        no_payload=c.c_bool,
+        encoded=c.c_bool,
+        fields=c.POINTER(c.c_char_p),
+        field_count=c.c_size_t,
     )
 
 
@@ -120,6 +159,16 @@ class Ignore(c.Structure):
     _fields_ = _members(field=c.c_char_p, values=c.POINTER(c.c_int64), count=c.c_size_t)
 
 
+class Combination(c.Structure):
+    _fields_ = _members(name=c.c_char_p, fields=c.POINTER(c.c_char_p), field_count=c.c_size_t)
+
+
+class FieldOptions(c.Structure):
+    _fields_ = _members(
+        field=c.c_char_p, dtype=c.c_uint32, patch=c.c_uint32 * 3, pad_multiple=c.c_uint32
+    )
+
+
 _START = _members(struct_size=c.c_uint32, dtype=c.c_uint32)
 _SIZES = _members(batch_size=c.c_uint64, global_batch_size=c.c_uint64)
 _COMMON = _members(
@@ -134,6 +183,12 @@ _COMMON = _members(
 )
 _ORDER = _members(in_order=c.c_bool, keep_last=c.c_bool)
 _SENDING = _members(keep_narrow=c.c_bool, replica_role=c.c_uint32)
+_BY_FIELD = _members(
+    combine=c.POINTER(Combination),
+    combine_count=c.c_size_t,
+    by_field=c.POINTER(FieldOptions),
+    by_field_count=c.c_size_t,
+)
 
 
 class AttachOptions(c.Structure):
@@ -190,6 +245,8 @@ class RowsOptions(c.Structure):
         + _ORDER
         + _SENDING
         + _members(follow=c.POINTER(Following))
+        + _BY_FIELD
+        + _members(skip_first=c.c_uint64)
     )
 
 
@@ -217,6 +274,8 @@ class SamplesOptions(c.Structure):
         *_ORDER,
         *_members(pad=c.POINTER(c.c_char_p), pad_count=c.c_size_t, shaping=c.POINTER(Shaping)),
         *_SENDING,
+        *_BY_FIELD,
+        *_members(batch_size_of=c.c_void_p, global_batch_size_of=c.c_void_p, context=c.c_void_p),
     ]
 
 
@@ -239,6 +298,7 @@ class PacksOptions(c.Structure):
             shaping=c.POINTER(Shaping),
         ),
         *_SENDING,
+        *_BY_FIELD,
     ]
 
 
@@ -282,11 +342,23 @@ class FillOptions(c.Structure):
         patience_ms=c.c_uint32,
         keys=c.POINTER(Keys),
         stamps=c.POINTER(c.c_char_p),
+        skip_unwanted=c.c_bool,
+        skip_failed=c.c_bool,
     )
 
 
 class FillInfo(c.Structure):
-    _fields_ = _members(keys=c.c_uint64, done=c.c_uint64, missing=c.c_void_p)
+    _fields_ = _members(
+        keys=c.c_uint64,
+        done=c.c_uint64,
+        missing=c.c_void_p,
+        omitted_count=c.c_uint64,
+        omitted=c.c_void_p,
+    )
+
+
+class Omission(c.Structure):
+    _fields_ = _members(key=Key, message=c.c_char_p)
 
 
 class MockOptions(c.Structure):
@@ -344,7 +416,11 @@ class WriterOptions(c.Structure):
 
 class StatsOptions(c.Structure):
     _fields_ = _members(
-        struct_size=c.c_uint32, field=c.c_char_p, ignore=c.POINTER(Ignore), ignore_count=c.c_size_t
+        struct_size=c.c_uint32,
+        field=c.c_char_p,
+        ignore=c.POINTER(Ignore),
+        ignore_count=c.c_size_t,
+        skip_first=c.c_uint64,
     )
 
 

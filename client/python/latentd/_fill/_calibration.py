@@ -12,28 +12,48 @@ from typing import TYPE_CHECKING, Any
 
 from latentd import _encoding
 from latentd._encoding import Calibration, Calibrations
-from latentd._fill._worker import Encoding, with_metas
+from latentd._ffi._arguments import Key
+from latentd._fill._failures import Omissions
+from latentd._fill._worker import Encoding
 from latentd._remote import is_location
-from latentd._tensors import _download
+from latentd._tensors import _download, _inputs
+from latentd._writer import Fields
 
 if TYPE_CHECKING:
     from latentd._fill._fill import Job
 
 
-def _encode_spread(job: Job) -> tuple[list[Any], list[Any], list[Any], int]:
-    """The keys, their metas and fields, and how many of the first are enough."""
-    order, enough = _encoding.spread(sorted(job.stamps)), _encoding.Enough()
-    keys, metas, samples = [], [], []
-    while not enough and (some := list(itertools.islice(order, job.batch_size))):
-        for key, (fields, meta) in zip(some, with_metas(job.encode, some), strict=True):
-            keys.append(key)
-            metas.append(_download.frozen_meta(meta))
-            samples.append(_download.Download(fields).wait())
-            if not enough:
-                enough.add(samples[-1])
-        if job.group.store is not None:
-            job.group.add("progress", 1)
-    return keys, metas, samples, enough.samples
+class _Spread(Encoding):
+    """Keeps samples in memory. Keys that fail are tried again with all the others."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.encode, job.failures)
+        self._job, self.enough = job, _encoding.Enough()
+        self.keys: list[Key] = []
+        self.metas: list[Any] = []
+        self.samples: list[Any] = []
+        self.unwanted: Omissions = {}
+
+    def run(self) -> None:
+        job, order = self._job, _encoding.spread(sorted(self._job.stamps))
+        while not self.enough and (some := list(itertools.islice(order, job.batch_size))):
+            self.encode(some)
+            self.settle()
+            if job.group.store is not None:
+                job.group.add("progress", 1)
+
+    def write(self, key: Key, fields: Fields, meta: Any) -> None:
+        if self.failures.skips:  # This refuses NaN now, when only its key is lost.
+            prepared = _inputs.prepare(fields, [key], None, None, batched=False, replace=False)
+            _encoding.Encoder(self._job.encoding).encode(prepared)
+        self.metas.append(_download.frozen_meta(meta))
+        self.keys.append(key)
+        self.samples.append(_download.Download(fields).wait())
+        if not self.enough:
+            self.enough.add(self.samples[-1])
+
+    def omit(self, omissions: Omissions) -> None:
+        self.unwanted |= {key: None for key, message in omissions.items() if message is None}
 
 
 def _calibrate(job: Job) -> Calibrations:
@@ -44,7 +64,11 @@ def _calibrate(job: Job) -> Calibrations:
     }
     if len(given) == len(job.encoding) or not job.stamps:
         return given
-    keys, metas, samples, count = _encode_spread(job)
+    spread = _Spread(job)
+    spread.run()
+    keys, metas, samples, count = spread.keys, spread.metas, spread.samples, spread.enough.samples
+    if not keys:
+        return given
     calibrations = _encoding.calibrate(job.encoding, samples[:count], keys[:count])
     job.writer._encode(calibrations)
     work: Encoding
@@ -52,11 +76,13 @@ def _calibrate(job: Job) -> Calibrations:
         from latentd._remote.filling import LocationFill
 
         work = LocationFill(job)
-        work.store(keys, metas, samples)
+        work.store(keys, metas, samples, False)
+        work.omit(spread.unwanted)
         work.publish()
     else:
-        with job.open({key: job.stamps[key] for key in keys}) as work:
-            work.store(keys, metas, samples)
+        with job.open({key: job.stamps[key] for key in [*keys, *spread.unwanted]}) as work:
+            work.store(keys, metas, samples, False)
+            work.omit(spread.unwanted)
         job.writer.flush()
     return job.writer._calibrations()
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from latentd import _encoding, _mesh
 from latentd._dist import _agreement, _rendezvous
 from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._ffi import _arguments
-from latentd._fill import _calibration
+from latentd._fill import _calibration, _failures
 from latentd._fill._group import RankGroup
-from latentd._fill._worker import Encoder, Stamps, Work
+from latentd._fill._leases import Stamps
+from latentd._fill._worker import Encoder, Work
+from latentd._loader._request import choice
 from latentd._remote import is_location
 
 if TYPE_CHECKING:
@@ -89,8 +92,8 @@ def _hash_fingerprint(fingerprint: Any) -> str:
 class Progress:
     """One bar for all ranks, which appears only if there is work."""
 
-    def __init__(self, label: str, shown: bool) -> None:
-        self.label, self._shown = label, shown
+    def __init__(self, label: str, shown: bool, failed: Callable[[], int]) -> None:
+        self.label, self._shown, self._failed = label, shown, failed
         self._bar: Any = None
 
     def show(self, done: int, total: int) -> None:
@@ -99,6 +102,8 @@ class Progress:
 
             self._bar = tqdm(total=total, initial=done, desc=self.label, unit="sample")
         if self._bar is not None:
+            if failed := self._failed():
+                self._bar.set_postfix_str(f"{failed} failed", refresh=False)
             self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
@@ -117,6 +122,8 @@ class Options:
     fingerprint: Mapping[str, Any] | None
     stamps: Iterable[Any] | Mapping[Any, Any] | None
     batch_size: int
+    on_error: str
+    retry_failed: bool
     prune: bool
     allow_nonfinite: bool
     size_limit: int | None
@@ -142,6 +149,8 @@ class Job:
         self.stamps, self.encode = _pair(keys, options.stamps), _with_paths(options.encode, keys)
         _arguments.keys(list(self.stamps))
         self.batch_size = _arguments.integer("batch_size", options.batch_size, 1)
+        skips = choice("on_error", options.on_error, ("raise", "skip")) == "skip"
+        self.failures = _failures.Failures(skips, group)
         self.prune, self.partitioned = bool(options.prune), bool(options.partitioned)
         if self.partitioned and is_location(options.name):
             raise InvalidError("every node reads all of a location, so leave `partitioned` out")
@@ -162,11 +171,33 @@ class Job:
         if self.encoding:
             self.writer._encode(self.encoding)
         shown = bool(options.progress) and group.rank == group.ranks[0]
-        self.progress = Progress(f"encoding {self.name!r}", shown)
+        self.progress = Progress(f"encoding {self.name!r}", shown, self.failures.count)
         closing.callback(self.progress.close)
+        if skips:
+            self._review_failures(bool(options.retry_failed))
+
+    def _review_failures(self, retry: bool) -> None:
+        """Before any rank starts. Where no key ever worked, a failure says nothing of its key."""
+        if is_location(self.name):
+            from latentd._remote.filling import LocationFill
+
+            has_worked, self.failures.earlier = LocationFill(self).review_failures(retry)
+        else:
+            cache = self.writer._cache
+            has_worked = bool(cache.show(self.name)["fields"])
+            omissions = _failures.stored_in(cache, self.name)
+            with self.open(
+                {key: self.stamps[key] for key in self.stamps if omissions.get(key)}
+            ) as work:
+                if retry or not has_worked:
+                    work.forget(itertools.compress(work.keys, work.omitted))
+                else:
+                    self.failures.earlier = int(work.omitted.sum())
+        self.failures.is_proven = retry and has_worked
 
     def open(self, stamps: Stamps | None = None) -> Work:
-        return Work(self.writer, self.stamps if stamps is None else stamps, self.group.timeout)
+        listed = self.stamps if stamps is None else stamps
+        return Work(self.writer, listed, self.group.timeout, self.encode, self.failures)
 
 
 def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
@@ -182,6 +213,7 @@ def _note(cache: Cache, job: Job, fingerprint: Any) -> dict[str, Any]:
         "fingerprint": None if fingerprint is None else _hash_fingerprint(fingerprint),
         "encoding": sorted([str(name), _encoding.name_of(of)] for name, of in job.encoding.items()),
         "calibration": _summary(stored) if stored else None,
+        "skips failures": job.failures.skips,
         "prune": job.prune,
         "partitioned": job.partitioned,
     }
@@ -215,7 +247,24 @@ def _fill_one_node(job: Job) -> Dataset:
             if keys is None:
                 return work.finish(job.prune)
             if keys:
-                work.encode(job.encode, keys)
+                work.encode(keys)
+
+
+def _run(job: Job, nodes: list[list[int]], size_limit: int | None) -> Dataset:
+    if is_location(job.name):
+        from latentd._remote.filling import fill_location
+
+        return fill_location(job)
+    if len(nodes) == 1:
+        return _fill_one_node(job)
+    if size_limit is not None:
+        raise InvalidError(
+            f"a size limit is for one node, and this fill has {len(nodes)}; give each node a fill "
+            "of its own with `mesh`"
+        )
+    from latentd._fill._nodes import fill_nodes
+
+    return fill_nodes(job, nodes)
 
 
 def fill(cache: Cache, options: Options) -> Dataset:
@@ -239,20 +288,12 @@ def fill(cache: Cache, options: Options) -> Dataset:
                 warnings.warn(message, DataWarning, stacklevel=3)
             if jobs[0].encoding or holder is not None:
                 _calibration.share(jobs[0], holder)
-            if is_location(options.name):
-                from latentd._remote.filling import fill_location
-
-                return fill_location(jobs[0])
-            if len(nodes) == 1:
-                return _fill_one_node(jobs[0])
-            if options.size_limit is not None:
-                raise InvalidError(
-                    f"a size limit is for one node, and this fill has {len(nodes)}; give each node "
-                    "a fill of its own with `mesh`"
-                )
-            from latentd._fill._nodes import fill_nodes
-
-            return fill_nodes(jobs[0], nodes)
+            dataset = _run(jobs[0], nodes, options.size_limit)
         except BaseException as error:
             group.report(error)
             raise
+    if jobs[0].failures.skips and jobs[0].stamps and not dataset.fields:
+        failed = dataset.failed
+        if failed.keys() >= jobs[0].stamps.keys():
+            raise _failures.none_worked("its", {key: failed[key] for key in jobs[0].stamps})
+    return dataset

@@ -3,6 +3,7 @@ first rank fetches what its node lacks from the others, unless the data is to st
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,13 +12,16 @@ import numpy as np
 
 from latentd._dist import _agreement, _rendezvous
 from latentd._errors import Error
-from latentd._fill import _exchange
+from latentd._fill import _exchange, _failures
+from latentd._fill._leases import Leases
 
 if TYPE_CHECKING:
     from latentd._dataset import Dataset
     from latentd._fill._fill import Job
 
 Bits = np.ndarray[Any, np.dtype[np.bool_]]
+_PIECE_BYTES = 4 << 20
+"""The key-value store takes no more than 8 MiB in a value."""
 
 
 class _Cluster:
@@ -46,10 +50,37 @@ class _Cluster:
         return np.unpackbits(packed, count=len(self.keys)).view(np.bool_)
 
     def inventory(self, name: str) -> Bits:
-        """For the leaders: whether each node has each key."""
+        """For the leaders: whether each node has each key, or has left it out."""
         with self.job.open() as work:
             self._put(name, ~work.missing)
         return np.stack([self._get(name, node) for node in range(len(self.leaders))])
+
+    def share_omissions(self) -> Bits:
+        """For the leaders: has all nodes leave out the same keys, and gives those. A key that any
+        node has stored is not one."""
+        job, group = self.job, self.group
+        messages = _failures.stored_in(job.writer._cache, job.name)
+        with job.open() as work:
+            self._put("stored", ~(work.missing | work.omitted))
+            own = {int(place): messages[self.keys[place]] for place in np.flatnonzero(work.omitted)}
+            packed = zlib.compress(json.dumps(list(own.items())).encode())
+            starts = range(0, len(packed), _PIECE_BYTES)
+            for piece, start in enumerate(starts):
+                group.put(f"omitted/{self.node}/{piece}", packed[start : start + _PIECE_BYTES])
+            group.put(f"omitted/{self.node}", str(len(starts)).encode())
+            stored, shared = np.zeros(len(self.keys), np.bool_), dict[int, str | None]()
+            for node, leader in enumerate(self.leaders):
+                stored |= self._get("stored", node)
+                group.wait({f"omitted/{node}": leader})
+                pieces = range(int(group.get(f"omitted/{node}")))
+                packed = b"".join(group.get(f"omitted/{node}/{piece}") for piece in pieces)
+                shared = dict(json.loads(zlib.decompress(packed))) | shared
+            work.forget(self.keys[place] for place in own if stored[place])
+            omitted = np.zeros(len(self.keys), np.bool_)
+            omitted[[place for place in shared if not stored[place]]] = True
+            lacking = np.flatnonzero(omitted & ~work.omitted)
+            Leases.omit(work, {self.keys[place]: shared[int(place)] for place in lacking})
+        return omitted
 
     def from_leader(self, name: str, choose: Callable[[Bits], Bits]) -> list[Any]:
         """The keys that this node's leader chooses after an inventory."""
@@ -71,7 +102,7 @@ class _Cluster:
             while (first := group.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
                 group.check()
                 keys = todo[first : first + job.batch_size]
-                work.encode(job.encode, keys)
+                work.encode(keys)
                 group.add("progress", 1)
                 show(len(keys))
         job.writer.flush()
@@ -81,22 +112,24 @@ class _Cluster:
         self._choose_leaders()
         return whole
 
-    def own(self, has: Bits) -> Bits:
-        """Keys that several nodes hold take turns among them."""
+    def own(self, has: Bits, omitted: Bits) -> Bits:
+        """Keys that several nodes hold take turns among them. All list those that are left out."""
         holders = has.sum(axis=0)
         if not holders.all():
             raise Error(_exchange.lost(self.keys[int(holders.argmin())]))
-        turn = (np.cumsum(holders > 1) - 1) % holders
+        turn = (np.cumsum((holders > 1) & ~omitted) - 1) % holders
         ours: Bits = has[self.node] & (has[: self.node].sum(axis=0) == turn)
-        return ours
+        return ours | omitted
 
     def run(self) -> Dataset:
         job, stamps = self.job, self.job.stamps
         turn = 0
         while not self.encode(turn):
             turn += 1
+        omitted = self.share_omissions() if self.leads else np.zeros(0, np.bool_)
         if job.partitioned:
-            stamps = {key: stamps[key] for key in self.from_leader("own", self.own)}
+            ours = self.from_leader("own", lambda has: self.own(has, omitted))
+            stamps = {key: stamps[key] for key in ours}
         elif self.leads:
             _exchange.run(job, self.leaders, self.inventory("exchange"))
         self.group.barrier("exchanged")

@@ -56,9 +56,10 @@ def _omissions(name: str, plan: dict[str, Any]) -> str | None:
         )
     if plan.get("unserved_buckets"):
         first = plan["buckets"][0]
+        size = first.get("global_batch_size", plan["global_batch_size"])
         return (
             f"{plan['unserved_buckets']} of the {plan['bucket_count']} buckets of dataset {name!r} "
-            f"have fewer samples than a global batch of {plan['global_batch_size']}, so their "
+            f"have fewer samples than a global batch of {size}, so their "
             f"{plan['unserved_samples']} samples are never served. One has the shapes "
             f"{first['shapes']} and the key {first['first_key']!r}; loader.plan() lists them. Pass "
             "drop_last=False, `pad` the fields whose lengths differ, or use a smaller batch"
@@ -82,7 +83,7 @@ def make(dataset: Source, options: Options) -> Loader:
         if options.partitioned and (request.follows or hasattr(dataset, "datasets")):
             raise InvalidError(
                 "partitioned=True is for one version of one dataset, so it takes no mixture and no "
-                "follow=True"
+                "follow=True, and cannot be repeated"
             )
         return _for_output(request, output, place), place
 

@@ -79,7 +79,11 @@ def _spec(
         absent |= {f"global_{name}": reason for name in ("valid", "samples", "tokens", "mask_sum")}
     elif partitions is not None:
         global_valid = partitions.total(request.SIZE)
-    patch = tuple(plan["patch"]) if plan.get("patch") else None
+    patch: Any = plan.get("patch")
+    if isinstance(patch, dict):
+        patch = {name: tuple(sizes) for name, sizes in patch.items()}
+    elif patch:
+        patch = tuple(patch)
     names = tuple(request.served(stream.dataset))
     ends = _source_ends(stream)
     if not ends:
@@ -140,7 +144,7 @@ class Loader:
 
     @property
     def global_batch_size(self) -> int:
-        """The rows, samples or packs of a step, over all ranks."""
+        """The rows, samples or packs of a step, over all ranks: the most of any bucket."""
         if self._partitions is not None:
             return self._partitions.total(self._stream.request.SIZE)
         return int(self._stream.info().global_batch_size)
@@ -167,6 +171,17 @@ class Loader:
         if self._stream.request.follows:
             raise EndlessError("a loader with follow=True has no length; it ends with its dataset")
         return int(self._current().info().steps)
+
+    def __repr__(self) -> str:
+        stream, (epoch, step) = self._stream, self._position()
+        steps = "" if stream.request.follows else f" of {stream.info().steps}"
+        most = "up to " if getattr(stream.request, "sizer", None) else ""
+        return (
+            f"<latentd.Loader of {stream.dataset.name!r}: {most}{self.global_batch_size} "
+            f"{stream.request.KIND} a step, fields {list(self._spec.names)}, data rank "
+            f"{self.mesh.data[0]} of {self.mesh.data[1]}, epoch {epoch}, step {step}{steps}"
+            f"{', closed' * stream.handle.closed}>"
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -405,9 +420,10 @@ class _Pass(_native.Pass):
 
     def _overflowed(self) -> None:
         stream = self._loader._stream
-        cast = {n: t for n, t in stream.fields().items() if t != stream.dataset.fields[n]}
+        stored = stream.request.stored(stream.dataset)
+        cast = {name: dtype for name, dtype in stream.fields().items() if dtype != stored[name]}
         warn(
-            f"the cast to {next(iter(cast.values()))} turned values of "
+            f"the cast to {' or '.join(sorted(set(cast.values())))} turned values of "
             f"{' or '.join(map(repr, cast))} in dataset {stream.dataset.name!r} into infinity; "
             "pass a `dtype` with more range, or none"
         )

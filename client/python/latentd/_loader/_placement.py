@@ -64,7 +64,7 @@ class Partitions:
             ],
             separators=(",", ":"),
         )
-        common = {name: value for name, value in local.items() if name not in self.names}
+        common = {name: value for name, value in local.items() if name not in (*self.names, "join")}
         return common | {self.size: self.total(self.size, switched=switched), "partitions": shares}
 
     def load(self, stream: Stream, state: Mapping[str, Any]) -> None:
@@ -180,7 +180,11 @@ class StreamOpener:
         return self._note_of(stream)
 
     def _note_of(self, stream: Stream) -> State:
-        fields = {"fields": stream.fields(), "order of fields": stream.request.fields}
+        fields = {
+            "fields": stream.fields(),
+            "order of fields": stream.request.fields,
+            "combine": stream.request.combine,
+        }
         return self.note | stream.save() | fields | {"dropped": stream.info().dropped}
 
     def _describe_partition(self, request: Request, size: int) -> State:
@@ -216,10 +220,7 @@ class StreamOpener:
 
     def _compare(self, notes: Notes) -> Any:
         settings = ["data_size", self.request.SIZE, *self.request.SETTINGS]
-        if any("weights" in note for note in notes.values()):
-            _agreement.require_equal(
-                {rank: {"weights": None} | note for rank, note in notes.items()}, ["weights"]
-            )
+        _agreement.require_equal_if_given(notes, ["weights", "repeats"])
         if self.request.follows:
             _agreement.require_equal(
                 notes, ["digest", "start"], "Follow one location, or one stored dataset on one node"
@@ -228,6 +229,7 @@ class StreamOpener:
             _agreement.require_equal(
                 notes, ["digest", "keys", self.request.SHAPES, "order", *settings]
             )
+            _agreement.require_equal_if_given(notes, ["bucket_sizes"])
             _agreement.require_same_output(notes)
             return None
         _agreement.require_equal(notes, settings)

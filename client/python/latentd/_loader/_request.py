@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import ctypes as c
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from latentd._errors import InvalidError
-from latentd._ffi import _arguments
+from latentd._ffi import _arguments, _structs
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
 from latentd._tensors import _dtypes
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 OnNewData = Literal["warn", "keep", "next_epoch"]
 Replicas = Literal["read", "broadcast"]
+Combine = Mapping[str, Iterable[str]] | None
+_T = TypeVar("_T")
+ByField = tuple[tuple[str, _T], ...]
 
 
 _AS_THEY_ARE = (
@@ -55,6 +59,29 @@ def name_array(fields: list[str]) -> Any:
     return _arguments.array(c.c_char_p, [name.encode() for name in fields])
 
 
+def by_field(label: str, value: Any, check: Callable[[str, Any], _T]) -> ByField[_T]:
+    """Nothing unless the option is a dict. A value of None is as good as none."""
+    given = value if isinstance(value, Mapping) else {}
+    return tuple(
+        (name, check(f"{label} of field {name!r}", given[name]))
+        for name in names(label, list(given))
+        if given[name] is not None
+    )
+
+
+def for_all_fields(value: Any) -> Any:
+    return None if isinstance(value, Mapping) else value
+
+
+def combinations(combine: Any) -> ByField[list[str]]:
+    if combine is not None and not isinstance(combine, Mapping):
+        raise InvalidError(
+            '`combine` must be a dict such as {"x": ["layer6", "layer7"]}, not a '
+            f"{type(combine).__name__}"
+        )
+    return by_field("combine", combine, names)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     KIND: ClassVar[str]
@@ -82,6 +109,8 @@ class Request:
     max_steps: int = 0
     keep_narrow: bool = False
     replica_role: int = 0
+    combine: ByField[list[str]] = ()
+    dtypes: ByField[int] = ()
 
     @property
     def follows(self) -> bool:
@@ -101,6 +130,14 @@ class Request:
         """The library's struct, with the members of this kind alone."""
         raise NotImplementedError
 
+    def _by_field(self) -> list[_structs.FieldOptions]:
+        return [_structs.FieldOptions(name.encode(), dtype=code) for name, code in self.dtypes]
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Goes around the library's calls that open data."""
+        yield
+
     def open(self, dataset: Source) -> Handle:
         options = self._options(dataset)
         options.struct_size = c.sizeof(options)
@@ -109,24 +146,41 @@ class Request:
         options.fields, options.field_count = name_array(self.fields), len(self.fields)
         options.keys = None if self.keys is None else c.pointer(_arguments.keys(self.keys))
         options.in_order, options.keep_last = not self.shuffle, not self.drop_last
+        combine = [
+            _structs.Combination(name.encode(), name_array(members), len(members))
+            for name, members in self.combine
+        ]
+        options.combine = _arguments.array(_structs.Combination, combine)
+        options.by_field = _arguments.array(_structs.FieldOptions, own := self._by_field())
+        options.combine_count, options.by_field_count = len(combine), len(own)
         function = getattr(lib, f"latentd_{self.KIND}_open")
-        stream = dataset._handle.call_for_address(function, c.byref(options))
+        with self.opening():
+            stream = dataset._handle.call_for_address(function, c.byref(options))
         return Handle(stream, lib.latentd_stream_close, "loader")
+
+    def _served_name(self, field: str) -> str:
+        return next((name for name, members in self.combine if field in members), field)
+
+    def stored(self, dataset: Source) -> dict[str, str]:
+        """The stored dtype of each field in a batch, in the library's order."""
+        combined = dict(self.combine)
+        served = map(self._served_name, [*(self.fields or dataset.fields), *combined])
+        return {name: dataset.fields[combined.get(name, [name])[0]] for name in served}
 
     def served(self, dataset: Source) -> dict[str, int]:
         """The dtype of each field in a batch."""
-        stored = {name: dataset.fields[name] for name in self.fields or dataset.fields}
+        own = {self._served_name(name): code for name, code in self.dtypes}
         return {
-            name: self.dtype if self.dtype and "float" in dtype else _dtypes.CODES[dtype]
-            for name, dtype in stored.items()
+            name: ("float" in dtype and own.get(name, self.dtype)) or _dtypes.CODES[dtype]
+            for name, dtype in self.stored(dataset).items()
         }
 
     def sent(self, dataset: Source) -> dict[str, int]:
         """The dtype in which each field leaves the daemon."""
         size, sent = lib.latentd_dtype_size, self.served(dataset)
-        for name, code in sent.items():
-            stored = _dtypes.CODES[dataset.fields[name]]
-            sent[name] = stored if self.keep_narrow and size(stored) < size(code) else code
+        for name, dtype in self.stored(dataset).items():
+            if self.keep_narrow and size(_dtypes.CODES[dtype]) < size(sent[name]):
+                sent[name] = _dtypes.CODES[dtype]
         return sent
 
 
@@ -135,6 +189,7 @@ class Options:
     """`Source.rows` describes them. None has a default, so that none can be forgotten."""
 
     fields: Iterable[str] | None
+    combine: Combine
     keys: Iterable[_arguments.Key] | None
     seed: int
     shuffle: bool
@@ -161,13 +216,16 @@ class Options:
         fields = names("fields", self.fields)
         if self.fields is not None and not fields:
             raise InvalidError("`fields` is empty; name at least one, or pass None for all")
+        dtype = for_all_fields(self.dtype)
         return {
             "fields": fields,
+            "combine": combinations(self.combine),
             "keys": None if self.keys is None else _arguments.listed("keys", self.keys),
             "seed": _arguments.seed(self.seed),
             "shuffle": bool(self.shuffle),
             "window": _arguments.integer("window, in bytes,", self.window, 1),
             "drop_last": bool(self.drop_last),
-            "dtype": 0 if self.dtype is None else _dtypes.code_of(self.dtype, "dtype"),
+            "dtype": 0 if dtype is None else _dtypes.code_of(dtype, "dtype"),
+            "dtypes": by_field("dtype", self.dtype, lambda label, of: _dtypes.code_of(of, label)),
             "on_new_data": choice("on_new_data", self.on_new_data, get_args(OnNewData)),
         }

@@ -55,6 +55,7 @@ class RowsRequest(Request):
 
     ignore: dict[str, list[int]]
     following: _structs.Following | None
+    skip_first: int = 0
 
     @property
     def follows(self) -> bool:
@@ -66,6 +67,7 @@ class RowsRequest(Request):
             global_batch_size=self.global_batch_size,
             ignore=ignore_array(self.ignore, dataset),
             ignore_count=len(self.ignore),
+            skip_first=self.skip_first,
             follow=None if self.following is None else c.pointer(self.following),
         )
 
@@ -75,6 +77,7 @@ class RowsOptions(Options):
     batch_size: int | None
     global_batch_size: int | None
     ignore: Mapping[str, Iterable[int] | int] | None
+    skip_first: int
     follow: bool
     cursor: str | None
     keep: int
@@ -85,6 +88,7 @@ class RowsOptions(Options):
             batch_size=count("batch_size", self.batch_size),
             global_batch_size=count("global_batch_size", self.global_batch_size),
             ignore=checked_ignore(self.ignore),
+            skip_first=_arguments.integer("skip_first, in rows,", self.skip_first),
             following=self._following(),
             **self._common(),
         )

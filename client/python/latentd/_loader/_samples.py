@@ -4,17 +4,32 @@ from __future__ import annotations
 
 import ctypes as c
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from latentd._errors import InvalidError
 from latentd._ffi import _arguments, _structs
 from latentd._ffi._arguments import count
-from latentd._loader._request import Options, Request, choice, name_array, names
+from latentd._ffi._handle import Handle
+from latentd._loader._bucket_sizes import BatchSize, BucketSizer
+from latentd._loader._request import (
+    ByField,
+    Options,
+    Request,
+    by_field,
+    choice,
+    for_all_fields,
+    name_array,
+    names,
+)
 
 if TYPE_CHECKING:
     from latentd._source import Source
+
+Patch = Iterable[int] | Mapping[str, Iterable[int] | None] | None
+PadMultiple = int | Mapping[str, int | None] | None
 
 
 def _pad_values(values: Any) -> dict[str, float]:
@@ -37,6 +52,16 @@ class _Shaped(Request):
     patch: tuple[int, ...]
     pad_multiple: int
     pad_values: dict[str, float]
+    patches: ByField[tuple[int, ...]] = ()
+    pad_multiples: ByField[int] = ()
+
+    def _by_field(self) -> list[_structs.FieldOptions]:
+        options = _structs.FieldOptions
+        return [
+            *super()._by_field(),
+            *(options(name.encode(), patch=patch) for name, patch in self.patches),
+            *(options(name.encode(), pad_multiple=size) for name, size in self.pad_multiples),
+        ]
 
     def _shaping(self) -> Any:
         values = [
@@ -59,9 +84,35 @@ class SamplesRequest(_Shaped):
     KIND = "samples"
 
     pad: list[str]
+    sizer: BucketSizer | None = None
+    """With one, both batch sizes are 0."""
+
+    def step_size(self) -> int:
+        if self.sizer is not None:
+            raise InvalidError(
+                "each partition would be at another bucket in a step, so with partitioned=True, "
+                f"{self.sizer.option} must be a number"
+            )
+        return super().step_size()
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidError:
+            if self.sizer is None or self.sizer.error is None:
+                raise
+            error, self.sizer.error = self.sizer.error, None
+            raise error from error.__cause__
+
+    def open(self, dataset: Source) -> Handle:
+        handle = super().open(dataset)
+        handle.dependents.append(self.sizer)
+        return handle
 
     def _options(self, dataset: Source) -> c.Structure:
         return _structs.SamplesOptions(
+            **({f"{self.sizer.option}_of": self.sizer.address} if self.sizer else {}),
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
             pad=name_array(self.pad),
@@ -130,30 +181,41 @@ def _field_name(option: str, value: Any) -> bytes | None:
     return None if value is None else _arguments.text(f"`{option}`, a field's name,", value)
 
 
+def _pad_multiple(label: str, value: Any) -> int:
+    return count(label, value, 2**32 - 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _ShapedOptions(Options):
-    patch: Iterable[int] | None
-    pad_multiple: int | None
+    patch: Patch
+    pad_multiple: PadMultiple
     pad_values: Mapping[str, float] | None
 
     def _common(self) -> dict[str, Any]:
         return super()._common() | {
-            "patch": _arguments.triple("patch", self.patch),
-            "pad_multiple": count("pad_multiple", self.pad_multiple, 2**32 - 1),
+            "patch": _arguments.triple("patch", for_all_fields(self.patch)),
+            "patches": by_field("patch", self.patch, _arguments.triple),
+            "pad_multiple": _pad_multiple("pad_multiple", for_all_fields(self.pad_multiple)),
+            "pad_multiples": by_field("pad_multiple", self.pad_multiple, _pad_multiple),
             "pad_values": {} if self.pad_values is None else _pad_values(self.pad_values),
         }
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplesOptions(_ShapedOptions):
-    batch_size: int | None
-    global_batch_size: int | None
+    batch_size: BatchSize
+    global_batch_size: BatchSize
     pad: Iterable[str] | None
 
     def request(self) -> SamplesRequest:
+        given = {"batch_size": self.batch_size, "global_batch_size": self.global_batch_size}
+        sizers = [BucketSizer(name, size) for name, size in given.items() if callable(size)]
+        if sizers and None not in given.values():
+            raise InvalidError("give exactly one of batch_size and global_batch_size")
         return SamplesRequest(
-            batch_size=count("batch_size", self.batch_size),
-            global_batch_size=count("global_batch_size", self.global_batch_size),
+            batch_size=0 if sizers else count("batch_size", self.batch_size),
+            global_batch_size=0 if sizers else count("global_batch_size", self.global_batch_size),
+            sizer=next(iter(sizers), None),
             pad=names("pad", self.pad),
             **self._common(),
         )

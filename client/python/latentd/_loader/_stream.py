@@ -85,7 +85,7 @@ class Stream:
             return self._bottleneck
 
     def seek(self, epoch: int, step: int) -> None:
-        with self.handle.exclusive() as stream:
+        with self.handle.exclusive() as stream, self.request.opening():
             _library.call(lib.latentd_seek, stream, epoch, step)
         if self.follower is not None:
             self.follower.moved(self)
@@ -114,7 +114,7 @@ class Stream:
         options = _structs.LoadOptions(
             c.sizeof(_structs.LoadOptions), self.request.on_new_data == "next_epoch", any_selection
         )
-        with self.handle.exclusive() as stream:
+        with self.handle.exclusive() as stream, self.request.opening():
             _library.call(lib.latentd_stream_load_with, stream, text, c.byref(options))
         self._loaded = json.loads(text)
         switch = self.info().own_data_epoch

@@ -65,8 +65,8 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
 
     @property
     def batch_size(self) -> int | None:
-        """This rank's rows or samples in a full batch. Packs have no one size."""
-        if self._stream.request.KIND == "packs":
+        """This rank's rows or samples in a full batch. None if they have no one size."""
+        if self._stream.request.KIND == "packs" or getattr(self._stream.request, "sizer", None):
             return None
         return self.global_batch_size // self.mesh.data[1]
 

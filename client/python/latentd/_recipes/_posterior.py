@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import numbers
+import reprlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,20 +19,26 @@ Array = np.ndarray[Any, np.dtype[np.float32]]
 
 
 class _Noise:
-    def __init__(self, batch: Mapping[str, Any], field: str, seed: int | None) -> None:
+    def __init__(
+        self, batch: Mapping[str, Any], field: str, seed: int | None, epoch: int | None
+    ) -> None:
         self.batch, self.field = batch, field
         self.keys = info_of(batch, "sample_keys")
         servings = getattr(batch, "servings", batch.get("_servings"))
         self.servings = [0] * len(self.keys) if servings is None else servings.tolist()
         self.source = [
             _arguments.seed(info_of(batch, "seed") if seed is None else seed),
-            int(info_of(batch, "epoch")),
+            int(info_of(batch, "epoch")) if epoch is None else _arguments.integer("epoch", epoch),
             field,
         ]
 
     def layout(self, name: str) -> Any:
         layout = info_of(self.batch, name).get(self.field)
         return None if layout is None else _cuda.on_host(layout)
+
+    def patch(self) -> Any:
+        patch = info_of(self.batch, "patch")
+        return patch[self.field] if isinstance(patch, Mapping) else patch
 
     def of_sample(self, index: int, shape: tuple[int, ...]) -> Array:
         repeat = [self.servings[index]] if self.servings[index] else []
@@ -41,7 +49,7 @@ class _Noise:
 
     def of_tokens(self, index: int, grid: list[int], width: int) -> Array:
         """What the sample gets without patches, in the order of its tokens."""
-        patch = info_of(self.batch, "patch")
+        patch = self.patch()
         split = [size for pair in zip(grid, patch, strict=True) for size in pair]
         noise = self.of_sample(index, (width // math.prod(patch), *split))
         return noise.transpose(1, 3, 5, 2, 4, 6, 0).reshape(math.prod(grid), width)
@@ -123,16 +131,45 @@ def _check_default_axis(noise: _Noise, moments: Any) -> None:
         _checked_on_gpu.add(kind)
 
 
+def _channel_axis(noise: _Noise, ndim: int, dim: int | None) -> int:
+    """In the batch's tensor, if that is not patched. `ndim` means that there is none."""
+    if (ids := noise.layout("position_ids")) is None:
+        return 1 + (dim or 0)
+    axis: int = ndim - 1 if dim is None else dim + ids.ndim - 1
+    return axis if axis >= ids.ndim else ndim
+
+
+def _by_channel(noise: _Noise, name: str, given: Any, mean: Any, dim: int | None) -> Any:
+    """A number as it is, or an array that broadcasts along the channels of `mean`."""
+    if isinstance(given, numbers.Real):
+        return given
+    try:
+        values = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64)
+    except (TypeError, ValueError):
+        raise InvalidError(
+            f"{name} must be a number, or one for each channel, not {reprlib.repr(given)}"
+        ) from None
+    if values.size == 1:
+        return values.item()
+    patched = noise.layout("grid_sizes") is not None
+    cells = math.prod(noise.patch()) if patched else 1
+    axis = mean.ndim - 1 if patched else _channel_axis(noise, mean.ndim, dim)
+    channels = mean.shape[axis] // cells if axis < mean.ndim else 0
+    if values.size != channels:
+        raise InvalidError(
+            f"{name} has {values.size} values, and field {noise.field!r} has {channels} channels; "
+            "give one for each, and name the samples' channel axis with `dim` if it is another"
+        )
+    return np.tile(values.ravel(), cells).reshape(-1, *[1] * (mean.ndim - 1 - axis))
+
+
 def _halves(noise: _Noise, moments: Any, dim: int | None) -> tuple[Any, Any]:
     shape, patched = list(moments.shape), noise.layout("grid_sizes") is not None
     if patched:
-        cells = math.prod(info_of(noise.batch, "patch"))
+        cells = math.prod(noise.patch())
         moments, axis = moments.reshape(*shape[:-1], cells, shape[-1] // cells), len(shape)
-    elif (ids := noise.layout("position_ids")) is not None:
-        axis = len(shape) - 1 if dim is None else dim + ids.ndim - 1
-        axis = axis if axis >= ids.ndim else moments.ndim
     else:
-        axis = 1 + (dim or 0)
+        axis = _channel_axis(noise, len(shape), dim)
     if axis >= moments.ndim or moments.shape[axis] % 2:
         raise InvalidError(
             f"field {noise.field!r} is {shape} in this batch, which does not split into means and "
@@ -151,11 +188,13 @@ def sample_posterior(
     field: str,
     logvar: str | None = None,
     *,
-    scale: float = 1.0,
+    shift: Any = 0.0,
+    scale: Any = 1.0,
     dim: int | None = None,
     seed: int | None = None,
+    epoch: int | None = None,
 ) -> Any:
-    """Gives `(mean + exp(clamp(logvar, -30, 20) / 2) * noise) * scale`, in the field's dtype.
+    """Gives `(mean + exp(clamp(logvar, -30, 20) / 2) * noise - shift) * scale`, in its own dtype.
 
     A sample's noise depends only on the seed, the epoch, the field's name, the sample's key and
     how often a mixture has served it before in the epoch.
@@ -164,10 +203,12 @@ def sample_posterior(
         batch: From a loader of samples or packs.
         field: Its channels are the means and then the log-variances, unless `logvar` is given.
         logvar: Another field that holds the log-variances.
-        scale: The VAE's scaling factor.
+        shift, scale: The VAE's: each a number, or one for each channel. For Wan they are
+            `latents_mean` and 1 / `latents_std`.
         dim: A sample's channel axis: by default its first, or the last of a sequence. The
             default is refused if the field's values or shape put it in doubt.
         seed: By default the loader's.
+        epoch: By default the batch's. With a fixed one, validation always gets the same noise.
     """
     if lacking := [name for name in (field, logvar) if name is not None and name not in batch]:
         raise NotFoundError(f"the batch has no field {lacking[0]!r}; it has {list(batch)}")
@@ -175,11 +216,10 @@ def sample_posterior(
         raise InvalidError(
             "each rank draws its own samples' noise, so leave out the loader's `dtensor`"
         )
-    noise = _Noise(batch, field, seed)
+    noise = _Noise(batch, field, seed, epoch)
+    dim = None if dim is None else _arguments.integer("dim", dim)
     if logvar is None:
-        mean, spread = _halves(
-            noise, batch[field], None if dim is None else _arguments.integer("dim", dim)
-        )
+        mean, spread = _halves(noise, batch[field], dim)
     else:
         mean, spread = batch[field], batch[logvar]
     if mean.shape != spread.shape:
@@ -187,12 +227,21 @@ def sample_posterior(
             f"field {field!r} is {list(mean.shape)}, but field {logvar!r} is {list(spread.shape)}"
         )
     drawn = noise.like(tuple(mean.shape))
+    given = {"shift": shift, "scale": scale}
+    factors = [_by_channel(noise, name, value, mean, dim) for name, value in given.items()]
     if isinstance(mean, np.ndarray):
         wide = np.float64 if mean.dtype == np.float64 else np.float32
+        shift, scale = (np.asarray(each, wide) for each in factors)
         deviation = np.exp(np.clip(spread.astype(wide), -30, 20) / 2)
-        return ((mean.astype(wide) + deviation * drawn) * scale).astype(mean.dtype)
+        return ((mean.astype(wide) + deviation * drawn - shift) * scale).astype(mean.dtype)
     torch = sys.modules["torch"]
     wide = torch.float64 if mean.dtype == torch.float64 else torch.float32
+    shift, scale = (
+        _cuda.start_upload(torch.from_numpy(each).to(wide), mean.device)
+        if isinstance(each, np.ndarray)
+        else each
+        for each in factors
+    )
     deviation = torch.exp(spread.to(wide).clamp(-30, 20) / 2)
     placed = _cuda.start_upload(torch.from_numpy(drawn), mean.device)
-    return ((mean.to(wide) + deviation * placed) * scale).to(mean.dtype)
+    return ((mean.to(wide) + deviation * placed - shift) * scale).to(mean.dtype)

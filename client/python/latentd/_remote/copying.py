@@ -16,15 +16,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentd import _encoding
+from latentd._dataset import Dataset
 from latentd._errors import ConflictError, DamagedError, InvalidError, NotFoundError
 from latentd._ffi import _arguments
 from latentd._remote import format, objects, publishing, readers, recoding
-from latentd._remote.dataset import options_for
+from latentd._remote.dataset import RemoteDataset, options_for
 from latentd._remote.format import Field
 from latentd._remote.objects import Packer, Sample
 from latentd._remote.readers import DatasetReader, LocationReader, Mark, Reader
 from latentd._remote.staging import Published
 from latentd._remote.storage import Storage, is_location
+from latentd._source import Source
 from latentd._tensors import _inputs
 from latentd._transfer.reporting import bar
 
@@ -144,6 +146,16 @@ def _encodings_at(cache: Cache, target: Any, options: Any) -> _encoding.Calibrat
     return None
 
 
+def _fingerprint(dataset: Dataset) -> Any:
+    each = [side.fingerprint for side in dataset._sides()]
+    return {"join": each} if len(each) > 1 and any(each) else each[0]
+
+
+def _layout(dataset: Dataset) -> str:
+    left = dataset._sides()[0]
+    return left._attachment.origin.layout if isinstance(left, RemoteDataset) else "rows"
+
+
 def copy(
     cache: Cache,
     source: Any,
@@ -166,29 +178,30 @@ def copy(
     if layout is not None and not is_location(target):
         raise InvalidError(f"only a location has a layout, and {reprlib.repr(target)} is a name")
     reader: Reader
-    if is_location(source):
+    if isinstance(source, Source) and not isinstance(source, Dataset):
+        raise InvalidError(
+            "a mixture, or a repeated dataset, is only a way of serving; copy each of its datasets"
+        )
+    if not isinstance(source, Dataset) and is_location(source):
         origin = cache._storage(source, storage_options)
         manifest = publishing.existing(origin)
         if not manifest.version:
             raise NotFoundError(f"nothing is published at {origin.location!r} yet")
-        reader, version = LocationReader(origin, manifest, names, keys), manifest.version
+        reader = LocationReader(origin, manifest, names, keys)
         fingerprint, its_layout = json.loads(manifest.fingerprint or "null"), manifest.layout
+        if request or dry_run:
+            given = options_for(cache, source, storage_options)
+            dataset = cache.dataset(source, manifest.version, storage_options=given)
     else:
-        dataset = cache.dataset(source)
-        version = dataset.version
-        if cache.show(source)["mock"]:
+        dataset = source if isinstance(source, Dataset) else cache.dataset(source)
+        source = dataset.name
+        if dataset._cache.show(dataset._local_name)["mock"]:
             raise InvalidError(
                 f"dataset {source!r} is a mock, which stores nothing; make it again instead"
             )
-        reader, fingerprint, its_layout = (
-            DatasetReader(dataset, names, keys),
-            dataset.fingerprint,
-            "rows",
-        )
+        reader = DatasetReader(dataset, names, keys)
+        fingerprint, its_layout = _fingerprint(dataset), _layout(dataset)
     calibrations = _encodings_at(cache, target, storage_options)
-    if request or dry_run:
-        given = options_for(cache, source, storage_options) if is_location(source) else None
-        dataset = cache.dataset(source, version, storage_options=given)
     if calibrations is not None:
         _encoding.check_agrees(request, calibrations, str(target))
     else:

@@ -5,23 +5,23 @@ from __future__ import annotations
 import multiprocessing.context
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from latentd._dataset import Dataset
 from latentd._errors import AccessError, DataWarning, InvalidError, NotFoundError
+from latentd._ffi._arguments import Key
 from latentd._ffi._handle import Handle
 from latentd._ffi._library import lib
-from latentd._remote import credentials, cursors
+from latentd._remote import credentials, cursors, omissions
 from latentd._remote.attach import Attachment, Origin, attach
 from latentd._remote.following import Follower
 from latentd._remote.storage import Storage, normalize
-from latentd._source import Framework, Source
+from latentd._source import Source
 
 if TYPE_CHECKING:
     from latentd._cache import Cache, Path
     from latentd._loader._request import Request
-    from latentd._statistics import Statistics
 
 
 class RemoteDataset(Dataset):
@@ -33,14 +33,9 @@ class RemoteDataset(Dataset):
         self.name = attachment.origin.location
         self.size_limit = attachment.origin.size_limit or None
 
-    def stats(
-        self,
-        field: str,
-        *,
-        ignore: Mapping[str, Iterable[int] | int] | None = None,
-        framework: Framework | None = None,
-    ) -> Statistics:
-        return Source.stats(self._kept(), field, ignore=ignore, framework=framework)
+    @property
+    def failed(self) -> dict[Key, str]:
+        return omissions.failed(omissions.read(self._attachment.storage))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Secrets go only to a process that is being started, since other pickles get saved."""
@@ -196,16 +191,20 @@ def show(cache: Cache, location: Path, options: Mapping[str, Any] | None) -> dic
     attachment = attachment_of(cache, location, options)
     manifest, report = attachment.refresh(), cache.show(attachment.name)
     dropped = attachment.dropped_version(manifest)
-    return report | {
-        "name": attachment.origin.location,
-        "local_name": attachment.name,
-        "layout": manifest.layout,
-        "parts": manifest.part_count,
-        "finished": bool(manifest.finished),
-        "size_limit_bytes": manifest.size_limit or None,
-        "dropped_samples": len(cache._open(attachment.name, dropped)) if dropped else 0,
-        "cursors": cursors.report(attachment.storage) if manifest.size_limit else [],
-    }
+    return (
+        report
+        | omissions.report(attachment.storage)
+        | {
+            "name": attachment.origin.location,
+            "local_name": attachment.name,
+            "layout": manifest.layout,
+            "parts": manifest.part_count,
+            "finished": bool(manifest.finished),
+            "size_limit_bytes": manifest.size_limit or None,
+            "dropped_samples": len(cache._open(attachment.name, dropped)) if dropped else 0,
+            "cursors": cursors.report(attachment.storage) if manifest.size_limit else [],
+        }
+    )
 
 
 def options_for(cache: Cache, location: Path, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -213,7 +212,13 @@ def options_for(cache: Cache, location: Path, given: Mapping[str, Any] | None) -
     if given is not None:
         return given
     opened = (a for a in cache._attachments.values() if a.origin.location == normalize(location))
-    return next((attachment.options for attachment in opened), {})
+    written_with = cache._written_with.get(normalize(location), {})
+    return next((attachment.options for attachment in opened), written_with)
+
+
+def remember_options(cache: Cache, location: Path, given: Mapping[str, Any] | None) -> None:
+    if given is not None:
+        cache._written_with[normalize(location)] = given
 
 
 def release_cursor(

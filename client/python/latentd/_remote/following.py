@@ -102,6 +102,11 @@ class Follower:
                 "the values that it skips by are deleted; leave those rows out with a mask when "
                 "writing, or filter each batch"
             )
+        if self._request.skip_first:
+            raise InvalidError(
+                f"{location} has a size limit, under which followers count all of its rows, so "
+                "they take no `skip_first`; leave those rows out with a mask when writing"
+            )
         report = self._attachment.cache.show(self._attachment.name)
         self._row_bytes: float = report["bytes"] / max(report["rows"], 1)
         for field in report["fields"]:

@@ -32,8 +32,10 @@ from latentd._remote.stores import Entry
 if TYPE_CHECKING:
     from latentd._cache import Cache
 
-_FOLDERS = ("data", "indexes", "lists", "calibrations", "tmp", "cursors", "manifests")
-_OURS = re.compile(r"(data|indexes|lists|calibrations|tmp)/[0-9a-f]{32}|manifests/[0-9]{20}")
+_FOLDERS = ("data", "indexes", "lists", "calibrations", "tmp", "omissions", "cursors", "manifests")
+_OURS = re.compile(
+    r"(data|indexes|lists|calibrations|tmp|omissions)/[0-9a-f]{32}|manifests/[0-9]{20}"
+)
 _DELETED_TOGETHER = 1000
 _DAMAGE_LISTED = 10_000
 
@@ -207,7 +209,7 @@ def gc(storage: Storage, grace: float) -> dict[str, Any]:
     if isinstance(grace, bool) or not isinstance(grace, int | float) or not grace >= 0:
         raise InvalidError(f"grace must be a number of seconds, not {grace!r}")
     needed = _Needed(storage, grace)
-    entries = [entry for folder in _FOLDERS[:-2] for entry in _ours(storage, folder)]
+    entries = [entry for folder in _FOLDERS[:-3] for entry in _ours(storage, folder)]
     left, removed = entries, list[Entry]()
     while left:
         # A writer that has started since may count on an object that was garbage until then.

@@ -162,28 +162,38 @@ class DatasetReader(Reader):
                 stored[place] = format.encoded_field(field.name, calibrations[field.name].content)
         super().__init__(dataset.name, stored, fields, calibrations)
         self._choose(dataset.keys(), keys)
+        self._is_join = info.is_join
+        if drawn := [field.name for field in self.fields if field.name in dataset._drawn]:
+            raise InvalidError(
+                f"each sample of this join has several variants of field {drawn[0]!r}, and a copy "
+                "holds one; copy each side, and join the copies with the same `on`"
+            )
 
     def samples(self) -> Iterator[Sample]:
         for key in self.keys:
             found = self._dataset._read(key, payload=False, encoded=True)
             struct = found.struct
             tensors = struct.fields[: struct.field_count]
+            kept = struct.kept[: 2 * struct.kept_runs]
+            if self._is_join and any(t.rank and t.shape[0] != sum(kept[1::2]) for t in tensors):
+                kept = []  # A stored sample's mask is for all its fields.
             yield self._narrowed(
                 Sample(
                     key,
                     [length for tensor in tensors for length in tensor.shape[: tensor.rank]],
                     0,
-                    bytes(struct.hash),
+                    None if self._is_join else bytes(struct.hash),
                     bytes(struct.stamp),
                     struct.meta or b"",
-                    struct.kept[: 2 * struct.kept_runs],
+                    kept,
                     found.losses(len(self._dataset._calibrations)),
                 )
             )
 
     def payload(self, sample: Sample) -> list[memoryview]:
-        found = self._dataset._read(sample.key, payload=True, encoded=True)
-        return [memoryview(found.parts(number)[0]).cast("B") for number in self._numbers]
+        names = [field.name for field in self.fields]
+        found = self._dataset._read(sample.key, payload=True, encoded=True, fields=names).by_name()
+        return [memoryview(found[name][0]).cast("B") for name in names]
 
 
 class LocationReader(Reader):

@@ -32,8 +32,7 @@ def _decoded(field: Field, calibrations: Calibrations) -> Field:
 
 def _spread_samples(reader: Reader, source: Dataset) -> Iterator[tuple[Any, dict[str, Any]]]:
     for key in _encoding.spread(sorted(reader.keys)):
-        sample = source.read(key, "numpy")
-        yield key, {field.name: sample[field.name] for field in reader.fields}
+        yield key, source.read(key, "numpy", fields=[field.name for field in reader.fields])
 
 
 def _by_field(reader: Reader, request: Request) -> dict[str, int | Calibration]:

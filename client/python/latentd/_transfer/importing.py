@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, cast
 from latentd import _encoding
 from latentd._errors import ConflictError, DataWarning, Error, InvalidError, NotFoundError
 from latentd._ffi._arguments import Key
-from latentd._fill._worker import Work
+from latentd._fill._leases import Leases
 from latentd._remote import is_location
 from latentd._remote.storage import normalize
 from latentd._tensors import _inputs
@@ -208,9 +208,9 @@ def _import_source(
                     if all(cast("LocationWriter", writer)._has_fresh(key, stamp) for key in keys):
                         continue
                 elif unmet > 0:
-                    with Work(writer, dict.fromkeys(keys, piece.fileset.stamp), 1) as work:
-                        unmet -= work.done
-                        if work.done == len(keys):
+                    with Leases(writer, dict.fromkeys(keys, piece.fileset.stamp), 1) as leases:
+                        unmet -= leases.done
+                        if leases.done == len(keys):
                             continue
                 load = partial(_chosen, piece, selection, listing.left_out)
                 _store(writer, replace(piece, load=load), keys)
