@@ -1,5 +1,6 @@
 """A join beside one dataset with the same fields, `combine` beside a stack, and opening a join."""
 
+import contextlib
 import dataclasses
 import shutil
 import statistics
@@ -16,16 +17,19 @@ LAYERS = [f"layer{layer}" for layer in range(12)]
 MANY = 2_000_000
 
 
-def write(cache, name, fields, field_bytes):
+def write(cache, datasets, field_bytes):
+    """The writers take turns, so that all get the same share of huge pages."""
     part = torch.randn(16, TOKENS, WIDTH).bfloat16()
-    with cache.writer(name) as writer:
+    with contextlib.ExitStack() as stack:
+        writers = [stack.enter_context(cache.writer(name)) for name in datasets]
         for _ in range(field_bytes // part.nbytes + 1):
-            writer.add_batch(dict.fromkeys(fields, part))
-    return cache.dataset(name)
+            for writer, fields in zip(writers, datasets.values(), strict=True):
+                writer.add_batch(dict.fromkeys(fields, part))
+    return [cache.dataset(name) for name in datasets]
 
 
 def write_three(cache, size):
-    return [write(cache, name, name, size // 2) for name in ("a", "b", "ab")]
+    return write(cache, {"a": ["a"], "b": ["b"], "ab": ["a", "b"]}, size // 2)
 
 
 def warm_rate(loader, use=lambda batch: batch):
@@ -50,7 +54,7 @@ def run_warm(cache, size):
 
 
 def run_combine(cache, size):
-    layers = write(cache, "layers", LAYERS, size // len(LAYERS))
+    (layers,) = write(cache, {"layers": LAYERS}, size // len(LAYERS))
     with layers.rows(BATCH, combine={"x": LAYERS}) as combined, layers.rows(BATCH) as apart:
         out = torch.empty(BATCH, len(LAYERS), WIDTH, dtype=torch.bfloat16)
         ours, stacked, reused = alternated(
@@ -70,12 +74,15 @@ def run_opening(store):
                     tokens = torch.arange(first, first + 10_000).view(-1, 1)
                     writer.add_batch({name: tokens.float(), "tokens": tokens})
     with daemon(store) as cache:
-        for title, most in (("the first time", 2), ("again", 0.1)):
+        for title, fields, most in (
+            ("A first join of two million samples, which lists both sides", None, 2),
+            ("Another join of them", {"right": "other"}, 2),
+            ("The first again", None, 0.1),
+        ):
             start = time.perf_counter()
-            cache.dataset("left").join(cache.dataset("right"))
+            cache.dataset("left").join(cache.dataset("right"), fields=fields)
             seconds = time.perf_counter() - start
-            measure = f"Opening a join of two million samples {title}, seconds"
-            report(measure, f"{seconds:.3f}", seconds, at_most=most)
+            report(f"{title}, seconds", f"{seconds:.3f}", seconds, at_most=most)
 
 
 def run_cold(store, limit):
