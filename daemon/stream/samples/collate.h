@@ -27,10 +27,10 @@ struct collation {
     enum joining joining;
     bool patched, is_drawn;
     uint32_t patch[3];
-    uint64_t pad_multiple; /* As it was asked for. */
-    uint64_t multiple;     /* With what the context axis needs. */
-    bool any_length;       /* Samples of different lengths may share a batch. */
-    uint8_t padding[8];    /* One element. */
+    uint64_t pad_multiple;          /* As it was asked for. */
+    uint64_t multiple;              /* With what the context axis needs. */
+    bool any_length;                /* Samples of different lengths may share a batch. */
+    _Alignas(8) uint8_t padding[8]; /* One element. */
 };
 
 /* A sample's field after any patching. */
