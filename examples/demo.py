@@ -16,58 +16,29 @@ from train_sae import Autoencoder, train
 
 import latentd
 
-NAME, MODEL, LAYER = "distilgpt2", "distilbert/distilgpt2", 3
-WIDTH, END_OF_TEXT = 768, 50256
-
-
-def passages(count: int) -> list[str]:
-    return textwrap.wrap(" ".join(" ".join(topics.values()).split()), 480)[:count]
-
-
-def encode(writer: latentd.Writer, texts: list[str], keys: list[int]) -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
-    model = transformers.AutoModel.from_pretrained(MODEL).eval()
-    model.h, model.ln_f = model.h[:LAYER], torch.nn.Identity()
-
-    with tqdm(total=len(keys), desc="encoding", unit="passage") as bar, torch.inference_mode():
-        for first in range(0, len(keys), 8):
-            part = keys[first : first + 8]
-            inputs = tokenizer(
-                ["<|endoftext|>" + texts[key] for key in part], padding=True, return_tensors="pt"
-            )
-            resid = model(**inputs, use_cache=False).last_hidden_state
-            fields = {"resid": resid.bfloat16(), "tokens": inputs.input_ids}
-            writer.add_batch(fields, keys=part, mask=inputs.attention_mask)
-            bar.update(len(part))
-
-
-def cache_activations(cache: latentd.Cache, texts: list[str]) -> latentd.Dataset:
-    fingerprint = {"model": MODEL, "layer": LAYER, "text": "pydoc topics"}
-    with cache.writer(NAME, fingerprint) as writer:
-        writer.commit()  # Publishes whatever an interrupted run had flushed.
-        missing = sorted(set(range(len(texts))) - set(cache.dataset(NAME).keys()))
-        if missing:
-            encode(writer, texts, missing)
-    print(f"Encoded {len(missing)} passages; {len(texts) - len(missing)} were cached already.")
-    return cache.dataset(NAME)
+MODEL, LAYER, WIDTH = "distilbert/distilgpt2", 2, 768
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", default=".cache/demo")
-    parser.add_argument("--passages", type=int, default=400)
+    parser.add_argument("--store", default=".cache/latentd-demo")
+    parser.add_argument("--tokens", type=int, default=40_000)
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
 
     with latentd.connect(store=options.store) as cache:
-        dataset = cache_activations(cache, passages(options.passages))
-        loader = dataset.rows(
-            1024, fields=["resid"], ignore={"tokens": [END_OF_TEXT]}, dtype=torch.float32
+        passages = textwrap.wrap(" ".join(" ".join(topics.values()).split()), 480)
+        dataset = cache.capture(
+            "distilgpt2",
+            MODEL,
+            passages,
+            hooks={"resid": f"h.{LAYER}"},
+            context=128,
+            tokens=options.tokens,
+            stored_dtype=torch.bfloat16,
         )
+        print(f"The cache has {dataset.num_rows:,} tokens, in version {dataset.version}.")
+        loader = dataset.rows(1024, fields=["resid"], skip_first=1, dtype=torch.float32)
         torch.manual_seed(0)
         model = Autoencoder(WIDTH, 2 * WIDTH)
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)

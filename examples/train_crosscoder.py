@@ -14,31 +14,11 @@ import textwrap
 from pydoc_data.topics import topics
 
 import torch
-import transformers
 from torch import nn
 
 import latentd
 
 MODEL = "distilbert/distilgpt2"
-
-
-def cache_layer(cache: latentd.Cache, layer: int, texts: list[str]) -> latentd.Dataset:
-    @functools.cache
-    def load() -> tuple[transformers.PreTrainedTokenizerBase, nn.Module]:
-        print(f"caching layer {layer}")
-        model = transformers.AutoModel.from_pretrained(MODEL).eval()
-        model.h, model.ln_f = model.h[: layer + 1], nn.Identity()
-        return transformers.AutoTokenizer.from_pretrained(MODEL), model
-
-    @torch.inference_mode()
-    def encode(keys: list[int]) -> list[dict[str, torch.Tensor]]:
-        tokenizer, model = load()
-        tokens = tokenizer("<|endoftext|>" + texts[keys[0]], return_tensors="pt").input_ids
-        resid = model(tokens, use_cache=False).last_hidden_state
-        return [{f"layer{layer}": resid[0].bfloat16(), "tokens": tokens[0]}]
-
-    fingerprint = {"model": MODEL, "layer": layer}
-    return cache.fill(f"layer{layer}", range(len(texts)), encode, fingerprint=fingerprint)
 
 
 class Crosscoder(nn.Module):
@@ -69,11 +49,15 @@ def main() -> None:
 
     texts = textwrap.wrap(" ".join(" ".join(topics.values()).split()), 480)[: options.passages]
     cache = latentd.connect(store=options.store)
-    layers = [cache_layer(cache, layer, texts) for layer in options.layers]
+    layers = [
+        cache.capture(f"layer{layer}", MODEL, texts, layers=layer, context=128)
+        for layer in options.layers
+    ]
+    print("versions", *(each.version for each in layers))
     dataset = functools.reduce(latentd.Dataset.join, layers)  # It checks that the tokens agree.
 
     # A sample's first token has a huge norm, and deeper layers have larger ones.
-    chosen = {"combine": {"x": [f"layer{layer}" for layer in options.layers]}, "skip_first": 1}
+    chosen = {"combine": {"x": [f"layer_{layer}" for layer in options.layers]}, "skip_first": 1}
     stats = dataset.stats("x", **chosen)
     mean, scale = stats.mean.float(), (768**0.5 / stats.mean_norm).float()[:, None]
     loader = dataset.rows(256, fields=["x"], dtype=torch.float32, **chosen)

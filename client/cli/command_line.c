@@ -34,6 +34,8 @@ static const struct {
     [METRICS] = {"metrics", "", "The daemon's figures, as Prometheus text"},
     [COMPACT] = {"compact", "NAME", "Write a dataset again in key order, and free what is unused"},
     [SHUFFLE] = {"shuffle", "NAME NEW", "Write a dataset's rows, uniformly shuffled, as a new one"},
+    [CAPTURE] = {"capture", "MODEL DATA NAME",
+                 "Store a model's activations; needs the Python package"},
     [IMPORT] = {"import", "PATH NAME", "Make a dataset from files; needs the Python package"},
     [EXPORT] = {"export", "NAME DIR", "Write a dataset as files; needs the Python package"},
     [COPY] = {"copy", "SOURCE TARGET", "Copy a dataset; each side is a name or a location"},
@@ -44,8 +46,9 @@ static const struct {
     [FLOPS] = {"flops", "", "Sequence length and training FLOPs of Wan 2.1; needs no daemon"},
 };
 
-/* What the arguments are, of the commands that take two. */
-static const char *const pairs[COMMANDS] = {
+/* What the arguments are, of the commands that take several. */
+static const char *const several[COMMANDS] = {
+    [CAPTURE] = "a model, its data, and a name for the dataset",
     [QUOTA] = "the name of a dataset, and a size such as 500G or none",
     [RELEASE] = "the name of a dataset, and that of a cursor",
     [RENAME] = "the name of a dataset, and a new name",
@@ -80,14 +83,31 @@ static const struct {
     [OPT_REVOKE] = {"revoke", "A,B", PEOPLE, ON(SHARE), "Whose grants to take back"},
     [OPT_DROP_OLD] = {"drop-old-versions", "", FLAG, ON(COMPACT),
                       "Keep only the newest. States saved on others will not load"},
+    [OPT_HOOKS] = {"hooks", "A=MODULE", TEXT, ON(CAPTURE),
+                   "Fields from modules' outputs, or from MODULE:input"},
+    [OPT_CONTEXT] = {"context", "N", TEXT, ON(CAPTURE), "The most tokens in a sample"},
+    [OPT_BATCH_TOKENS] = {"batch-tokens", "N", TEXT, ON(CAPTURE),
+                          "The most in a forward pass. Default: 4096"},
+    [OPT_COLUMN] = {"column", "NAME", TEXT, ON(CAPTURE), "The column that has the data"},
+    [OPT_CONCATENATE] = {"concatenate", "", FLAG, ON(CAPTURE),
+                         "Join texts into full contexts. Default for a causal model"},
+    [OPT_DOCUMENTS] = {"documents", "", FLAG, ON(CAPTURE), "Make each document a sample"},
+    [OPT_SKIP_FAILED] = {"skip-failed", "", FLAG, ON(CAPTURE),
+                         "Leave out unreadable images, and samples that give NaN"},
+    [OPT_REVISION] = {"revision", "NAME", TEXT, ON(CAPTURE), "The model's branch, tag or commit"},
+    [OPT_STORED_DTYPE] = {"stored-dtype", "NAME", TEXT, ON(CAPTURE),
+                          "What activations are cast to"},
+    [OPT_DEVICE] = {"device", "NAME", TEXT, ON(CAPTURE), "Default: a GPU if there is one"},
+    [OPT_FORMAT] = {"format", "NAME", TEXT, ON(IMPORT),
+                    "Such as files or subfolders. Default: what it recognises"},
     [OPT_KEEP_MASKED] = {"keep-masked", "", FLAG, ON(IMPORT),
                          "Also store the rows that llamascopium's mask leaves out"},
     [OPT_SQUEEZE] = {"squeeze", "", FLAG, ON(IMPORT), "Drop each tensor's first axis if it is 1"},
     [OPT_SQUEEZE_FIELDS] = {"squeeze-fields", "A,B", TEXT, ON(IMPORT), "The same, only for these"},
     [OPT_KEYS] = {"keys", "A,B", TEXT, ON(COPY), "The samples to copy. Default: all"},
-    [OPT_LAYOUT] = {"layout", "KIND", TEXT, ON(COPY) | ON(IMPORT),
+    [OPT_LAYOUT] = {"layout", "KIND", TEXT, ON(COPY) | ON(IMPORT) | ON(CAPTURE),
                     "For a new location: rows, or samples to keep them whole"},
-    [OPT_ENCODING] = {"encoding", "A=KIND", TEXT, ON(COPY) | ON(IMPORT),
+    [OPT_ENCODING] = {"encoding", "A=KIND", TEXT, ON(COPY) | ON(IMPORT) | ON(CAPTURE),
                       "Store fields as int8, int6 or int4; a copy also as plain. Alone, KIND is "
                       "for all that can be"},
     [OPT_DRY_RUN] = {"dry-run", "", FLAG, ON(COPY), "Write nothing, but estimate size and loss"},
@@ -100,11 +120,13 @@ static const struct {
                     "A Wan 2.1 14B recipe: h100, b200, gb200 or gb300"},
     [OPT_SAMPLES] = {"samples", "N", COUNT, ON(MOCK), "How many. Default: 1024"},
     [OPT_WIDTH] = {"width", "N", COUNT, ON(MOCK), "Values in an activation. Default: 768"},
-    [OPT_TOKENS] = {"tokens", "N", COUNT, ON(MOCK), "Activations in a sample. Default: 1024"},
+    [OPT_TOKENS] = {"tokens", "N", COUNT, ON(MOCK) | ON(CAPTURE),
+                    "In a mock's sample, by default 1024; or to capture in all, such as 100M"},
     [OPT_MODEL] = {"model", "NAME", TEXT, WAN, "wan2.1-1.3b or wan2.1-14b"},
     [OPT_HIDDEN] = {"hidden", "N", COUNT, ON(FLOPS), "The model's width"},
     [OPT_FFN] = {"ffn", "N", COUNT, ON(FLOPS), "Its feed-forward width"},
-    [OPT_LAYERS] = {"layers", "N", COUNT, ON(FLOPS), "Its layers"},
+    [OPT_LAYERS] = {"layers", "N", COUNT, ON(FLOPS) | ON(CAPTURE),
+                    "How many the model has; or which to capture, such as 6,9,last"},
     [OPT_LATENT] = {"latent", "FxHxW", TRIPLE, WAN, "Wan's latent. Default: 24x104x60"},
     [OPT_PACKED] = {"packed", "N", COUNT, WAN, "Wan samples in a pack. Default: 1"},
     [OPT_TEXT_TOKENS] = {"text-tokens", "N", COUNT, WAN,
@@ -119,8 +141,8 @@ static const struct {
     [OPT_FIELDS] = {"fields", "A,B", TEXT, LOADERS | ON(SHUFFLE) | ON(IMPORT) | ON(COPY),
                     "Default: all. An import renames those given as OLD=NEW"},
     [OPT_SEED] = {"seed", "N", SEED, LOADERS | ON(MOCK) | ON(SHUFFLE), "Default: 0"},
-    [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK),
-                   "The dtype of floating-point fields"},
+    [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK) | ON(CAPTURE),
+                   "The dtype of floating-point fields, or of the model to capture"},
     [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "How much is shuffled together. Default: 4G"},
     [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Serve in key order"},
     [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "Keep an epoch's last, smaller batch"},
@@ -183,7 +205,7 @@ void invocation_print_help(enum command_id only) {
             print_entry("--", options[i].name, options[i].placeholder, options[i].help);
     if (only == COMMANDS)
         puts("\nA location is s3://, gs://, az:// or a path with a slash, and needs the Python\n"
-             "package. show, keys, verify, rm, release, import, plan and bench take one too.");
+             "package. show, keys, verify, rm, release, capture, import, plan and bench take one.");
     puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
 }
 
@@ -246,7 +268,6 @@ static const char *read_value(enum kind kind, struct value *value) {
                    ? NULL
                    : "tokens, attention or a length";
     default:
-        value->number = kind == FLAG;
         return NULL;
     }
 }
@@ -269,13 +290,22 @@ static int read_options(struct invocation *call, int argc, char **argv, struct e
             code = FAIL(code ? NULL : err, CODE_INVALID,
                         "--%s is given twice; list the names once, with commas between them",
                         options[option].name);
-        call->values[option] = (struct value){.given = true, .text = optarg};
-        const char *expected = read_value(options[option].kind, &call->values[option]);
-        if (expected)
-            code = FAIL(code ? NULL : err, CODE_INVALID, "--%s takes %s, not %s",
-                        options[option].name, expected, quote(optarg).text);
+        call->values[option] =
+            (struct value){.given = true, .text = optarg, .number = options[option].kind == FLAG};
     }
     return code;
+}
+
+/* Python reads those of a capture. */
+static int read_values(struct invocation *call, struct error *err) {
+    for (size_t i = 0; call->command != CAPTURE && i < OPTIONS; i++) {
+        struct value *value = &call->values[i];
+        const char *expected = value->given ? read_value(options[i].kind, value) : NULL;
+        if (expected)
+            return FAIL(err, CODE_INVALID, "--%s takes %s, not %s", options[i].name, expected,
+                        quote(value->text).text);
+    }
+    return CODE_OK;
 }
 
 static int misplaced(size_t option, struct error *err) {
@@ -294,6 +324,7 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     for (unsigned i = 0; optind < argc && i < COMMANDS; i++)
         if (strcmp(argv[optind], commands[i].name) == 0)
             call->command = i;
+    TRY(read_values(call, err));
     if (optind < argc && call->command == COMMANDS)
         return FAIL(err, CODE_INVALID, "%s is not a command", quote(argv[optind]).text);
     if (values[OPT_HELP].given || values[OPT_VERSION].given)
@@ -303,8 +334,8 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
     bool by_preset = call->command == BENCH && values[OPT_PRESET].given;
     bool named = strcmp(commands[call->command].arguments, "NAME") == 0 && !by_preset;
     bool located = call->command == GC || (call->command == LS && argc - optind > 1);
-    const char *pair = pairs[call->command];
-    if (pair && argc - optind != 3)
+    const char *pair = several[call->command];
+    if (pair && argc - optind != 3 + (call->command == CAPTURE))
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name, pair);
     if (!pair && argc - optind != 1 + (named || located))
         return FAIL(err, CODE_INVALID, "%s takes %s", commands[call->command].name,
@@ -325,6 +356,7 @@ int invocation_parse(struct invocation *call, int argc, char **argv, struct erro
                     "%s takes no name such as %s, but a location: s3://bucket/folder or ./folder",
                     commands[call->command].name, quote(call->name).text);
     call->new_name = pair ? argv[optind + 2] : NULL;
+    call->target = call->command == CAPTURE ? argv[optind + 3] : NULL;
     if (call->command == QUOTA && strcmp(argv[optind + 2], "none") != 0 &&
         !(text_parse_size(argv[optind + 2], &call->quota_bytes) && call->quota_bytes))
         return FAIL(err, CODE_INVALID, "a quota is a size such as 500G, or none, not %s",

@@ -17,6 +17,7 @@ enum command_id {
     METRICS,
     COMPACT,
     SHUFFLE,
+    CAPTURE,
     IMPORT,
     EXPORT,
     COPY,
@@ -43,6 +44,17 @@ enum option_id {
     OPT_WRITE,
     OPT_REVOKE,
     OPT_DROP_OLD,
+    OPT_HOOKS,
+    OPT_CONTEXT,
+    OPT_BATCH_TOKENS,
+    OPT_COLUMN,
+    OPT_CONCATENATE,
+    OPT_DOCUMENTS,
+    OPT_SKIP_FAILED,
+    OPT_REVISION,
+    OPT_STORED_DTYPE,
+    OPT_DEVICE,
+    OPT_FORMAT,
     OPT_KEEP_MASKED,
     OPT_SQUEEZE,
     OPT_SQUEEZE_FIELDS,
@@ -105,6 +117,7 @@ struct value {
 struct invocation {
     enum command_id command;     /* COMMANDS for none. */
     const char *name, *new_name; /* The first and the second argument. */
+    const char *target;          /* The third. */
     const char *location; /* What was given, if `name` is the daemon's name for a location. */
     uint64_t quota_bytes;
     struct value values[OPTIONS];

@@ -162,7 +162,7 @@ int main(int argc, char **argv) {
         invocation_print_help(call.command);
     else if (call.values[OPT_VERSION].given)
         print_version();
-    else if (call.command == IMPORT || call.command == EXPORT)
+    else if (call.command == IMPORT || call.command == EXPORT || call.command == CAPTURE)
         return exec_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
     else if (is_for_python(&call))
         return run_with_python(&call);

@@ -29,7 +29,8 @@ static int find_python(const struct invocation *call, const char **python, struc
     *python = getenv(PYTHON_VARIABLE);
     if (!*python || !**python)
         *python = "python3";
-    bool always = call->command == IMPORT || call->command == EXPORT || call->command == COPY;
+    bool always = call->command == IMPORT || call->command == EXPORT || call->command == COPY ||
+                  call->command == CAPTURE;
     if (!has_package(*python))
         return FAIL(err, CODE_NOT_FOUND,
                     "%s needs Python 3.11 or later with the latentd package, which %s is not; "
@@ -42,7 +43,7 @@ static int find_python(const struct invocation *call, const char **python, struc
 static int exec_module(const char *python, const char *module, const struct invocation *call,
                        struct error *err) {
     const struct value *values = call->values;
-    const char *arguments[OPTIONS + 9] = {python, "-P", "-m", module};
+    const char *arguments[OPTIONS + 10] = {python, "-P", "-m", module};
     char *flags[OPTIONS] = {NULL};
     size_t count = 4;
     bool whole = true;
@@ -55,8 +56,9 @@ static int exec_module(const char *python, const char *module, const struct invo
             asprintf(&flags[i], "--%s%s%s", option_name(i), text ? "=" : "", text ? text : "") >= 0;
         arguments[count++] = flags[i] = whole ? flags[i] : NULL;
     }
-    memcpy(arguments + count,
-           (const char *[]){command_name(call->command), "--", call->name, call->new_name},
+    if (call->command != CAPTURE)
+        arguments[count++] = command_name(call->command);
+    memcpy(arguments + count, (const char *[]){"--", call->name, call->new_name, call->target},
            4 * sizeof *arguments);
     if (whole)
         execvp(python, (char **)arguments);
@@ -69,7 +71,8 @@ static int exec_module(const char *python, const char *module, const struct invo
 int exec_transfer(const struct invocation *call, struct error *err) {
     const char *python;
     TRY(find_python(call, &python, err));
-    return exec_module(python, "latentd._transfer", call, err);
+    return exec_module(python, call->command == CAPTURE ? "latentd.capture" : "latentd._transfer",
+                       call, err);
 }
 
 bool is_for_python(const struct invocation *call) {

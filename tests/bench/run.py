@@ -26,7 +26,7 @@ from harness import CORES, PROGRAMS, Data, daemon
 
 ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
-PARTS += ["remote", "encodings", "joins"]
+PARTS += ["remote", "encodings", "joins", "capture"]
 ENCODINGS = ["loss", "speed", "bucket", "autoencoder"]
 REMOTE = ["rates", "peers", "mixing", "fetches", "window", "first", "cache", "faults", "copy"]
 REMOTE += ["opening"]
@@ -106,8 +106,12 @@ def main():
             bench_scale.run(Path(folder), limit)
         if "joins" in options.only:
             bench_joins.run(Path(folder), int(options.size * 1e9), limit)
-        # The GPU bundle has neither the S3 server nor the packages that the next two need.
+        # The GPU bundle has neither the S3 server nor the packages that the next three need.
         sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
+        if "capture" in options.only:
+            import bench_capture
+
+            bench_capture.run(Path(folder), int(options.size * 1e9), limit, not options.no_peers)
         if "encodings" in options.only:
             import bench_encodings
 

@@ -220,6 +220,62 @@ class Cache:
         )
         return _fill.fill(self, options)
 
+    def capture(
+        self,
+        name: Path,
+        model: Any,
+        data: Any,
+        *,
+        layers: Iterable[int | str] | int | str | None = None,
+        hooks: Mapping[str, str] | None = None,
+        context: int | None = None,
+        tokens: int | None = None,
+        concatenate: bool | None = None,
+        column: str | None = None,
+        batch_tokens: int = 4096,
+        preprocessor: Any = None,
+        revision: str | None = None,
+        dtype: Any = None,
+        stored_dtype: Any = None,
+        device: Any = None,
+        fingerprint: Mapping[str, Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        encoding: _encoding.Option = None,
+        mesh: Any = None,
+        timeout: float = 600.0,
+        progress: bool = True,
+        layout: Layout | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Runs a model over the data that the dataset lacks, and stores its activations. Options
+        that `fill` has too mean the same, and all ranks of the mesh must call it.
+
+        Args:
+            model: A Transformers model's name or folder, or any `torch.nn.Module`.
+            data: Texts, conversations or token ids, as a list, a file, a folder or a Hugging Face
+                dataset; a folder of images; or batches of the module's inputs.
+            layers: Blocks, from 0, whose outputs become "layer_N". "last" is "last_hidden_state".
+            hooks: Modules by field, as in {"mlp": "h.6.mlp", "before": "h.6.mlp:input"}.
+            context: The most tokens in a sample.
+            tokens: Stops after about so many. A later call may ask for more.
+            concatenate: Joins texts into full contexts, which is the default for a causal model.
+                Otherwise each document is a sample.
+            column: The column of the data, if it has none of the usual names.
+            batch_tokens: The most tokens in a forward pass.
+            preprocessor: The tokenizer or image processor, if not the model's own.
+            revision, dtype, device: How a model is loaded by name. By default in its checkpoint's
+                dtype, on this rank's GPU if there is one.
+            stored_dtype: What activations are cast to.
+            fingerprint: More entries for the one that `capture` makes.
+        """
+        given = {option: value for option, value in locals().items() if option != "self"}
+        from latentd._transfer.reporting import need
+
+        need("torch", "capture")
+        from latentd._capture import capturing
+
+        return capturing.capture(self, capturing.Options(**given))
+
     def mock(
         self,
         name: str,
@@ -272,6 +328,7 @@ class Cache:
         path: Path,
         name: Path,
         *,
+        format: str | None = None,
         fields: Iterable[str] | Mapping[str, str] | None = None,
         squeeze: bool | Iterable[str] = False,
         keep_masked: bool = False,
@@ -285,6 +342,7 @@ class Cache:
         again goes on from where it stopped, and takes in the files that have changed.
 
         Args:
+            format: Such as "files" or "subfolders", if the one that it recognises is not meant.
             fields: The tensors to store: a list, or a dict from their names to new ones.
             squeeze: Drops a first axis of 1, from every tensor that has one or from those listed.
             keep_masked: Also stores the rows that llamascopium's mask leaves out.
@@ -297,6 +355,7 @@ class Cache:
             self,
             path,
             name,
+            format=format,
             fields=fields,
             squeeze=squeeze,
             keep_masked=keep_masked,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import sys
 
 import numpy as np
@@ -32,14 +33,26 @@ def test_ranks_encode_each_clip_and_caption_once_and_train_as_one_process_does(
     assert re.findall("encoded .*", edited) == ["encoded the caption 'a cat'"]
 
 
-def test_a_crosscoder_learns_two_layers_that_were_cached_apart(daemon):
-    script = [sys.executable, ROOT / "examples/train_crosscoder.py", "--passages=16"]
-    environment = job_environment(daemon)
-    first = run(*script, "--layers", "1", "--steps=0", env=environment).stdout
-    second = run(*script, "--layers", "1", "2", "--steps=40", env=environment).stdout
-    assert re.findall(r"caching layer (\d)", first + second) == ["1", "2"]
+def test_a_crosscoder_learns_two_layers_that_were_cached_apart(daemon, monkeypatch, capsys):
+    monkeypatch.setenv("LATENTD_SOCKET", str(daemon.socket))
+    for flags in (["--layers", "1", "--steps=0"], ["--layers", "1", "2", "--steps=40"]):
+        monkeypatch.setattr(sys, "argv", ["crosscoder", "--passages=16", *flags])
+        runpy.run_path(str(ROOT / "examples/train_crosscoder.py"), run_name="__main__")
+    second = capsys.readouterr().out
+    assert "versions 1 1" in second
     before, after = np.array(re.findall(r"unexplained (\S+) (\S+)", second), float)[[0, -1]]
     assert (after < 0.6 * before).all()
+
+
+def test_a_draft_head_is_accepted_more_often_after_two_ranks_train_and_resume(daemon, tmp_path):
+    script = [ROOT / "examples/train_draft.py", "--output", tmp_path, "--conversations=40"]
+    script += ["--answer-tokens=16", "--max-tokens=256"]
+    first = torchrun(2, *script, "--steps=12", env=job_environment(daemon)).stdout
+    second = run(sys.executable, *script, "--steps=24", env=job_environment(daemon)).stdout
+    assert re.findall(r"step (\d+) loss", first + second) == [str(n + 1) for n in range(24)]
+    before, middle, resumed, after = map(float, re.findall(r"accepts (\S+)%", first + second))
+    assert before < 5 < 15 < after
+    assert middle == resumed
 
 
 def test_cogvideox_reaches_its_last_step_and_resumes_on_two_ranks(daemon, tmp_path):

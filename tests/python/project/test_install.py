@@ -98,10 +98,9 @@ def test_meson_installs_what_the_c_example_needs(tmp_path):
 
 
 def test_the_demo_learns_and_encodes_only_once(tmp_path):
-    command = [sys.executable, ROOT / "examples/demo.py", "--store", tmp_path, "--passages=24"]
+    command = [sys.executable, ROOT / "examples/demo.py", "--store", tmp_path, "--tokens=2500"]
     first, second = run(*command, "--steps=30").stdout, run(*command, "--steps=1").stdout
-    assert "Encoded 24 passages" in first
-    assert "Encoded 0 passages; 24 were cached" in second
+    assert all("has 2,560 tokens, in version 1." in output for output in (first, second))
     before, after = map(float, re.search(r"Loss fell from (\S+) to (\S+)\.", first).groups())
     assert after < before / 2
     assert re.search(r"waited for data [\d.]+%.*STREAM OF", first, re.S)

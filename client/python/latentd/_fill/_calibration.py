@@ -1,12 +1,12 @@
 """Gives all ranks of a fill the same calibrations, which depend on neither their number nor timing.
 
 If a node has stored any, those stand. Otherwise the first rank encodes keys that lie evenly over
-the sorted list, calibrates on them, and stores them, so that they are encoded only once too.
+the sorted list, calibrates on them, and stores them, so that they are encoded only once too. A fill
+whose batches are fixed takes its first ones.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +35,9 @@ class _Spread(Encoding):
         self.unwanted: Omissions = {}
 
     def run(self) -> None:
-        job, order = self._job, _encoding.spread(sorted(self._job.stamps))
-        while not self.enough and (some := list(itertools.islice(order, job.batch_size))):
+        job, keys = self._job, sorted(self._job.stamps)
+        calls = job.cut(keys if job.batching else _encoding.spread(keys))
+        while not self.enough and (some := next(calls, None)):
             self.encode(some)
             self.settle()
             if job.group.store is not None:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from latentd import _encoding, _mesh
 from latentd._dist import _agreement, _rendezvous
 from latentd._errors import DataWarning, InvalidError, StorageError
 from latentd._ffi import _arguments
+from latentd._ffi._arguments import Key
 from latentd._fill import _calibration, _failures
 from latentd._fill._group import RankGroup
 from latentd._fill._leases import Stamps
@@ -112,6 +113,15 @@ class Progress:
         self._bar = None
 
 
+@dataclass(frozen=True)
+class Batching:
+    """Fixes which keys share a call of `encode`, in place of `batch_size`."""
+
+    number_of: Callable[[Key], int]
+    prefetch: Callable[[list[Key]], None]
+    """Gets each call's keys one call ahead."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The arguments of `Cache.fill`, as the user gave them."""
@@ -132,9 +142,10 @@ class Options:
     mesh: Any
     partitioned: bool
     timeout: float
-    progress: bool
+    progress: bool | Progress
     layout: str | None
     storage_options: Mapping[str, Any] | None
+    batching: Batching | None = None
 
 
 class Job:
@@ -149,6 +160,7 @@ class Job:
         self.stamps, self.encode = _pair(keys, options.stamps), _with_paths(options.encode, keys)
         _arguments.keys(list(self.stamps))
         self.batch_size = _arguments.integer("batch_size", options.batch_size, 1)
+        self.batching = options.batching
         skips = choice("on_error", options.on_error, ("raise", "skip")) == "skip"
         self.failures = _failures.Failures(skips, group)
         self.prune, self.partitioned = bool(options.prune), bool(options.partitioned)
@@ -172,6 +184,8 @@ class Job:
             self.writer._encode(self.encoding)
         shown = bool(options.progress) and group.rank == group.ranks[0]
         self.progress = Progress(f"encoding {self.name!r}", shown, self.failures.count)
+        if isinstance(options.progress, Progress):
+            self.progress = options.progress
         closing.callback(self.progress.close)
         if skips:
             self._review_failures(bool(options.retry_failed))
@@ -194,6 +208,39 @@ class Job:
                 else:
                     self.failures.earlier = int(work.omitted.sum())
         self.failures.is_proven = retry and has_worked
+
+    def cut(self, keys: Iterable[Key]) -> Iterator[list[Key]]:
+        """Into calls of `encode`."""
+        if self.batching is None:
+            rest = iter(keys)
+            return iter(lambda: list(itertools.islice(rest, self.batch_size)), [])
+        number_of = self.batching.number_of
+        return (list(some) for _, some in itertools.groupby(sorted(keys, key=number_of), number_of))
+
+    def share_of(self, todo: list[Key], turn: int) -> Iterator[list[Key]]:
+        """This rank's calls, which a counter hands out. It shows the progress of all ranks."""
+        calls, group, own = list(self.cut(todo)), self.group, itertools.count()
+        done, alone = len(self.stamps) - len(todo), len(group.ranks) == 1
+
+        def taken() -> Iterator[list[Key]]:
+            while (number := next(own) if alone else group.add(f"next/{turn}", 1) - 1) < len(calls):
+                if self.batching is not None:
+                    self.batching.prefetch(calls[number])
+                yield calls[number]
+
+        ours = taken()
+        if self.batching is not None:
+            ours = (keys for keys, _ in itertools.pairwise(itertools.chain(ours, [[]])))
+        self.progress.show(done, len(self.stamps))
+        for keys in ours:
+            group.check()
+            yield keys
+            if alone:
+                done += len(keys)
+            else:
+                group.add("progress", 1)
+                done = len(self.stamps) - len(todo) + group.add(f"done/{turn}", len(keys))
+            self.progress.show(done, len(self.stamps))
 
     def open(self, stamps: Stamps | None = None) -> Work:
         listed = self.stamps if stamps is None else stamps
@@ -250,13 +297,23 @@ def _fill_one_node(job: Job) -> Dataset:
                 work.encode(keys)
 
 
+def _fill_alone(job: Job) -> Dataset:
+    with job.open() as work:
+        for keys in job.share_of(list(itertools.compress(work.keys, work.missing)), 0):
+            work.encode(keys)
+        work.settle()
+        return work.finish(job.prune)
+
+
 def _run(job: Job, nodes: list[list[int]], size_limit: int | None) -> Dataset:
     if is_location(job.name):
         from latentd._remote.filling import fill_location
 
         return fill_location(job)
-    if len(nodes) == 1:
+    if len(nodes) == 1 and job.batching is None:
         return _fill_one_node(job)
+    if len(job.group.ranks) == 1:
+        return _fill_alone(job)
     if size_limit is not None:
         raise InvalidError(
             f"a size limit is for one node, and this fill has {len(nodes)}; give each node a fill "

@@ -93,18 +93,13 @@ class _Cluster:
         job, group = self.job, self.group
         todo = self.from_leader(f"todo/{turn}", lambda has: np.logical_not(has.any(axis=0)))
 
-        def show(more: int = 0) -> None:
-            done = len(self.keys) - len(todo) + group.add(f"done/{turn}", more)
+        def show() -> None:
+            done = len(self.keys) - len(todo) + group.add(f"done/{turn}", 0)
             job.progress.show(done, len(self.keys))
 
         with job.open({key: job.stamps[key] for key in todo}) as work:
-            show()
-            while (first := group.add(f"next/{turn}", job.batch_size) - job.batch_size) < len(todo):
-                group.check()
-                keys = todo[first : first + job.batch_size]
+            for keys in job.share_of(todo, turn):
                 work.encode(keys)
-                group.add("progress", 1)
-                show(len(keys))
         job.writer.flush()
         whole = group.barrier_or_drop(f"encoded/{turn}", show)
         show()

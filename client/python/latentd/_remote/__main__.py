@@ -12,9 +12,9 @@ from typing import Any
 import latentd
 from latentd import _encoding, _errors
 from latentd._cache import _remote
+from latentd._command import complain
 from latentd._remote import GRACE_SECONDS
 from latentd._remote.storage import Storage
-from latentd._transfer.__main__ import complain
 
 
 def _connect(options: argparse.Namespace) -> latentd.Cache:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -116,21 +115,10 @@ class LocationFill(Encoding):
             put("all", missing & np.array([key in wanted for key in self.keys], bool))
         return list(itertools.compress(self.keys, get("all", ranks[0])))
 
-    def _batches(self, todo: list[Key], turn: int) -> Iterator[list[Key]]:
-        size, group, own = self.job.batch_size, self.group, itertools.count(0, self.job.batch_size)
-        while (first := next(own) if self.alone else group.add(f"next/{turn}", size) - size) < len(
-            todo
-        ):
-            self.job.progress.show(len(self.keys) - len(todo) + first, len(self.keys))
-            group.check()
-            yield todo[first : first + size]
-            if not self.alone:
-                group.add("progress", 1)
-
     def _encode_missing(self, turn: int) -> bool:
         """False if ranks were lost, whose keys then need another turn."""
         try:
-            for keys in self._batches(self._missing(turn), turn):
+            for keys in self.job.share_of(self._missing(turn), turn):
                 self.encode(keys)
             self.settle()
         except Exception as error:

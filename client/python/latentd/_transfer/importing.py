@@ -256,6 +256,7 @@ def import_path(
     path: str | os.PathLike[str],
     name: str | os.PathLike[str],
     *,
+    format: str | None = None,
     fields: Fields = None,
     squeeze: Squeeze = False,
     keep_masked: bool = False,
@@ -274,9 +275,12 @@ def import_path(
     selection = Selection(fields, squeeze)
     listing = Listing(as_path("path", path), left_out or LeftOut())
     need("xxhash")
-    if export := exported.recognise(listing):
+    if export := None if format else exported.recognise(listing):
         listing.leave_out_all_but([export.path, *(listing.find(f.name) for f in export.files)])
-    source = export.as_source() if export else detect.recognise(listing, bool(keep_masked))
+        source = export.as_source()
+    else:
+        before = ((target.show() or {}).get("fingerprint") or {}).get("format")
+        source = detect.recognise(listing, bool(keep_masked), format and str(format), str(before))
     # What is known already is said before the long wait, and the rest even after a bad file.
     listing.left_out.warn()
     try:

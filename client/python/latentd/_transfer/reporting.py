@@ -9,7 +9,12 @@ from typing import Any
 
 from latentd._errors import DataWarning, Error, InvalidError, StorageError, UsageError
 
-OPTIONS = {"fields": "`fields`", "squeeze": "squeeze", "keep_masked": "`keep_masked`"}
+OPTIONS = {
+    "format": "`format`",
+    "fields": "`fields`",
+    "squeeze": "squeeze",
+    "keep_masked": "`keep_masked`",
+}
 """What messages call an import's options. latentctl puts its flags here."""
 
 
@@ -33,13 +38,13 @@ def blame(path: Path) -> Iterator[None]:
         raise SourceError(path, str(error) or type(error).__name__) from error
 
 
-def need(module: str) -> Any:
+def need(module: str, extra: str = "import") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
             f"this needs {module}, which cannot be loaded ({error}); "
-            "install it with: pip install 'latentd[import]'"
+            f"install it with: pip install 'latentd[{extra}]'"
         ) from error
 
 

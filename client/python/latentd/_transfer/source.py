@@ -74,6 +74,15 @@ def one_sample(fields: dict[str, Any], meta: Any) -> Samples:
     return Samples(columns, [meta])
 
 
+def check_rows(fields: dict[str, Any], tokens: str) -> None:
+    """Packs need a row of each field for each token."""
+    shapes = {name: value.shape for name, value in fields.items() if hasattr(value, "shape")}
+    if tokens not in shapes or any(
+        shape[:1] != shapes[tokens][:1] for shape in shapes.values() if shape
+    ):
+        raise ValueError(f"each tensor needs a row for each of {tokens!r}, but it has {shapes}")
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     fileset: FileSet

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentd._transfer.formats.tensors import Mapped, plain, read_json
 from latentd._transfer.listing import Listing
-from latentd._transfer.reporting import SourceError, blame, need
+from latentd._transfer.reporting import LeftOut, SourceError, blame, need
 from latentd._transfer.source import FileSet, Piece, Samples, Source, Unreadable, spans
 
 
@@ -105,7 +105,13 @@ def _tensors(column: Any, name: str, first_row: int) -> list[Any]:
     return [values[starts[i] : starts[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
 
 
-def _load(batch: Any, first_row: int, numeric: list[str], others: list[str]) -> Samples:
+def samples_of(batch: Any, first_row: int, left_out: LeftOut) -> Samples:
+    if any(map(_holds_tensors, batch.schema.types)):
+        batch = _flattened(batch)
+    numeric = [field.name for field in batch.schema if _is_tensor(field.type)]
+    binary = [field.name for field in batch.schema if _is_binary(field.type)]
+    others = [name for name in batch.schema.names if name not in numeric and name not in binary]
+    left_out.add_once("columns of bytes", binary)
     fields: dict[str, Any] = {}
     for name in numeric:
         try:
@@ -115,7 +121,7 @@ def _load(batch: Any, first_row: int, numeric: list[str], others: list[str]) -> 
     return Samples(fields, plain(batch.select(others).to_pylist()) if others else None)
 
 
-def _batches(mapped: Mapped) -> Iterator[tuple[Any, int, int]]:
+def batches(mapped: Mapped) -> Iterator[tuple[Any, int, int]]:
     """Each with where it starts and ends in the file."""
     arrow = need("pyarrow")
     file = arrow.BufferReader(arrow.py_buffer(mapped.bytes))
@@ -139,23 +145,26 @@ def _pieces(listing: Listing, state: Path, names: list[str]) -> Iterator[Piece]:
         fileset = FileSet(path := listing.require(name, state), first_key=key)
         with blame(path):
             mapped = Mapped(path)
-            for batch, start, end in _batches(mapped):
+            for batch, start, end in batches(mapped):
                 if any(map(_holds_tensors, batch.schema.types)):
                     batch = _flattened(batch)
                     fileset.layout = "structs"
-                numeric = [field.name for field in batch.schema if _is_tensor(field.type)]
-                binary = [field.name for field in batch.schema if _is_binary(field.type)]
-                others = [n for n in batch.schema.names if n not in numeric and n not in binary]
-                if not numeric:
+                if not any(map(_is_tensor, batch.schema.types)):
                     raise ValueError(f"none of its columns {batch.schema.names} holds numbers")
-                listing.left_out.add_once("columns of bytes", binary)
                 for span in spans(len(batch), end - start):
                     keys = range(key + span.start, key + span.stop)
-                    load = partial(_load, batch[span], keys.start, numeric, others)
+                    load = partial(samples_of, batch[span], keys.start, listing.left_out)
                     done = start + (end - start) * span.stop / len(batch)
                     yield Piece(fileset, keys, load, done / fileset.size)
                     mapped.release()
                 key += len(batch)
+
+
+def file_names(state: Path) -> list[str]:
+    try:
+        return [str(entry["filename"]) for entry in read_json(state)["_data_files"]]
+    except (KeyError, TypeError):
+        raise SourceError(state, "it must list '_data_files', each with its 'filename'") from None
 
 
 def recognise(listing: Listing) -> Source | None:
@@ -165,10 +174,7 @@ def recognise(listing: Listing) -> Source | None:
         raise SourceError(listing.path, f"it has several splits; import one, such as {inner!r}")
     if not files or (state := listing.find("state.json")) is None:
         return None
-    try:
-        names = [str(entry["filename"]) for entry in read_json(state)["_data_files"]]
-    except (KeyError, TypeError):
-        raise SourceError(state, "it must list '_data_files', each with its 'filename'") from None
+    names = file_names(state)
     files = [file for file in map(listing.find, names) if file]
     others = [state, listing.find("dataset_info.json")]
     return Source("huggingface", files, _pieces(listing, state, names), other_files=others)

@@ -18,11 +18,11 @@ _USUAL = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 _SHARED = (".ckpt", ".bin", ".pth.tar", ".pkl", ".pickle", ".sft", ".latent")
 """Models, settings and raw bytes have these too."""
 SUFFIXES = _USUAL + _SHARED
-_SIDECARS = (".txt", ".text", ".caption", ".json")
+SIDECARS = (".txt", ".text", ".caption", ".json")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     fields: dict[str, Any] = {}
     meta: dict[str, Any] = {}
     match path.suffix.lower():
@@ -41,7 +41,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return fields, meta
 
 
-def _read_caption(path: Path) -> str:
+def read_caption(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig").strip()
     except UnicodeDecodeError as error:
@@ -49,13 +49,13 @@ def _read_caption(path: Path) -> str:
 
 
 def _load(path: Path, sidecars: list[tuple[str, Path]]) -> Samples:
-    fields, meta = _read(path)
+    fields, meta = read(path)
     for name, sidecar in sidecars:
         with blame(sidecar):
             if name in meta:
                 raise ValueError(f"the meta of {path.name!r} has an entry {name!r} already")
             is_json = name.endswith("json")
-            meta[name] = tensors.read_json(sidecar) if is_json else _read_caption(sidecar)
+            meta[name] = tensors.read_json(sidecar) if is_json else read_caption(sidecar)
     if any(name == "json" for name, _ in sidecars):
         tensors.lift_json(meta)
     return one_sample(fields, meta or None)
@@ -72,7 +72,7 @@ def _sidecars(listing: Listing, files: list[Path]) -> dict[Path, list[tuple[str,
     def unpadded(stem: str) -> str:
         return str(int(stem)) if _NUMBER.fullmatch(stem) else stem
 
-    candidates = listing.ending(*_SIDECARS)
+    candidates = listing.ending(*SIDECARS)
     owners = {_stem(listing, file): file for file in files} if candidates else {}
     owners |= {stem + file.suffix: file for stem, file in owners.items()}
     owners = {unpadded(stem): file for stem, file in owners.items()} | owners
@@ -87,14 +87,15 @@ def _sidecars(listing: Listing, files: list[Path]) -> dict[Path, list[tuple[str,
     return found
 
 
+def keys_of(stems: list[str]) -> list[Key]:
+    return list(map(int if all(map(_NUMBER.fullmatch, stems)) else str, stems))
+
+
 def _pieces(
     listing: Listing, files: list[Path], sidecars: dict[Path, list[tuple[str, Path]]]
 ) -> Iterator[Piece]:
-    stems = [_stem(listing, file) for file in files]
-    numbered = all(map(_NUMBER.fullmatch, stems))
     by_key: dict[Key, Path] = {}
-    for file, stem in zip(files, stems, strict=True):
-        key = int(stem) if numbered else stem
+    for file, key in zip(files, keys_of([_stem(listing, file) for file in files]), strict=True):
         if (other := by_key.setdefault(key, file)) != file:
             raise SourceError(file, f"{other.name!r} has the key {key!r} too; rename one of them")
     # In the order of the keys, which is the order that loaders read in.
@@ -108,7 +109,7 @@ def _tensor_names(files: list[Path]) -> set[str]:
     """Of the first that can be read. A bad file is reported in its turn."""
     for path in files[:3]:
         with suppress(Error), blame(path):
-            if names := {name for name, item in _read(path)[0].items() if tensors.is_tensor(item)}:
+            if names := {name for name, item in read(path)[0].items() if tensors.is_tensor(item)}:
                 return names
     return set()
 
