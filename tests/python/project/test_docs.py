@@ -25,7 +25,7 @@ import latentd
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 # Each of these is one whole program, from an empty folder to a resumed run.
-GUIDES = [ROOT / f"docs/{name}.md" for name in ("autoencoders", "video", "finetuning")]
+GUIDES = [ROOT / f"docs/{name}.md" for name in ("autoencoders", "drafts", "video", "finetuning")]
 # Accounts and folders that a test machine lacks, and its lack of GPUs.
 STAND_INS = {"@lab": "@60100", "carol": "60003", "bob": "60002", "/mnt/transfer": "transfer"}
 WITHOUT_GPU = {'"cuda"': '"cpu"', "(2, 4)": "(1, 1)"}
@@ -76,6 +76,10 @@ def filling(cache):
     torch.save(torch.randn(1, 3, 1, 16, 16), path := Path("a.pt"))
     vae = AutoencoderKLCogVideoX(block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2)
     return {"vae": vae, "read": torch.load, "paths": [path], "captions": {path: "a cat"}}
+
+
+def capture(cache):
+    Path("corpus.txt").write_text("The cat sat on the mat.\n" * 20)
 
 
 def importing(cache):
@@ -181,6 +185,15 @@ def test_two_runs_of_a_guide_are_one_long_run(page, tmp_path, monkeypatch, capsy
         stop_embedded(tmp_path / "cache")
     assert len(unbroken) >= 6
     assert resumed == unbroken
+
+
+def test_the_readme_opens_with_real_activations(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus.txt").write_text("The cat sat on the mat.\n" * 32)
+    exec(blocks(ROOT / "README.md", "python")[0], names := {})
+    names["cache"].close()
+    stop_embedded(tmp_path / "cache")
+    assert capsys.readouterr().out == "torch.Size([256, 768])\n"
 
 
 @with_blocks(lambda page: blocks(page, "c"))

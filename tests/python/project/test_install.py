@@ -32,7 +32,7 @@ def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source
         assert {"lmdb", "uv", "inih", "systemd"} <= set(bundled)
 
     run(sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python", "torch")
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[2]
     for _ in range(2 if source == "wheel" else 1):
         assert (
             "torch.Size([4096, 768])"
@@ -40,7 +40,7 @@ def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source
         )
     assert (
         "all intact"
-        in run(programs / "latentctl", "--store", "cache", "verify", "gpt2", cwd=tmp_path).stdout
+        in run(programs / "latentctl", "--store", "cache", "verify", "mine", cwd=tmp_path).stdout
     )
     stop_embedded(tmp_path / "cache")
 

@@ -105,7 +105,7 @@ def test_beyond_64_nodes_a_larger_window_is_advised(cache, tmp_path, monkeypatch
 
 
 def test_the_readme_trains_from_a_bucket(s3, tmp_path, monkeypatch):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)

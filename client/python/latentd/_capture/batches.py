@@ -37,7 +37,7 @@ class Batch:
     stamps: dict[Key, str]
     tokens: int
     share: float | None
-    """Of the data, up to here: 0 if that is not known, and None if later batches have earlier data."""
+    """Of the data, up to here: 0 if that is unknown, and None if later batches go back in it."""
 
     def inputs(self) -> Any:
         """It runs on a thread of its own, during the pass before."""

@@ -278,8 +278,8 @@ def capture(cache: Cache, options: Options) -> Dataset:
         stack.callback(setattr, corpus, "has_ended", True)
         if not (some := corpus.take(wanted)):
             raise InvalidError(
-                f"the data does not fill one context of {corpus.fingerprint.get('context')} tokens; "
-                "pass a smaller `context`, or concatenate=False"
+                f"the data does not fill one context of {corpus.fingerprint.get('context')} "
+                "tokens; pass a smaller `context`, or concatenate=False"
             )
         runner = _Runner(model, dtype, threads)
         runner.begin(some)
