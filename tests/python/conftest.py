@@ -28,8 +28,9 @@ ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
 
 # Files that compile, install, train or launch ranks. They start first, so that no worker is left
 # alone with one at the end.
-LONGEST = """install tools transformers_ranks differential examples docs meshes transformers devices
-    frameworks launchers fill_nodes nodes model"""
+LONGEST = """examples install docs tools transformers_ranks differential meshes location_kills
+    bucket_example transformers capture size_limit devices frameworks launchers fill_nodes nodes
+    model"""
 LIMIT = pytest.StashKey()
 STDERR = pytest.StashKey()
 

@@ -1,16 +1,37 @@
 """Each way to install, tried outside the checkout, and the demo."""
 
+import importlib.metadata
 import os
 import re
 import sys
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 from support import ROOT, run, stop_embedded
 
 import latentd
 
 pytestmark = pytest.mark.timeout(600)
+
+# Most of an installation's time would go into optimising.
+QUICK_BUILD = ["-Doptimization=0", "-Ddebug=false"]
+
+
+def lend_torch(environment):
+    """Links PyTorch and what it needs into an environment, which takes less time than a copy."""
+    (target,) = environment.glob("lib/*/site-packages")
+    names, seen = ["torch"], set()
+    while names:
+        package = importlib.metadata.distribution(names.pop())
+        if package.name in seen:
+            continue
+        seen.add(package.name)
+        needs = map(Requirement, package.requires or [])
+        names += [need.name for need in needs if not need.marker or need.marker.evaluate()]
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (target / top).exists():
+                (target / top).symlink_to(package.locate_file(top))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -24,14 +45,15 @@ def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source
         pytest.skip("this is not a git checkout")
     run(sys.executable, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env/bin"
-    run(programs / "pip", "install", "--no-compile", target, cwd=tmp_path)
+    flags = [f"-Csetup-args={flag}" for flag in QUICK_BUILD]
+    run(programs / "pip", "install", "--no-compile", *flags, target, cwd=tmp_path)
     assert run(programs / "latentd", "--version").stdout == f"latentd {latentd.__version__}\n"
     if source == "wheel":
         (daemon,) = (tmp_path / "env").glob("lib/*/site-packages/latentd/bin/latentd")
         bundled = re.findall(r"latentd\.libs/lib([a-z]+)", run("ldd", daemon).stdout)
         assert {"lmdb", "uv", "inih", "systemd"} <= set(bundled)
 
-    run(sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python", "torch")
+    lend_torch(tmp_path / "env")
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[2]
     for _ in range(2 if source == "wheel" else 1):
         assert (
@@ -47,7 +69,7 @@ def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source
 
 def test_meson_installs_what_the_c_example_needs(tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"
-    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib")
+    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib", *QUICK_BUILD)
     run("meson", "compile", "-C", build)
     run("meson", "test", "-C", build, "client")
     run("meson", "install", "-C", build)
@@ -114,7 +136,7 @@ def test_the_gpu_bundle_runs_with_only_pytorch(tmp_path):
     run("tar", "-xf", archive, cwd=tmp_path)
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    run(sys.executable, "-m", "uv", "pip", "install", "--python", python, "torch")
+    lend_torch(tmp_path / "env")
     script = tmp_path / "latentd-gpu/run.py"
     result = run(python, script, check=False, cwd=tmp_path, env={"PATH": os.defpath})
     output = result.stdout
