@@ -25,8 +25,10 @@ needed = {
   'jansson': 'libjansson-dev',
   'inih': 'libinih-dev',
   'libsystemd': 'libsystemd-dev',
+  'liburing': 'liburing-dev',
+  'numa': 'libnuma-dev',
 }
-versions = {'libuv': '>=1.44', 'libxxhash': '>=0.8', 'jansson': '>=2.13'}
+versions = {'libuv': '>=1.44', 'libxxhash': '>=0.8', 'jansson': '>=2.13', 'liburing': '>=2.3'}
 libraries = {'threads': dependency('threads')}
 missing = []
 foreach name, package : needed

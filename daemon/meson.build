@@ -14,9 +14,12 @@ plan = declare_dependency(
 
 # Each folder may include only those above it. docs/architecture.md says what each is for.
 modules = {
-  'base': ['budget', 'files', 'guard', 'shared_memory', 'task', 'thread_pool', 'watchdog'],
-  'kernels': ['decode', 'decode_avx2', 'decode_avx512', 'gather', 'gather_avx2', 'transpose'],
-  'segment': ['appender', 'block_reader', 'segments'],
+  'base': ['budget', 'files', 'guard', 'numa', 'shared_memory', 'task', 'thread_pool', 'watchdog'],
+  'kernels': [
+    'decode', 'decode_avx2', 'decode_avx512', 'decode_neon', 'gather', 'gather_avx2',
+    'gather_avx512', 'gather_neon', 'transpose', 'transpose_avx512',
+  ],
+  'segment': ['appender', 'block_reader', 'segments', 'uring'],
   'index': ['index', 'lmdb_check', 'schema', 'totals'],
   'dataset': ['dataset', 'policy', 'reader', 'samples', 'table', 'versions'],
   'log': ['commit_log', 'cursors', 'evicted_keys', 'retention', 'seek_points'],
@@ -35,7 +38,7 @@ modules = {
   ],
   'cache': [
     'arena', 'block_cache', 'block_load', 'block_sets', 'block_table', 'cache_client',
-    'reservation',
+    'reservation', 'uring_loads',
   ],
   'stream': [
     'activity', 'batch_source', 'field_reader', 'picks', 'repeats', 'request', 'scheduler',
@@ -47,7 +50,8 @@ modules = {
   ],
   'stream/follow': ['log_slice', 'open', 'windows'],
   'tasks': [
-    'compact', 'fragmentation', 'repair', 'shuffle', 'shuffle_quality', 'sorter', 'statistics',
+    'compact', 'fragmentation', 'payload_sorter', 'repair', 'shuffle', 'shuffle_quality', 'sorter',
+    'spill', 'statistics',
   ],
   'session': [
     'access', 'accounts', 'admission', 'dataset_ref', 'joins', 'log', 'session', 'stream_input',
@@ -68,7 +72,7 @@ endforeach
 
 subdir('index')
 server_needs = [plan, proto, cc.find_library('m')]
-foreach name : ['lmdb', 'jansson', 'libuv', 'inih', 'libsystemd']
+foreach name : ['lmdb', 'jansson', 'libuv', 'inih', 'libsystemd', 'liburing', 'numa']
   server_needs += libraries[name]
 endforeach
 server = declare_dependency(

@@ -9,8 +9,8 @@
 #include <sys/types.h>
 
 #define PROTOCOL_VERSION 1
-/* Revision 1 knows `combine`, `by_field`, `skip_first`, `bucket_batches`, `repeats`, and the
- * `fields` of a sample. */
+/* Revision 1 knows `combine`, `by_field`, `skip_first`, `bucket_batches`, `repeats`, `block`,
+ * and the `fields` of a sample. */
 #define PROTOCOL_REVISION 1
 #define FRAME_HEADER_BYTES sizeof(uint32_t)
 #define FRAME_MAX_FDS 2

@@ -15,6 +15,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define RING_MAX_SLOTS 32
 #define RING_HEADER_BYTES 65536
@@ -82,6 +84,26 @@ struct ring_header {
     /* A slot whose error has a code holds no batch. */
     struct error errors[RING_MAX_SLOTS];
 };
+
+#define RING_ALIGNMENT ((size_t)2 << 20)
+
+/* As mmap(), but at an address where the kernel can map huge pages whole. */
+static inline void *ring_map(int fd, size_t size) {
+    char *area = mmap(NULL, size + RING_ALIGNMENT, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (area == MAP_FAILED)
+        return MAP_FAILED;
+    size_t before = -(uintptr_t)area % RING_ALIGNMENT, page = (size_t)getpagesize();
+    size_t end = before + (size + page - 1) / page * page;
+    void *base = mmap(area + before, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+    if (base == MAP_FAILED) {
+        munmap(area, size + RING_ALIGNMENT);
+        return MAP_FAILED;
+    }
+    if (before)
+        munmap(area, before);
+    munmap(area + end, RING_ALIGNMENT - before);
+    return base;
+}
 
 static_assert(sizeof(struct ring_slot) == 64, "the ring layout is part of the protocol");
 static_assert(offsetof(struct ring_header, slots) == 256,

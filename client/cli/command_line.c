@@ -144,6 +144,7 @@ static const struct {
     [OPT_DTYPE] = {"dtype", "NAME", DTYPE, LOADERS | ON(MOCK) | ON(CAPTURE),
                    "The dtype of floating-point fields, or of the model to capture"},
     [OPT_WINDOW] = {"window", "SIZE", SIZE, LOADERS, "How much is shuffled together. Default: 4G"},
+    [OPT_BLOCK] = {"block", "SIZE", SIZE, LOADERS, "How much is read together. Default: 128K"},
     [OPT_NO_SHUFFLE] = {"no-shuffle", "", FLAG, LOADERS, "Serve in key order"},
     [OPT_KEEP_LAST] = {"keep-last", "", FLAG, LOADERS, "Keep an epoch's last, smaller batch"},
     [OPT_SKIP_FIRST] = {"skip-first", "N", COUNT, LOADERS, "Rows: leave out each sample's first"},

@@ -84,6 +84,7 @@ enum option_id {
     OPT_SEED,
     OPT_DTYPE,
     OPT_WINDOW,
+    OPT_BLOCK,
     OPT_NO_SHUFFLE,
     OPT_KEEP_LAST,
     OPT_SKIP_FIRST,

@@ -64,11 +64,12 @@ static int choose_loader(const struct invocation *call, const latentd_dataset_in
     return CODE_OK;
 }
 
-#define COMMON_OPTIONS(type)                                                                  \
-    .struct_size = sizeof(type), .dtype = (latentd_dtype)values[OPT_DTYPE].number,            \
-    .data_size = (uint32_t)values[OPT_RANKS].number, .seed = values[OPT_SEED].number,         \
-    .window = values[OPT_WINDOW].number, .fields = fields.items, .field_count = fields.count, \
-    .in_order = values[OPT_NO_SHUFFLE].given, .keep_last = values[OPT_KEEP_LAST].given
+#define COMMON_OPTIONS(type)                                                                       \
+    .struct_size = sizeof(type), .dtype = (latentd_dtype)values[OPT_DTYPE].number,                 \
+    .data_size = (uint32_t)values[OPT_RANKS].number, .seed = values[OPT_SEED].number,              \
+    .block = values[OPT_BLOCK].number, .window = values[OPT_WINDOW].number,                        \
+    .fields = fields.items, .field_count = fields.count, .in_order = values[OPT_NO_SHUFFLE].given, \
+    .keep_last = values[OPT_KEEP_LAST].given
 
 static int open_kind(latentd_dataset *dataset, struct invocation *call, enum loader loader,
                      latentd_stream **stream, latentd_error *error) {
@@ -193,12 +194,15 @@ void render_plan(const json_t *plan) {
     printf("left out  %lld in each epoch\n", number(plan, "dropped"));
     printf("memory    %s for each rank's batches, and %s for its window, unless shared\n",
            sized(plan, "ring_bytes").text, sized(plan, "window_bytes").text);
+    if (json_object_get(plan, "block_bytes"))
+        printf("reads     %s of the widest field at a time\n", sized(plan, "block_bytes").text);
     if (json_object_get(plan, "mixing"))
-        printf("mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",
-               real(plan, "documents"), real(plan, "mixing"), real(plan, "documents_if_uniform"),
-               real(plan, "mixing") < WELL_MIXED
-                   ? "; a larger --window or `latentctl shuffle` would mix better"
-                   : "");
+        printf(
+            "mixing    %.0f documents in a batch, which is %.2f of a uniform shuffle's %.0f%s\n",
+            real(plan, "documents"), real(plan, "mixing"), real(plan, "documents_if_uniform"),
+            real(plan, "mixing") < WELL_MIXED
+                ? "; a larger --window, a smaller --block or `latentctl shuffle` would mix better"
+                : "");
     if (packs)
         render_packs(plan);
     else if (json_object_get(plan, "buckets"))

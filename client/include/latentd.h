@@ -737,6 +737,9 @@ typedef struct latentd_rows_options {
     const latentd_field_options *by_field;
     size_t by_field_count;
     uint64_t skip_first; /* Leaves out so many of each sample's first stored rows. */
+    /* Bytes of the widest field that are read together, 4 KiB to 4 MiB. 0 is 128 KiB. Larger blocks
+     * are read faster, and mix worse in the same window. */
+    uint64_t block;
 } latentd_rows_options;
 
 latentd_status latentd_rows_open(latentd_dataset *dataset, const latentd_rows_options *options,
@@ -795,6 +798,7 @@ typedef struct latentd_samples_options {
      * data calls it for each bucket. The stream's `global_batch_size` is then the largest. */
     latentd_bucket_sizer *batch_size_of, *global_batch_size_of;
     void *context;
+    uint64_t block;
 } latentd_samples_options;
 
 /* Stacks whole samples. Each global batch comes from one bucket: the samples whose served fields
@@ -839,6 +843,7 @@ typedef struct latentd_packs_options {
     size_t combine_count;
     const latentd_field_options *by_field;
     size_t by_field_count;
+    uint64_t block;
 } latentd_packs_options;
 
 /* Each batch is one pack, and a rank may get several in a step. Every epoch has the same number of
@@ -945,6 +950,12 @@ typedef struct latentd_stream_info {
     bool data_differs;
     uint64_t keys_added, keys_removed;
     uint64_t own_data_epoch;
+
+    /* All 0, unless this is data rank 0 of shuffled rows whose batches draw on less than 0.7 of the
+     * samples that a uniform shuffle's would. Then that share; and a window, or else a block, that
+     * would give 0.8, each 0 if there is none. */
+    double poor_mixing;
+    uint64_t better_window, better_block;
 } latentd_stream_info;
 
 /* Lives as long as the stream, and follows it. */

@@ -38,6 +38,29 @@ int files_open_unnamed(int folder) {
     return fd;
 }
 
+int files_write_temporary(int folder, int fd, const void *bytes, size_t size, uint64_t offset,
+                          struct error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t put =
+            pwrite(fd, (const uint8_t *)bytes + done, size - done, (off_t)(offset + done));
+        if (put < 0 && errno != EINTR)
+            return FAIL_WRITE(err, folder, errno, "a temporary file");
+        done += put < 0 ? 0 : (size_t)put;
+    }
+    return CODE_OK;
+}
+
+int files_read_temporary(int fd, void *bytes, size_t size, uint64_t offset, struct error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(fd, (uint8_t *)bytes + done, size - done, (off_t)(offset + done));
+        if (got <= 0)
+            return got ? FAIL_ERRNO(err, "cannot read a temporary file")
+                       : FAIL_TEMPORARY_CHANGED(err);
+        done += (size_t)got;
+    }
+    return CODE_OK;
+}
+
 int files_sync(int fd, struct error *err) {
     return fsync(fd) ? FAIL_ERRNO(err, "cannot sync the store to disk") : CODE_OK;
 }

@@ -18,6 +18,13 @@ int files_open_folder(int parent, const char *name);
 /* Opens a new file on the folder's disk, which ends with its last descriptor or map. Gives -1 and
  * errno on failure. */
 int files_open_unnamed(int folder);
+/* All of the bytes, or an error, for such a file. */
+int files_write_temporary(int folder, int fd, const void *bytes, size_t size, uint64_t offset,
+                          struct error *err);
+int files_read_temporary(int fd, void *bytes, size_t size, uint64_t offset, struct error *err);
+#define FAIL_TEMPORARY_CHANGED(err) \
+    FAIL(err, CODE_DAMAGED, "a temporary file came back from the disk changed; try again")
+
 int files_sync(int fd, struct error *err);
 int files_random(void *bytes, size_t size, struct error *err);
 

@@ -1,5 +1,6 @@
 #include "daemon/base/shared_memory.h"
 
+#include "proto/ring.h"
 #include "proto/text.h"
 
 #include <fcntl.h>
@@ -8,6 +9,9 @@
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
 #endif
 
 int shared_memory_create(struct shared_memory *shared, struct budget *budget, uint64_t size,
@@ -18,7 +22,7 @@ int shared_memory_create(struct shared_memory *shared, struct budget *budget, ui
     void *base = MAP_FAILED;
     if (fd >= 0 && ftruncate(fd, (off_t)size) == 0 &&
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
-        base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        base = ring_map(fd, size);
     if (base == MAP_FAILED) {
         int code = FAIL_ERRNO(err, "cannot make %s of shared memory", phrase_size(size).text);
         if (fd >= 0)
@@ -31,9 +35,13 @@ int shared_memory_create(struct shared_memory *shared, struct budget *budget, ui
     return CODE_OK;
 }
 
-void shared_memory_populate(const struct shared_memory *shared, size_t offset, size_t size) {
-    size_t start = offset & ~((size_t)getpagesize() - 1);
-    madvise(shared->base + start, offset + size - start, MADV_POPULATE_WRITE);
+/* One huge page costs less than its 512 small ones. Few systems give shared memory any unless it is
+ * collapsed, which takes Linux 6.1 and a page that is already there. */
+void shared_memory_populate(const struct shared_memory *shared, size_t offset) {
+    size_t size = min_u64(shared->size - offset, SHARED_PIECE);
+    if (size == SHARED_PIECE && madvise(shared->base + offset, 1, MADV_POPULATE_WRITE) == 0)
+        madvise(shared->base + offset, size, MADV_COLLAPSE);
+    madvise(shared->base + offset, size, MADV_POPULATE_WRITE);
 }
 
 void shared_memory_destroy(struct shared_memory *shared) {

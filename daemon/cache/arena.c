@@ -14,6 +14,7 @@
 
 struct region {
     uint8_t *base;
+    unsigned number; /* ARENA_NUMBERED for none. */
     uint32_t used;
     uint32_t longest; /* No run of free pages is longer. */
     uint64_t taken[REGION_PAGES / 64];
@@ -90,6 +91,13 @@ static uint8_t *map_region(void) {
     return area + before;
 }
 
+static void renew_serial(struct arena *arena, const struct region *region, bool is_gone) {
+    if (region->number == ARENA_NUMBERED)
+        return;
+    arena->last_serial++;
+    arena->serials[region->number] = is_gone ? 0 : arena->last_serial;
+}
+
 static struct region *add_region(struct arena *arena) {
     struct region *region = calloc(1, sizeof *region);
     if (!region || !buffer_reserve(&arena->regions, sizeof(struct region *)) ||
@@ -98,6 +106,9 @@ static struct region *add_region(struct arena *arena) {
         return NULL;
     }
     region->longest = REGION_PAGES;
+    while (region->number < ARENA_NUMBERED && arena->serials[region->number])
+        region->number++;
+    renew_serial(arena, region, false);
     size_t count, at = arena->rover = regions_up_to(arena, region->base);
     struct region **regions = regions_of(arena, &count);
     memmove(regions + at + 1, regions + at, (count - at) * sizeof(struct region *));
@@ -121,13 +132,25 @@ uint8_t *arena_take(struct arena *arena, uint64_t size) {
     return region ? take_from(region, divide_up(size, PAGE)) : NULL;
 }
 
+static struct region *region_of(const struct arena *arena, const uint8_t *frame) {
+    return ((struct region **)arena->regions.data)[regions_up_to(arena, frame) - 1];
+}
+
+struct arena_region arena_region_of(const struct arena *arena, const uint8_t *frame,
+                                    uint64_t size) {
+    const struct region *region = frame && is_in_region(size) ? region_of(arena, frame) : NULL;
+    if (!region || region->number == ARENA_NUMBERED)
+        return (struct arena_region){0};
+    return (struct arena_region){arena->serials[region->number], region->number, region->base,
+                                 REGION_BYTES};
+}
+
 void arena_give(struct arena *arena, uint8_t *frame, uint64_t size) {
     if (!frame || !is_in_region(size)) {
         free(frame);
         return;
     }
-    struct region *region =
-        ((struct region **)arena->regions.data)[regions_up_to(arena, frame) - 1];
+    struct region *region = region_of(arena, frame);
     flip(region, (uint64_t)(frame - region->base) / PAGE, divide_up(size, PAGE));
     region->used -= (uint32_t)divide_up(size, PAGE);
     region->longest = REGION_PAGES - region->used;
@@ -144,6 +167,7 @@ void arena_trim(struct arena *arena, uint64_t keep) {
             continue;
         }
         munmap(regions[i]->base, REGION_BYTES);
+        renew_serial(arena, regions[i], true);
         free(regions[i]);
     }
     arena->regions.size = kept * sizeof(struct region *);
@@ -152,10 +176,14 @@ void arena_trim(struct arena *arena, uint64_t keep) {
 void arena_purge(struct arena *arena) {
     size_t count;
     struct region **regions = regions_of(arena, &count);
-    for (size_t i = 0; i < count; i++)
-        for (uint64_t at = 0; at < REGION_BYTES; at += HUGE_PAGE)
-            if (next_page(regions[i], at / PAGE, true) >= (at + HUGE_PAGE) / PAGE)
-                madvise(regions[i]->base + at, HUGE_PAGE, MADV_DONTNEED);
+    for (size_t i = 0; i < count; i++) {
+        for (uint64_t at = 0; at < REGION_BYTES; at += HUGE_PAGE) {
+            if (next_page(regions[i], at / PAGE, true) < (at + HUGE_PAGE) / PAGE)
+                continue;
+            madvise(regions[i]->base + at, HUGE_PAGE, MADV_DONTNEED);
+            renew_serial(arena, regions[i], false);
+        }
+    }
 }
 
 void arena_destroy(struct arena *arena) {

@@ -36,6 +36,8 @@ int block_load_add(struct block_load *load, const struct column *column, uint64_
 
 int block_load_finish(struct block_load *load, const struct snapshot *snapshot, struct error *err) {
     const struct read_request *failed = NULL;
+    if (load->only_lists)
+        return CODE_OK;
     int code = block_reader_run(&load->reader, load->requests.data,
                                 BUFFER_COUNT(load->requests, struct read_request),
                                 load->room >= ARENA_ALIGNED_FROM ? load->frame : NULL,

@@ -13,6 +13,7 @@ struct block_load {
     uint64_t room;
     uint8_t *bytes; /* Where in the frame they start, once there are any. */
     uint64_t size;
+    bool only_lists; /* block_load_finish() leaves the requests to the caller. */
 };
 
 /* For `size` bytes that start `skew` bytes into a page on disk. A long read lands in the frame at

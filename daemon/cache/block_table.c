@@ -1,5 +1,6 @@
 #include "daemon/cache/cache_state.h"
 #include "daemon/plan/permutation.h"
+#include "daemon/segment/block_reader.h"
 
 #include <stdlib.h>
 
@@ -62,7 +63,8 @@ struct cached_block *cached_block_new(struct block_cache *cache, struct block_se
                                    .number = request->number,
                                    .set = set,
                                    .room = request->room,
-                                   .listed = true};
+                                   .listed = true,
+                                   .needs_thread = request->room < SHORTEST_DIRECT_READ};
     enlist(cache, block);
     cache->cached_block_count++;
     return block;
@@ -148,7 +150,10 @@ bool block_table_settle(struct block_cache *cache) {
                               &cache->receipt);
     /* Frames do not fill their regions exactly. */
     uint64_t used = max_u64(cache->receipt.bytes, cache->held + cache->kept);
+    uint64_t serial = cache->arena.last_serial;
     arena_trim(&cache->arena, used + used / 16);
+    if (cache->arena.last_serial != serial) /* Registered memory is not free until they know. */
+        pthread_cond_broadcast(&cache->uring_work);
     return paid;
 }
 

@@ -81,6 +81,15 @@ static bool demote_one(struct block_cache *cache, enum need need) {
     return true;
 }
 
+/* The readers for io_uring close their files, so none is older than a stream or outlasts it. */
+static void note_change(struct block_cache *cache, const struct cache_client *client, int step) {
+    if (!client->uses_uring)
+        return;
+    cache->uring_clients += (unsigned)step;
+    cache->clients_changed++;
+    pthread_cond_broadcast(&cache->pool.quiet);
+}
+
 int cache_client_open(struct block_cache *cache, const struct window_spec *spec,
                       uint64_t ring_bytes, struct cache_client **out, struct error *err) {
     struct cache_client *client =
@@ -95,6 +104,10 @@ int cache_client_open(struct block_cache *cache, const struct window_spec *spec,
     if (code == CODE_OK) {
         if (!client->fits_cache && spec->segments > spec->blocks->read_directly)
             spec->blocks->read_directly = spec->segments;
+        client->uses_uring = cache->allowed_urings && !client->fits_cache &&
+                             !spec->blocks->read_bytes && !spec->files_change;
+        cache->most_urings = cache->allowed_urings;
+        note_change(cache, client, 1);
         client->next = cache->clients;
         *out = cache->clients = client;
     } else {
@@ -139,6 +152,10 @@ void cache_client_close(struct cache_client *client) {
         link = &(*link)->next;
     *link = client->next;
     block_sets_leave(client);
+    note_change(cache, client, -1);
+    pthread_cond_broadcast(&cache->uring_work);
+    while (client->uses_uring && cache->urings && !cache->uring_clients)
+        pthread_cond_wait(&cache->pool.quiet, &cache->pool.lock);
     pthread_mutex_unlock(&cache->pool.lock);
     if (client->fits_cache)
         client->spec->blocks->ops->end_maps(client->spec->blocks, cache->page_cache);

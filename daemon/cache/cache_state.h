@@ -1,6 +1,7 @@
 /* What the block cache's own files share. Its one lock guards all of this, and all calls here need
  * it. block_table.c keeps the cached blocks and their memory, block_sets.c the reservations,
- * block_cache.c the readers, and cache_client.c each stream's standing among the others. */
+ * block_cache.c and uring_loads.c the readers, and cache_client.c each stream's standing among the
+ * others. */
 #pragma once
 
 #include "daemon/base/budget.h"
@@ -37,6 +38,9 @@ struct queue {
     size_t head;
 };
 
+/* How a cached block is read. */
+enum method { BY_THREAD, BY_URING, METHODS };
+
 struct cache_client {
     struct cache_client *next;
     struct block_cache *cache;
@@ -56,7 +60,8 @@ struct cache_client {
     _Atomic bool is_short;
     bool was_refused; /* Since a part last entered. */
 
-    struct queue urgent, later;
+    bool uses_uring;
+    struct queue urgent[METHODS], later[METHODS];
     uint64_t turn; /* Bytes read for it, from the block cache's turn when it last had to wait. */
     unsigned loads;
     _Atomic bool cancels_loads;
@@ -87,6 +92,12 @@ struct block_cache {
 
     uint64_t turn, read_bytes;
     unsigned busy_readers, remote_readers;
+
+    pthread_cond_t uring_work;
+    unsigned urings, full_urings; /* Readers that have turned to io_uring. */
+    unsigned most_urings;         /* Lowered when one cannot start, until the next stream opens. */
+    unsigned allowed_urings, files_per_uring, uring_clients;
+    uint64_t clients_changed, uring_bytes;
 };
 
 /* ---- block_table.c
@@ -129,6 +140,19 @@ uint64_t block_sets_in_page_cache(const struct block_cache *cache);
 bool block_cache_queue(struct cache_client *client, struct cached_block *block, bool urgent);
 void block_cache_wake(struct block_cache *cache);
 void block_cache_clear_queues(struct cache_client *client);
+
+/* NULL if no stream has a cached block queued for that method. */
+struct cache_client *block_cache_next_in_turn(const struct block_cache *cache, enum method method);
+/* End the entry with cached_block_end_entry(). */
+struct cached_block *block_cache_pop(struct cache_client *client, enum method method);
+/* Gives the cached block its frame, if there is memory; and returns the index of its field. */
+size_t block_cache_begin_load(struct cache_client *client, struct cached_block *block);
+/* After CODE_INTERRUPTED, any stream that holds the cached block asks for it again. */
+void block_cache_end_load(struct cache_client *client, struct cached_block *block, int code,
+                          uint64_t bytes_read);
+
+/* uring_loads.c: turns the calling reader over to io_uring, for as long as a stream uses that. */
+void uring_loads_run(struct block_cache *cache);
 
 static inline struct set_member *cache_client_member(struct cache_client *client,
                                                      const struct block_set *set) {

@@ -27,6 +27,7 @@ struct cached_block {
     const struct cache_client *queued_by, *hurried_by;
     uint32_t holds, entries; /* By streams; and in queues or being read. */
     bool listed, awaited;
+    bool needs_thread; /* It does not suit io_uring, or has failed there. */
 };
 
 struct block_request {

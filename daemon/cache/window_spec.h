@@ -36,6 +36,9 @@ struct window_spec {
     /* Lists what goes into a cached block, and reads it. It runs on many threads at once. */
     int (*load)(const void *context, size_t index, const struct cached_block *block,
                 struct block_load *load, struct error *err);
+    /* May be NULL. Adds to the frame, once its bytes have come. */
+    void (*finish_load)(const void *context, size_t index, const struct cached_block *block);
+    bool files_change; /* Segments are deleted while it reads, so none may be kept open. */
     /* Releases every cached block. No part is between cache_client_enter() and cache_client_leave()
      * meanwhile. */
     void (*forget)(void *context);

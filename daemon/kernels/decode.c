@@ -17,7 +17,10 @@ static void decode_portable(const struct group_run *run) {
 }
 
 static void choose_kernel(void) {
-    fastest = decode_avx512() ? decode_avx512() : decode_avx2() ? decode_avx2() : decode_portable;
+    fastest = decode_avx512() ? decode_avx512()
+              : decode_avx2() ? decode_avx2()
+              : decode_neon() ? decode_neon()
+                              : decode_portable;
 }
 
 static void need_kernel(void) {

@@ -46,6 +46,7 @@ typedef void decode_kernel(const struct group_run *run);
 /* NULL if this processor cannot run it. */
 decode_kernel *decode_avx2(void);
 decode_kernel *decode_avx512(void);
+decode_kernel *decode_neon(void);
 
 /* Calls `body(bits, dtype, streams, run)` with constants, so that each case is compiled apart. */
 #define DECODE_SPECIALISED(body, run)             \

@@ -3,8 +3,7 @@
 
 #ifdef __x86_64__
 
-#include "proto/convert.h"
-#include "proto/dtype.h"
+#include "daemon/kernels/gather.h"
 
 #include <immintrin.h>
 
@@ -85,7 +84,7 @@ static KERNEL void kernel(const struct group_run *run) {
 }
 
 decode_kernel *decode_avx512(void) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") ? kernel : NULL;
+    return processor_has_avx512() ? kernel : NULL;
 }
 
 #else

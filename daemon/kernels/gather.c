@@ -34,8 +34,18 @@ void gather_portable(const struct gather *gather) {
     }
 }
 
+static gather_kernel *fastest;
+
+__attribute__((constructor)) static void choose_kernel(void) {
+#ifdef __x86_64__
+    __builtin_cpu_init();
+#endif
+    fastest = gather_avx512() ? gather_avx512() : gather_avx2() ? gather_avx2() : gather_neon();
+}
+
 void gather_rows(const struct gather *gather) {
-    if (gather->count && !gather_avx2(gather))
+    bool is_long = gather->elements * dtype_size(gather->cast.to) >= GATHER_SHORTEST_ROW;
+    if (gather->count && !(fastest && is_long && fastest(gather)))
         gather_portable(gather);
 }
 

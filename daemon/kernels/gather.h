@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/convert.h"
+#include "proto/dtype.h"
 
 struct gather {
     struct cast cast;
@@ -17,8 +18,38 @@ void gather_rows(const struct gather *gather);
 /* Call before another thread is told that the rows are there. */
 void gather_finish(void);
 
+/* ---- Kernels --------------------------------------------------------------------------------- */
+
+#define GATHER_SHORTEST_ROW 256 /* In bytes of output, for any but the portable kernel. */
+
 void gather_portable(const struct gather *gather);
-/* Returns false, having done nothing, if the processor or the request does not suit it. */
-bool gather_avx2(const struct gather *gather);
-/* With F16C. It is defined only on x86-64. */
+
+/* Returns false, having done nothing, for a cast that it does not have. */
+typedef bool gather_kernel(const struct gather *gather);
+
+/* NULL if this processor cannot run it. */
+gather_kernel *gather_avx2(void);
+gather_kernel *gather_avx512(void);
+gather_kernel *gather_neon(void);
+
+/* Of the dtypes that those have, where DTYPE_U8 stands for a plain copy. */
+static inline size_t gather_width(uint32_t dtype) {
+    return dtype == DTYPE_U8 ? 1 : dtype == DTYPE_F32 ? 4 : 2;
+}
+
+static inline bool gather_may_overflow(struct cast cast) {
+    return gather_width(cast.to) == 2 && cast.from != cast.to && cast.from != DTYPE_F16;
+}
+
+static inline int16_t gather_largest_finite(uint32_t dtype) {
+    return dtype == DTYPE_F16 ? 0x7bff : 0x7f7f;
+}
+
+#ifdef __x86_64__
+/* With F16C. */
 bool processor_has_avx2(void);
+
+static inline bool processor_has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+}
+#endif

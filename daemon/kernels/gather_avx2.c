@@ -1,20 +1,10 @@
-/* Each step writes one whole cache line with non-temporal stores, so the batch is neither read from
- * memory first nor left in this core's cache, and prefetches the line that a fixed number of steps
- * later will read, which is usually in the next row. */
+/* A cache line is two vectors. */
 #include "daemon/kernels/gather.h"
 
 #ifdef __x86_64__
 
-#include "proto/dtype.h"
-
 #include <cpuid.h>
 #include <immintrin.h>
-#include <pthread.h>
-
-#define LINE 64
-#define SHORTEST_ROW 256
-#define PREFETCH_BYTES 2048
-#define LONG_ROW 65536 /* The processor's own prefetching does better than ours. */
 
 #define KERNEL __attribute__((target("avx2,f16c")))
 #define INLINE static inline __attribute__((always_inline)) KERNEL
@@ -36,10 +26,6 @@ INLINE __m256i round_to_bf16(__m256 values) {
     return _mm256_blendv_epi8(_mm256_srli_epi32(biased, 16), _mm256_set1_epi32(0x7fc0), nan);
 }
 
-INLINE size_t width(uint32_t dtype) {
-    return dtype == DTYPE_U8 ? 1 : dtype == DTYPE_F32 ? 4 : 2;
-}
-
 /* The 32 bytes of output that start at `in`. */
 INLINE __m256i make_vector(struct cast cast, const uint8_t *in) {
     if (cast.from == cast.to)
@@ -47,7 +33,7 @@ INLINE __m256i make_vector(struct cast cast, const uint8_t *in) {
     __m256 low = load_floats(cast.from, in);
     if (cast.to == DTYPE_F32)
         return _mm256_castps_si256(low);
-    __m256 high = load_floats(cast.from, in + 8 * width(cast.from));
+    __m256 high = load_floats(cast.from, in + 8 * gather_width(cast.from));
     if (cast.to == DTYPE_F16)
         return _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
                                 _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
@@ -59,101 +45,33 @@ INLINE bool has_infinity(uint32_t dtype, __m256i low, __m256i high) {
     __m256i size = _mm256_set1_epi16(0x7fff);
     __m256i largest = _mm256_max_epu16(_mm256_and_si256(low, size), _mm256_and_si256(high, size));
     return _mm256_movemask_epi8(
-        _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(dtype == DTYPE_F16 ? 0x7bff : 0x7f7f)));
+        _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(gather_largest_finite(dtype))));
 }
 
-INLINE void stream_lines(struct cast cast, uint8_t *out, const uint8_t *in, const uint8_t *ahead,
-                         size_t lines, bool prefetch) {
-    const size_t step = LINE / width(cast.to) * width(cast.from);
-    for (; lines; lines--, out += LINE, in += step, ahead += step) {
-        if (prefetch)
-            __builtin_prefetch(ahead);
-        if (prefetch && step > LINE)
-            __builtin_prefetch(ahead + LINE);
-        __m256i low = make_vector(cast, in), high = make_vector(cast, in + step / 2);
-        /* The portable code tells an overflow from an infinity that was stored. */
-        if (width(cast.to) == 2 && cast.from != cast.to && cast.from != DTYPE_F16 &&
-            __builtin_expect(has_infinity(cast.to, low, high), 0))
-            convert(cast, (uint16_t[LINE / 2]){0}, in, LINE / 2);
-        _mm256_stream_si256((__m256i *)out, low);
-        _mm256_stream_si256((__m256i *)out + 1, high);
-    }
+INLINE bool stream_line(struct cast cast, uint8_t *out, const uint8_t *in) {
+    __m256i low = make_vector(cast, in);
+    __m256i high = make_vector(cast, in + 32 / gather_width(cast.to) * gather_width(cast.from));
+    _mm256_stream_si256((__m256i *)out, low);
+    _mm256_stream_si256((__m256i *)out + 1, high);
+    return gather_may_overflow(cast) && has_infinity(cast.to, low, high);
 }
 
-INLINE void stream_rows(struct cast cast, const struct gather *gather, size_t elements) {
-    const size_t in_width = width(cast.from), out_width = width(cast.to);
-    const size_t per_line = LINE / out_width, in_bytes = elements * in_width;
-    /* Short rows look whole rows ahead. Long ones look within themselves until near their end. */
-    const size_t rows_ahead = (PREFETCH_BYTES + in_bytes - 1) / in_bytes;
-    const size_t lines_ahead = PREFETCH_BYTES / (per_line * in_width);
-
-    for (size_t i = 0; i < gather->count; i++) {
-        uint8_t *out = gather->out + i * (elements * out_width + gather->gap);
-        const uint8_t *in = gather->rows[i];
-        const uint8_t *next = gather->rows[i + rows_ahead < gather->count ? i + rows_ahead : i];
-        size_t head = (-(uintptr_t)out % LINE) / out_width;
-        size_t lines = (elements - head) / per_line, tail = (elements - head) % per_line;
-        size_t early = rows_ahead == 1 && lines > lines_ahead ? lines - lines_ahead : 0;
-        size_t middle = head + early * per_line, end = head + lines * per_line;
-        if (head)
-            convert(cast, out, in, head);
-        if (in_bytes >= LONG_ROW)
-            stream_lines(cast, out + head * out_width, in + head * in_width, in, early, false);
-        else
-            stream_lines(cast, out + head * out_width, in + head * in_width,
-                         early ? in + head * in_width + PREFETCH_BYTES : in, early, true);
-        stream_lines(cast, out + middle * out_width, in + middle * in_width, next, lines - early,
-                     true);
-        if (tail)
-            convert(cast, out + end * out_width, in + end * in_width, tail);
-    }
-}
-
-#define CASE(source, target)                                                      \
-    if (gather->cast.from == (source) && gather->cast.to == (target)) {           \
-        stream_rows((struct cast){(source), (target)}, gather, gather->elements); \
-        return true;                                                              \
-    }
-
-static KERNEL bool dispatch(const struct gather *gather) {
-    if (gather->cast.from == gather->cast.to) {
-        stream_rows((struct cast){DTYPE_U8, DTYPE_U8}, gather,
-                    gather->elements * dtype_size(gather->cast.from));
-        return true;
-    }
-    CASE(DTYPE_BF16, DTYPE_F32)
-    CASE(DTYPE_BF16, DTYPE_F16)
-    CASE(DTYPE_F16, DTYPE_F32)
-    CASE(DTYPE_F16, DTYPE_BF16)
-    CASE(DTYPE_F32, DTYPE_F16)
-    CASE(DTYPE_F32, DTYPE_BF16)
-    return false;
-}
-
-static bool supported;
-
-static void detect(void) {
-    unsigned eax, ebx, ecx = 0, edx;
-    supported = __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-                (ecx & bit_F16C);
-}
+#include "daemon/kernels/gather_lines.h"
 
 bool processor_has_avx2(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, detect);
-    return supported;
+    unsigned eax, ebx, ecx = 0, edx;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
 }
 
-bool gather_avx2(const struct gather *gather) {
-    return processor_has_avx2() && gather->elements * dtype_size(gather->cast.to) >= SHORTEST_ROW &&
-           dispatch(gather);
+gather_kernel *gather_avx2(void) {
+    return processor_has_avx2() ? dispatch : NULL;
 }
 
 #else
 
-bool gather_avx2(const struct gather *gather) {
-    (void)gather;
-    return false;
+gather_kernel *gather_avx2(void) {
+    return NULL;
 }
 
 #endif

@@ -65,6 +65,12 @@ INLINE void move_all(const uint8_t *const *all, size_t count, size_t columns, si
 
 void transpose(const uint8_t *const *lines, size_t count, size_t columns, size_t size,
                const uint32_t *places, uint8_t *out, size_t ahead) {
+#ifdef __x86_64__
+    size_t done = transpose_avx512(lines, count, columns, size, places, out, ahead);
+    lines += done;
+    count -= done;
+    out += done * size;
+#endif
     if (size == 1)
         move_all(lines, count, columns, 1, places, out, ahead);
     else if (size == 2)

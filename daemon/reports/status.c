@@ -156,7 +156,8 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
     struct block_cache_report cache = scheduler_report(service->scheduler);
     const char *store = store_path(service->store);
     *out = json_pack(
-        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI} so so s[] s[] s[] s[] s[]}",
+        "{ss ss si so so sf si s{sI sI sI sI sI sI sI} s{sI sI sI sI sb sI} so so s[] s[] s[] s[] "
+        "s[]}",
         "version", LATENTD_VERSION, "instance",
         phrase_hex(service->instance, sizeof service->instance).text, "pid", (int)getpid(), "store",
         report_text(store, strlen(store)), "socket",
@@ -170,7 +171,8 @@ int report_status(const struct session *asker, json_t **out, struct error *err) 
         report_count(cache.page_cache_limit), "disk", "used_bytes", stored, "free_bytes",
         report_count(disk.f_bavail * disk.f_frsize), "total_bytes",
         report_count(disk.f_blocks * disk.f_frsize), "read_bytes", report_count(cache.read_bytes),
-        "datasets", datasets, "counters", counters_json(&service->counters), "users", "clients",
-        "streams", "writers", "tasks");
+        "io_uring", cache.has_uring, "io_uring_bytes", report_count(cache.uring_bytes), "datasets",
+        datasets, "counters", counters_json(&service->counters), "users", "clients", "streams",
+        "writers", "tasks");
     return *out && !add_sessions(asker, *out) ? CODE_OK : FAIL_MEMORY(err);
 }

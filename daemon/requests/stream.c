@@ -6,6 +6,7 @@
 #include "daemon/stream/follow/follow.h"
 #include "daemon/stream/rows/rows.h"
 #include "daemon/stream/samples/samples.h"
+#include "daemon/tasks/shuffle_quality.h"
 #include "proto/json.h"
 
 #include <stdlib.h>
@@ -100,6 +101,8 @@ static int open_source(struct session *session, const struct stream_input *input
         }
         TRY(rows_open(input->snapshot, request, session->budget, threads, &rows, err));
         *source = &rows->source;
+        if (request->shuffle && request->data_rank == 0)
+            shuffle_quality_advise(rows, request->rows->window_bytes);
         return CODE_OK;
     case WIRE__OPEN_STREAM__KIND_SAMPLES:
     case WIRE__OPEN_STREAM__KIND_PACKS:
@@ -142,6 +145,7 @@ static int start_stream(struct session *session, struct stream_input *input,
     TRY(make_bell(session, err));
     TRY(open_source(session, input, request, &source, details, err));
     source->node_ranks = node_ranks(request);
+    source->trainer_cpu = (int)min_u64(request->cpu, INT32_MAX) - 1;
 
     TRY(stream_open(session->service->scheduler, source, session->budget, session->bell,
                     &role.stream, err));

@@ -62,15 +62,8 @@ int block_reader_get(struct block_reader *reader, const struct extent *extent,
     return read_into(reader, extent, NULL, bytes, err);
 }
 
-/* Requests that one read serves. */
-struct group {
-    struct extent extent;
-    size_t count;
-    bool seamless; /* They have no gaps, on disk or where they go. */
-};
-
-static struct group find_group(const struct read_request *requests, size_t count) {
-    struct group group = {requests->extent, 1, true};
+struct read_group read_group_find(const struct read_request *requests, size_t count) {
+    struct read_group group = {requests->extent, 1, true};
     for (; group.count < count; group.count++) {
         const struct read_request *next = &requests[group.count];
         uint64_t end = (uint64_t)group.extent.offset + group.extent.length;
@@ -85,14 +78,19 @@ static struct group find_group(const struct read_request *requests, size_t count
     return group;
 }
 
-/* `frame` may be NULL. Bytes that land where they belong are not copied. */
-static int run_group(struct block_reader *reader, const struct read_request *requests,
-                     struct group group, uint8_t *frame, struct error *err) {
-    const uint8_t *bytes;
-    TRY(read_into(reader, &group.extent, frame, &bytes, err));
+void read_group_place(struct read_group group, const struct read_request *requests,
+                      const uint8_t *bytes) {
     for (size_t i = 0; i < group.count && bytes != requests->to; i++)
         memcpy(requests[i].to, bytes + (requests[i].extent.offset - group.extent.offset),
                requests[i].extent.length);
+}
+
+/* `frame` may be NULL. */
+static int run_group(struct block_reader *reader, const struct read_request *requests,
+                     struct read_group group, uint8_t *frame, struct error *err) {
+    const uint8_t *bytes;
+    TRY(read_into(reader, &group.extent, frame, &bytes, err));
+    read_group_place(group, requests, bytes);
     return CODE_OK;
 }
 
@@ -101,7 +99,7 @@ static size_t prefetch_groups(struct block_reader *reader, const struct read_req
                               size_t count) {
     size_t done = 0;
     for (unsigned i = 0; i < GROUPS_PREFETCHED && done < count; i++) {
-        struct group group = find_group(requests + done, count - done);
+        struct read_group group = read_group_find(requests + done, count - done);
         if (!block_reader_goes_direct(reader, extent_pages_size(&group.extent)))
             reader->source->ops->prefetch(reader->source, reader, &group.extent);
         done += group.count;
@@ -117,7 +115,7 @@ int block_reader_run(struct block_reader *reader, const struct read_request *req
     for (size_t done = 0, groups = 0, prefetched = 0; done < count; groups++) {
         if (groups >= 2 && done >= prefetched)
             prefetched = done + prefetch_groups(reader, requests + done, count - done);
-        struct group group = find_group(requests + done, count - done);
+        struct read_group group = read_group_find(requests + done, count - done);
         bool in_place = done == 0 && frame && group.seamless &&
                         requests->to == frame + group.extent.offset % CHUNK_PAGE &&
                         extent_pages_size(&group.extent) <= room;
@@ -125,7 +123,7 @@ int block_reader_run(struct block_reader *reader, const struct read_request *req
         /* After a failure, go again one by one to find the request at fault. */
         for (size_t i = 0; code != CODE_OK && i < group.count; i++) {
             *failed = &requests[done + i];
-            TRY(run_group(reader, *failed, find_group(*failed, 1), NULL, err));
+            TRY(run_group(reader, *failed, read_group_find(*failed, 1), NULL, err));
         }
         done += group.count;
     }

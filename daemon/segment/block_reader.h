@@ -44,8 +44,10 @@ struct block_reader {
 };
 
 /* Checksums and narrow fields share their pages with other reads, so the kernel may keep them. */
+#define SHORTEST_DIRECT_READ (32 * KIB)
+
 static inline bool block_reader_goes_direct(const struct block_reader *reader, uint64_t size) {
-    return reader->bypass && size >= 32 * KIB;
+    return reader->bypass && size >= SHORTEST_DIRECT_READ;
 }
 
 /* All zeros is closed too. Opening again keeps the buffer, which only block_reader_close() frees.
@@ -67,6 +69,19 @@ int block_reader_get(struct block_reader *reader, const struct extent *extent,
 int block_reader_run(struct block_reader *reader, const struct read_request *requests, size_t count,
                      uint8_t *frame, uint64_t room, const struct read_request **failed,
                      struct error *err);
+
+/* Requests that one read serves. */
+struct read_group {
+    struct extent extent;
+    size_t count;
+    bool seamless; /* They have no gaps, on disk or where they go. */
+};
+
+/* The one that starts with the first request. */
+struct read_group read_group_find(const struct read_request *requests, size_t count);
+/* Copies the group's bytes to where its requests want them, unless they are there. */
+void read_group_place(struct read_group group, const struct read_request *requests,
+                      const uint8_t *bytes);
 
 /* For qsort(): puts requests in their order on disk. */
 int read_request_compare(const void *a, const void *b);

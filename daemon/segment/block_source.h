@@ -14,6 +14,7 @@ struct block_source;
 struct block_reader;
 
 struct read_request;
+struct segments;
 
 #define FULL_PATIENCE 256
 
@@ -52,6 +53,9 @@ struct block_source_ops {
     int (*place)(struct block_source *source, const struct extent *extent,
                  struct stored_place *place, struct error *err);
     bool (*is_fetching)(struct block_source *source);
+
+    /* May be NULL. The segment files that have an extent, which it renumbers as theirs; or NULL. */
+    const struct segments *(*files)(struct block_source *source, struct extent *extent);
 };
 
 /* Comes first in the struct that implements it. */

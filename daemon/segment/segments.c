@@ -194,15 +194,19 @@ static int check_pages(struct segments *segments, struct segment *segment,
                        const struct extent *extent, uint64_t first, uint64_t end,
                        struct error *err) {
     const uint8_t *sums = segment->base + extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET;
-    for (uint64_t page = first; page < end; page++) {
-        if (is_checked(segment, page))
-            continue;
+    /* Threads share the marks, so each word of them is written once. */
+    for (uint64_t page = first, checked = 0; page < end; page++) {
         uint64_t in_chunk = page - extent->page - 1, sum;
         memcpy(&sum, sums + in_chunk * sizeof sum, sizeof sum);
-        if (sum != chunk_page_sum(segment->base + page * CHUNK_PAGE, segments->seed,
+        if (!is_checked(segment, page) &&
+            sum != chunk_page_sum(segment->base + page * CHUNK_PAGE, segments->seed,
                                   extent->segment, in_chunk))
             return fail_checksum(extent->segment, page * CHUNK_PAGE, err);
-        segment->checked[page / 64] |= page_bit(page);
+        checked |= page_bit(page);
+        if (page % 64 == 63 || page + 1 == end) {
+            segment->checked[page / 64] |= checked;
+            checked = 0;
+        }
     }
     return CODE_OK;
 }
@@ -330,13 +334,18 @@ static void prefetch(struct block_source *source, struct block_reader *reader,
     advise(segments, file, extent_pages_start(extent), extent_pages_size(extent));
 }
 
+static const struct segments *files(struct block_source *source, UNUSED struct extent *extent) {
+    return (const struct segments *)source;
+}
+
 void segments_init(struct segments *segments, int folder, uint64_t seed) {
     static const struct block_source_ops ops = {.read = read_extent,
                                                 .prefetch = prefetch,
                                                 .map = map_extent,
                                                 .locate = locate,
                                                 .begin_maps = begin_maps,
-                                                .end_maps = end_maps};
+                                                .end_maps = end_maps,
+                                                .files = files};
     segments->source.ops = &ops;
     segments->folder = folder;
     segments->seed = seed;

@@ -101,6 +101,11 @@ static bool is_fetching(struct block_source *source) {
     return any;
 }
 
+static const struct segments *files(struct block_source *source, struct extent *extent) {
+    source = resolve(source, extent);
+    return source->ops->files ? source->ops->files(source, extent) : NULL;
+}
+
 static void begin_maps(struct block_source *source) {
     const struct composite *composite = (const struct composite *)source;
     for (size_t i = 0; i < composite->leaf_count; i++) {
@@ -134,9 +139,9 @@ static int number_segments(struct composite *composite, size_t *leaves, struct e
 }
 
 int composite_blocks_init(struct composite *composite, struct error *err) {
-    static const struct block_source_ops ops = {read_extent, prefetch,   map_extent,
-                                                locate,      begin_maps, end_maps,
-                                                read_all,    place,      is_fetching};
+    static const struct block_source_ops ops = {read_extent, prefetch, map_extent, locate,
+                                                begin_maps,  end_maps, read_all,   place,
+                                                is_fetching, files};
     size_t count = 0;
     TRY(number_segments(composite, &count, err));
     composite->blocks.ops = &ops;

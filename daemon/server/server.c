@@ -160,6 +160,14 @@ static unsigned raise_descriptor_limit(void) {
     return (unsigned)min_u64(spare / FDS_PER_CONNECTION, MAX_CONNECTIONS);
 }
 
+/* What the connections leave, and a quarter of what is kept back for everything else. */
+static uint64_t spare_descriptors(unsigned connections) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    uint64_t left = limit.rlim_cur - (uint64_t)connections * FDS_PER_CONNECTION;
+    return left - min_u64(left, FDS_KEPT_BACK) * 3 / 4;
+}
+
 static int start(struct server *server, struct error *err) {
     static const int numbers[] = {SIGTERM, SIGINT};
     uv_loop_t *loop = &server->loop;
@@ -177,8 +185,10 @@ static int start(struct server *server, struct error *err) {
     }
     if (failed)
         return FAIL(err, CODE_IO, "cannot set up the event loop");
-    TRY(scheduler_start(server->service.threads, &server->service.budget,
-                        server->config->page_cache, &server->service.scheduler, err));
+    struct node_resources resources = {&server->service.budget, server->config->page_cache,
+                                       server->service.threads,
+                                       spare_descriptors(server->max_connections)};
+    TRY(scheduler_start(&resources, &server->service.scheduler, err));
     TRY(jobs_start(loop, &server->connections.jobs, err));
     /* Signals were held back until now, so that an early one still stops us cleanly. */
     sigset_t none;

@@ -36,6 +36,7 @@ struct batch_source {
     uint64_t batch_bytes; /* The fields' share of a slot, on average. */
     unsigned parts;
     uint32_t node_ranks; /* The most streams like it that its job may open on this node. */
+    int trainer_cpu;     /* Where it last ran, or -1. */
     const char *noun;    /* "rows" or "samples". */
     bool receives; /* Another replica reads the fields, so slots have only what describes them. */
 

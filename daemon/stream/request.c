@@ -1,5 +1,6 @@
 #include "daemon/stream/request.h"
 
+#include "daemon/plan/order.h"
 #include "proto/dtype.h"
 
 #include <inttypes.h>
@@ -22,15 +23,34 @@ int request_check_settings(const Wire__OpenStream *request, uint64_t window_byte
         return FAIL(err, CODE_INVALID, "there is no replica role %u", request->replica_role);
     if (window_bytes == 0)
         return FAIL(err, CODE_INVALID, "the window must be at least 1 byte");
+    if (request->block && (request->block < MIN_BLOCK_BYTES || request->block > MAX_BLOCK_BYTES))
+        return FAIL(err, CODE_INVALID,
+                    "a block must be %" PRIu64 " to %" PRIu64
+                    " bytes (4 KiB to 4 MiB), not %" PRIu64,
+                    MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, request->block);
     if (request->max_steps && !request->drop_last)
         return FAIL(err, CODE_INVALID, "a limit on steps leaves data out, so it needs drop_last");
     return request_check_dtype(request->dtype, err);
+}
+
+int request_check_block(const Wire__OpenStream *request, const struct block_source *blocks,
+                        struct error *err) {
+    if (request->block && blocks->read_bytes)
+        return FAIL(err, CODE_INVALID,
+                    "a location is read in the blocks that it was written in, so it takes no "
+                    "`block`; leave that out, and use a larger `window` to mix better");
+    return CODE_OK;
+}
+
+uint64_t request_block_bytes(const Wire__OpenStream *request) {
+    return request->block ? request->block : ORDER_BLOCK_BYTES;
 }
 
 int request_check(const Wire__OpenStream *request, const struct snapshot *snapshot,
                   uint64_t window_bytes, struct error *err) {
     const Record__Version *version = snapshot->version;
     TRY(request_check_settings(request, window_bytes, err));
+    TRY(request_check_block(request, snapshot->origin.blocks, err));
     if (version->samples == 0)
         return FAIL(err, CODE_INVALID, "%sversion %" PRIu64 " of dataset %s has no samples",
                     version->picked.len ? "this view of " : "", version->number,

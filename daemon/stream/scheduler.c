@@ -1,7 +1,11 @@
 /* One lock guards all scheduling; a worker holds it for well under a microsecond between parts that
- * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch. */
+ * take tens. Parts of successive batches overlap, so no thread waits for another to end a batch.
+ *
+ * A ring lies on its trainer's NUMA node, and the workers of that node fill it. Another node's
+ * workers help only while none of those is idle. */
 #include "daemon/stream/scheduler.h"
 
+#include "daemon/base/numa.h"
 #include "daemon/base/thread_pool.h"
 #include "daemon/base/watchdog.h"
 #include "daemon/cache/reservation.h"
@@ -43,14 +47,15 @@ struct stream {
     void (*tell)(void *context, const struct error *failure);
     void *listener;
 
-    bool flowing;
+    int node;                /* -1 for any. */
+    uint64_t pieces_claimed; /* Of the ring, by the workers that give it its pages. */
+    bool flowing, pausing;
     unsigned workers;
     uint32_t slots_filling; /* A bit for each. */
     uint64_t next_ticket, next_epoch, next_step;
     struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
     struct {
         uint64_t ticket;
-        uint32_t slots_populated;
         bool busy;
     } parts[SOURCE_MAX_PARTS];
     uint64_t turn; /* Bytes filled for it, from the scheduler's turn when it last had work. */
@@ -67,7 +72,21 @@ struct scheduler {
     struct stream *streams; /* By their turns. */
     uint64_t turn;
     struct block_cache *cache;
+    unsigned started;
+    struct {
+        pthread_cond_t work;
+        unsigned idle;
+    } nodes[MOST_NUMA_NODES];
 };
+
+/* One on `node`, if that has one to spare. */
+static void wake_worker(struct scheduler *scheduler, int node) {
+    if (node < 0 || !scheduler->nodes[node].idle)
+        for (node = 0; node < MOST_NUMA_NODES && !scheduler->nodes[node].idle;)
+            node++;
+    if (node < MOST_NUMA_NODES)
+        pthread_cond_signal(&scheduler->nodes[node].work);
+}
 
 static uint32_t bit(unsigned slot) {
     return (uint32_t)1 << slot;
@@ -102,7 +121,7 @@ static void wake_stream(void *context) {
     stream->woken = true;
     if (stream->epoch_state == EPOCH_AWAITED)
         stream->epoch_state = EPOCH_UNKNOWN;
-    pthread_cond_signal(&stream->scheduler->pool.work);
+    wake_worker(stream->scheduler, stream->node);
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
 }
 
@@ -123,7 +142,7 @@ static void *enter_epoch(void *context) {
     stream->header->awaited = stream->epoch_state == EPOCH_AWAITED ? stream->next_step + 1 : 0;
     note_activity(stream);
     stop_working(stream);
-    pthread_cond_signal(&scheduler->pool.work);
+    wake_worker(scheduler, stream->node);
     pthread_mutex_unlock(&scheduler->pool.lock);
     return NULL;
 }
@@ -213,10 +232,14 @@ static void take_turn(struct scheduler *scheduler, struct stream *stream) {
     *link = stream;
 }
 
-static struct stream *take_part(struct scheduler *scheduler, unsigned *part) {
+static struct stream *take_part(struct scheduler *scheduler, int node, unsigned *part) {
     for (struct stream *stream = scheduler->streams; stream; stream = stream->next) {
         if (!find_part(stream, part))
             continue;
+        if (stream->node >= 0 && stream->node != node && scheduler->nodes[stream->node].idle) {
+            wake_worker(scheduler, stream->node);
+            continue;
+        }
         stream->parts[*part].busy = true;
         stream->workers++;
         take_turn(scheduler, stream);
@@ -258,20 +281,29 @@ static int fill(struct batch_source *source, struct assignment job, struct error
     return code;
 }
 
-/* Called and returns with the lock held. */
+/* Gives a piece of the ring its pages, unless all before `end` are claimed. This and the next are
+ * called and return with the lock held. */
+static bool prepare_piece(struct stream *stream, uint64_t end) {
+    uint64_t offset = stream->pieces_claimed * SHARED_PIECE;
+    if (offset >= end)
+        return false;
+    stream->pieces_claimed++;
+    pthread_mutex_unlock(&stream->scheduler->pool.lock);
+    shared_memory_populate(&stream->ring, offset);
+    pthread_mutex_lock(&stream->scheduler->pool.lock);
+    return true;
+}
+
 static void fill_part(struct scheduler *scheduler, struct stream *stream, unsigned part) {
     struct batch_source *source = stream->source;
     uint64_t ticket = stream->parts[part].ticket;
     struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
     uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
-    bool fresh = !(stream->parts[part].slots_populated & bit(task.slot));
-    stream->parts[part].slots_populated |= bit(task.slot);
     struct error err;
+    while (prepare_piece(stream, offset + source->slot_bytes))
+        continue;
 
     pthread_mutex_unlock(&scheduler->pool.lock);
-    if (fresh)
-        shared_memory_populate(&stream->ring, offset + source->slot_bytes / source->parts * part,
-                               source->slot_bytes / source->parts);
     struct assignment job = {part, task.epoch, task.step, stream->ring.base + offset, false, NULL};
     int code = task.failed ? CODE_OK : fill(source, job, &err);
     if (code != CODE_OK && !fill_must_wait(code) && stream->tell)
@@ -300,19 +332,39 @@ static void fill_part(struct scheduler *scheduler, struct stream *stream, unsign
     stop_working(stream);
 }
 
+/* A trainer is usually busy with its model between making a loader and asking for a batch. */
+static bool prepare_a_ring(struct scheduler *scheduler) {
+    struct stream *stream = scheduler->streams;
+    while (stream && (stream->pausing || stream->next_ticket > 1 ||
+                      stream->pieces_claimed * SHARED_PIECE >= stream->ring.size))
+        stream = stream->next;
+    if (!stream)
+        return false;
+    stream->workers++;
+    wake_worker(scheduler, stream->node);
+    prepare_piece(stream, stream->ring.size);
+    stop_working(stream);
+    return true;
+}
+
 static void work(void *context) {
     struct scheduler *scheduler = context;
+    unsigned node = nodes_deal(scheduler->started++);
+    nodes_move_thread(node);
     /* A batch thread that wakes does not take the core from the trainer that woke it. */
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
     while (!scheduler->pool.stopping) {
         unsigned part = 0, other = 0;
-        struct stream *stream = take_part(scheduler, &part);
-        if (!stream) {
-            pthread_cond_wait(&scheduler->pool.work, &scheduler->pool.lock);
-            continue;
+        struct stream *stream = take_part(scheduler, (int)node, &part);
+        if (!stream && !prepare_a_ring(scheduler)) {
+            scheduler->nodes[node].idle++;
+            pthread_cond_wait(&scheduler->nodes[node].work, &scheduler->pool.lock);
+            scheduler->nodes[node].idle--;
         }
+        if (!stream)
+            continue;
         if (scheduler->streams != stream || stream->next || find_part(stream, &other))
-            pthread_cond_signal(&scheduler->pool.work);
+            wake_worker(scheduler, (int)node);
         watchdog_begin("fills batches");
         fill_part(scheduler, stream, part);
         watchdog_end();
@@ -323,13 +375,16 @@ static void wake(void *scheduler) {
     scheduler_wake(scheduler);
 }
 
-int scheduler_start(unsigned threads, struct budget *budget, uint64_t page_cache,
-                    struct scheduler **out, struct error *err) {
+int scheduler_start(const struct node_resources *resources, struct scheduler **out,
+                    struct error *err) {
+    unsigned threads = resources->threads;
     struct scheduler *scheduler = calloc(1, sizeof *scheduler);
     if (!scheduler)
         return FAIL_MEMORY(err);
     thread_pool_init(&scheduler->pool, "latentd-fill", STACK_BYTES, work, scheduler);
-    int code = block_cache_start(budget, page_cache, wake, scheduler, &scheduler->cache, err);
+    for (unsigned i = 0; i < MOST_NUMA_NODES; i++)
+        pthread_cond_init(&scheduler->nodes[i].work, NULL);
+    int code = block_cache_start(resources, wake, scheduler, &scheduler->cache, err);
     pthread_mutex_lock(&scheduler->pool.lock);
     while (code == CODE_OK && scheduler->pool.count < threads)
         if (!thread_pool_add(&scheduler->pool))
@@ -346,16 +401,20 @@ int scheduler_start(unsigned threads, struct budget *budget, uint64_t page_cache
 void scheduler_stop(struct scheduler *scheduler) {
     if (!scheduler)
         return;
+    pthread_mutex_lock(&scheduler->pool.lock);
+    scheduler->pool.stopping = true;
+    for (unsigned i = 0; i < MOST_NUMA_NODES; i++)
+        pthread_cond_broadcast(&scheduler->nodes[i].work);
+    pthread_mutex_unlock(&scheduler->pool.lock);
     thread_pool_stop(&scheduler->pool);
     block_cache_stop(scheduler->cache);
     free(scheduler);
 }
 
 void scheduler_wake(struct scheduler *scheduler) {
-    /* Passing through the lock orders this after any worker that is about to wait. */
     pthread_mutex_lock(&scheduler->pool.lock);
+    wake_worker(scheduler, -1);
     pthread_mutex_unlock(&scheduler->pool.lock);
-    pthread_cond_signal(&scheduler->pool.work);
 }
 
 struct block_cache_report scheduler_report(struct scheduler *scheduler) {
@@ -404,6 +463,8 @@ int stream_open(struct scheduler *scheduler, struct batch_source *source, struct
     stream->header = (struct ring_header *)stream->ring.base;
     stream->slot_count = slots;
     stream->bell = bell;
+    stream->node = nodes_find(source->trainer_cpu);
+    nodes_prefer(stream->ring.base, stream->ring.size, stream->node);
     stream->next_ticket = 1;
     activity_init(&stream->activity, clock_now());
     source->progress = stream->header;
@@ -412,6 +473,7 @@ int stream_open(struct scheduler *scheduler, struct batch_source *source, struct
     pthread_mutex_lock(&scheduler->pool.lock);
     stream->next = scheduler->streams;
     scheduler->streams = stream;
+    wake_worker(scheduler, stream->node);
     pthread_mutex_unlock(&scheduler->pool.lock);
     *out = stream;
     return CODE_OK;
@@ -429,6 +491,7 @@ void stream_watch(struct stream *stream, void (*tell)(void *context, const struc
 
 static void pause_locked(struct stream *stream) {
     stream->flowing = false;
+    stream->pausing = true;
     while (stream->workers)
         pthread_cond_wait(&stream->scheduler->pool.quiet, &stream->scheduler->pool.lock);
 }
@@ -467,7 +530,8 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
         stream->parts[i].ticket = stream->next_ticket;
     *first_ticket = stream->next_ticket;
     stream->flowing = true;
-    pthread_cond_signal(&stream->scheduler->pool.work);
+    stream->pausing = false;
+    wake_worker(stream->scheduler, stream->node);
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
     return CODE_OK;
 }

@@ -8,9 +8,8 @@
 struct scheduler;
 struct stream;
 
-/* As for block_cache_start(). */
-int scheduler_start(unsigned threads, struct budget *budget, uint64_t page_cache,
-                    struct scheduler **out, struct error *err);
+int scheduler_start(const struct node_resources *resources, struct scheduler **out,
+                    struct error *err);
 /* Every stream must have been closed. */
 void scheduler_stop(struct scheduler *scheduler);
 /* Some client has given a slot back. Never waits long, so the loop may call it. */

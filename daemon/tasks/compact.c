@@ -1,16 +1,22 @@
-/* Samples are copied a memory-load at a time, and each load is read in its order on disk. So even
- * small samples that were written in random order come in long reads. */
+/* Samples are copied a memory-load at a time, and each load is read in its order on disk. Small
+ * samples in random order would give each load a few pages of every chunk, so if they fill several
+ * loads, their payload is sorted through a temporary file instead. */
 #include "daemon/tasks/compact.h"
 
 #include "daemon/dataset/policy.h"
 #include "daemon/dataset/reader.h"
 #include "daemon/dataset/versions.h"
+#include "daemon/tasks/fragmentation.h"
+#include "daemon/tasks/payload_sorter.h"
+#include "daemon/tasks/spill.h"
 #include "daemon/write/builder.h"
 #include "daemon/write/omissions.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define LOADS_WORTH_SORTING 4
 
 struct copy {
     struct dataset *old, *new;
@@ -21,19 +27,38 @@ struct copy {
     struct buffer requests;
     uint8_t *load;
     uint64_t used, room;
+
+    struct payload_sorter *sorter;
+    struct spill *records; /* The index is in no order on disk either, so it is read once. */
+    struct buffer packed;
+    uint64_t failed; /* Where in the payload that is left the sorter could not read. */
 };
 
-static int blame(struct copy *copy, const struct read_request *failed, bool current, int code,
-                 struct error *err) {
-    struct key key = builder_key(&copy->builder, failed->owner);
-    if (current || code != CODE_DAMAGED)
-        return reader_blame(copy->old->name, dataset_schema(copy->old), key, code, err);
+/* A record that is to be copied. The current ones are those of the draft and the newest version. */
+struct kept {
+    struct key key;
+    uint64_t version;
+    const Record__Sample *record;
+    bool current;
+};
+
+typedef int kept_visitor(struct copy *copy, const struct kept *kept, struct error *err);
+
+static int blame(struct copy *copy, const struct kept *kept, int code, struct error *err) {
+    if (kept->current || code != CODE_DAMAGED)
+        return reader_blame(copy->old->name, dataset_schema(copy->old), kept->key, code, err);
     error_prefix(err,
                  "sample %s is damaged as version %" PRIu64
                  " wrote it; --drop-old-versions would leave that out",
-                 key_phrase(dataset_schema(copy->old)->key_kind, key).text,
-                 builder_version(&copy->builder, failed->owner));
+                 key_phrase(dataset_schema(copy->old)->key_kind, kept->key).text, kept->version);
     return code;
+}
+
+static uint64_t payload_bytes(const Record__Sample *record) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < sample_extent_count(record); i++)
+        bytes += sample_extents(record)[i].length;
+    return bytes;
 }
 
 static int unload(struct copy *copy, bool current, struct error *err) {
@@ -44,7 +69,10 @@ static int unload(struct copy *copy, bool current, struct error *err) {
         qsort(requests, count, sizeof *requests, read_request_compare);
     int code = block_reader_run(&copy->reader, requests, count, NULL, 0, &failed, err);
     if (code != CODE_OK)
-        return blame(copy, failed, current, code, err);
+        return blame(copy,
+                     &(struct kept){builder_key(&copy->builder, failed->owner),
+                                    builder_version(&copy->builder, failed->owner), NULL, current},
+                     code, err);
     for (uint64_t done = 0, size; done < copy->used; done += size) {
         size = min_u64(copy->used - done, CHUNK_BYTES);
         TRY(builder_feed(&copy->builder, copy->load + done, size, err));
@@ -54,19 +82,16 @@ static int unload(struct copy *copy, bool current, struct error *err) {
     return CODE_OK;
 }
 
-static int copy_sample(struct copy *copy, const struct bookmark *bookmark,
-                       const Record__Sample *record, bool current, struct error *err) {
+static int copy_sample(struct copy *copy, const struct kept *kept, struct error *err) {
+    const Record__Sample *record = kept->record;
     const struct extent *extents = sample_extents(record);
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < sample_extent_count(record); i++)
-        bytes += extents[i].length;
-    if (copy->used + bytes > copy->room ||
+    bool current = kept->current;
+    if (copy->used + payload_bytes(record) > copy->room ||
         copy->builder.held_bytes + 2 * copy->requests.size > copy->room) {
         TRY(unload(copy, current, err));
         TRY(builder_flush(&copy->builder, err));
     }
-    TRY(builder_add(&copy->builder, bookmark_key(bookmark, dataset_schema(copy->old), record),
-                    bookmark_version(bookmark), record, err));
+    TRY(builder_add(&copy->builder, kept->key, kept->version, record, err));
     for (size_t i = 0; i < sample_extent_count(record); i++) {
         TRY(extent_check(&extents[i], err));
         if (copy->used + extents[i].length > copy->room)
@@ -80,9 +105,7 @@ static int copy_sample(struct copy *copy, const struct bookmark *bookmark,
     return progress_add(copy->compaction->progress, 0, err);
 }
 
-/* The current records are those of the draft and the newest version. The others are copied in a
- * pass of their own, so that they do not lie between them. */
-static int copy_samples(struct copy *copy, bool current, struct error *err) {
+static int each_kept(struct copy *copy, bool current, kept_visitor *visit, struct error *err) {
     struct bookmark bookmark = {0}, newest_seen = {0};
     Record__Sample *record;
     int code;
@@ -105,14 +128,115 @@ static int copy_samples(struct copy *copy, bool current, struct error *err) {
         if (is_committed)
             newest_seen = bookmark;
         if (is_old != current && !hides_nothing)
-            code = copy_sample(copy, &bookmark, record, current, err);
+            code = visit(copy,
+                         &(struct kept){bookmark_key(&bookmark, dataset_schema(copy->old), record),
+                                        bookmark_version(&bookmark), record, current},
+                         err);
         record_free(record);
         TRY(code);
     }
-    if (code != CODE_END)
-        return code;
+    return code == CODE_END ? CODE_OK : code;
+}
+
+static int copy_in_loads(struct copy *copy, bool current, struct error *err) {
+    if (!copy->load && !(copy->load = malloc(copy->room)))
+        return FAIL_MEMORY(err);
+    TRY(each_kept(copy, current, copy_sample, err));
     TRY(unload(copy, current, err));
     return builder_flush(&copy->builder, err);
+}
+
+/* In the spill, the key and the packed record follow it. */
+struct spilled {
+    uint64_t version;
+    uint32_t key_size, record_size;
+};
+
+static int list_sample(struct copy *copy, const struct kept *kept, struct error *err) {
+    struct spilled head = {kept->version, (uint32_t)kept->key.size,
+                           (uint32_t)record__sample__get_packed_size(kept->record)};
+    if (!buffer_reserve(&copy->packed, head.record_size + 1))
+        return FAIL_MEMORY(err);
+    record__sample__pack(kept->record, copy->packed.data);
+    TRY(spill_write(copy->records, 0, &head, sizeof head, err));
+    TRY(spill_write(copy->records, 0, kept->key.bytes, head.key_size, err));
+    TRY(spill_write(copy->records, 0, copy->packed.data, head.record_size, err));
+    for (size_t i = 0; i < sample_extent_count(kept->record); i++)
+        TRY(payload_sorter_add(copy->sorter, sample_extents(kept->record)[i], err));
+    return progress_add(copy->compaction->progress, 0, err);
+}
+
+static int each_listed(struct copy *copy, kept_visitor *visit, struct error *err) {
+    for (uint64_t left = spill_open(copy->records, 0); left;) {
+        struct spilled head;
+        TRY(spill_read(copy->records, &head, sizeof head, err));
+        size_t size = (size_t)head.key_size + head.record_size;
+        if (!buffer_reserve(&copy->packed, size + 1))
+            return FAIL_MEMORY(err);
+        uint8_t *bytes = copy->packed.data;
+        TRY(spill_read(copy->records, bytes, size, err));
+        Record__Sample *record =
+            record__sample__unpack(NULL, head.record_size, bytes + head.key_size);
+        int code =
+            record ? visit(copy, &(struct kept){{bytes, head.key_size}, head.version, record, true},
+                           err)
+                   : FAIL_MEMORY(err);
+        record_free(record);
+        TRY(code);
+        left -= sizeof head + size;
+    }
+    return CODE_OK;
+}
+
+static int blame_if_failed(struct copy *copy, const struct kept *kept, struct error *err) {
+    if (copy->failed < payload_bytes(kept->record))
+        return blame(copy, kept, CODE_DAMAGED, err);
+    copy->failed -= payload_bytes(kept->record);
+    return CODE_OK;
+}
+
+static int take_sorted(struct copy *copy, const struct kept *kept, struct error *err) {
+    if (copy->builder.held_bytes > copy->room / 2)
+        TRY(builder_flush(&copy->builder, err));
+    TRY(builder_add(&copy->builder, kept->key, kept->version, kept->record, err));
+    uint64_t total = payload_bytes(kept->record);
+    for (uint64_t done = 0, size; done < total; done += size) {
+        const uint8_t *bytes;
+        size = total - done;
+        TRY(payload_sorter_next(copy->sorter, &bytes, &size, err));
+        TRY(builder_feed(&copy->builder, bytes, size, err));
+    }
+    return progress_add(copy->compaction->progress, total / 2, err);
+}
+
+static int copy_sorted(struct copy *copy, const struct payload_sorting *sorting,
+                       struct error *err) {
+    TRY(payload_sorter_new(sorting, &copy->sorter, err));
+    TRY(spill_new(sorting->folder, 1, min_u64(copy->room / MIB, 16) * 128 * KIB, &copy->records,
+                  err));
+    TRY(each_kept(copy, true, list_sample, err));
+    TRY(spill_end_writing(copy->records, err));
+    copy->failed = UINT64_MAX;
+    int code = payload_sorter_deal(copy->sorter, &copy->failed, err);
+    if (code == CODE_DAMAGED && copy->failed != UINT64_MAX)
+        TRY(each_listed(copy, blame_if_failed, err));
+    TRY(code);
+    TRY(each_listed(copy, take_sorted, err));
+    return builder_flush(&copy->builder, err);
+}
+
+static int copy_current(struct copy *copy, struct error *err) {
+    struct fragmentation layout = {0};
+    struct payload_sorting sorting = {&copy->reader,       copy->old->next_segment,
+                                      copy->current_bytes, copy->room / 4 * 5,
+                                      copy->new->folder,   copy->compaction->progress};
+    if (copy->current_bytes > LOADS_WORTH_SORTING * copy->room && payload_sorter_fits(&sorting))
+        TRY(fragmentation_estimate(copy->old, &layout, err));
+    int code = layout.scattered ? copy_sorted(copy, &sorting, err) : copy_in_loads(copy, true, err);
+    payload_sorter_free(copy->sorter);
+    spill_free(copy->records);
+    buffer_free(&copy->packed);
+    return code;
 }
 
 struct transfer {
@@ -204,11 +328,10 @@ static int copy_all(struct copy *copy, struct error *err) {
     TRY(copy_schema(copy->new, dataset_schema(copy->old), err));
     copy->builder.dataset = copy->new;
     copy->room = compaction->memory / 2;
-    if (!(copy->load = malloc(copy->room)))
-        return FAIL_MEMORY(err);
-    TRY(copy_samples(copy, true, err));
+    TRY(copy_current(copy, err));
+    /* Old records get a pass of their own, so that they do not lie between the current ones. */
     if (!compaction->drop_old && copy->newest > 1)
-        TRY(copy_samples(copy, false, err));
+        TRY(copy_in_loads(copy, false, err));
     return index_write(copy->new->index, write_tables, copy, err);
 }
 

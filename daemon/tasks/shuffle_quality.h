@@ -10,3 +10,6 @@ struct shuffle_quality {
 
 int shuffle_quality_measure(const struct rows *rows, struct shuffle_quality *mixing,
                             struct error *err);
+
+/* If a quick look finds the rows badly mixed, says so in their plan, with what would mix well. */
+void shuffle_quality_advise(struct rows *rows, uint64_t window_bytes);

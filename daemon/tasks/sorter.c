@@ -94,18 +94,8 @@ static int write_waiting(const struct sorter *sorter, const struct level *level,
     uint64_t each = sorter->sorting->record_bytes, size = bucket->waiting * each;
     uint64_t offset = (index * level->bucket_size + bucket->count - bucket->waiting) * each;
     const uint8_t *bytes = sorter->memory + index * level->buffer_size * each;
-    for (uint64_t done = 0; done < size;) {
-        ssize_t put = pwrite(level->fd, bytes + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return FAIL_WRITE(err, sorter->sorting->folder, errno, "a temporary file");
-        done += put < 0 ? 0 : (uint64_t)put;
-    }
     bucket->waiting = 0;
-    return CODE_OK;
-}
-
-static int fail_damaged(struct error *err) {
-    return FAIL(err, CODE_DAMAGED, "a temporary file came back from the disk changed; try again");
+    return files_write_temporary(sorter->sorting->folder, level->fd, bytes, size, offset, err);
 }
 
 int sorter_add(struct sorter *sorter, const uint8_t *record, struct error *err) {
@@ -113,7 +103,7 @@ int sorter_add(struct sorter *sorter, const uint8_t *record, struct error *err) 
     uint64_t each = sorter->sorting->record_bytes, place;
     memcpy(&place, record, sizeof place);
     if ((place -= level->first) >= level->count)
-        return fail_damaged(err);
+        return FAIL_TEMPORARY_CHANGED(err);
     if (!level->buckets) {
         memcpy(sorter->memory + place * each, record, each);
         return CODE_OK;
@@ -136,13 +126,8 @@ static int descend(struct sorter *sorter, const struct level *from, uint64_t ind
     TRY(push_level(sorter, from->first + first, bucket->count, err));
     for (uint64_t done = 0, count; done < bucket->count; done += count) {
         count = min_u64(bucket->count - done, incoming_records(sorting));
-        for (uint64_t got = 0; got < count * each;) {
-            ssize_t more = pread(from->fd, sorter->incoming + got, count * each - got,
-                                 (off_t)((first + done) * each + got));
-            if (more <= 0)
-                return more ? FAIL_ERRNO(err, "cannot read a temporary file") : fail_damaged(err);
-            got += (uint64_t)more;
-        }
+        TRY(files_read_temporary(from->fd, sorter->incoming, count * each, (first + done) * each,
+                                 err));
         for (uint64_t i = 0; i < count; i++) {
             sum += hash_checksum(sorter->incoming + i * each, each, 0);
             TRY(sorter_add(sorter, sorter->incoming + i * each, err));
@@ -151,7 +136,7 @@ static int descend(struct sorter *sorter, const struct level *from, uint64_t ind
     }
     fallocate(from->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(first * each),
               (off_t)(bucket->count * each));
-    return sum == bucket->sum ? CODE_OK : fail_damaged(err);
+    return sum == bucket->sum ? CODE_OK : FAIL_TEMPORARY_CHANGED(err);
 }
 
 int sorter_finish(struct sorter *sorter, struct error *err) {

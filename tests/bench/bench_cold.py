@@ -6,6 +6,7 @@ import mmap
 import shutil
 import threading
 import time
+import warnings
 
 import cold
 import peers
@@ -14,11 +15,9 @@ from bench_rows import index_select
 from bench_samples import SAMPLE_BYTES, SHAPES
 from harness import (
     BATCH,
-    CORES,
     TOKENS,
     Data,
     daemon,
-    gigabytes,
     heading,
     isolated,
     report,
@@ -32,6 +31,8 @@ ROUNDS = 3
 JOBS = 8
 OVER_LIMIT = 4
 BLOCK = 128 << 10
+LARGE_BLOCK = 512 << 10
+WELL_MIXED = 0.8
 
 
 def mapped_rate(data, limit):
@@ -50,15 +51,34 @@ def mapped_rate(data, limit):
     return max(rates)
 
 
-def bare_blocks(load, block, method="direct"):
-    """With no checksums and no batches."""
-    threads, window = (32, load.options["window"]) if method == "direct" else (CORES, 0)
-    return cold.disk_rate(load.folder, method, "shuffled", block, threads, window)
+def with_options(load, **options):
+    return dataclasses.replace(load, options=load.options | options)
 
 
-def rates(load, block, data, limit):
-    others = [lambda: bare_blocks(load, block)[0], lambda: mapped_rate(data, limit) if data else 0]
-    return cold.beside_the_disk(load, ROUNDS, others)
+def rates(load, block, data, limit, rounds):
+    others = [cold.best_fio(load.folder, block), lambda: mapped_rate(data, limit) if data else 0]
+    return cold.beside_the_disk(load, rounds, others)
+
+
+def mixing_by_block(load):
+    found = {}
+    with daemon(load.store) as cache, warnings.catch_warnings():
+        warnings.simplefilter("ignore", latentd.DataWarning)
+        for block in (32 << 10 << shift for shift in range(6)):
+            with cache.dataset(load.name).rows(**load.options, block=block) as loader:
+                found[block] = loader.plan()["mixing"]
+    return found
+
+
+def report_blocks(load, limit, rounds):
+    mixing = mixing_by_block(load)
+    report(f"Mixing with blocks of {BLOCK >> 10} KiB", f"{mixing[BLOCK]:.2f}")
+    largest = max(block for block, value in mixing.items() if value >= WELL_MIXED)
+    for block, target in ((largest, 0.9), (LARGE_BLOCK, None)):
+        changed = with_options(load, block=block)
+        epoch, disk = cold.within(limit, cold.beside_the_disk, changed, rounds)
+        measure = f"Blocks of {block >> 10} KiB, mixing {mixing[block]:.2f}, {epoch.cpu:.2f} s/GB"
+        report_rates(f"{measure}: over the sequential rate", epoch.rate, disk, at_least=target)
 
 
 def settled_reads(pid):
@@ -122,32 +142,43 @@ def peer_rate(name, data, group):
     return max(results)
 
 
-def report_common(load, limit, epoch, disk, bare):
+def report_headline(epoch, disk, fio):
+    report_rates("Over fio's best random reads of its size", epoch.rate, fio, at_least=0.95)
     report_rates("Over the disk's sequential rate", epoch.rate, disk, at_least=0.9)
-    report_rates("Over bare shuffled reads of its size, into a window", epoch.rate, bare)
-    report("The daemon's CPU seconds for each GB", f"{epoch.cpu:.2f}")
+    report("The daemon's CPU seconds for each GB", f"{epoch.cpu:.3f}", epoch.cpu, at_most=0.2)
+
+
+def report_details(load, limit, epoch):
     report("Its peak memory, rings aside, MiB", f"{epoch.memory:.0f}")
     report("The first batch, ms", f"{epoch.first_batch * 1e3:.0f}")
     ratio = epoch.read_ratio
     report("Bytes read over bytes served, in an epoch", f"{ratio:.3f}", ratio, at_most=1.1)
-    for whose, rate, most in (("the disk's", disk, 1), ("its own", epoch.rate, None)):
-        stalls = sorted(cold.within(limit, slowest_next, load, rate / 2) for _ in range(3))
-        steps, step = stalls[1]
-        report(
-            f"Slowest `next()` at half {whose} rate, in steps of {step * 1e3:.1f} ms",
-            f"{steps:.2f} (of three runs: {stalls[0][0]:.2f} to {stalls[2][0]:.2f})",
-            steps,
-            at_most=most,
-        )
+    stalls = sorted(cold.within(limit, slowest_next, load, 0.8 * epoch.rate) for _ in range(3))
+    steps, step = stalls[1]
+    report(
+        f"Slowest `next()` at 0.8 of its own rate, in steps of {step * 1e3:.1f} ms",
+        f"{steps:.2f} (of three runs: {stalls[0][0]:.2f} to {stalls[2][0]:.2f})",
+        steps,
+        at_most=1,
+    )
 
 
 def report_steady(measure, load, limit, width, **options):
-    changed = dataclasses.replace(load, options=load.options | options)
-    ratio = cold.within(limit, steady_read_ratio, changed, width)
+    ratio = cold.within(limit, steady_read_ratio, with_options(load, **options), width)
     report(measure, f"{ratio:.3f}", ratio, at_most=1.1)
 
 
-def run_rows(folder, limit, width, with_peers):
+def report_sharing(load, limit, width):
+    report_steady("The same, for half of the lanes", load, limit, width, mesh=latentd.Mesh((1, 2)))
+    # Eight rings of wide batches would take the memory of the window.
+    shared = with_options(load, global_batch_size=512)
+    one, many = (cold.within(limit, read_by_jobs, shared, count) for count in (1, JOBS))
+    report(
+        f"Bytes read by {JOBS} jobs over one job's", f"{many / one:.3f}", many / one, at_most=1.2
+    )
+
+
+def run_rows(folder, limit, width, with_peers, quick):
     """Gives each contender's rate."""
     data = Data.make(folder, width, OVER_LIMIT * limit)
     data = dataclasses.replace(data, buffer_bytes=limit // 8)
@@ -156,20 +187,16 @@ def run_rows(folder, limit, width, with_peers):
     load = cold.Load(folder / "cold", data.name, "rows", options)
     with daemon(load.store) as cache:
         data.write_to(cache)
-    epoch, disk, bare, mapped = cold.within(limit, rates, load, BLOCK, data, limit)
-    found = {"The disk, in sequence": disk, "latentd": epoch.rate, "index_select": mapped}
-    report_common(load, limit, epoch, disk, bare)
-    report_steady("The same, for half of the lanes", load, limit, width, mesh=latentd.Mesh((1, 2)))
-    report_rates("Over a memory map with `index_select`", epoch.rate, mapped, at_least=20)
-    # Eight rings of wide batches would take the memory of the window.
-    shared = dataclasses.replace(load, options=options | {"global_batch_size": 512})
-    one, many = (cold.within(limit, read_by_jobs, shared, count) for count in (1, JOBS))
-    report(
-        f"Bytes read by {JOBS} jobs over one job's", f"{many / one:.3f}", many / one, at_most=1.2
+    epoch, disk, fio, mapped = cold.within(
+        limit, rates, load, BLOCK, data, limit, 1 if quick else ROUNDS
     )
-    for method in ("direct", "mapped"):
-        rate, cpu = cold.within(limit, bare_blocks, load, BLOCK, method)
-        report(f"Bare shuffled blocks, {method}", f"{gigabytes(rate)}, {cpu:.2f} CPU s/GB")
+    found = {"The disk, in sequence": disk, "latentd": epoch.rate, "index_select": mapped}
+    report_headline(epoch, disk, fio)
+    report_rates("Over a memory map with `index_select`", epoch.rate, mapped, at_least=20)
+    if not quick:
+        report_blocks(load, limit, ROUNDS)
+        report_details(load, limit, epoch)
+        report_sharing(load, limit, width)
     shutil.rmtree(load.store)
 
     for name in ("llamascopium", "sae_lens", "saev") if with_peers else ():
@@ -195,15 +222,19 @@ def run_fields(folder, limit):
     shutil.rmtree(load.store)
 
 
-def run_samples(folder, limit, title, block, batch, part):
+def run_samples(folder, limit, quick, title, block, batch, part):
     """`part` is some samples, which are written over and over."""
     heading(f"Cold samples of {title}")
     load = cold.Load(folder / "cold", "s", "samples", {"batch_size": batch, "window": limit // 8})
     with daemon(load.store) as cache, cache.writer(load.name) as writer:
         for _ in range(OVER_LIMIT * limit // sum(field.nbytes for field in part.values()) + 1):
             writer.add_batch(part)
-    epoch, disk, bare, _ = cold.within(limit, rates, load, block, None, limit)
-    report_common(load, limit, epoch, disk, bare)
+    epoch, disk, fio, _ = cold.within(
+        limit, rates, load, block, None, limit, 1 if quick else ROUNDS
+    )
+    report_headline(epoch, disk, fio)
+    if not quick:
+        report_details(load, limit, epoch)
     shutil.rmtree(load.store)
 
 
@@ -223,11 +254,13 @@ def draw(found, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def run(folder, limit, widths, with_peers, plot):
-    draw({width: run_rows(folder, limit, width, with_peers) for width in widths}, plot)
-    run_fields(folder, limit)
+def run(folder, limit, widths, with_peers, plot, quick):
+    found = {width: run_rows(folder, limit, width, with_peers, quick) for width in widths}
+    if not quick:
+        draw(found, plot)
+        run_fields(folder, limit)
     clips = {name: torch.randn(4, *shape).half() for name, shape in SHAPES.items()}
-    run_samples(folder, limit, f"Wan's size, {SAMPLE_BYTES / 1e6:.1f} MB", 1 << 20, 1, clips)
+    run_samples(folder, limit, quick, f"Wan's size, {SAMPLE_BYTES / 1e6:.1f} MB", 1 << 20, 1, clips)
     run_samples(
-        folder, limit, "32 KiB", BLOCK, 256, {"latent": torch.randn(1024, 4, 64, 64).half()}
+        folder, limit, quick, "32 KiB", BLOCK, 256, {"latent": torch.randn(1024, 4, 64, 64).half()}
     )

@@ -1,6 +1,7 @@
 """Warm shuffled rows, beside a memory map, the copy limit and the other loaders."""
 
 import itertools
+import shutil
 import statistics
 import time
 
@@ -10,6 +11,7 @@ import torch
 from harness import (
     BATCH,
     CORES,
+    daemon,
     gigabytes,
     heading,
     isolated,
@@ -93,12 +95,35 @@ def ready_after_sleep(loader):
     return statistics.median(ours), statistics.median(floor)
 
 
+def first_epochs(cache, data):
+    """Medians of both, each on data that it has not read yet, in a ring or batch that is new."""
+    rates = []
+    for _ in range(3):
+        with data.write_to(cache, "first").rows(BATCH) as loader:
+            ours = timed_pass(lambda: (batch["x"] for batch in loader), data).rate
+        cache.remove("first")
+        settle()
+        rates.append((ours, timed_pass(index_select(data), data).rate))
+    return map(statistics.median, zip(*rates, strict=True))
+
+
+def run_threads(data):
+    heading(f"Rows of {data.width:,}, by the daemon's threads")
+    for threads in [count for count in (1, 2, 4, 8, 16) if count <= CORES]:
+        with daemon(data.folder / "threads", "--threads", str(threads)) as cache:
+            dataset = data.write_to(cache) if threads == 1 else cache.dataset(data.name)
+            with dataset.rows(BATCH) as loader:
+                rates = [timed_pass(drained(loader), data).rate for _ in range(ROUNDS)]
+        report(str(threads), gigabytes(statistics.median(rates)))
+    shutil.rmtree(data.folder / "threads")
+
+
 def run(cache, data, with_peers):
     heading(f"bf16 rows of {data.width:,}: {data.rows * data.width * 2 / 1e9:.2f} GB")
+    first_ours, first_theirs = first_epochs(cache, data)
     dataset = data.write_to(cache)
     loader = dataset.rows(BATCH)
     ours, theirs = drained(loader), index_select(data)
-    first_ours, first_theirs = timed_pass(ours, data).rate, timed_pass(theirs, data).rate
 
     rounds = []
     for _ in range(ROUNDS):
@@ -120,10 +145,14 @@ def run(cache, data, with_peers):
             measure, median_of(rounds, "ours" + suffix), median_of(rounds, other + suffix), **target
         )
 
-    compare("Over a memory map with `index_select(out=)`", "theirs", at_least=1.3)
+    compare(
+        "Over a memory map with `index_select(out=)`",
+        "theirs",
+        at_least=1.3 if data.width >= WIDE else 1.6,
+    )
     compare("Over the best sequential copy", "limit", at_least=0.7 if data.width >= WIDE else None)
-    compare("Over `index_select`, the trainer reading every byte", "theirs", " read")
-    report_rates("Over `index_select`, first epoch", first_ours, first_theirs)
+    compare("Over `index_select`, the trainer reading every byte", "theirs", " read", at_least=1.1)
+    report_rates("Over `index_select`, first epoch", first_ours, first_theirs, at_least=1.2)
     share = median_of(rounds, "ours cpu") / median_of(rounds, "theirs cpu")
     report("Trainer's CPU time over `index_select`'s", f"{share:.3f}", share, at_most=0.05)
     busy, (rested, floor) = ready_in_a_row(loader), ready_after_sleep(loader)

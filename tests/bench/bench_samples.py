@@ -194,7 +194,7 @@ def run(cache, folder, size, with_peers):
     report("latentd", gigabytes(stacked))
     report_rates("Over the best sequential copy", stacked, limit, at_least=0.8)
     report_rates("The same, as packs of Wan's tokens", patched, limit)
-    report_rates("The same, as stored, in the first epoch", rounds[0][0], limit)
+    report_rates("The same, as stored, in the first epoch", rounds[0][0], limit, at_least=0.7)
     for loader in loaders:
         loader.close()
     cache.remove("wan")

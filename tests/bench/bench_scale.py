@@ -1,5 +1,6 @@
 """What ten times the data costs, and ten million small samples in random key order."""
 
+import os
 import shutil
 import subprocess
 import time
@@ -46,6 +47,16 @@ def timed_command(load, *arguments):
             [program, "--store", load.store, *arguments], check=True, capture_output=True
         )
         return time.perf_counter() - start
+
+
+def timed_copy(load):
+    cold.evict(load.store)
+    start = time.perf_counter()
+    shutil.copytree(load.folder, load.store / "copy")
+    os.sync()
+    seconds = time.perf_counter() - start
+    shutil.rmtree(load.store / "copy")
+    return seconds
 
 
 def measure(title, load, limit, base=None, judged=True, patience=float("inf")):
@@ -96,7 +107,13 @@ def run(folder, limit):
     shutil.rmtree(load.store)
     write_small(load)
     measure("Ten million of one row, in random key order", load, limit, base, False, PATIENCE)
+    copy = cold.within(limit, timed_copy, load)
     seconds = cold.within(limit, timed_command, load, "compact", "d")
-    report("`latentctl compact` of them", f"{seconds:.0f} s, {gigabytes(size / seconds)}")
+    report(
+        "`latentctl compact` of them, over a durable copy of their files",
+        f"{copy / seconds:.2f}x ({seconds:.0f} s, and {copy:.0f} s)",
+        copy / seconds,
+        at_least=0.5,
+    )
     measure("The same, compacted", load, limit, base)
     shutil.rmtree(load.store)

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import json
 import os
 import statistics
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,13 @@ from harness import daemon, isolated, program_output, sampling_memory
 
 CGROUPS = Path("/sys/fs/cgroup")
 SEQUENTIAL = [("direct", 4 << 20, 1), ("direct", 1 << 20, 8), ("buffered", 1 << 20, 1)]
+URING = "--ioengine=io_uring --fixedbufs --registerfiles"
+FIO = [
+    "--ioengine=psync --numjobs=32 --thread",
+    f"{URING} --iodepth=32",
+    f"{URING} --iodepth=64 --iodepth_batch_submit=16 --iodepth_batch_complete_max=64",
+    f"{URING} --iodepth=32 --numjobs=2 --thread",
+]
 
 
 def parent_group():
@@ -88,6 +97,22 @@ def best_sequential(folder):
 
     best = max(SEQUENTIAL, key=lambda way: rate(*way))
     return lambda: rate(*best)
+
+
+def best_fio(folder, block):
+    """A function that measures random direct reads of this size, with fio's fastest settings."""
+    files = [path.name for path in sorted(folder.glob("segment-*")) if path.stat().st_size > 1e8]
+
+    def rate(settings, seconds):
+        command = f"""fio --name=random --rw=randread --readonly --direct=1 --bs={block} {settings}
+            --filename={":".join(files)} --file_service_type=random --randrepeat=0 --time_based
+            --runtime={seconds} --group_reporting --output-format=json"""
+        result = subprocess.run(command.split(), cwd=folder, capture_output=True, text=True)
+        # io_uring may be forbidden here.
+        return 0 if result.returncode else json.loads(result.stdout)["jobs"][0]["read"]["bw_bytes"]
+
+    best = max(FIO, key=lambda settings: rate(settings, 1))
+    return lambda: rate(best, 2)
 
 
 def read_from_disk(pid):

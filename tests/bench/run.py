@@ -24,7 +24,8 @@ import cold
 import torch
 from harness import CORES, PROGRAMS, Data, daemon
 
-ROW_PARTS = ["rows", "write", "ranks", "memory", "gpu"]
+QUICK = {"only": ["rows", "samples", "cold"], "no_peers": True, "limit": 1}
+ROW_PARTS = ["rows", "write", "ranks", "threads", "memory", "gpu"]
 PARTS = [*ROW_PARTS, "samples", "packs", "fill", "import", "follow", "cold", "mixing", "scale"]
 PARTS += ["remote", "encodings", "joins", "capture"]
 ENCODINGS = ["loss", "speed", "bucket", "autoencoder"]
@@ -34,6 +35,7 @@ REMOTE += ["opening"]
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="the headline ratios, in five minutes")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument(
         "--widths", nargs="+", type=int, default=[768, 4096], help="values in a row"
@@ -57,6 +59,8 @@ def main():
     parser.add_argument(
         "--plot", type=Path, default=PROGRAMS.parent / "cold.svg", help="where `cold` draws"
     )
+    if parser.parse_args().quick:
+        parser.set_defaults(**QUICK)
     options = parser.parse_args()
 
     if "gpu" in options.only and not torch.cuda.is_available():
@@ -81,6 +85,8 @@ def main():
                     bench_ranks.run(cache, data, not options.no_peers)
                 if "gpu" in options.only:
                     bench_gpu.run(cache, data, not options.no_peers)
+            if "threads" in options.only:
+                bench_rows.run_threads(data)
             if "memory" in options.only and width == min(options.widths):
                 bench_write.run_memory(data)
             data.path.unlink()
@@ -101,7 +107,14 @@ def main():
                 bench_mixing.run(cache, Path(folder), not options.no_peers)
         limit = int(options.limit * 2**30)
         if "cold" in options.only:
-            bench_cold.run(Path(folder), limit, options.widths, not options.no_peers, options.plot)
+            bench_cold.run(
+                Path(folder),
+                limit,
+                options.widths,
+                not options.no_peers,
+                options.plot,
+                options.quick,
+            )
         if "scale" in options.only:
             bench_scale.run(Path(folder), limit)
         if "joins" in options.only:

@@ -7,13 +7,14 @@ import time
 
 import pytest
 import pytest_timeout
-from support import Daemon, kill_descendants, run, write_numbered
+from support import Daemon, kill_descendants, preloading, write_numbered
 
 SLOW_DISK = """
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+int io_uring_queue_init(void) { return -1; }
 ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
     static pthread_mutex_t head = PTHREAD_MUTEX_INITIALIZER;
     if (size > 16384) {
@@ -130,5 +131,4 @@ def numbers(cache):
 @pytest.fixture
 def slow(start_daemon, tmp_path):
     """A daemon whose disk gives at most 64 MB a second."""
-    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "slow.so", input=SLOW_DISK)
-    return start_daemon("--page-cache=0", prefix=("env", f"LD_PRELOAD={tmp_path / 'slow.so'}"))
+    return start_daemon("--page-cache=0", prefix=preloading(tmp_path, SLOW_DISK))

@@ -132,6 +132,12 @@ def run(*command, check=True, **options):
     return result
 
 
+def preloading(folder, source):
+    """A daemon's prefix, which puts this C code's functions in place of its libraries'."""
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "preloaded.so", input=source)
+    return "env", f"LD_PRELOAD={folder / 'preloaded.so'}"
+
+
 def latentctl(*arguments):
     return run(PROGRAMS / "latentctl", *arguments, check=False)
 

@@ -10,7 +10,7 @@ mkdir -p "$2"
 cd "$2"
 
 packages=systemd,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,linux-image-cloud-amd64
-packages+=,python3,procps,man-db,bash-completion,libuv1,liblmdb0,libprotobuf-c1,libjansson4,libinih1
+packages+=,python3,procps,man-db,bash-completion,libuv1,liblmdb0,libprotobuf-c1,libjansson4,libinih1,liburing2,libnuma1
 [[ -e root/vmlinuz ]] || debootstrap --variant=minbase --include="$packages" bookworm root
 
 rm -rf root/opt/trial

@@ -84,18 +84,13 @@ static void check_kernel(decode_kernel *kernel) {
     }
 }
 
-TEST(avx2_gives_the_portable_bits) {
-    if (!decode_avx2())
-        SKIP("this processor has no AVX2");
-    else
-        check_kernel(decode_avx2());
-}
-
-TEST(avx512_gives_the_portable_bits) {
-    if (!decode_avx512())
-        SKIP("this processor has no AVX-512");
-    else
-        check_kernel(decode_avx512());
+TEST(the_processors_kernels_give_the_portable_bits) {
+    decode_kernel *kernels[] = {decode_avx2(), decode_avx512(), decode_neon()};
+    for (size_t i = 0; i < COUNT_OF(kernels); i++)
+        if (kernels[i])
+            check_kernel(kernels[i]);
+    if (!decode_avx512() && !decode_neon())
+        SKIP("this processor has neither AVX-512 nor NEON");
 }
 
 static int find_piece(const void *context, uint64_t offset, uint64_t size, struct key *bytes,
@@ -143,8 +138,7 @@ TEST(any_range_from_any_pieces_is_the_decoded_field_cast) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(avx2_gives_the_portable_bits),
-        cmocka_unit_test(avx512_gives_the_portable_bits),
+        cmocka_unit_test(the_processors_kernels_give_the_portable_bits),
         cmocka_unit_test(any_range_from_any_pieces_is_the_decoded_field_cast),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

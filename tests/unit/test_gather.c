@@ -1,4 +1,5 @@
 #include "daemon/kernels/gather.h"
+#include "daemon/kernels/transpose.h"
 #include "proto/bounds.h"
 #include "proto/dtype.h"
 #include "tests/support/c/check.h"
@@ -21,8 +22,7 @@ static void *random_row(uint64_t *seed, size_t bytes) {
     return row;
 }
 
-/* Returns false if this processor has no fast kernel. */
-static bool kernels_agree(uint64_t *seed, struct cast cast) {
+static void check_kernel(gather_kernel *kernel, uint64_t *seed, struct cast cast) {
     const uint8_t *rows[9];
     size_t out_size = dtype_size(cast.to);
     struct gather gather = {cast, NULL, rows, random_below(seed, COUNT_OF(rows)) + 1, 0, 0};
@@ -36,26 +36,57 @@ static bool kernels_agree(uint64_t *seed, struct cast cast) {
     REQUIRE(fast && plain);
 
     gather.out = fast + offset;
-    bool ran = gather_avx2(&gather);
+    REQUIRE(kernel(&gather));
+    bool overflowed = convert_take_overflow();
     gather_finish();
     gather.out = plain + offset;
     gather_portable(&gather);
-    REQUIRE(!ran || memcmp(fast, plain, bytes) == 0);
+    REQUIRE(memcmp(fast, plain, bytes) == 0);
+    REQUIRE(overflowed == convert_take_overflow());
     for (size_t i = 0; i < gather.count; i++)
         free((void *)rows[i]);
     free(fast);
     free(plain);
-    return ran;
 }
 
 TEST(the_fast_kernels_give_the_portable_bits_at_any_size_and_alignment) {
     static const uint32_t floats[] = {DTYPE_F16, DTYPE_BF16, DTYPE_F32};
     uint64_t seed = 1;
-    if (!kernels_agree(&seed, (struct cast){DTYPE_U8, DTYPE_U8}))
-        SKIP("this processor has only the portable kernels");
-    for (size_t trial = 0; trial < 1800; trial++) {
-        REQUIRE(kernels_agree(&seed, (struct cast){floats[trial % 3], floats[trial / 3 % 3]}));
-        REQUIRE(trial % 9 || kernels_agree(&seed, (struct cast){DTYPE_U8, DTYPE_U8}));
+    gather_kernel *kernels[] = {gather_avx2(), gather_avx512(), gather_neon()};
+    for (size_t i = 0; i < COUNT_OF(kernels); i++) {
+        for (size_t trial = 0; kernels[i] && trial < 900; trial++) {
+            check_kernel(kernels[i], &seed,
+                         (struct cast){floats[trial % 3], floats[trial / 3 % 3]});
+            if (trial % 9 == 0)
+                check_kernel(kernels[i], &seed, (struct cast){DTYPE_U8, DTYPE_U8});
+        }
+    }
+    if (!gather_avx512() && !gather_neon())
+        SKIP("this processor has neither AVX-512 nor NEON");
+}
+
+TEST(a_transposition_puts_every_element_in_its_place) {
+    uint64_t seed = 2;
+    for (size_t trial = 0; trial < 400; trial++) {
+        const uint8_t *lines[20];
+        uint32_t places[100];
+        size_t size = (size_t)1 << trial % 4, count = random_below(&seed, COUNT_OF(lines)) + 1;
+        size_t columns = random_below(&seed, COUNT_OF(places)) + 1, stride = (count + 1) * size;
+        for (size_t i = 0; i < count; i++)
+            lines[i] = random_row(&seed, columns * size);
+        for (size_t x = 0; x < columns; x++)
+            places[x] = (uint32_t)((columns - 1 - x) * stride);
+        uint8_t *out = calloc(columns, stride), *expected = calloc(columns, stride);
+        REQUIRE(out && expected);
+        transpose(lines, count, columns, size, places, out, 0);
+        for (size_t i = 0; i < count; i++) {
+            for (size_t x = 0; x < columns; x++)
+                memcpy(expected + places[x] + i * size, lines[i] + x * size, size);
+            free((void *)lines[i]);
+        }
+        REQUIRE(memcmp(out, expected, columns * stride) == 0);
+        free(out);
+        free(expected);
     }
 }
 
@@ -88,6 +119,7 @@ TEST(casts_round_to_nearest_even) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_fast_kernels_give_the_portable_bits_at_any_size_and_alignment),
+        cmocka_unit_test(a_transposition_puts_every_element_in_its_place),
         cmocka_unit_test(casts_round_to_nearest_even),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

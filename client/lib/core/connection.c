@@ -186,7 +186,7 @@ int connection_call_packed(struct connection *conn, const void *frame, size_t si
 }
 
 static bool has_new_options(const Wire__OpenStream *request) {
-    return request->n_combine || request->n_by_field ||
+    return request->n_combine || request->n_by_field || request->block ||
            (request->kind_case == WIRE__OPEN_STREAM__KIND_ROWS && request->rows->skip_first);
 }
 

@@ -1,5 +1,7 @@
 #include "client/lib/core/process.h"
 
+#include "proto/ring.h"
+
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -59,9 +61,7 @@ int mapping_open(struct mapping *mapping, int fd, struct error *err) {
     if (fd < 0)
         return FAIL(err, CODE_PROTOCOL, "the daemon sent no shared memory");
     struct stat file;
-    void *base = fstat(fd, &file)
-                     ? MAP_FAILED
-                     : mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *base = fstat(fd, &file) ? MAP_FAILED : ring_map(fd, (size_t)file.st_size);
     int code =
         base == MAP_FAILED ? FAIL_ERRNO(err, "cannot map the daemon's shared memory") : CODE_OK;
     close(fd);

@@ -4,12 +4,14 @@
 #include "client/lib/stream/stream.h"
 #include "proto/bounds.h"
 
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #define DEFAULT_WINDOW (4 * GIB)
+#define DEFAULT_BLOCK (128 * KIB)
 #define DEFAULT_EXPIRY_MS 600000
 
 /* As torchrun tells it, or 0. */
@@ -36,6 +38,8 @@ static uint32_t node_ranks(void) {
         common->max_steps = (options).max_steps;                                              \
         builder_take_combinations(&(builder), (options).combine, (options).combine_count);    \
         builder_take_field_options(&(builder), (options).by_field, (options).by_field_count); \
+        common->block = (options).block == DEFAULT_BLOCK ? 0 : (options).block;               \
+        common->cpu = (uint32_t)(sched_getcpu() + 1);                                         \
         common->node_ranks = node_ranks();                                                    \
     } while (0)
 

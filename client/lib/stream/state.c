@@ -58,6 +58,8 @@ static json_t *settings_json(const latentd_stream *stream, uint64_t global_batch
         json_pack("{ss sI sI sb sb sI}", "kind", kind_name(stream), size_name(stream),
                   (json_int_t)global_batch, "seed", (json_int_t)request->seed, "shuffle",
                   request->shuffle, "drop_last", request->drop_last, "window", (json_int_t)window);
+    if (request->block)
+        settings = merged(settings, json_pack("{sI}", "block", (json_int_t)request->block));
     if (request->mixture)
         settings =
             merged(settings, json_pack("{so}", "weights", mixture_weights_json(request->mixture)));
@@ -110,6 +112,8 @@ latentd_status latentd_stream_plan_json(const latentd_stream *stream, char **jso
         "dropped", (json_int_t)info->dropped, "skipped", (json_int_t)info->skipped, "ring_bytes",
         (json_int_t)plan->slot_bytes * plan->slots + RING_HEADER_BYTES, "window_bytes",
         (json_int_t)plan->window_need);
+    if (plan->block_bytes)
+        report = merged(report, json_pack("{sI}", "block_bytes", (json_int_t)plan->block_bytes));
     if (stream_follows(stream))
         report = merged(report, json_pack("{sn sn sn}", "steps", "batches", "eligible"));
     if (details.len)
@@ -185,6 +189,8 @@ static int compare_settings(const latentd_stream *stream, const json_t *state, u
     uint64_t ours = step_size(stream);
     char advice[160] = "make the loader with the settings of the state";
     TRY(compare(json_pack("{ss}", "kind", kind_name(stream)), state, advice, err));
+    if (!stream->request->block && json_object_get(state, "block"))
+        return compare(json_pack("{ss}", "block", ""), state, advice, err);
     if (saved != ours && saved % ranks)
         snprintf(advice, sizeof advice,
                  "resume on a number of data ranks that divides %" PRIu64 ", not on %u", saved,

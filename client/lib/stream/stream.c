@@ -168,6 +168,9 @@ void stream_adopt(latentd_stream *stream, struct session *session) {
     info->dropped = plan->dropped;
     info->max_tokens = plan->max_tokens;
     info->skipped = plan->skipped;
+    info->poor_mixing = plan->poor_mixing;
+    info->better_window = plan->better_window;
+    info->better_block = plan->better_block;
     info->batch_bytes = ring_batch_bytes(session->ring);
     latentd_stream_set_path(stream, info->path);
     if (stream->request->max_steps)

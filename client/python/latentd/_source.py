@@ -83,6 +83,7 @@ class Source:
         seed: int = 0,
         shuffle: bool = True,
         window: int = 4 << 30,
+        block: int = 128 << 10,
         drop_last: bool = True,
         on_new_data: OnNewData = "warn",
         mesh: Any = None,
@@ -116,6 +117,7 @@ class Source:
             seed: With the epoch, decides the order.
             shuffle: False is key order.
             window: Bytes of the widest field that are shuffled together, over all ranks.
+            block: Bytes of it that are read together. Larger blocks are faster, and mix worse.
             drop_last: False also serves the rows after the last full batch.
             on_new_data: If a loaded state is of older data: "warn" and stay on it, "keep" it
                 without a warning, or take up this loader's own data at the "next_epoch".
@@ -146,6 +148,7 @@ class Source:
             seed=seed,
             shuffle=shuffle,
             window=window,
+            block=block,
             drop_last=drop_last,
             on_new_data=on_new_data,
             mesh=mesh,
@@ -177,6 +180,7 @@ class Source:
         seed: int = 0,
         shuffle: bool = True,
         window: int = 4 << 30,
+        block: int = 128 << 10,
         drop_last: bool = True,
         on_new_data: OnNewData = "warn",
         mesh: Any = None,
@@ -217,6 +221,7 @@ class Source:
             seed=seed,
             shuffle=shuffle,
             window=window,
+            block=block,
             drop_last=drop_last,
             on_new_data=on_new_data,
             mesh=mesh,
@@ -255,6 +260,7 @@ class Source:
         seed: int = 0,
         shuffle: bool = True,
         window: int = 4 << 30,
+        block: int = 128 << 10,
         drop_last: bool = True,
         on_new_data: OnNewData = "warn",
         mesh: Any = None,
@@ -306,6 +312,7 @@ class Source:
             seed=seed,
             shuffle=shuffle,
             window=window,
+            block=block,
             drop_last=drop_last,
             on_new_data=on_new_data,
             mesh=mesh,

@@ -238,7 +238,8 @@ static int set_window_spec(struct follow *follow, struct error *err) {
     rows_set_window_spec(model, follow->request->rows->window_bytes, follow->budget);
     model->min_steps_ahead = 0;
     *spec = model->source.spec;
-    const struct hash log[] = {follow->identity, follow->order};
+    const struct hash log[] = {follow->identity, follow->order,
+                               hash_bytes(&follow->request->block, sizeof(uint64_t))};
     const uint64_t order[] = {follow->request->seed, follow->request->shuffle,
                               follow->request->rows->global_batch};
     spec->blocks = follow->dataset->blocks;
@@ -250,6 +251,7 @@ static int set_window_spec(struct follow *follow, struct error *err) {
     spec->context = follow;
     spec->demand = need_of;
     spec->load = load;
+    spec->files_change = follow->dataset->retention.size_limit > 0;
     spec->forget = forget;
     return CODE_OK;
 }
@@ -285,6 +287,7 @@ int follow_open(struct dataset *dataset, uint32_t uid, const Wire__OpenStream *r
                 struct budget *budget, unsigned threads, struct batch_source **out,
                 struct error *err) {
     TRY(request_check_settings(request, request->rows->window_bytes, err));
+    TRY(request_check_block(request, dataset->blocks, err));
     TRY(request_check_batch(request, "a global batch", request->rows->global_batch, MAX_BATCH_ROWS,
                             err));
     if (dataset->mock || request->key_kind || request->max_steps)

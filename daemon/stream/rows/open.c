@@ -10,8 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_BLOCK_ROWS (((uint64_t)1 << 20) - 1) /* What a struct block can count. */
-
 static int pick_fields(struct rows *rows, const Wire__OpenStream *request, struct error *err) {
     const struct schema *schema = rows->snapshot->schema;
     rows->fields = calloc(schema->field_count, sizeof *rows->fields);
@@ -161,25 +159,24 @@ static int select_rows(struct rows *rows, Wire__OpenStream *request, struct erro
 static void set_order(struct rows *rows, const Wire__OpenStream *request,
                       const struct rows_span *span, uint64_t window_rows) {
     bool as_stored = rows_go_as_stored(rows, request);
-    uint64_t block_bytes =
-        as_stored ? rows->snapshot->origin.blocks->read_bytes : ORDER_BLOCK_BYTES;
+    rows->block_bytes =
+        as_stored ? rows->snapshot->origin.blocks->read_bytes : request_block_bytes(request);
     rows->widest_bytes = span->row_bytes;
     rows->first_row = span->first;
     rows->first_id = span->first_id;
     rows->first_block = span->first_block;
-    order_init(
-        &rows->order,
-        &(struct order_settings){
-            .rows = span->count,
-            .batch = request->rows->global_batch,
-            .block_rows = min_u64(max_u64(block_bytes / span->row_bytes, 1), MOST_BLOCK_ROWS),
-            .lanes = as_stored ? order_remote_lanes(request->rows->window_bytes) : 0,
-            .window_rows = min_u64(window_rows, INT64_MAX),
-            .seed = span->seed,
-            .max_steps = request->max_steps,
-            .shuffle = request->shuffle,
-            .drop_last = request->drop_last,
-        });
+    order_init(&rows->order,
+               &(struct order_settings){
+                   .rows = span->count,
+                   .batch = request->rows->global_batch,
+                   .block_rows = rows_in_block(rows->block_bytes, span->row_bytes),
+                   .lanes = as_stored ? order_remote_lanes(request->rows->window_bytes) : 0,
+                   .window_rows = min_u64(window_rows, INT64_MAX),
+                   .seed = span->seed,
+                   .max_steps = request->max_steps,
+                   .shuffle = request->shuffle,
+                   .drop_last = request->drop_last,
+               });
     rows->clips = as_stored && rows->order.window_steps < rows->order.full_steps;
     rows->source.plan.order_version = as_stored ? REMOTE_ORDER_VERSION : ORDER_VERSION;
 }
@@ -266,6 +263,7 @@ static void describe_order(struct rows *rows) {
 
     plan->global_batch = settings->batch;
     plan->block_rows = settings->block_rows;
+    plan->block_bytes = settings->block_rows * rows->widest_bytes;
     plan->window_rows = settings->window_rows;
 }
 

@@ -63,7 +63,7 @@ struct rows {
     bool clips; /* Of a block that two windows share, each reads its own rows: they are costly. */
     uint64_t layout_hash; /* If its rows are sorted as they are stored. */
     bool one_window;      /* It is a span, so it reads nothing ahead. */
-    uint64_t widest_bytes, min_steps_ahead;
+    uint64_t widest_bytes, block_bytes, min_steps_ahead;
     uint32_t data_rank, data_size;
     struct hash keys_hash, ignore_hash;
 
@@ -77,6 +77,12 @@ struct rows {
     unsigned lane_count;
     struct receipt receipt;
 };
+
+#define MOST_BLOCK_ROWS (((uint64_t)1 << 20) - 1) /* What a struct block can count. */
+
+static inline uint64_t rows_in_block(uint64_t block_bytes, uint64_t row_bytes) {
+    return min_u64(max_u64(block_bytes / row_bytes, 1), MOST_BLOCK_ROWS);
+}
 
 /* It takes a reference to the snapshot. Free it through its source. */
 int rows_open(struct snapshot *snapshot, Wire__OpenStream *request, struct budget *budget,

@@ -97,7 +97,9 @@ static void describe_sequence(const struct opening *opening, struct sequence *se
         bytes = max_u64(bytes, version->bytes[i] / version->samples);
     opening->samples->widest_bytes = bytes;
     sequence->count = opening->samples->count;
-    sequence->block = opening->remote ? 1 : (uint32_t)max_u64(ORDER_BLOCK_BYTES / bytes, 1);
+    sequence->block =
+        opening->remote ? 1 : (uint32_t)max_u64(request_block_bytes(opening->request) / bytes, 1);
+    opening->samples->source.plan.block_bytes = opening->remote ? 0 : sequence->block * bytes;
     sequence->window = (uint32_t)min_u64(max_u64(opening->window_bytes / bytes, 1), UINT32_MAX);
     sequence->seed = opening->request->seed;
     sequence->shuffle = opening->request->shuffle;

@@ -73,13 +73,18 @@ static int load(const void *context, size_t index, const struct cached_block *bl
         uint64_t sample = samples_id(samples, i);
         TRY(block_load_add(load, column, sample, 0, size_in_block(samples, field, sample), err));
     }
-    TRY(block_load_finish(load, samples->snapshot, err));
+    return block_load_finish(load, samples->snapshot, err);
+}
+
+static void list_starts(const void *context, size_t index, const struct cached_block *block) {
+    const struct samples *samples = context;
+    uint32_t first = (uint32_t)block->number, end = (uint32_t)(block->number >> 32);
     uint64_t start = 0;
-    for (uint32_t i = first; i < end; i++) {
-        memcpy(start_entry(block, load->frame, i), &start, sizeof start);
-        start += size_in_block(samples, field, samples_id(samples, i));
+    for (uint32_t i = first; block->piece == WHOLE_BLOCK && i < end; i++) {
+        memcpy(start_entry(block, block->frame, i), &start, sizeof start);
+        start +=
+            size_in_block(samples, samples->fields[index].collation.field, samples_id(samples, i));
     }
-    return CODE_OK;
 }
 
 void held_batch_point(const struct held_batch *batch, const struct samples *samples,
@@ -248,6 +253,7 @@ int samples_set_window_spec(struct samples *samples, uint64_t window_bytes, stru
         .context = samples,
         .demand = reading->blocks ? remote_need_of : need_of,
         .load = load,
+        .finish_load = list_starts,
         .forget = forget,
     };
     return CODE_OK;

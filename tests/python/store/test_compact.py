@@ -1,8 +1,10 @@
 """`latentctl compact` changes where bytes lie, and nothing else."""
 
 import random
+import re
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,4 +179,53 @@ def test_it_is_refused_for_writers_mocks_and_damage(daemon, cache, numbers):
     assert cache.verify("d")["damaged_in_old_versions"] == 0
     cache.writer("empty").close()
     assert daemon.ctl("compact", "empty").returncode == 0
+    assert not hidden(daemon)
+
+
+def write_scattered(cache, count=12000):
+    """About 36 MB, in random key order. Every value tells its key."""
+    keys = np.random.default_rng(0).permutation(count)
+    with cache.writer("d") as writer:
+        for part in keys.reshape(-1, 100):
+            x = (
+                part[:, None, None] * 1000
+                + np.arange(250 * (1 + part[0] % 5)).reshape(-1, 250) % 1000
+            )
+            writer.add_batch({"x": x.astype(np.int32), "key": part}, part.tolist())
+    return cache.dataset("d")
+
+
+@pytest.mark.parametrize("daemon", ["32M"], indirect=True)
+def test_scattered_samples_beyond_memory_are_sorted_in_one_read(daemon, cache):
+    old = write_scattered(cache)
+    with cache.writer("d") as writer:
+        writer.replace(old[5] | {"key": np.int64(-1)}, 5)
+        writer.remove(6)
+    with cache.writer("d") as writer:
+        writer.replace(old[7] | {"key": np.int64(-1)}, 7)
+    digests = [cache.dataset("d", version=number).digest for number in (1, 2, 3)]
+    stored = sum(path.stat().st_size for path in daemon.segments("d"))
+
+    def bytes_read():
+        return int(
+            re.search(r"rchar: (\d+)", Path(f"/proc/{daemon.process.pid}/io").read_text())[1]
+        )
+
+    before = bytes_read()
+    daemon.report("compact", "d")
+    assert stored < bytes_read() - before < 2.3 * stored
+    assert [cache.dataset("d", version=number).digest for number in (1, 2, 3)] == digests
+    assert "all intact" in daemon.ctl("verify", "d").stdout
+    assert [int(cache.dataset("d")[key]["key"]) for key in (4, 5, 7, 11999)] == [4, -1, -1, 11999]
+    assert cache.dataset("d", version=1)[6]["x"][0, 1] == 6001
+    assert not hidden(daemon)
+
+
+@pytest.mark.parametrize("daemon", ["32M"], indirect=True)
+def test_a_damaged_sample_among_scattered_ones_is_named(daemon, cache):
+    write_scattered(cache)
+    flip_byte_after(daemon.segments("d")[0], np.arange(4321100, 4321108, dtype=np.int32).tobytes())
+    damaged = daemon.ctl("verify", "d").stdout
+    named = re.search(r"sample (\d+) of dataset", daemon.ctl("compact", "d").stderr)[1]
+    assert re.search(rf"\b{named}\b", damaged)
     assert not hidden(daemon)

@@ -246,7 +246,7 @@ class RowsOptions(c.Structure):
         + _SENDING
         + _members(follow=c.POINTER(Following))
         + _BY_FIELD
-        + _members(skip_first=c.c_uint64)
+        + _members(skip_first=c.c_uint64, block=c.c_uint64)
     )
 
 
@@ -276,6 +276,7 @@ class SamplesOptions(c.Structure):
         *_SENDING,
         *_BY_FIELD,
         *_members(batch_size_of=c.c_void_p, global_batch_size_of=c.c_void_p, context=c.c_void_p),
+        *_members(block=c.c_uint64),
     ]
 
 
@@ -299,6 +300,7 @@ class PacksOptions(c.Structure):
         ),
         *_SENDING,
         *_BY_FIELD,
+        *_members(block=c.c_uint64),
     ]
 
 
@@ -327,6 +329,9 @@ class StreamInfo(c.Structure):
         keys_added=c.c_uint64,
         keys_removed=c.c_uint64,
         own_data_epoch=c.c_uint64,
+        poor_mixing=c.c_double,
+        better_window=c.c_uint64,
+        better_block=c.c_uint64,
     )
 
 

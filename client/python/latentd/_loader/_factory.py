@@ -67,6 +67,18 @@ def _omissions(name: str, plan: dict[str, Any]) -> str | None:
     return None
 
 
+def _poor_mixing(name: str, info: Any) -> str | None:
+    if not info.poor_mixing:
+        return None
+    ways = {"window": info.better_window, "block": info.better_block}
+    settings = [f"{option}={size}" for option, size in ways.items() if size]
+    return (
+        f"a batch of dataset {name!r} draws on only {info.poor_mixing:.2f} of the samples that a "
+        f"uniform shuffle's would; {' or '.join(settings) or 'a larger window'} would mix well, "
+        "though in another order"
+    )
+
+
 def make(dataset: Source, options: Options) -> Loader:
     """Makes a loader on every rank of the mesh, or raises on every rank."""
     mesh = options.mesh
@@ -103,6 +115,8 @@ def make(dataset: Source, options: Options) -> Loader:
     )
     loader._assumes_no_world = mesh is None and _mesh.process_group() is None
     if stream.request.KIND != "rows" and (message := _omissions(dataset.name, loader.plan())):
+        warn(message)
+    if message := _poor_mixing(dataset.name, stream.info()):
         warn(message)
     if message := dataset._cost_warning(stream.request):
         warn(message, RuntimeWarning)

@@ -184,6 +184,7 @@ class StreamOpener:
             "fields": stream.fields(),
             "order of fields": stream.request.fields,
             "combine": stream.request.combine,
+            "block": stream.request.block,
         }
         return self.note | stream.save() | fields | {"dropped": stream.info().dropped}
 

@@ -37,6 +37,7 @@ _AS_THEY_ARE = (
     "data_size",
     "seed",
     "window",
+    "block",
     "max_steps",
     "keep_narrow",
     "replica_role",
@@ -89,7 +90,7 @@ class Request:
     """What a saved state calls the size of a step."""
     SHAPES: ClassVar[str] = "shapes"
     """What it calls the hash of its filter or shapes."""
-    SETTINGS: ClassVar[tuple[str, ...]] = ("seed", "shuffle", "drop_last", "window")
+    SETTINGS: ClassVar[tuple[str, ...]] = ("seed", "shuffle", "drop_last", "window", "block")
 
     batch_size: int
     """This or the next is 0."""
@@ -100,6 +101,7 @@ class Request:
     seed: int
     shuffle: bool
     window: int
+    block: int
     drop_last: bool
     dtype: int
     on_new_data: str = "warn"
@@ -194,6 +196,7 @@ class Options:
     seed: int
     shuffle: bool
     window: int
+    block: int
     drop_last: bool
     on_new_data: OnNewData
     mesh: Any
@@ -224,6 +227,7 @@ class Options:
             "seed": _arguments.seed(self.seed),
             "shuffle": bool(self.shuffle),
             "window": _arguments.integer("window, in bytes,", self.window, 1),
+            "block": _arguments.integer("block, in bytes,", self.block, 1),
             "drop_last": bool(self.drop_last),
             "dtype": 0 if dtype is None else _dtypes.code_of(dtype, "dtype"),
             "dtypes": by_field("dtype", self.dtype, lambda label, of: _dtypes.code_of(of, label)),
