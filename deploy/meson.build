@@ -12,7 +12,7 @@ foreach name : ['latentd', 'latentctl']
 endforeach
 
 # The pages come from running the programs, which a cross build or a sanitizer may prevent.
-if meson.can_run_host_binaries() and get_option('b_sanitize') == 'none'
+if not meson.is_cross_build() and get_option('b_sanitize') == 'none'
   foreach page, program : {'latentd.8': daemon, 'latentd.conf.5': daemon, 'latentctl.1': latentctl}
     custom_target(
       input: ['man/make.py', 'man' / page + '.in'],

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define CACHE_LINE 64
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
 #define TILE_VALUES 2048 /* They stay in the first-level cache. */
 
 static decode_kernel *fastest;

@@ -49,7 +49,7 @@ INLINE void decode_run(uint32_t bits, uint32_t dtype, bool streams, const struct
     __m256i *out = (__m256i *)own.out;
     for (size_t group = 0; group < own.groups; group++) {
         const uint8_t *in = own.in + group * group_bytes(bits, GROUP_VALUES);
-        __builtin_prefetch(own.ahead + (in - own.in));
+        gather_prefetch(own.ahead + (in - own.in));
         const __m256 step =
             _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_broadcastd_epi32(_mm_loadu_si32(in)), 16));
         __m256 values[4];

@@ -53,7 +53,7 @@ INLINE void decode_run(uint32_t bits, uint32_t dtype, bool streams, const struct
     const size_t size = group_bytes(bits, GROUP_VALUES), count = run->groups * GROUP_VALUES;
     __m512i *out = (__m512i *)run->out;
     for (size_t at = 0; at < count; at += GROUP_VALUES, in += size, ahead += size) {
-        __builtin_prefetch(ahead);
+        gather_prefetch(ahead);
         const __m512 step = _mm512_castsi512_ps(
             _mm512_slli_epi32(_mm512_set1_epi32(_mm_cvtsi128_si32(_mm_loadu_si32(in))), 16));
         __m512 values[2];

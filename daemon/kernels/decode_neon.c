@@ -3,8 +3,8 @@
 
 #ifdef __aarch64__
 
+#include "daemon/kernels/gather.h"
 #include "daemon/kernels/neon.h"
-#include "proto/convert.h"
 
 INLINE int8x16_t load_levels(uint32_t bits, const uint8_t *in, size_t half) {
     uint8x16_t codes = vld1q_u8(in + (bits == 8 ? 16 * half : 0));
@@ -26,7 +26,7 @@ INLINE void decode_run(uint32_t bits, uint32_t dtype, bool streams, const struct
     uint8_t *out = own.out;
     for (size_t group = 0; group < own.groups; group++) {
         const uint8_t *in = own.in + group * group_bytes(bits, GROUP_VALUES);
-        __builtin_prefetch(own.ahead + (in - own.in));
+        gather_prefetch(own.ahead + (in - own.in));
         const float step = float_from_bits((uint32_t)(in[0] | in[1] << 8) << 16);
         for (size_t half = 0; half < 2; half++) {
             int8x16_t levels = load_levels(bits, in + STEP_BYTES, half);

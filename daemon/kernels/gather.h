@@ -37,6 +37,11 @@ static inline size_t gather_width(uint32_t dtype) {
     return dtype == DTYPE_U8 ? 1 : dtype == DTYPE_F32 ? 4 : 2;
 }
 
+/* Into the second-level cache, which can wait for more lines at once than the first. */
+static inline void gather_prefetch(const void *address) {
+    __builtin_prefetch(address, 0, 1);
+}
+
 static inline bool gather_may_overflow(struct cast cast) {
     return gather_width(cast.to) == 2 && cast.from != cast.to && cast.from != DTYPE_F16;
 }

@@ -35,9 +35,12 @@ struct block_source_ops {
 
     /* Brings an extent into memory and verifies the pages that need it. Call it under guard_run().
      * Waits for the disk use `*patience` up, and extents that were in memory restore it. Once more
-     * than about one in nine is missing, it gives CODE_NOT_CACHED instead of waiting. */
+     * than about one in nine is missing, it gives CODE_NOT_CACHED instead of waiting.
+     *
+     * With `unverified`, it only sets that if any page needs verifying. The caller must then
+     * `verify` whatever it copies, while that is in the processor's cache. */
     int (*map)(struct block_source *source, const struct extent *extent, _Atomic int *patience,
-               struct error *err);
+               bool *unverified, struct error *err);
     /* The addresses of extents that have been mapped. */
     void (*locate)(struct block_source *source, const struct extent *extents, size_t count,
                    const uint8_t **addresses);
@@ -54,6 +57,8 @@ struct block_source_ops {
                  struct stored_place *place, struct error *err);
     bool (*is_fetching)(struct block_source *source);
 
+    /* NULL if `map` never leaves it anything. */
+    int (*verify)(struct block_source *source, const struct extent *extent, struct error *err);
     /* May be NULL. The segment files that have an extent, which it renumbers as theirs; or NULL. */
     const struct segments *(*files)(struct block_source *source, struct extent *extent);
 };

@@ -190,9 +190,11 @@ static bool forget_evicted(struct segment *segment, uint64_t start, uint64_t end
     return any;
 }
 
-static int check_pages(struct segments *segments, struct segment *segment,
-                       const struct extent *extent, uint64_t first, uint64_t end,
-                       struct error *err) {
+static int verify(struct block_source *source, const struct extent *extent, struct error *err) {
+    struct segments *segments = (struct segments *)source;
+    struct segment *segment = find(segments, extent->segment);
+    uint64_t end = divide_up(extent_file_offset(extent) + extent->length, CHUNK_PAGE);
+    uint64_t first = next_unchecked(segment, extent_file_offset(extent) / CHUNK_PAGE, end);
     const uint8_t *sums = segment->base + extent->page * CHUNK_PAGE + CHUNK_SUMS_OFFSET;
     /* Threads share the marks, so each word of them is written once. */
     for (uint64_t page = first, checked = 0; page < end; page++) {
@@ -212,7 +214,7 @@ static int check_pages(struct segments *segments, struct segment *segment,
 }
 
 static int map_extent(struct block_source *source, const struct extent *extent,
-                      _Atomic int *patience, struct error *err) {
+                      _Atomic int *patience, bool *unverified, struct error *err) {
     uint64_t offset = extent_file_offset(extent);
     struct segments *segments = (struct segments *)source;
     TRY(extent_check(extent, err));
@@ -236,13 +238,15 @@ static int map_extent(struct block_source *source, const struct extent *extent,
     }
 
     uint64_t end = divide_up(stop, CHUNK_PAGE);
-    uint64_t first = next_unchecked(segment, offset / CHUNK_PAGE, end);
-    if (first >= end)
+    if (next_unchecked(segment, offset / CHUNK_PAGE, end) >= end)
         return CODE_OK;
     /* One call instead of a fault per page. Kernels before 5.14 lack it, and rely on the guard. */
     if (madvise(address, stop - start, MADV_POPULATE_READ) != 0 && errno != EINVAL)
         return fail_unreadable(extent->segment, offset, err);
-    return check_pages(segments, segment, extent, first, end, err);
+    if (!unverified)
+        return verify(source, extent, err);
+    *unverified = true;
+    return CODE_OK;
 }
 
 static void locate(struct block_source *source, const struct extent *extents, size_t count,
@@ -345,6 +349,7 @@ void segments_init(struct segments *segments, int folder, uint64_t seed) {
                                                 .locate = locate,
                                                 .begin_maps = begin_maps,
                                                 .end_maps = end_maps,
+                                                .verify = verify,
                                                 .files = files};
     segments->source.ops = &ops;
     segments->folder = folder;

@@ -36,10 +36,16 @@ static void prefetch(struct block_source *source, struct block_reader *reader,
 }
 
 static int map_extent(struct block_source *source, const struct extent *extent,
-                      _Atomic int *patience, struct error *err) {
+                      _Atomic int *patience, bool *unverified, struct error *err) {
     struct extent own = *extent;
     source = resolve(source, &own);
-    return source->ops->map(source, &own, patience, err);
+    return source->ops->map(source, &own, patience, unverified, err);
+}
+
+static int verify(struct block_source *source, const struct extent *extent, struct error *err) {
+    struct extent own = *extent;
+    source = resolve(source, &own);
+    return source->ops->verify ? source->ops->verify(source, &own, err) : CODE_OK;
 }
 
 /* A join's field has one leaf, so its rows take one call. */
@@ -141,7 +147,7 @@ static int number_segments(struct composite *composite, size_t *leaves, struct e
 int composite_blocks_init(struct composite *composite, struct error *err) {
     static const struct block_source_ops ops = {read_extent, prefetch, map_extent, locate,
                                                 begin_maps,  end_maps, read_all,   place,
-                                                is_fetching, files};
+                                                is_fetching, verify,   files};
     size_t count = 0;
     TRY(number_segments(composite, &count, err));
     composite->blocks.ops = &ops;

@@ -62,7 +62,8 @@ static int read_values(struct block_source *source, struct block_reader *reader 
 }
 
 static int map_values(struct block_source *source UNUSED, const struct extent *extent UNUSED,
-                      _Atomic int *patience UNUSED, struct error *err UNUSED) {
+                      _Atomic int *patience UNUSED, bool *unverified UNUSED,
+                      struct error *err UNUSED) {
     return CODE_OK;
 }
 

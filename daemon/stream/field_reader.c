@@ -5,7 +5,7 @@
 #include "proto/dtype.h"
 
 /* Admitting and copying take turns, so that the copy finds what was verified in the cache. */
-#define VALUES_AT_ONCE ((uint64_t)1 << 19)
+#define VALUES_AT_ONCE ((uint64_t)1 << 17)
 #define ROWS_AT_ONCE 128
 
 static const struct field *field_of(const struct field_reader *reader) {
@@ -22,7 +22,7 @@ int field_reader_admit(const struct field_reader *reader, uint64_t first, uint64
     while (!reader->whole && !reader->pieces && offset < end) {
         struct extent extent = column_extent(&reader->snapshot->columns[reader->field],
                                              reader->sample, offset, end - offset);
-        TRY(blocks->ops->map(blocks, &extent, reader->patience, err));
+        TRY(blocks->ops->map(blocks, &extent, reader->patience, NULL, err));
         offset += extent.length;
     }
     return CODE_OK;

@@ -164,6 +164,10 @@ static bool is_in_epoch(struct stream *stream) {
     return !stream->source->enter || stream->epoch_state == EPOCH_ENTERED;
 }
 
+static uint64_t slot_end(const struct stream *stream, unsigned slot) {
+    return RING_HEADER_BYTES + (slot + 1) * stream->source->slot_bytes;
+}
+
 static bool begin_batch(struct stream *stream) {
     unsigned slot;
     if (!is_in_epoch(stream))
@@ -173,6 +177,9 @@ static bool begin_batch(struct stream *stream) {
         if (!find_free_slot(stream, &slot))
             return false;
     }
+    /* New pages cost several fills, so the ring grows only once the trainer has all it can get. */
+    if (stream->slots_filling && slot_end(stream, slot) > stream->pieces_claimed * SHARED_PIECE)
+        return false;
     stream->slots_filling |= bit(slot);
     bool failed = stream->entry_failure.code != CODE_OK;
     if (failed)
@@ -298,9 +305,9 @@ static void fill_part(struct scheduler *scheduler, struct stream *stream, unsign
     struct batch_source *source = stream->source;
     uint64_t ticket = stream->parts[part].ticket;
     struct filling *filling = &stream->fillings[ticket % RING_MAX_SLOTS], task = *filling;
-    uint64_t offset = RING_HEADER_BYTES + task.slot * source->slot_bytes;
+    uint64_t offset = slot_end(stream, task.slot) - source->slot_bytes;
     struct error err;
-    while (prepare_piece(stream, offset + source->slot_bytes))
+    while (prepare_piece(stream, slot_end(stream, task.slot)))
         continue;
 
     pthread_mutex_unlock(&scheduler->pool.lock);

@@ -6,7 +6,6 @@ import mmap
 import shutil
 import threading
 import time
-import warnings
 
 import cold
 import peers
@@ -62,8 +61,7 @@ def rates(load, block, data, limit, rounds):
 
 def mixing_by_block(load):
     found = {}
-    with daemon(load.store) as cache, warnings.catch_warnings():
-        warnings.simplefilter("ignore", latentd.DataWarning)
+    with daemon(load.store) as cache:
         for block in (32 << 10 << shift for shift in range(6)):
             with cache.dataset(load.name).rows(**load.options, block=block) as loader:
                 found[block] = loader.plan()["mixing"]

@@ -75,6 +75,7 @@ def ready_in_a_row(loader):
     """Batches taken one after another from a full ring."""
     times = []
     for _ in range(20):
+        loader.seek(0)
         batches = iter(loader)
         settle()
         times += [taken for taken, _ in [microseconds(next, batches) for _ in range(4)]]
@@ -84,6 +85,7 @@ def ready_in_a_row(loader):
 def ready_after_sleep(loader):
     """With caches as cold as a sleep leaves them; and PyTorch's own cost of a tensor just then."""
     ours, floor, array = [], [], np.zeros((4, 4))
+    loader.seek(0)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for _ in range(60):
         time.sleep(0.01)

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,9 @@ import numpy as np
 import torch
 
 import latentd
+
+# Windows are small here on purpose.
+warnings.filterwarnings("ignore", ".* draws on only", latentd.DataWarning)
 
 CORES = len(os.sched_getaffinity(0))
 BATCH = 4096

@@ -23,13 +23,17 @@ static void *random_row(uint64_t *seed, size_t bytes) {
 }
 
 static void check_kernel(gather_kernel *kernel, uint64_t *seed, struct cast cast) {
-    const uint8_t *rows[9];
+    const uint8_t *rows[19];
     size_t out_size = dtype_size(cast.to);
     struct gather gather = {cast, NULL, rows, random_below(seed, COUNT_OF(rows)) + 1, 0, 0};
     gather.elements = 256 / out_size + random_below(seed, random_below(seed, 2) ? 70 : 4000);
+    bool aligned = random_below(seed, 2), is_long = random_below(seed, 40) == 0;
+    gather.elements += is_long ? 65536 : 0;
+    gather.count = is_long ? gather.count % 2 + 1 : gather.count;
     for (size_t i = 0; i < gather.count; i++)
         rows[i] = random_row(seed, gather.elements * dtype_size(cast.from));
     gather.gap = random_below(seed, 2) * random_below(seed, 300) * out_size;
+    gather.gap += aligned ? -(gather.elements * out_size + gather.gap) % 64 : 0;
     size_t bytes = gather.count * (gather.elements * out_size + gather.gap) + 2 * MARGIN;
     size_t offset = MARGIN - random_below(seed, 64 / out_size) * out_size;
     uint8_t *fast = calloc(1, bytes), *plain = calloc(1, bytes);
@@ -54,7 +58,7 @@ TEST(the_fast_kernels_give_the_portable_bits_at_any_size_and_alignment) {
     uint64_t seed = 1;
     gather_kernel *kernels[] = {gather_avx2(), gather_avx512(), gather_neon()};
     for (size_t i = 0; i < COUNT_OF(kernels); i++) {
-        for (size_t trial = 0; kernels[i] && trial < 900; trial++) {
+        for (size_t trial = 0; kernels[i] && trial < 540; trial++) {
             check_kernel(kernels[i], &seed,
                          (struct cast){floats[trial % 3], floats[trial / 3 % 3]});
             if (trial % 9 == 0)

@@ -2,8 +2,9 @@
  * different rows overlap: place in the window, run of eligible rows, address, copy.
  *
  * From the maps, a block enters its lane's window when the first of its rows is wanted. That is
- * when its pages are verified; nothing is copied from a block that has not been admitted. From
- * cached blocks, a part first makes sure that all of its rows are there. */
+ * when its pages are verified; but rows of a page or more are verified just after they are
+ * copied, which saves fetching them twice. From cached blocks, a part first makes sure that all of
+ * its rows are there. */
 #include "daemon/base/guard.h"
 #include "daemon/kernels/decode.h"
 #include "daemon/kernels/gather.h"
@@ -14,11 +15,13 @@
 #include <string.h>
 
 #define GROUP WINDOW_MAX_PLACES
+#define STAYS_IN_CACHE (256 * KIB)
 
 /* Gathers neighbouring extents into one, to save system calls on small samples. */
 struct admission {
     struct rows *rows;
     _Atomic int *patience;
+    bool *unverified;
     bool merge;
     struct extent pending;
 };
@@ -27,7 +30,9 @@ static int admit_pending(struct admission *admission, struct error *err) {
     struct extent extent = admission->pending;
     admission->pending.length = 0;
     struct block_source *blocks = admission->rows->snapshot->origin.blocks;
-    return extent.length ? blocks->ops->map(blocks, &extent, admission->patience, err) : CODE_OK;
+    return extent.length
+               ? blocks->ops->map(blocks, &extent, admission->patience, admission->unverified, err)
+               : CODE_OK;
 }
 
 static int admit_extent(struct admission *admission, struct extent extent, struct error *err) {
@@ -63,6 +68,10 @@ static int admit_field(struct admission *admission, const struct row_field *fiel
     return admit_pending(admission, err);
 }
 
+static bool is_verified_in_copy(const struct row_field *field) {
+    return field->in_bytes >= CHUNK_PAGE;
+}
+
 static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _Atomic int *patience,
                        struct error *err) {
     struct block_span span = window_block(&lane->epoch, &lane->window, index);
@@ -73,8 +82,9 @@ static int admit_block(struct rows *rows, struct lane *lane, uint64_t index, _At
     while (last[1].start < end)
         last++;
     for (size_t i = 0; patience && i < rows->field_count; i++) {
-        struct admission merged = {rows, patience, true, {0}},
-                         single = {rows, patience, false, {0}};
+        bool *unverified = is_verified_in_copy(&rows->fields[i]) ? &lane->unverified : NULL;
+        struct admission merged = {rows, patience, unverified, true, {0}},
+                         single = {rows, patience, unverified, false, {0}};
         int code = admit_field(&merged, &rows->fields[i], run, first, end, NULL);
         if (code == CODE_NOT_CACHED)
             return code;
@@ -96,6 +106,7 @@ static void enter_window(const struct rows *rows, struct lane *lane, const struc
         epoch_init(&lane->epoch, &rows->order, job->epoch);
     epoch_window(&lane->epoch, lane->number, job->step, &lane->window);
     lane->from_cache = job->from_cache;
+    lane->unverified = false;
     memset(lane->blocks, 0, lane->block_count * sizeof *lane->blocks);
 }
 
@@ -178,6 +189,24 @@ static void copy_field(struct rows *rows, const struct row_field *field, const s
     }
 }
 
+static int verify_field(const struct rows *rows, const struct row_field *field,
+                        const struct group *group, struct error *err) {
+    const struct column *column = &rows->snapshot->columns[field->field];
+    struct block_source *blocks = rows->snapshot->origin.blocks;
+    for (size_t i = 0; i < group->count; i++) {
+        for (uint64_t done = 0; done < field->in_bytes;) {
+            struct extent extent =
+                column_extent(column, group->samples[i], group->rows[i] * field->in_bytes + done,
+                              field->in_bytes - done);
+            int code = blocks->ops->verify(blocks, &extent, err);
+            if (code != CODE_OK)
+                return snapshot_blame(rows->snapshot, group->samples[i], code, err);
+            done += extent.length;
+        }
+    }
+    return CODE_OK;
+}
+
 static void copy_from_cache(const struct rows *rows, const struct lane *lane, size_t index,
                             const struct place *places, uint64_t first_slot,
                             const struct group *group, uint8_t *slot) {
@@ -221,10 +250,12 @@ static int fill_lane(const struct task *task, struct lane *lane, struct error *e
         rows_drop_blocks(rows, lane);
     enter_window(rows, lane, job);
 
-    for (uint64_t slot = lane->first_slot, end = lane_end(task, lane); slot < end; slot += GROUP) {
+    const uint64_t verified_at_once = min_u64(divide_up(STAYS_IN_CACHE, rows->widest_bytes), GROUP);
+    struct group group;
+    for (uint64_t slot = lane->first_slot, end = lane_end(task, lane); slot < end;
+         slot += group.count) {
         struct place places[GROUP];
-        struct group group;
-        group.count = min_u64(end - slot, GROUP);
+        group.count = min_u64(end - slot, lane->unverified ? verified_at_once : GROUP);
         group.at = slot - task->slice.first_slot;
         window_places(&lane->epoch, &lane->window, job->step, slot, group.count, places);
         TRY(find_rows(rows, lane, places, job->patience, &group, err));
@@ -238,6 +269,8 @@ static int fill_lane(const struct task *task, struct lane *lane, struct error *e
                 copy_from_cache(rows, lane, i, places, slot, &group, job->slot);
             else if (rows->fields[i].in_bytes)
                 copy_field(rows, &rows->fields[i], &group, job->slot);
+            if (lane->unverified && is_verified_in_copy(&rows->fields[i]))
+                TRY(verify_field(rows, &rows->fields[i], &group, err));
         }
     }
     return CODE_OK;

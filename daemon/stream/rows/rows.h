@@ -46,6 +46,7 @@ struct lane {
     struct block *blocks;
     uint64_t block_count;
     bool from_cache;
+    bool unverified; /* Its window has wide rows that are verified as they are copied. */
 
     struct held_window *held, *last;
     uint64_t lead, lead_lanes; /* Steps by which the next window is read ahead, with these lanes. */

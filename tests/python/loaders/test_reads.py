@@ -68,7 +68,7 @@ def test_any_block_from_disk_gives_the_batches_of_the_page_cache(start_daemon, s
     for daemon in (start_daemon(name="warm"), from_disk(start_daemon)):
         with daemon.connect() as cache:
             dataset = write(cache, width, len(lengths), lengths.__getitem__)
-            mixture = latentd.mix([dataset, write(cache, width, 9, name="other")])
+            mixture = latentd.mix([(dataset, 3), (write(cache, width, 9, name="other"), 1)])
             results.append(
                 [
                     served(loader)
@@ -180,7 +180,7 @@ def test_a_loader_that_mixes_badly_says_what_would_do(cache, daemon):
     with cache.writer("d") as writer:
         for _ in range(8):
             writer.add_batch({"x": np.zeros((512, 256, 32), np.float16)})
-    dataset, window = cache.dataset("d"), 4096 * 256 * 64 // 20
+    dataset, window = cache.dataset("d"), 8 * MIB
     with pytest.warns(latentd.DataWarning, match="draws on only") as caught:
         poor = dataset.rows(512, window=window, block=16 * KIB)
     message = str(caught[0].message)
@@ -194,4 +194,4 @@ def test_a_loader_that_mixes_badly_says_what_would_do(cache, daemon):
             options = {"window": window, "block": 16 * KIB, option: int(size)}
             assert dataset.rows(512, **options).plan()["mixing"] > 0.77
         dataset.rows(512, window=window, shuffle=False)
-    assert "reads     16 KiB" in daemon.ctl("plan", "d", "--batch-size=8", "--block=16K").stdout
+    assert "reads     16.0 KiB" in daemon.ctl("plan", "d", "--batch-size=8", "--block=16K").stdout

@@ -114,3 +114,19 @@ def test_a_damaged_index_is_reported_and_can_be_removed(daemon, cache, numbers):
     assert intact["samples"] == 100
     cache.remove("d")
     assert cache.datasets() == ["numbers"]
+
+
+@pytest.mark.parametrize("width", [1024, 1500, 300_000])
+def test_wide_rows_that_are_verified_after_their_copy_are_never_served_damaged(
+    daemon, cache, width
+):
+    dataset = write_numbered(cache, "d", range(12), 2, width)
+    flip_byte_after(daemon.segments("d")[0], np.full(1024, 15, np.float32).tobytes())
+
+    def read(source):
+        for batch in source.rows(2, framework="numpy"):
+            assert (batch["x"] == batch["x"][:, -1:]).all()
+
+    for source in (dataset, latentd.mix([(dataset, 1)]), dataset):
+        with pytest.raises(latentd.DamagedError, match=r"sample [67] of .* is damaged"):
+            read(source)
