@@ -206,7 +206,8 @@ void invocation_print_help(enum command_id only) {
             print_entry("--", options[i].name, options[i].placeholder, options[i].help);
     if (only == COMMANDS)
         puts("\nA location is s3://, gs://, az:// or a path with a slash, and needs the Python\n"
-             "package. show, keys, verify, rm, release, capture, import, plan and bench take one.");
+             "package. show, keys, verify, rm, release, capture, import, plan and bench\n"
+             "take one.");
     puts("\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 no daemon.");
 }
 

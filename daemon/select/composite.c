@@ -2,7 +2,6 @@
 
 #include "daemon/base/task.h"
 #include "daemon/catalog/store.h"
-#include "daemon/select/composite_blocks.h"
 #include "proto/clock.h"
 
 #include <stdlib.h>

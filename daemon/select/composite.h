@@ -69,3 +69,6 @@ void composite_count_streams(const struct composite *composite, int change);
 void composites_forbid_lingering(void);
 void composites_allow_lingering(void);
 void composites_drop_lingering(void); /* Both at once. */
+
+/* For composite.c: lists the leaves, and numbers their segments. */
+int composite_blocks_init(struct composite *composite, struct error *err);

@@ -1,4 +1,5 @@
-#include "daemon/select/composite_blocks.h"
+/* A composite's block source, which passes each read to the dataset that has it. */
+#include "daemon/select/composite.h"
 
 #include "daemon/segment/block_reader.h"
 

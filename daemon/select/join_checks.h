@@ -1,7 +1,7 @@
 /* Whether two sides can be joined, belong together, and are cheap to read together. */
 #pragma once
 
-#include "daemon/select/join.h"
+#include "daemon/select/join_state.h"
 
 /* These two are for a join that is being made. */
 int join_check_sides(const struct join *join, struct error *err);

@@ -1,7 +1,7 @@
 /* Which fields a join has, and what they are called. */
 #pragma once
 
-#include "daemon/select/join.h"
+#include "daemon/select/join_state.h"
 
 /* Sets `schema` and `fields`. */
 int join_list_fields(struct join *join, struct error *err);

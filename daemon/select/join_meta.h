@@ -2,7 +2,7 @@
  * objects, and the left's where they clash or where one is no object. */
 #pragma once
 
-#include "daemon/select/join.h"
+#include "daemon/select/join_state.h"
 
 sample_scan join_scan_metas;
 

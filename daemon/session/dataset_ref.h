@@ -27,6 +27,13 @@ int dataset_ref_take_part(struct dataset_ref *ref, struct part *part, struct err
 struct dataset *dataset_ref_hand_over(struct dataset_ref *ref);
 void dataset_ref_close(struct dataset_ref *ref);
 
+/* What one client's join is known by in memory. */
+struct hash dataset_ref_join_alias(const struct session *session, const struct dataset *left,
+                                   struct hash digest);
+/* May take over what the references hold. */
+int dataset_ref_acquire_join(struct session *session, struct dataset_ref refs[2],
+                             const Record__Join *record, struct composite **out, struct error *err);
+
 /* Fails if `id` is set and is that of an earlier dataset with this name. */
 int dataset_ref_check_id(const struct dataset *dataset, ProtobufCBinaryData id, struct error *err);
 

@@ -1,4 +1,4 @@
-/* Joins, as clients make them and refer to them. A join is a small record of its sides, filed under
+/* Joins, as clients make them. A join is a small record of its sides, filed under
  * its digest as a view is, so that saved states find it again. Each use checks the client's right
  * to every side. */
 #pragma once
@@ -10,7 +10,3 @@ int joins_make(struct session *session, struct dataset_ref refs[2], const Wire__
                struct hash *digest, struct error *err);
 int joins_select(struct session *session, struct dataset_ref *ref, ProtobufCBinaryData picked,
                  struct hash *digest, struct error *err);
-
-/* `*out` is NULL if the client has made no such join of this left side. */
-int joins_find(struct session *session, struct dataset *left, struct hash digest,
-               struct composite **out, struct error *err);

@@ -29,14 +29,18 @@ ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
 
 # Files that compile, install, train or launch ranks. They start first, so that no worker is left
 # alone with one at the end.
-LONGEST = """examples install docs tools transformers_ranks differential meshes location_kills
-    bucket_example transformers capture size_limit devices frameworks launchers fill_nodes nodes
-    model"""
+LONGEST = """docs install examples capture transformers_ranks meshes transformers devices tools
+    location_kills differential bucket_example frameworks launchers fill_nodes nodes model"""
 LIMIT = pytest.StashKey()
 STDERR = pytest.StashKey()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked as long")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes a minute, and a shorter test covers most of it")
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.stash[STDERR] = os.dup(2)
@@ -51,6 +55,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("long"):
+            item.add_marker(pytest.mark.skip(reason="it is long; `./dev test --long` runs it"))
     if hasattr(config, "workerinput"):
         places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
         items.sort(key=lambda item: places.get(item.path.stem, len(places)))

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static int call_for_each(const latentd_stream *stream, const Wire__Buckets *buckets,
+static int call_for_each(struct bucket_sizer sizer, uint32_t ranks, const Wire__Buckets *buckets,
                          latentd_tensor *fields, struct buffer *sizes, struct error *err) {
     size_t axes = 0;
     for (size_t i = 0; i < buckets->n_fields; axes += fields[i++].rank)
@@ -16,11 +16,10 @@ static int call_for_each(const latentd_stream *stream, const Wire__Buckets *buck
     for (size_t bucket = 0, dim = 0; bucket < buckets->count; bucket++) {
         for (size_t i = 0; i < buckets->n_fields; dim += fields[i++].rank)
             fields[i].shape = fields[i].rank ? buckets->dims + dim : NULL;
-        uint64_t size = stream->size_of_bucket(stream->size_context, fields, buckets->n_fields);
+        uint64_t size = sizer.call(sizer.context, fields, buckets->n_fields);
         if (size == 0)
             return FAIL(err, CODE_INVALID, "the function gave no batch size for a bucket");
-        if (stream->sized_per_rank &&
-            __builtin_mul_overflow(size, stream->request->data_size, &size))
+        if (sizer.per_rank && __builtin_mul_overflow(size, ranks, &size))
             size = UINT64_MAX;
         if (!buffer_append(sizes, &size, sizeof size))
             return FAIL_MEMORY(err);
@@ -28,14 +27,14 @@ static int call_for_each(const latentd_stream *stream, const Wire__Buckets *buck
     return CODE_OK;
 }
 
-int bucket_sizes_ask(const latentd_stream *stream, struct connection *conn,
-                     Wire__OpenStream *request, struct buffer *sizes, struct error *err) {
+int bucket_sizes_ask(struct bucket_sizer sizer, struct connection *conn, Wire__OpenStream *request,
+                     struct buffer *sizes, struct error *err) {
     Wire__Reply *reply;
     TRY(connection_call(conn, &WIRE_REQUEST(LIST_BUCKETS, list_buckets, request),
                         WIRE__REPLY__BODY_BUCKETS, &reply, err));
     latentd_tensor *fields = calloc(reply->buckets->n_fields + 1, sizeof *fields);
-    int code =
-        fields ? call_for_each(stream, reply->buckets, fields, sizes, err) : FAIL_MEMORY(err);
+    int code = fields ? call_for_each(sizer, request->data_size, reply->buckets, fields, sizes, err)
+                      : FAIL_MEMORY(err);
     for (size_t i = 0; fields && i < reply->buckets->n_fields; i++)
         free((void *)fields[i].name);
     free(fields);

@@ -3,6 +3,7 @@
 #include "client/lib/dataset/dataset.h"
 #include "client/lib/dataset/mixture.h"
 #include "client/lib/stream/bucket_sizes.h"
+#include "client/lib/stream/stream.h"
 #include "proto/json.h"
 
 #include <errno.h>

@@ -56,7 +56,9 @@ static int open_with_sizes(const latentd_stream *stream, Wire__OpenStream reques
                            struct session *session, struct error *err) {
     Wire__OpenStream__Samples samples = *request.samples;
     struct buffer sizes = {0};
-    int code = again ? CODE_OK : bucket_sizes_ask(stream, &session->conn, &request, &sizes, err);
+    struct bucket_sizer sizer = {stream->size_of_bucket, stream->size_context,
+                                 stream->sized_per_rank};
+    int code = again ? CODE_OK : bucket_sizes_ask(sizer, &session->conn, &request, &sizes, err);
     const Wire__Stream *before = again ? ring_plan(stream->session->ring) : NULL;
     samples.n_bucket_batches = before ? before->n_bucket_batches : BUFFER_COUNT(sizes, uint64_t);
     samples.bucket_batches = before ? before->bucket_batches : sizes.data;

@@ -221,7 +221,7 @@ def test_the_protocol_version_is_negotiated(daemon):
         assert b"speaks protocol 7 to 9, and this latentd speaks 1" in exchange(
             client, bytes.fromhex("0a0408071009")
         )
-        assert exchange(client, bytes.fromhex("0a0408011009")) == bytes.fromhex("1a0408011001")
+        assert exchange(client, bytes.fromhex("0a0408011009")) == bytes.fromhex("1a06080110012001")
 
 
 def test_mangled_requests_are_answered_and_harm_nobody(daemon, cache, numbers):

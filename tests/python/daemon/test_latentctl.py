@@ -63,6 +63,8 @@ def test_ls_show_verify_and_rm(daemon, numbers):
         "rank": 2,
         "rows": 1000,
         "bytes": 32_000,
+        "min_shape": [10, 8],
+        "max_shape": [10, 8],
     }
     assert numbers.digest in daemon.ctl("show", "numbers").stdout
     assert "checked 100 samples, 39.1 KiB: all intact" in daemon.ctl("verify", "numbers").stdout

@@ -44,6 +44,7 @@ def test_a_crosscoder_learns_two_layers_that_were_cached_apart(daemon, monkeypat
     assert (after < 0.6 * before).all()
 
 
+@pytest.mark.long
 def test_a_draft_head_is_accepted_more_often_after_two_ranks_train_and_resume(daemon, tmp_path):
     script = [ROOT / "examples/train_draft.py", "--output", tmp_path, "--conversations=40"]
     script += ["--answer-tokens=16", "--max-tokens=256"]
@@ -74,6 +75,7 @@ def test_cogvideox_reaches_its_last_step_and_resumes_on_two_ranks(daemon, tmp_pa
     np.testing.assert_allclose(list(resumed.values()), [whole[name] for name in later], rtol=1e-3)
 
 
+@pytest.mark.long
 def test_the_packed_loss_of_distilgpt2_is_the_unpacked_one(daemon):
     flags = ["--paragraphs=60", "--steps=2", "--effective-batch-size=8", "--max-tokens=192"]
     output = run(
@@ -85,6 +87,7 @@ def test_the_packed_loss_of_distilgpt2_is_the_unpacked_one(daemon):
     np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-5)
 
 
+@pytest.mark.long
 def test_two_trainers_get_every_token_once_from_a_producer_that_is_killed():
     flags = ["--sequences=280", "--limit=32", "--layer=1", "--features=64"]
     output = run(sys.executable, ROOT / "examples/train_while_caching.py", *flags).stdout

@@ -34,7 +34,7 @@ def lend_torch(environment):
                 (target / top).symlink_to(package.locate_file(top))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source):
     if source == "wheel":
         run(ROOT / "dev", "wheel", tmp_path)
@@ -90,7 +90,9 @@ def test_meson_installs_what_the_c_example_needs(tmp_path):
         re.findall(r" T (\w+)@@LATENTD_1", run("nm", "-D", "--defined-only", library).stdout)
     )
     assert exported == set(
-        re.findall(r"\b(latentd_\w+)\(", (prefix / "include/latentd.h").read_text())
+        re.findall(
+            r"(?m)^(?!typedef).*?\b(latentd_\w+)\(", (prefix / "include/latentd.h").read_text()
+        )
     )
 
     flags = run(
@@ -129,6 +131,7 @@ def test_the_demo_learns_and_encodes_only_once(tmp_path):
     stop_embedded(tmp_path)
 
 
+@pytest.mark.long
 def test_the_gpu_bundle_runs_with_only_pytorch(tmp_path):
     run(ROOT / "dev", "bundle", tmp_path)
     (archive,) = tmp_path.glob("*.tar.gz")

@@ -160,6 +160,7 @@ def test_a_loader_made_before_the_process_group_refuses_to_repeat_rows(alone, mo
         iter(alone)
 
 
+@pytest.mark.long
 def test_the_autoencoder_saved_on_two_ranks_goes_on_on_four(daemon, cache, tmp_path):
     rng = np.random.default_rng(0)
     with cache.writer("d") as writer:

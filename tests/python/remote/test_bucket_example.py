@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, run
 
 
-@pytest.mark.parametrize("kind", ["bucket", "folder"])
+@pytest.mark.parametrize("kind", ["bucket", pytest.param("folder", marks=pytest.mark.long)])
 def test_empty_nodes_resume_a_killed_run_with_its_batches(kind, request, tmp_path):
     location, environment = tmp_path / "example", os.environ
     if kind == "bucket":

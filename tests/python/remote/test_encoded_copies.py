@@ -107,7 +107,8 @@ def test_copies_encode_keep_change_and_decode(cache, tmp_path):
 
     narrow = cache.copy(tmp_path / "a", "narrow", fields=["y"], **QUIET)
     assert same_bits(narrow.read(5, "numpy")["y"], first.read(5, "numpy")["y"])
-    assert cache.show("narrow")["fields"][0] == pytest.approx(cache.show("first")["fields"][2])
+    ours, theirs = cache.show("narrow")["fields"][0], cache.show("first")["fields"][2]
+    assert ours == theirs | {"unexplained_variance": pytest.approx(theirs["unexplained_variance"])}
     assert contents(cache.copy(tmp_path / "a", "back", encoding="plain", **QUIET)) == contents(
         first
     )

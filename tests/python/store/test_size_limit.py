@@ -203,7 +203,8 @@ def test_a_shuffle_beside_a_producer_has_whole_samples_and_finds_no_damage(daemo
     producer = pool.submit(produce, cache, range(1500))
     follow(cache).close()
     shuffles = 0
-    while not producer.done() or not shuffles:
+    # The producer waits for each of them, so they must end.
+    while shuffles < 25 and (not producer.done() or not shuffles):
         assert daemon.ctl("shuffle", "live", "new").returncode == 0
         found = sorted(flat(ids(cache.dataset("new").rows(ROWS, fields=["id"]))))
         assert found == list(range(found[0], found[0] + len(found)))

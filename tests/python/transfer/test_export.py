@@ -132,7 +132,7 @@ def test_a_bad_copy_is_named_and_never_stored(cache, other, numbers, tmp_path):
     for changed, kind, cause in [
         ({"files": index["files"][1:]}, latentd.InvalidError, "do not add up"),
         ({"files": [{}]}, latentd.InvalidError, "not an export's index"),
-        ({"format": 2}, latentd.ProtocolError, "has format 2"),
+        ({"format": 3}, latentd.ProtocolError, "has format 3"),
     ]:
         (folder / INDEX).write_text(json.dumps(index | changed))
         with pytest.raises(kind, match=cause):
