@@ -126,6 +126,7 @@ static uint64_t fill_pack(struct packer *packer, uint64_t most, uint64_t quota) 
 static void show_more(struct packer *packer, struct run *run) {
     const struct packing *packing = packer->packing;
     uint64_t budget = packing->budget, room = UINT64_MAX;
+    assert(run->lane_packs > 0);
     if (run->packs / run->lane_packs + 1 < packer->lanes) {
         uint64_t left = run->lane_packs - run->packs % run->lane_packs;
         room = max_u64(left * (run->packs ? run->packed / run->packs : budget / 2) / 8 * 7, budget);

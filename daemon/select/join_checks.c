@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define SAMPLES_PROBED 1024
+#define WIDEST_VALUE ((size_t)8)
 #define VALUES_AT_ONCE ((uint64_t)1 << 21)
 #define RUNS_AT_ONCE 16384
 
@@ -229,7 +230,7 @@ static int compare_field(const struct join *join, const size_t fields[2], struct
         side->snapshot = join->parts[i].snapshot;
         side->field = fields[i];
         side->dtype = side->snapshot->schema->fields[side->field].dtype;
-        side->values = malloc(VALUES_AT_ONCE * sizeof(int64_t));
+        side->values = malloc(VALUES_AT_ONCE * WIDEST_VALUE);
         block_reader_open(&side->reader, side->snapshot->origin.blocks, false);
     }
     int code = comparison.runs && comparison.sides[LEFT].values && comparison.sides[RIGHT].values

@@ -36,8 +36,9 @@ static const struct field *field_named(const struct schema *schema, const char *
 static bool is_stored_alike(const struct field *a, const struct field *b) {
     return a->dtype == b->dtype && a->rank == b->rank &&
            encoding_bits(a->encoding) == encoding_bits(b->encoding) &&
-           (!a->encoding || memcmp(a->encoding->row_dims, b->encoding->row_dims,
-                                   sizeof a->encoding->row_dims) == 0);
+           (!a->encoding || !b->encoding ||
+            memcmp(a->encoding->row_dims, b->encoding->row_dims, sizeof a->encoding->row_dims) ==
+                0);
 }
 
 static bool is_shared(const struct mixture *mixture, const struct field *field) {
@@ -142,7 +143,7 @@ static int walk_all(const struct snapshot *snapshot, range_walker *walker, sampl
     struct walk walk = {snapshot->origin.context, visit, context, {0}, {0}};
     size_t count = walk.mixture->composite.count;
     int code = CODE_OK;
-    for (size_t i = 0; code == CODE_OK && i < 2 * count; i++) {
+    for (size_t i = 0; code == CODE_OK && count && i < 2 * count; i++) {
         const struct snapshot *each = walk.mixture->parts[i % count].snapshot;
         uint64_t first = i < count ? 0 : each->samples;
         uint64_t end = each->samples + (i < count ? 0 : each->variant_count);

@@ -54,7 +54,8 @@ static int find_partners(struct walk *walk, uint64_t sample, struct pair *alone,
     uint64_t first = walk->next_pair, end = join->pairs.len / sizeof *pairs;
     for (; walk->next_pair < end && pairs[walk->next_pair].left == sample; walk->next_pair++) {
         struct pair pair = pairs[walk->next_pair];
-        if (!pair.odds || (pair.right != NO_SAMPLE && pair.right >= walk->sides[RIGHT]->samples))
+        if (!pair.odds || !walk->sides[RIGHT] ||
+            (pair.right != NO_SAMPLE && pair.right >= walk->sides[RIGHT]->samples))
             return FAIL(err, CODE_PROTOCOL, "a pair does not fit the samples of the join");
     }
     bool by_key = walk->sides[RIGHT] && !join->has_pairs;

@@ -45,6 +45,7 @@ static bool is_current(struct session *session, const struct composite *join) {
     return current;
 }
 
+/* NOLINTBEGIN(misc-no-recursion): a side may be a join, down to MAX_JOIN_DEPTH. */
 static int open_sides(struct session *session, const struct dataset *left,
                       const Record__Join *record, struct dataset_ref refs[2], struct error *err) {
     if (session->join_depth > MAX_JOIN_DEPTH || record->left_digest.len != HASH_BYTES)
@@ -133,6 +134,7 @@ int dataset_ref_find(struct dataset_ref *ref, struct session *session, ProtobufC
     reference.digest = digest;
     return dataset_ref_open(ref, session, &reference, err);
 }
+/* NOLINTEND(misc-no-recursion) */
 
 const struct schema *dataset_ref_schema(const struct dataset_ref *ref) {
     return ref->join ? ref->join->snapshot->schema : dataset_schema(ref->dataset);

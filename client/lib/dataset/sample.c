@@ -39,7 +39,7 @@ static latentd_tensor field_as_read(const struct reading *reading, size_t index,
     latentd_tensor field = reading->dataset->fields[index];
     uint32_t bits = reading->dataset->reply->dataset->fields[index]->bits;
     field.shape = dims;
-    if (!reading->request.encoded || !encoding_has_bits(bits) || field.rank < 2)
+    if (!reading->request.encoded || !encoding_has_bits(bits) || field.rank < 2 || !dims)
         return field;
     uint64_t width = 0;
     tensor_bytes(DTYPE_U8, dims + 1, field.rank - 1, &width);

@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import numpy as np
+import pytest
 from support import ROOT, job_environment, run, torchrun
 
 

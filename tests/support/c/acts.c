@@ -338,8 +338,9 @@ static int mixed_packs(struct scene *scene) {
 static int join(struct scene *scene, latentd_join_options *options) {
     TRY(open_dataset(scene));
     TRY(latentd_dataset_select(scene->dataset, INTEGERS(1, 2, 3, 5, 9), &scene->view, &scene->err));
-    options->fields = NAMES("x");
-    options->names = NAMES("y");
+    static const char *const fields[] = {"x"}, *const names[] = {"y"};
+    options->fields = fields;
+    options->names = names;
     options->field_count = 1;
     return latentd_dataset_join(scene->dataset, scene->view, options, &scene->join, &scene->err);
 }
