@@ -248,12 +248,15 @@ static struct key bookmark_name(const struct bookmark *bookmark) {
     return (struct key){bookmark->name, bookmark->size};
 }
 
-static int step_in(struct txn *txn, void *context, struct error *err) {
-    const struct step *step = context;
-    struct raw_entry entry;
-    TRY(txn_seek(txn, TABLE_SAMPLES, bookmark_name(step->bookmark), &entry, err));
-    if (entry.key.bytes && key_compare(entry.key, bookmark_name(step->bookmark)) == 0)
-        TRY(txn_next(txn, TABLE_SAMPLES, &entry, err));
+static int seek_after(struct txn *txn, const struct bookmark *bookmark, struct raw_entry *entry,
+                      struct error *err) {
+    TRY(txn_seek(txn, TABLE_SAMPLES, bookmark_name(bookmark), entry, err));
+    if (entry->key.bytes && key_compare(entry->key, bookmark_name(bookmark)) == 0)
+        return txn_next(txn, TABLE_SAMPLES, entry, err);
+    return CODE_OK;
+}
+
+static int step_to(const struct step *step, struct raw_entry entry, struct error *err) {
     if (!entry.key.bytes)
         return CODE_END;
     if (entry.key.size > LONG_NAME || key_compare(entry.key, bookmark_name(step->bookmark)) <= 0)
@@ -261,6 +264,54 @@ static int step_in(struct txn *txn, void *context, struct error *err) {
     step->bookmark->size = entry.key.size;
     memcpy(step->bookmark->name, entry.key.bytes, entry.key.size);
     return decode(dataset_schema(step->dataset), entry, step->record, err);
+}
+
+static int step_in(struct txn *txn, void *context, struct error *err) {
+    const struct step *step = context;
+    struct raw_entry entry;
+    TRY(seek_after(txn, step->bookmark, &entry, err));
+    return step_to(step, entry, err);
+}
+
+struct batch_step {
+    struct dataset *dataset;
+    struct sample_batch *batch;
+    struct bookmark bookmark;
+};
+
+static int fill_batch(struct txn *txn, void *context, struct error *err) {
+    struct batch_step *step = context;
+    struct sample_batch *batch = step->batch;
+    struct raw_entry entry;
+    TRY(seek_after(txn, &step->bookmark, &entry, err));
+    while (batch->count < COUNT_OF(batch->records)) {
+        TRY(step_to(&(struct step){step->dataset, &step->bookmark, &batch->records[batch->count]},
+                    entry, err));
+        batch->bookmarks[batch->count++] = step->bookmark;
+        TRY(txn_next(txn, TABLE_SAMPLES, &entry, err));
+    }
+    return CODE_OK;
+}
+
+void sample_batch_clear(struct sample_batch *batch) {
+    while (batch->taken < batch->count)
+        record_free(batch->records[batch->taken++]);
+    batch->count = batch->taken = 0;
+}
+
+/* A batch ends before any trouble, which the plain step then meets and reports. */
+int samples_next_of_batch(struct dataset *dataset, struct sample_batch *batch,
+                          struct bookmark *bookmark, Record__Sample **record, struct error *err) {
+    if (batch->taken == batch->count) {
+        sample_batch_clear(batch);
+        index_read(dataset->index, fill_batch, &(struct batch_step){dataset, batch, *bookmark},
+                   err);
+    }
+    if (batch->count == 0)
+        return samples_next(dataset, bookmark, record, err);
+    *bookmark = batch->bookmarks[batch->taken];
+    *record = batch->records[batch->taken++];
+    return CODE_OK;
 }
 
 int samples_next(struct dataset *dataset, struct bookmark *bookmark, Record__Sample **record,

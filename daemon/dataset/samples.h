@@ -35,6 +35,19 @@ struct bookmark {
  * still moved, unless the table itself is unreadable. */
 int samples_next(struct dataset *dataset, struct bookmark *bookmark, Record__Sample **record,
                  struct error *err);
+
+/* Records that were read ahead, in one transaction. All zeros is none. */
+struct sample_batch {
+    size_t count, taken;
+    struct bookmark bookmarks[64];
+    Record__Sample *records[64];
+};
+
+/* The same but faster, for a dataset that nobody writes and a bookmark that only this moves. */
+int samples_next_of_batch(struct dataset *dataset, struct sample_batch *batch,
+                          struct bookmark *bookmark, Record__Sample **record, struct error *err);
+void sample_batch_clear(struct sample_batch *batch);
+
 /* The key, or the start of a long key if `record` is NULL. */
 struct key bookmark_key(const struct bookmark *bookmark, const struct schema *schema,
                         const Record__Sample *record);

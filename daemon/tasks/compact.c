@@ -22,6 +22,7 @@ struct copy {
     struct dataset *old, *new;
     struct compaction *compaction;
     uint64_t newest, current_bytes;
+    struct sample_batch batch;
     struct builder builder;
     struct block_reader reader;
     struct buffer requests;
@@ -111,7 +112,7 @@ static int each_kept(struct copy *copy, bool current, kept_visitor *visit, struc
     int code;
     for (;;) {
         struct bookmark before = bookmark;
-        code = samples_next(copy->old, &bookmark, &record, err);
+        code = samples_next_of_batch(copy->old, &copy->batch, &bookmark, &record, err);
         bool is_old = bookmark_same_key(&bookmark, &newest_seen);
         /* A damaged record that a repair has hidden need not be read, if it is to be dropped. */
         bool is_hidden = code == CODE_DAMAGED && is_old &&
@@ -346,6 +347,7 @@ int compact_run(struct dataset *dataset, struct compaction *compaction, struct e
     int code = copy_all(&copy, err);
     block_reader_close(&copy.reader);
     builder_destroy(&copy.builder);
+    sample_batch_clear(&copy.batch);
     buffer_free(&copy.requests);
     free(copy.load);
     if (code == CODE_OK) {
