@@ -11,7 +11,7 @@ import torch
 import transformers
 from harness import CORES, daemon, heading, isolated, report, report_rates
 
-MODEL, LAYER, CONTEXT, BATCH, SEQUENCES = "openai-community/gpt2", 5, 256, 16, 96
+MODEL, LAYER, CONTEXT, BATCH, SEQUENCES = "openai-community/gpt2", 5, 256, 16, 32
 ROUNDS = 3
 WIDTH, LAYERS = 576, ["layer_2", "layer_15", "layer_27"]
 
@@ -41,11 +41,14 @@ def sae_lens_seconds(folder, tokens):
         hook_name=f"transformer.h.{LAYER}",
         d_in=768,
         training_tokens=tokens.numel(),
+        # It fills a whole buffer, however few tokens are asked for.
+        buffer_size_gb=(tokens.numel() + 1) * 768 * 4 / 1e9,
         context_size=CONTEXT,
         new_cached_activations_path=str(folder),
         prepend_bos=False,
         device="cpu",
     )
+    assert config.n_buffers * config.n_tokens_in_buffer == tokens.numel()
     rows = datasets.Dataset.from_dict({"tokens": tokens.tolist() * 2})
     return seconds_of(CacheActivationsRunner(config, override_dataset=rows).run)
 
