@@ -162,6 +162,31 @@ void cache_client_close(struct cache_client *client) {
     free(client);
 }
 
+static bool has_same_window(const struct cache_client *client, const struct window_spec *spec) {
+    const struct window_spec *theirs = client->spec;
+    return theirs->blocks == spec->blocks && hash_equal(theirs->partition, spec->partition) &&
+           hash_equal(theirs->order, spec->order);
+}
+
+uint64_t cache_client_shared_need(struct block_cache *cache, const struct window_spec *spec) {
+    uint64_t shared = 0;
+    pthread_mutex_lock(&cache->pool.lock);
+    for (const struct cache_client *client = cache->clients; client; client = client->next) {
+        if (!has_same_window(client, spec))
+            continue;
+        size_t common = 0;
+        for (size_t i = 0; i < spec->field_count; i++) {
+            size_t field = spec->demand(spec->context, i, spec->window_bytes).field;
+            for (size_t j = 0; j < client->spec->field_count; j++)
+                common += client->members[j].demand.field == field;
+        }
+        if (common == min_u64(spec->field_count, client->spec->field_count))
+            shared = max_u64(shared, client->need);
+    }
+    pthread_mutex_unlock(&cache->pool.lock);
+    return shared;
+}
+
 uint64_t cache_client_waiting_parts(const struct cache_client *client) {
     return client ? client->waiting : 0;
 }

@@ -17,6 +17,8 @@ void cache_client_restart(struct cache_client *client);
 void cache_client_close(struct cache_client *client);
 
 /* These may be called at any time. */
+/* Of what this window spec needs, the part that another stream has already reserved. */
+uint64_t cache_client_shared_need(struct block_cache *cache, const struct window_spec *spec);
 uint64_t cache_client_waiting_parts(const struct cache_client *client);
 /* What it would reserve if it were alone. */
 uint64_t cache_client_need(const struct cache_client *client);

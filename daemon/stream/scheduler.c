@@ -177,8 +177,11 @@ static bool begin_batch(struct stream *stream) {
         if (!find_free_slot(stream, &slot))
             return false;
     }
-    /* New pages cost several fills, so the ring grows only once the trainer has all it can get. */
-    if (stream->slots_filling && slot_end(stream, slot) > stream->pieces_claimed * SHARED_PIECE)
+    /* New pages cost several fills, so a large ring grows only once the trainer has all it can get.
+     * A small one must be deep, or jobs that share a window drift apart. */
+    uint64_t ready =
+        max_u64(stream->pieces_claimed * SHARED_PIECE, RING_HEADER_BYTES + SMALL_BATCH_RING);
+    if (stream->slots_filling && slot_end(stream, slot) > ready)
         return false;
     stream->slots_filling |= bit(slot);
     bool failed = stream->entry_failure.code != CODE_OK;
@@ -430,9 +433,12 @@ struct block_cache_report scheduler_report(struct scheduler *scheduler) {
 
 /* Takes at most an eighth of what is free, unless that would leave the trainer short; and never
  * more than its share of what the job's windows and least rings leave. */
-static unsigned choose_slots(const struct batch_source *source, uint64_t free_bytes) {
+static unsigned choose_slots(struct scheduler *scheduler, const struct batch_source *source,
+                             uint64_t free_bytes) {
     uint64_t slot_bytes = source->slot_bytes, ranks = max_u64(source->node_ranks, 1);
-    uint64_t needed = window_spec_need(&source->spec, ranks) + ranks * RING_HEADER_BYTES;
+    uint64_t window = window_spec_need(&source->spec, ranks);
+    window -= min_u64(window, cache_client_shared_need(scheduler->cache, &source->spec));
+    uint64_t needed = window + ranks * RING_HEADER_BYTES;
     uint64_t share = (free_bytes - min_u64(free_bytes, needed)) / ranks / slot_bytes;
     uint64_t wanted = min_u64(max_u64(SMALL_BATCH_RING / slot_bytes, USUAL_SLOTS), RING_MAX_SLOTS);
     uint64_t fit = (free_bytes - min_u64(free_bytes, RING_HEADER_BYTES)) / slot_bytes;
@@ -442,7 +448,7 @@ static unsigned choose_slots(const struct batch_source *source, uint64_t free_by
 
 int stream_open(struct scheduler *scheduler, struct batch_source *source, struct budget *budget,
                 int bell, struct stream **out, struct error *err) {
-    unsigned slots = choose_slots(source, budget_free(budget));
+    unsigned slots = choose_slots(scheduler, source, budget_free(budget));
     char purpose[96];
     snprintf(purpose, sizeof purpose, "a buffer for %u batches of %" PRIu64 " %s, %.16s each,",
              slots, source->slice(source, 0).slots, source->noun,

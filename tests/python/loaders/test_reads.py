@@ -195,3 +195,12 @@ def test_a_loader_that_mixes_badly_says_what_would_do(cache, daemon):
             assert dataset.rows(512, **options).plan()["mixing"] > 0.77
         dataset.rows(512, window=window, shuffle=False)
     assert "reads     16.0 KiB" in daemon.ctl("plan", "d", "--batch-size=8", "--block=16K").stdout
+
+
+def test_jobs_that_share_a_large_window_all_get_deep_rings(start_daemon):
+    with start_daemon("--page-cache=0", "--memory=24M").connect() as cache:
+        dataset = write(cache, samples=128)
+        loaders = [dataset.rows(4, fields=["x"], window=8 * MIB, **NUMPY) for _ in range(4)]
+        plans = [loader.plan() for loader in loaders]
+        assert plans[0]["window_bytes"] > 12 * MIB
+        assert len({plan["ring_bytes"] for plan in plans}) == 1
