@@ -9,6 +9,7 @@
  * the client's to write, so the daemon keeps its own state and only reads hints from here. */
 #pragma once
 
+#include "proto/bounds.h"
 #include "proto/error.h"
 
 #include <assert.h>
@@ -92,8 +93,8 @@ static inline void *ring_map(int fd, size_t size) {
     char *area = mmap(NULL, size + RING_ALIGNMENT, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area == MAP_FAILED)
         return MAP_FAILED;
-    size_t before = -(uintptr_t)area % RING_ALIGNMENT, page = (size_t)getpagesize();
-    size_t end = before + (size + page - 1) / page * page;
+    size_t before = -(uintptr_t)area % RING_ALIGNMENT;
+    size_t end = before + round_up(size, (size_t)getpagesize());
     void *base = mmap(area + before, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
     if (base == MAP_FAILED) {
         munmap(area, size + RING_ALIGNMENT);

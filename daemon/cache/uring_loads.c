@@ -20,7 +20,6 @@ struct job {
     struct cached_block *block;
     size_t index;
     struct arena_region region;
-    int code;
 };
 
 struct reader {
@@ -121,7 +120,7 @@ static bool start(struct reader *reader, struct job *job) {
 static size_t run_round(struct reader *reader, struct job **jobs, size_t taken) {
     size_t count = 0;
     for (size_t i = 0; i < taken; i++) {
-        jobs[i]->code = CODE_INTERRUPTED;
+        jobs[i]->read.failed = true; /* Until it starts. */
         if (start(reader, jobs[i]))
             reader->running++;
         else
@@ -133,8 +132,7 @@ static size_t run_round(struct reader *reader, struct job **jobs, size_t taken) 
     for (size_t i = 0; i < more; i++) {
         struct job *job = jobs[count++] = (struct job *)ended[i];
         const struct window_spec *spec = job->client->spec;
-        job->code = job->read.failed ? CODE_INTERRUPTED : CODE_OK;
-        if (job->code == CODE_OK && spec->finish_load)
+        if (!job->read.failed && spec->finish_load)
             spec->finish_load(spec->context, job->index, job->block);
     }
     return count;
@@ -143,11 +141,11 @@ static size_t run_round(struct reader *reader, struct job **jobs, size_t taken) 
 static void end_job(struct reader *reader, struct job *job) {
     struct cache_client *client = job->client;
     struct cached_block *block = job->block;
-    uint64_t bytes = job->code == CODE_OK ? job->read.bytes_read : 0;
+    uint64_t bytes = job->read.failed ? 0 : job->read.bytes_read;
     reader->bytes -= block->room;
     reader->cache->uring_bytes += bytes;
-    block->needs_thread = job->code != CODE_OK;
-    block_cache_end_load(client, block, job->code, bytes);
+    block->needs_thread = job->read.failed;
+    block_cache_end_load(client, block, job->read.failed ? CODE_INTERRUPTED : CODE_OK, bytes);
     if (block->needs_thread && block->holds && !client->cancels_loads)
         block_cache_queue(client, block, false);
     cached_block_end_entry(reader->cache, block);

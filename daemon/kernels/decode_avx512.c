@@ -5,10 +5,7 @@
 
 #include "daemon/kernels/gather.h"
 
-#include <immintrin.h>
-
-#define KERNEL __attribute__((target("avx512f,avx512bw")))
-#define INLINE static inline __attribute__((always_inline)) KERNEL
+#include "daemon/kernels/avx512.h"
 
 INLINE __m512i load_codes(uint32_t bits, const uint8_t *in, size_t half) {
     __m512i bytes =
@@ -25,14 +22,6 @@ INLINE __m512i load_codes(uint32_t bits, const uint8_t *in, size_t half) {
                                             _mm512_set1_epi32(half ? 30 : 2));
     return _mm512_or_si512(
         low, _mm512_and_si512(_mm512_rolv_epi32(tops, turns), _mm512_set1_epi32(0x30)));
-}
-
-/* The result is in the high half of each lane. No value is a NaN. */
-INLINE __m512i round_to_bf16(__m512 values) {
-    __m512i bits = _mm512_castps_si512(values);
-    __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    __m512i even = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
-    return _mm512_mask_add_epi32(even, odd, bits, _mm512_set1_epi32(0x8000));
 }
 
 INLINE void store(bool streams, __m512i *out, __m512i line) {

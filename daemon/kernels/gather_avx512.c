@@ -3,10 +3,7 @@
 
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
-#define KERNEL __attribute__((target("avx512f,avx512bw")))
-#define INLINE static inline __attribute__((always_inline)) KERNEL
+#include "daemon/kernels/avx512.h"
 
 INLINE __m512 load_floats(uint32_t dtype, const uint8_t *in) {
     if (dtype == DTYPE_F32)
@@ -20,13 +17,9 @@ INLINE __m512 load_floats(uint32_t dtype, const uint8_t *in) {
 INLINE __m256i narrow(uint32_t dtype, __m512 values) {
     if (dtype == DTYPE_F16)
         return _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    __m512i bits = _mm512_castps_si512(values);
-    __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    __m512i biased = _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd,
-                                           bits, _mm512_set1_epi32(0x8000));
     __mmask16 numbers = _mm512_cmp_ps_mask(values, values, _CMP_ORD_Q);
     return _mm512_cvtepi32_epi16(
-        _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fc0), numbers, biased, 16));
+        _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fc0), numbers, round_to_bf16(values), 16));
 }
 
 INLINE __m512i make_line(struct cast cast, const uint8_t *in) {

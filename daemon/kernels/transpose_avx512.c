@@ -4,10 +4,7 @@
 
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
-#define KERNEL __attribute__((target("avx512f,avx512bw")))
-#define INLINE static inline __attribute__((always_inline)) KERNEL
+#include "daemon/kernels/avx512.h"
 
 INLINE __m512i zip(__m512i a, __m512i b, size_t size, bool high) {
     if (size == 2)

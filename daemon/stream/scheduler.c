@@ -47,8 +47,8 @@ struct stream {
     void (*tell)(void *context, const struct error *failure);
     void *listener;
 
-    int node;                /* -1 for any. */
-    uint64_t pieces_claimed; /* Of the ring, by the workers that give it its pages. */
+    int node;               /* -1 for any. */
+    uint64_t claimed_bytes; /* Of the ring, by the workers that give it its pages. */
     bool flowing, pausing;
     unsigned workers;
     uint32_t slots_filling; /* A bit for each. */
@@ -179,8 +179,7 @@ static bool begin_batch(struct stream *stream) {
     }
     /* New pages cost several fills, so a large ring grows only once the trainer has all it can get.
      * A small one must be deep, or jobs that share a window drift apart. */
-    uint64_t ready =
-        max_u64(stream->pieces_claimed * SHARED_PIECE, RING_HEADER_BYTES + SMALL_BATCH_RING);
+    uint64_t ready = max_u64(stream->claimed_bytes, RING_HEADER_BYTES + SMALL_BATCH_RING);
     if (stream->slots_filling && slot_end(stream, slot) > ready)
         return false;
     stream->slots_filling |= bit(slot);
@@ -294,10 +293,10 @@ static int fill(struct batch_source *source, struct assignment job, struct error
 /* Gives a piece of the ring its pages, unless all before `end` are claimed. This and the next are
  * called and return with the lock held. */
 static bool prepare_piece(struct stream *stream, uint64_t end) {
-    uint64_t offset = stream->pieces_claimed * SHARED_PIECE;
+    uint64_t offset = stream->claimed_bytes;
     if (offset >= end)
         return false;
-    stream->pieces_claimed++;
+    stream->claimed_bytes += SHARED_PIECE;
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
     shared_memory_populate(&stream->ring, offset);
     pthread_mutex_lock(&stream->scheduler->pool.lock);
@@ -346,7 +345,7 @@ static void fill_part(struct scheduler *scheduler, struct stream *stream, unsign
 static bool prepare_a_ring(struct scheduler *scheduler) {
     struct stream *stream = scheduler->streams;
     while (stream && (stream->pausing || stream->next_ticket > 1 ||
-                      stream->pieces_claimed * SHARED_PIECE >= stream->ring.size))
+                      stream->claimed_bytes >= stream->ring.size))
         stream = stream->next;
     if (!stream)
         return false;

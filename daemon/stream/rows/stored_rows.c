@@ -112,7 +112,7 @@ int rows_sort_as_stored(struct rows *rows, uint64_t first, uint64_t count, uint6
                               .field = rows->fields,
                               .first = first,
                               .end = first + count,
-                              .block_rows = max_u64(ORDER_BLOCK_BYTES / widest_bytes, 1),
+                              .block_rows = rows_in_block(ORDER_BLOCK_BYTES, widest_bytes),
                               .table = &sorted.table};
     while (!sorting.field->in_bytes)
         if (++sorting.field == rows->fields + rows->field_count)
