@@ -8,6 +8,7 @@
 
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
+#define HUGE_PAGE (2 * MIB)
 #define GIB ((uint64_t)1 << 30)
 
 #define MAX_FRAME_BYTES (64 * MIB)

@@ -86,23 +86,21 @@ struct ring_header {
     struct error errors[RING_MAX_SLOTS];
 };
 
-#define RING_ALIGNMENT ((size_t)2 << 20)
-
 /* As mmap(), but at an address where the kernel can map huge pages whole. */
 static inline void *ring_map(int fd, size_t size) {
-    char *area = mmap(NULL, size + RING_ALIGNMENT, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *area = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area == MAP_FAILED)
         return MAP_FAILED;
-    size_t before = -(uintptr_t)area % RING_ALIGNMENT;
+    size_t before = -(uintptr_t)area % HUGE_PAGE;
     size_t end = before + round_up(size, (size_t)getpagesize());
     void *base = mmap(area + before, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
     if (base == MAP_FAILED) {
-        munmap(area, size + RING_ALIGNMENT);
+        munmap(area, size + HUGE_PAGE);
         return MAP_FAILED;
     }
     if (before)
         munmap(area, before);
-    munmap(area + end, RING_ALIGNMENT - before);
+    munmap(area + end, HUGE_PAGE - before);
     return base;
 }
 

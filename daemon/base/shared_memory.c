@@ -38,8 +38,8 @@ int shared_memory_create(struct shared_memory *shared, struct budget *budget, ui
 /* One huge page costs less than its 512 small ones. Few systems give shared memory any unless it is
  * collapsed, which takes Linux 6.1 and a page that is already there. */
 void shared_memory_populate(const struct shared_memory *shared, size_t offset) {
-    size_t size = min_u64(shared->size - offset, SHARED_PIECE);
-    if (size == SHARED_PIECE && madvise(shared->base + offset, 1, MADV_POPULATE_WRITE) == 0)
+    size_t size = min_u64(shared->size - offset, HUGE_PAGE);
+    if (size == HUGE_PAGE && madvise(shared->base + offset, 1, MADV_POPULATE_WRITE) == 0)
         madvise(shared->base + offset, size, MADV_COLLAPSE);
     madvise(shared->base + offset, size, MADV_POPULATE_WRITE);
 }

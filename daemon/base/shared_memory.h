@@ -18,8 +18,6 @@ struct shared_memory {
 /* `purpose` completes "... needs 2 GiB" in the error. */
 int shared_memory_create(struct shared_memory *shared, struct budget *budget, uint64_t size,
                          const char *purpose, struct error *err);
-#define SHARED_PIECE (2 * MIB)
-/* Allocates one piece's pages now, so that they count against the daemon and a fill never faults.
- */
+/* Allocates HUGE_PAGE bytes now, so that they count against the daemon and a fill never faults. */
 void shared_memory_populate(const struct shared_memory *shared, size_t offset);
 void shared_memory_destroy(struct shared_memory *shared);

@@ -8,13 +8,13 @@
 
 struct watched_thread {
     const char *_Atomic what; /* NULL at rest. */
-    _Atomic uint64_t pieces;
+    _Atomic uint64_t began;   /* Its latest piece of work. */
     bool listed;
 
     /* Under the lock. */
     struct watched_thread *next;
     clockid_t cpu_clock;
-    uint64_t seen_pieces, seen_cpu;
+    uint64_t seen_began, seen_cpu;
     unsigned still_checks;
 };
 
@@ -48,7 +48,7 @@ static void list_own(void) {
 void watchdog_begin(const char *what) {
     if (!own.listed)
         list_own();
-    atomic_store_explicit(&own.pieces, own.pieces + 1, memory_order_relaxed);
+    atomic_store_explicit(&own.began, clock_now(), memory_order_relaxed);
     atomic_store_explicit(&own.what, what, memory_order_release);
 }
 
@@ -64,18 +64,22 @@ static uint64_t cpu_time(const struct watched_thread *watched) {
 
 const char *watchdog_find_stuck(unsigned checks) {
     const char *stuck = NULL;
+    uint64_t earliest = UINT64_MAX;
     bool long_work_goes_on = false;
     pthread_mutex_lock(&lock);
     for (struct watched_thread *watched = all_watched; watched; watched = watched->next) {
         const char *what = watched->what;
-        uint64_t pieces = watched->pieces, cpu = what ? cpu_time(watched) : 0;
-        bool same_piece = what && pieces == watched->seen_pieces;
+        uint64_t began = watched->began, cpu = what ? cpu_time(watched) : 0;
+        bool same_piece = what && began == watched->seen_began;
         long_work_goes_on |= same_piece && cpu != watched->seen_cpu;
         watched->still_checks =
             same_piece && cpu == watched->seen_cpu ? watched->still_checks + 1 : 0;
-        if (watched->still_checks >= checks)
+        /* Those that began later may only be waiting for it. */
+        if (watched->still_checks >= checks && began < earliest) {
             stuck = what;
-        watched->seen_pieces = pieces;
+            earliest = began;
+        }
+        watched->seen_began = began;
         watched->seen_cpu = cpu;
     }
     for (struct watched_thread *watched = all_watched; watched && long_work_goes_on;

@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 
 #define PAGE ((uint64_t)4096)
-#define HUGE_PAGE (2 * MIB)
 #define REGION_BYTES (16 * MIB)
 #define REGION_PAGES (REGION_BYTES / PAGE)
 #define LARGEST_SHARED (REGION_BYTES / 4)

@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #define WRITEBACK_BYTES (4 * MIB)
-#define HUGE_PAGE (2 * MIB)
 #define TREE_ALLOWANCE (512 * KIB)
 
 struct appender {

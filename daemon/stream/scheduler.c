@@ -49,8 +49,9 @@ struct stream {
 
     int node;               /* -1 for any. */
     uint64_t claimed_bytes; /* Of the ring, by the workers that give it its pages. */
-    bool flowing, pausing;
+    bool flowing;
     unsigned workers;
+    unsigned preparers;     /* They touch only the ring, so a seek does not wait for them. */
     uint32_t slots_filling; /* A bit for each. */
     uint64_t next_ticket, next_epoch, next_step;
     struct filling fillings[RING_MAX_SLOTS]; /* By ticket. */
@@ -296,7 +297,7 @@ static bool prepare_piece(struct stream *stream, uint64_t end) {
     uint64_t offset = stream->claimed_bytes;
     if (offset >= end)
         return false;
-    stream->claimed_bytes += SHARED_PIECE;
+    stream->claimed_bytes += HUGE_PAGE;
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
     shared_memory_populate(&stream->ring, offset);
     pthread_mutex_lock(&stream->scheduler->pool.lock);
@@ -344,15 +345,17 @@ static void fill_part(struct scheduler *scheduler, struct stream *stream, unsign
 /* A trainer is usually busy with its model between making a loader and asking for a batch. */
 static bool prepare_a_ring(struct scheduler *scheduler) {
     struct stream *stream = scheduler->streams;
-    while (stream && (stream->pausing || stream->next_ticket > 1 ||
-                      stream->claimed_bytes >= stream->ring.size))
+    while (stream && (stream->next_ticket > 1 || stream->claimed_bytes >= stream->ring.size))
         stream = stream->next;
     if (!stream)
         return false;
-    stream->workers++;
+    stream->preparers++;
     wake_worker(scheduler, stream->node);
+    watchdog_begin("fills batches");
     prepare_piece(stream, stream->ring.size);
-    stop_working(stream);
+    watchdog_end();
+    if (--stream->preparers == 0)
+        pthread_cond_broadcast(&scheduler->pool.quiet);
     return true;
 }
 
@@ -503,7 +506,6 @@ void stream_watch(struct stream *stream, void (*tell)(void *context, const struc
 
 static void pause_locked(struct stream *stream) {
     stream->flowing = false;
-    stream->pausing = true;
     while (stream->workers)
         pthread_cond_wait(&stream->scheduler->pool.quiet, &stream->scheduler->pool.lock);
 }
@@ -514,6 +516,8 @@ void stream_close(struct stream *stream) {
     pthread_mutex_lock(&stream->scheduler->pool.lock);
     pause_locked(stream);
     *link_to(stream->scheduler, stream) = stream->next;
+    while (stream->preparers)
+        pthread_cond_wait(&stream->scheduler->pool.quiet, &stream->scheduler->pool.lock);
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
     cache_client_close(stream->source->cache_client);
     user_quota_leave(stream->ring.receipt.budget, &stream->source->spec);
@@ -542,7 +546,6 @@ int stream_seek(struct stream *stream, uint64_t epoch, uint64_t step, uint64_t *
         stream->parts[i].ticket = stream->next_ticket;
     *first_ticket = stream->next_ticket;
     stream->flowing = true;
-    stream->pausing = false;
     wake_worker(stream->scheduler, stream->node);
     pthread_mutex_unlock(&stream->scheduler->pool.lock);
     return CODE_OK;

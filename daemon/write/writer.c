@@ -1,6 +1,7 @@
 #include "daemon/write/writer.h"
 #include "daemon/log/retention.h"
 
+#include "daemon/base/watchdog.h"
 #include "daemon/write/leases.h"
 #include "daemon/write/write_batch.h"
 
@@ -78,7 +79,9 @@ static int settle(struct writer *writer, int code, struct error *err) {
 static void *flush_behind(void *context) {
     struct writer *writer = context;
     struct error *failure = &writer->flusher_failure;
+    watchdog_begin("flushes a writer");
     failure->code = write_batch_flush(&writer->flushing, &(struct flush_extras){0}, failure);
+    watchdog_end();
     return NULL;
 }
 

@@ -186,6 +186,13 @@ def take_batch(daemon):
         return len(next(iter(cache.dataset("numbers").rows(10, framework="numpy")))["id"])
 
 
+def wait_before_a_batch(daemon):
+    """Until a batch is asked for, fill threads only give the ring its pages."""
+    with daemon.connect() as cache, cache.dataset("numbers").rows(10, framework="numpy") as loader:
+        wait_until(lambda: "has stood still" in daemon.log.read_text())
+        return len(next(iter(loader))["id"])
+
+
 def write_more(daemon):
     with daemon.connect() as cache:
         return len(write_numbered(cache, "more", range(10)))
@@ -197,6 +204,7 @@ def write_more(daemon):
         ("latentd", [], take_batch, None),
         ("latentd-job", [], write_more, "answers a request"),
         ("latentd-fill", [], take_batch, "fills batches"),
+        ("latentd-fill", [], wait_before_a_batch, "fills batches"),
         ("latentd-read", ["--page-cache=0"], take_batch, "reads ahead"),
     ],
 )
