@@ -1,5 +1,5 @@
 executable('copy_limit', 'bench/copy_limit.c', dependencies: proto)
-executable('disk_limit', 'bench/disk_limit.c', dependencies: [plan, proto])
+executable('disk_limit', 'bench/disk_limit.c', dependencies: [proto])
 executable('pack_speed', 'bench/pack_speed.c', dependencies: plan)
 executable('plan_scale', 'bench/plan_scale.c', 'support/c/order_rows.c', dependencies: [plan, proto])
 executable('rows_example', '../examples/rows.c', link_with: liblatentd, include_directories: public)

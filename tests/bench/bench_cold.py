@@ -140,9 +140,9 @@ def peer_rate(name, data, group):
     return max(results)
 
 
-def report_headline(epoch, disk, fio):
+def report_headline(epoch, disk, fio, sequential_target):
     report_rates("Over fio's best random reads of its size", epoch.rate, fio, at_least=0.95)
-    report_rates("Over the disk's sequential rate", epoch.rate, disk, at_least=0.9)
+    report_rates("Over the disk's sequential rate", epoch.rate, disk, at_least=sequential_target)
     report("The daemon's CPU seconds for each GB", f"{epoch.cpu:.3f}", epoch.cpu, at_most=0.2)
 
 
@@ -189,7 +189,8 @@ def run_rows(folder, limit, width, with_peers, quick):
         limit, rates, load, BLOCK, data, limit, 1 if quick else ROUNDS
     )
     found = {"The disk, in sequence": disk, "latentd": epoch.rate, "index_select": mapped}
-    report_headline(epoch, disk, fio)
+    # For rows, that target applies to the block that keeps them well mixed.
+    report_headline(epoch, disk, fio, sequential_target=None)
     report_rates("Over a memory map with `index_select`", epoch.rate, mapped, at_least=20)
     if not quick:
         report_blocks(load, limit, ROUNDS)
@@ -230,7 +231,7 @@ def run_samples(folder, limit, quick, title, block, batch, part):
     epoch, disk, fio, _ = cold.within(
         limit, rates, load, block, None, limit, 1 if quick else ROUNDS
     )
-    report_headline(epoch, disk, fio)
+    report_headline(epoch, disk, fio, sequential_target=0.9)
     if not quick:
         report_details(load, limit, epoch)
     shutil.rmtree(load.store)

@@ -82,18 +82,13 @@ def evict(*paths):
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_rate(folder, method, order, block, threads, window=0):
-    """The rate and the CPU seconds for each GB of reading all of a dataset's segments."""
-    evict(folder)
-    files = sorted(folder.glob("segment-*"))
-    return program_output("disk_limit", method, order, block, threads, window, *files)
-
-
 def best_sequential(folder):
     """A function that measures the sequential rate, by the method that is fastest here."""
 
     def rate(method, block, threads):
-        return disk_rate(folder, method, "sequential", block, threads)[0]
+        evict(folder)
+        files = sorted(folder.glob("segment-*"))
+        return program_output("disk_limit", method, block, threads, *files)[0]
 
     best = max(SEQUENTIAL, key=lambda way: rate(*way))
     return lambda: rate(*best)
