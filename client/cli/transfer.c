@@ -14,11 +14,16 @@
 
 #define PYTHON_VARIABLE "LATENTD_PYTHON"
 
-/* -P keeps the current folder, which may hold anybody's files, off the module path. */
+/* The current folder may hold anybody's files. Python 3.10 lacks -P to keep it off the path. */
+#define SAFE_PATH "import sys; sys.path[:] = filter(None, sys.path); "
+#define RUN_MODULE                                                                    \
+    SAFE_PATH "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', " \
+              "alter_sys=True)"
+
 static bool has_package(const char *python) {
     const char *arguments[] = {
-        python, "-P", "-c",
-        "import importlib.util as u; raise SystemExit(not u.find_spec('latentd'))", NULL};
+        python, "-c",
+        SAFE_PATH "import importlib.util as u; raise SystemExit(not u.find_spec('latentd'))", NULL};
     pid_t child;
     int status;
     return posix_spawnp(&child, python, NULL, NULL, (char **)arguments, environ) == 0 &&
@@ -33,7 +38,7 @@ static int find_python(const struct invocation *call, const char **python, struc
                   call->command == CAPTURE;
     if (!has_package(*python))
         return FAIL(err, CODE_NOT_FOUND,
-                    "%s needs Python 3.11 or later with the latentd package, which %s is not; "
+                    "%s needs Python 3.10 or later with the latentd package, which %s is not; "
                     "install the package with pip, or set $" PYTHON_VARIABLE
                     " to a Python that has it",
                     always ? command_name(call->command) : "a location", quote(*python).text);
@@ -43,7 +48,7 @@ static int find_python(const struct invocation *call, const char **python, struc
 static int exec_module(const char *python, const char *module, const struct invocation *call,
                        struct error *err) {
     const struct value *values = call->values;
-    const char *arguments[OPTIONS + 10] = {python, "-P", "-m", module};
+    const char *arguments[OPTIONS + 10] = {python, "-c", (RUN_MODULE), module};
     char *flags[OPTIONS] = {NULL};
     size_t count = 4;
     bool whole = true;

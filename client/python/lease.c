@@ -17,7 +17,7 @@
 
 static PyTypeObject *lease_type;
 
-/* A reference to a batch. As a buffer, it is the bytes of one of the batch's tensors. Without a
+/* A reference to a batch. To NumPy, it is the bytes of one of the batch's tensors. Without a
  * batch, it owns a copy of them. */
 typedef struct {
     PyObject base;
@@ -47,8 +47,12 @@ static void lease_free(PyObject *self) {
     Py_DECREF(lease_type);
 }
 
-static int lease_get_buffer(PyObject *self, Py_buffer *view, int flags) {
-    return PyBuffer_FillInfo(view, self, ((Lease *)self)->bytes, ((Lease *)self)->size, 0, flags);
+/* The stable ABI of Python 3.10 lacks the buffer protocol. */
+static PyObject *lease_array_interface(PyObject *self, void *unused) {
+    (void)unused;
+    const Lease *lease = (Lease *)self;
+    return Py_BuildValue("{s(NO) s(n) ss si}", "data", PyLong_FromVoidPtr(lease->bytes), Py_False,
+                         "shape", lease->size, "typestr", "|u1", "version", 3);
 }
 
 /* May run on any thread, without the GIL, or after the interpreter has gone. */
@@ -220,10 +224,15 @@ static PyMethodDef lease_methods[] = {
     {"counts", lease_counts, METH_NOARGS, NULL},  {0},
 };
 
+static PyGetSetDef lease_attributes[] = {
+    {.name = "__array_interface__", .get = lease_array_interface},
+    {0},
+};
+
 static PyType_Slot lease_slots[] = {
     {Py_tp_dealloc, lease_free},
     {Py_tp_methods, lease_methods},
-    {Py_bf_getbuffer, lease_get_buffer},
+    {Py_tp_getset, lease_attributes},
     {0},
 };
 

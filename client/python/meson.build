@@ -3,7 +3,7 @@ python.extension_module(
   '_native',
   ['allocator.c', 'lease.c', 'native.c', 'pass.c'],
   dependencies: client,
-  limited_api: '3.11',
+  limited_api: '3.10',
   gnu_symbol_visibility: 'default',
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'native.map', '-Wl,-Bsymbolic'],
   link_depends: 'native.map',

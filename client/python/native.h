@@ -9,9 +9,9 @@
 int lease_add_type(PyObject *module);
 int pass_add_type(PyObject *module);
 
-/* Retains the batch, or without one takes over the bytes. As a buffer, the lease is those bytes. */
+/* Retains the batch, or without one takes over the bytes. To NumPy, the lease is those bytes. */
 PyObject *lease_new(latentd_batch *batch, void *bytes, uint64_t size);
-/* What a maker is given: (buffer, shape, dtype), a DLPack capsule, or an address on a device. */
+/* What a maker is given: (lease, shape, dtype), a DLPack capsule, or an address on a device. */
 enum form { FORM_PARTS, FORM_CAPSULE, FORM_ADDRESS };
 
 /* Calls `maker` with one of the batch's fields. */

@@ -1,5 +1,7 @@
 """The connection to a daemon."""
 
+from __future__ import annotations
+
 import ctypes as c
 import importlib
 import json
@@ -8,7 +10,7 @@ import time
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from latentd import _encoding, _native, _programs
 from latentd._dataset import Dataset
@@ -26,6 +28,8 @@ from latentd._tensors import _dtypes
 from latentd._writer import Writer
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from latentd._remote.attach import Attachment
 
 Path = str | os.PathLike[str]

@@ -1,5 +1,7 @@
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from latentd._batch import Batch, BatchSpec
 
@@ -11,7 +13,7 @@ DISCARD: int
 PARTS: int
 CAPSULE: int
 ADDRESS: int
-"""How a converter gets a tensor: buffer, shape and dtype; DLPack; or a device address."""
+"""How a converter gets a tensor: lease, shape and dtype; DLPack; or a device address."""
 
 class Lease:
     def tensor(self, extra: int, form: int, converter: Callable[[Any], Any], /) -> Any:

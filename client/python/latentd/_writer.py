@@ -7,7 +7,7 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from latentd import _encoding
 from latentd._errors import (
@@ -25,6 +25,8 @@ from latentd._ffi._library import lib
 from latentd._tensors import _download, _inputs
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from latentd._cache import Cache
 
 Fields = Mapping[str, Any]

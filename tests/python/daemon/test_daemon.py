@@ -168,7 +168,8 @@ sys.stdin.read()
 def raw_client(daemon):
     client = socket.socket(socket.AF_UNIX)
     client.settimeout(20)
-    with contextlib.chdir(daemon.socket.parent):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(daemon.socket.parent)
         client.connect(daemon.socket.name)
     return client
 

@@ -75,7 +75,10 @@ HARMLESS = {
     "device": (torch.device("cuda", 1), "cuda:1"),
     "size": (torch.Size([4, 6]), [4, 6]),
     "path": (Path("/clips/a.mp4"), "/clips/a.mp4"),
-    "when": (datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC), "2024-01-02 00:00:00+00:00"),
+    "when": (
+        datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone.utc),
+        "2024-01-02 00:00:00+00:00",
+    ),
     "tags": ({"b", "a", "c"}, ["a", "b", "c"]),
     "args": (argparse.Namespace(lr=0.5), {"lr": 0.5}),
     "groups": (collections.defaultdict(list, a=[1]), {"a": [1]}),

@@ -39,7 +39,10 @@ _CALL = _rendezvous.Task(
 def _hash_file(path: str | os.PathLike[str]) -> str:
     try:
         with open(os.fspath(path), "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            digest = hashlib.sha256()
+            while block := file.read(1 << 18):
+                digest.update(block)
+            return digest.hexdigest()
     except OSError as error:
         raise StorageError(f"cannot stamp {os.fspath(path)!r}: {error.strerror}") from error
     except (TypeError, ValueError):

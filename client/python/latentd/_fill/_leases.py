@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes as c
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from latentd._tensors import _inputs
 from latentd._writer import Writer
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from latentd._dataset import Dataset
 
 Stamps = dict[Key, bytes | None]

@@ -107,7 +107,7 @@ def converters(
     torch, request = _outputs.torch_for(framework), stream.request
     wanted, sent = request.served(stream.dataset), request.sent(stream.dataset)
     if torch is None:
-        array = _outputs.numpy_array
+        array = _outputs.leased_array
         return Converters(_native.PARTS, (array,) * len(wanted), _native.PARTS, array, array, None)
 
     def converter(method: str, code: int) -> Converter:

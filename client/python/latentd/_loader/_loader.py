@@ -1,11 +1,13 @@
 """Iterating over a stream: epochs, positions and saved states."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from latentd import _errors, _mesh, _native
 from latentd._batch import BY_KIND, Batch, BatchSpec
@@ -15,6 +17,9 @@ from latentd._loader import _delivery
 from latentd._loader._placement import Partitions
 from latentd._loader._stream import State, Stream
 from latentd._tensors import _outputs
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
 
 from latentd._errors import InvalidError
 from latentd._ffi import _arguments, _structs
@@ -21,6 +21,8 @@ from latentd._ffi._library import lib
 from latentd._tensors import _dtypes
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from latentd._mesh import Mesh
     from latentd._source import Source
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +137,7 @@ def _from_profile(config: dict[str, Any]) -> dict[str, Any]:
             "access_key_id": current.access_key,
             "secret_access_key": current.secret_key,
             "token": current.token,
-            "expires_at": datetime.now(UTC) + timedelta(minutes=9),
+            "expires_at": datetime.now(timezone.utc) + timedelta(minutes=9),
         }
 
     provide()

@@ -128,6 +128,13 @@ class Hold:
         self._complaint = last_words
 
 
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+"""As `-m`, without the current folder on the module path. Python 3.10 lacks `-P` for that."""
+
+
 def spawn(
     module: str,
     given: socket.socket,
@@ -139,7 +146,7 @@ def spawn(
     path = os.pathsep.join(filter(None, sys.path))
     output = tempfile.TemporaryFile()  # noqa: SIM115
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(given.fileno()), label],
+        [sys.executable, "-c", _RUN_MODULE, module, str(given.fileno()), label],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,

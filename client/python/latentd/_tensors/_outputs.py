@@ -46,6 +46,12 @@ def numpy_array(parts: Parts) -> Any:
     return np.ndarray(shape, _dtypes.numpy_dtype(dtype), buffer)
 
 
+def leased_array(parts: Parts) -> Any:
+    """A loader's tensors come with a lease in place of a buffer."""
+    lease, shape, dtype = parts
+    return np.ndarray(shape, _dtypes.numpy_dtype(dtype), np.asarray(lease))
+
+
 def torch_tensor(torch: ModuleType, parts: Parts) -> Any:
     buffer, shape, code = parts
     dtype = getattr(torch, _dtypes.NAMES[code])

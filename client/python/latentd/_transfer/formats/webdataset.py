@@ -1,5 +1,7 @@
 """WebDataset's and Energon's tars, whose members make samples by their names."""
 
+from __future__ import annotations
+
 import gzip
 import os
 import tarfile
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from latentd._transfer.formats import pickles, tensors
 from latentd._transfer.listing import Listing, is_hidden
 from latentd._transfer.reporting import LeftOut, blame
 from latentd._transfer.source import FileSet, Piece, Samples, Source, Unreadable, one_sample
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
