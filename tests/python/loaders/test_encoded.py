@@ -131,7 +131,9 @@ def test_a_cast_that_overflows_warns_and_a_mask_is_refused(cache):
     x[7, 7] = 1e6
     with cache.writer("d", encoding="int8") as writer:
         writer.add({"x": x})
-    with warnings.catch_warnings(action="error"), pytest.raises(latentd.DataWarning, match="infin"):
-        list(cache.dataset("d").rows(100, dtype="float16", **NUMPY))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(latentd.DataWarning, match="infin"):
+            list(cache.dataset("d").rows(100, dtype="float16", **NUMPY))
     with pytest.raises(latentd.InvalidError, match="too inexact for a mask"):
         cache.dataset("d").packs(100, mask="x")

@@ -120,6 +120,7 @@ def test_a_state_from_within_a_step_needs_its_own_ranks(texts):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its nested tensors take no max_seqlen")
 def test_variable_length_attention_takes_the_offsets_as_they_are(cache):
     torch.manual_seed(0)
     samples = [torch.randn(length, 2, 8) for length in (5, 1, 17, 9, 30, 2)]

@@ -150,6 +150,8 @@ def interesting_values(dtype):
 
 @pytest.mark.parametrize("source", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_casts_round_as_pytorch_does(cache, source):
+    if source == torch.float64 and torch.__version__ < "2.5":
+        pytest.skip("this PyTorch rounds float64 twice, through float32")
     values = interesting_values(source)
     with cache.writer("d", allow_nonfinite=True) as writer:
         writer.add(
@@ -271,7 +273,7 @@ REFUSED = {
     "`ignore` must be a dict": {"ignore": [1]},
     "not to int32": {"dtype": torch.int32},
     "window, in bytes, must be": {"window": -1},
-    "framework must be": {"framework": "jax"},
+    "framework must be": {"framework": "flax"},
     "device 'nowhere' cannot be used": {"device": "nowhere"},
     "need a DeviceMesh": {"dtensor": True},
 }

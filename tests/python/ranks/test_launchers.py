@@ -140,7 +140,8 @@ def test_a_wait_says_who_is_missing_and_goes_on(
 def test_tasks_without_a_process_group_are_warned(numbers, monkeypatch, variables, warns):
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         assert len(numbers.rows(10, mesh=latentd.Mesh())) == 100
         assert len(numbers.rows(10, mesh=latentd.Mesh(data=(1, 4)))) == 25
         assert len(numbers.rows(10)) == 100

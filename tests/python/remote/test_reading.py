@@ -100,7 +100,8 @@ def test_beyond_64_nodes_a_larger_window_is_advised(cache, tmp_path, monkeypatch
     options = {"global_batch_size": 1024, "mesh": latentd.Mesh(data=(0, 1024)), **NUMPY}
     with pytest.warns(RuntimeWarning, match="128 nodes fetch the same bytes.*window=8 << 30"):
         dataset.rows(**options)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         dataset.rows(window=8 << 30, **options)
 
 

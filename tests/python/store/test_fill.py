@@ -214,8 +214,10 @@ def test_a_path_is_a_key_wherever_its_string_is(cache):
 
 
 def test_pruning_to_no_keys_warns_before_it_removes(cache, encode, numbers):
-    with warnings.catch_warnings(action="error"), pytest.raises(latentd.DataWarning):
-        cache.fill("numbers", [], encode, prune=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(latentd.DataWarning):
+            cache.fill("numbers", [], encode, prune=True)
     assert len(cache.dataset("numbers")) == 100
     with pytest.warns(latentd.DataWarning, match="no keys, so prune=True") as caught:
         cache.fill("numbers", [], encode, prune=True)

@@ -266,7 +266,8 @@ class History:
                 keys = part.keys and tuple(key for key in part.keys if key in store.content)
                 parts.append(Part(part.name, store.newest, keys))
             loaders = self.loaders(replace(job, parts=tuple(parts)), self.rng.choice([1, 2, 4]))
-            with warnings.catch_warnings(action="ignore", category=latentd.DataWarning):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", latentd.DataWarning)
                 for loader in loaders:
                     loader.load_state_dict(state)
             assert list(steps(job, loaders)) == rest

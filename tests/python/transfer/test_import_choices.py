@@ -33,7 +33,8 @@ def folder(tmp_path):
 
 def imported(cache, path, name="x", **options):
     """The dataset, and all that its import warned of."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         dataset = cache.import_(path, name, progress=False, **options)
     return dataset, "\n".join(str(w.message) for w in caught if w.category is latentd.DataWarning)
 

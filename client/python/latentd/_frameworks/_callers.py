@@ -17,11 +17,19 @@ def module_of(frame: FrameType) -> str:
     )
 
 
+def _runs(frame: FrameType, name: str) -> bool:
+    """Python 3.10's code objects do not know their class, so `self` tells."""
+    owner, _, function = name.rpartition(".")
+    return frame.f_code.co_name.startswith(function) and (
+        not owner or isinstance(frame.f_locals.get("self"), frame.f_globals.get(owner, ()))
+    )
+
+
 def find(module: str, *names: str) -> FrameType | None:
     """The nearest call of one of a module's functions. "Class." stands for all its methods."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_qualname.startswith(names) and module_of(frame) == module:
+        if module_of(frame) == module and any(_runs(frame, name) for name in names):
             return frame
         frame = frame.f_back
     return None

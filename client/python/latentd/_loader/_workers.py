@@ -107,7 +107,8 @@ class WorkerLoader(Loader):
         if shared.tag != self._stream.tag() and shared.state:
             position, sought, text = (shared.epoch, shared.step), bool(shared.sought), shared.state
             shared.by_worker = False
-            with warnings.catch_warnings(action="ignore", category=DataWarning):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DataWarning)
                 Loader.load_state_dict(self, json.loads(text))
             self._publish(*position, sought=sought, by_worker=True)
 

@@ -83,7 +83,8 @@ def keep_host_copy(tensor: Any, data: bytes) -> None:
 def on_host(layout: Any) -> np.ndarray[Any, Any]:
     """A batch's lengths, offsets or the like. It waits for no GPU that a loader put them on."""
     if (data := getattr(layout, "_latentd_host_copy", None)) is not None:
-        return np.frombuffer(data, str(layout.dtype).removeprefix("torch.")).reshape(layout.shape)
+        flat = np.frombuffer(data, str(layout.dtype).removeprefix("torch."))
+        return np.reshape(flat, tuple(layout.shape))
     return np.asarray(layout.cpu() if hasattr(layout, "cpu") else layout)
 
 

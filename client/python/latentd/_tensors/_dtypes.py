@@ -35,7 +35,7 @@ def code_of(dtype: Any, owner: str) -> int:
 
 @cache
 def numpy_dtype(code: int) -> np.dtype[Any]:
-    if hasattr(np, NAMES[code]):
+    if NAMES[code] in np.sctypeDict:
         return np.dtype(NAMES[code])
     import ml_dtypes
 

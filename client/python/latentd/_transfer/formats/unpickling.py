@@ -105,8 +105,8 @@ class _NumpyDtype:
 
     def real(self) -> np.dtype[Any] | None:
         if re.fullmatch(r"[biufcSU][0-9]+|[Mm]8(\[[0-9]+[a-zA-Z]+\])?", self.code):
-            dtype: np.dtype[Any] = np.dtype(self.code)
-            return dtype.newbyteorder(self.order)
+            dtype: np.dtype[Any] = np.dtype(self.code).newbyteorder(self.order)
+            return dtype
         return None
 
 
