@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
 from http.client import HTTPConnection
 from pathlib import Path
+
+from support import free_ports
 
 BUCKET = "bucket"
 KEYS = {
@@ -24,14 +25,6 @@ def obstacle():
     if not shutil.which("weed"):
         return "SeaweedFS's `weed` is not on PATH; with micromamba, ./dev installs it"
     return None
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 class Endpoint:

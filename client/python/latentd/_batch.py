@@ -240,6 +240,8 @@ class SampleBatch(Batch):
             if on_gpu
             else (converters.form, converters.layout)
         )
+        if converters.offsets is not None and name.startswith("cu_seqlens"):
+            converter = converters.offsets
         found = {
             field: self._lease.layout(index, layout, form, converter)
             for index, field in enumerate(self._spec.names)

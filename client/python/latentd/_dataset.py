@@ -150,7 +150,10 @@ class Dataset(Source):
             positions = sample.positions()
             parts["_positions"] = positions, positions.shape, _dtypes.code_of("int64", "dtype")
         if torch is None:
-            return {name: _outputs.numpy_array(part) for name, part in parts.items()}
+            return {
+                name: _outputs.from_numpy(framework, f"field {name!r}", _outputs.numpy_array(part))
+                for name, part in parts.items()
+            }
         return {name: _outputs.torch_tensor(torch, part) for name, part in parts.items()}
 
     def meta(self, key: Key) -> Any:

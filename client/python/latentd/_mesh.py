@@ -261,7 +261,8 @@ def _warn_of_other_tasks() -> None:
         if int(os.environ[size]) > 1 and not is_script:
             warn(
                 f"this process is one of {os.environ[size]} ({size}), but torch.distributed has "
-                "not started, so each of them gets all the data. Call init_process_group first, or "
+                "not started, so each of them gets all the data. Call init_process_group first, "
+                'or jax.distributed.initialize for framework="jax", or '
                 f'pass mesh=latentd.Mesh(data=(int(os.environ["{rank}"]), {os.environ[size]})). If '
                 "each should get all the data, pass mesh=latentd.Mesh()"
             )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from latentd._cache import Cache
     from latentd._remote.following import Follower
 
-Framework = Literal["torch", "numpy"]
+Framework = Literal["torch", "jax", "numpy"]
 
 
 class Source:
@@ -95,6 +95,7 @@ class Source:
         device: Any = None,
         framework: Framework = "torch",
         dtensor: bool = False,
+        sharding: Any = None,
         with_info: bool = False,
         progress: bool = False,
     ) -> Loader:
@@ -128,8 +129,10 @@ class Source:
             timeout: Seconds to wait for the other ranks to make their loaders, or to broadcast.
             dtype: What floating-point fields are cast to, or a dict of that by field.
             device: Where tensors arrive. "cuda" is this rank's own GPU.
-            framework: "numpy" never imports PyTorch.
+            framework: "jax" and "numpy" give their own arrays, and never import PyTorch.
             dtensor: Yield DTensors, sharded over the mesh's data axes.
+            sharding: For JAX, a `NamedSharding`. Fields are then global arrays, and each process
+                reads what its devices hold.
             with_info: Also put the batch's attributes into the dict, as "_sample_ids" and so on.
             progress: Show a progress bar.
         """
@@ -160,6 +163,7 @@ class Source:
             device=device,
             framework=framework,
             dtensor=dtensor,
+            sharding=sharding,
             with_info=with_info,
             progress=progress,
         )
@@ -192,6 +196,7 @@ class Source:
         device: Any = None,
         framework: Framework = "torch",
         dtensor: bool = False,
+        sharding: Any = None,
         with_info: bool = False,
         progress: bool = False,
     ) -> Loader:
@@ -233,6 +238,7 @@ class Source:
             device=device,
             framework=framework,
             dtensor=dtensor,
+            sharding=sharding,
             with_info=with_info,
             progress=progress,
         )
@@ -272,6 +278,7 @@ class Source:
         device: Any = None,
         framework: Framework = "torch",
         dtensor: bool = False,
+        sharding: Any = None,
         with_info: bool = False,
         progress: bool = False,
     ) -> Loader:
@@ -324,6 +331,7 @@ class Source:
             device=device,
             framework=framework,
             dtensor=dtensor,
+            sharding=sharding,
             with_info=with_info,
             progress=progress,
         )

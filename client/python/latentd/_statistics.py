@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes as c
+import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -64,7 +65,8 @@ def _stacked(name: str, members: list[str], each: list[Statistics]) -> Statistic
 def gather(
     source: Source, field: str, ignore: Any, skip_first: int, combine: Any, framework: str | None
 ) -> Statistics:
-    torch = _outputs.torch_for(framework or ("torch" if _outputs.has_torch() else "numpy"))
+    framework = framework or ("torch" if _outputs.has_torch() else "numpy")
+    _outputs.require(framework)
     ignores = _rows.ignore_array(_rows.checked_ignore(ignore), source)
     skip_first = _arguments.integer("skip_first, in rows,", skip_first)
     combinations = _request.combinations(combine)
@@ -74,9 +76,6 @@ def gather(
     else:
         each = [_of_field(source, member, ignores, skip_first) for member in members]
         stats = _stacked(field, members, each)
-    if torch is None:
-        return stats
-    norm = stats.mean_norm if members is None else torch.from_numpy(stats.mean_norm)
-    return Statistics(
-        stats.count, torch.from_numpy(stats.mean), torch.from_numpy(stats.variance), norm
-    )
+    convert = functools.partial(_outputs.from_numpy, framework, f"field {field!r}")
+    norm = stats.mean_norm if members is None else convert(stats.mean_norm)
+    return Statistics(stats.count, convert(stats.mean), convert(stats.variance), norm)

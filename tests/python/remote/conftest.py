@@ -1,7 +1,8 @@
 import os
 
 import pytest
-from s3 import Server, free_ports, obstacle
+from s3 import Server, obstacle
+from support import free_ports
 
 
 @pytest.fixture(scope="session")

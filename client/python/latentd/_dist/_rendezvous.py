@@ -64,6 +64,32 @@ def failure(error: BaseException) -> dict[str, str]:
     return {"error": "Error", "message": repr(error)}
 
 
+def judge(notes: Notes, decide: Callable[[Notes], Any]) -> dict[str, Any]:
+    """The outcome for all ranks. Like each note, it has a value or a failure."""
+    if failed := [rank for rank, note in notes.items() if "error" in note]:
+        first = notes[failed[0]]
+        alike = [rank for rank in failed if notes[rank] == first]
+        return {**first, "message": f"on {name_ranks(alike)}: {first['message']}"}
+    try:
+        return {"value": decide({rank: note["value"] for rank, note in notes.items()})}
+    except _errors.Error as error:
+        return failure(error)
+
+
+def settle(prepare: Callable[[], Any], exchange: Callable[[Any], dict[str, Any]]) -> Any:
+    """Exchanges this rank's note for the outcome, and returns or raises that."""
+    cause = None
+    try:
+        note: dict[str, Any] = {"value": prepare()}
+    except Exception as error:
+        cause = error
+        note = failure(error)
+    outcome = exchange(note)
+    if "error" in outcome:
+        raise getattr(_errors, outcome["error"])(outcome["message"]) from cause
+    return outcome["value"]
+
+
 def _history(distributed: Any) -> _History:
     return _histories.setdefault(distributed.group.WORLD, _History())
 
@@ -148,15 +174,7 @@ class _Round:
 
     def _judge(self, decide: Callable[[Notes], Any]) -> dict[str, Any]:
         texts = self.store.multi_get([f"{self.prefix}{rank}" for rank in self.ranks])
-        notes = dict(zip(self.ranks, map(json.loads, texts), strict=True))
-        if failed := [rank for rank, note in notes.items() if "error" in note]:
-            first = notes[failed[0]]
-            alike = [rank for rank in failed if notes[rank] == first]
-            return {**first, "message": f"on {name_ranks(alike)}: {first['message']}"}
-        try:
-            return {"value": decide({rank: note["value"] for rank, note in notes.items()})}
-        except _errors.Error as error:
-            return failure(error)
+        return judge(dict(zip(self.ranks, map(json.loads, texts), strict=True)), decide)
 
     def _missing(self) -> list[int]:
         absent = [] if self.closed else [rank for rank in self.ranks if not self._has(rank)]
@@ -219,13 +237,6 @@ def meet(
     distributed = _mesh.process_group()
     if distributed is None or len(ranks) < 2:
         return decide({0 if distributed is None else distributed.get_rank(): prepare()})
-    cause = None
-    try:
-        note: dict[str, Any] = {"value": prepare()}
-    except Exception as error:
-        cause = error
-        note = failure(error)
-    outcome = _Round(distributed, ranks, task, note).attend(decide, timeout)
-    if "error" in outcome:
-        raise getattr(_errors, outcome["error"])(outcome["message"]) from cause
-    return outcome["value"]
+    return settle(
+        prepare, lambda note: _Round(distributed, ranks, task, note).attend(decide, timeout)
+    )

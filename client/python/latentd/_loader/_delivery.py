@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from latentd import _native
 from latentd._errors import Error, InvalidError
 from latentd._ffi._library import lib
 from latentd._loader._stream import Stream
-from latentd._mesh import Place
+from latentd._mesh import Mesh, Place
 from latentd._tensors import _cuda, _dtypes, _outputs
 from latentd._tensors._outputs import Converter, Converters
 from latentd._tensors._upload import MOST_QUEUED, Uploader
@@ -99,6 +99,30 @@ def _reach(torch: ModuleType, stream: Stream, target: Any) -> tuple[Any, Uploade
     with stream.handle.exclusive() as address:
         lib.latentd_stream_set_path(address, PATHS.index("blocking"))
     return target, None
+
+
+def jax_converters(stream: Stream, device: Any, sharding: Any, mesh: Mesh) -> Converters:
+    from latentd._dist._sharding import Spreader
+    from latentd._tensors import _jax
+
+    place: Callable[[str, Any], Any]
+    place_layout: Callable[[str, Any], Any]
+    if sharding is None:
+        place = place_layout = functools.partial(_jax.array_on, _jax.device_of(device))
+    else:
+        place = spreader = Spreader(sharding, mesh)
+        place_layout = spreader.for_layouts()
+        buckets = stream.plan()["buckets"] if stream.request.KIND == "samples" else ()
+        for size in (stream.info().global_batch_size, *(b["global_batch_size"] for b in buckets)):
+            spreader.require_even(size)
+    array = _outputs.leased_array
+    fields = tuple(
+        _chain([array, functools.partial(place, f"field {name!r}")])
+        for name in stream.request.served(stream.dataset)
+    )
+    layout = _chain([array, functools.partial(place_layout, "a layout")])
+    offsets = None if sharding is None else array
+    return Converters(_native.PARTS, fields, _native.PARTS, array, layout, None, offsets)
 
 
 def converters(

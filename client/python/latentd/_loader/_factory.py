@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, get_args
 
 from latentd import _mesh
+from latentd._dist import _rendezvous
 from latentd._errors import InvalidError, warn
 from latentd._ffi import _arguments
 from latentd._loader import _delivery
 from latentd._loader._loader import Loader, Output
-from latentd._loader._placement import StreamOpener
+from latentd._loader._placement import Meet, StreamOpener
 from latentd._loader._request import Options, Replicas, Request, choice
 from latentd._loader._stream import Stream
 from latentd._tensors import _outputs
@@ -29,13 +31,46 @@ def _check_dtensor(request: Request, place: _mesh.Place) -> None:
         )
 
 
+def _check_sharding(request: Request, options: Options) -> None:
+    if options.sharding is None:
+        return
+    if options.framework != "jax":
+        raise InvalidError('`sharding` needs framework="jax"; PyTorch has `mesh` and `dtensor`')
+    if request.KIND == "packs" or (request.KIND == "samples" and options.partitioned):
+        raise InvalidError(
+            "packs, and the samples of different partitions, are not equal slices of one array; "
+            "leave out `sharding`, and each process gets arrays of its own"
+        )
+
+
+def _peers(options: Options, timeout: float) -> tuple[list[int], Meet]:
+    """The ranks that make the loader together, and how they compare notes."""
+    if options.framework == "jax" and _outputs.is_installed("jax"):
+        from latentd._dist import _sharding
+
+        if processes := _sharding.members(options.mesh, options.sharding):
+            return processes, _sharding.meet
+    ranks = _mesh.members(options.mesh)
+    return ranks, functools.partial(_rendezvous.meet, ranks, timeout)
+
+
+def _mesh_of(options: Options) -> Any:
+    if options.framework != "jax":
+        return options.mesh
+    from latentd._dist import _sharding
+
+    return _sharding.choose_mesh(options.mesh, options.sharding, options.device)
+
+
 def _for_output(request: Request, output: Output, place: _mesh.Place) -> Request:
     """Whatever is sent on, to a device or a replica, is widened only afterwards."""
     torch = _outputs.torch_for(output.framework)
     if torch is None:
-        if output.device not in (None, "cpu") or place.as_dtensor or place.replicas:
+        misplaced = output.framework == "numpy" and output.device not in (None, "cpu")
+        if misplaced or place.as_dtensor or place.replicas:
             raise InvalidError(
-                '`device`, `dtensor` and replicas="broadcast" need framework="torch"'
+                '`device`, `dtensor` and replicas="broadcast" need framework="torch"; with '
+                'framework="jax", there are `device` and `sharding`'
             )
         return request
     role = "reads"
@@ -83,15 +118,23 @@ def make(dataset: Source, options: Options) -> Loader:
     """Makes a loader on every rank of the mesh, or raises on every rank."""
     mesh = options.mesh
     output = Output(
-        options.framework, options.device, options.dtensor, options.with_info, options.progress
+        options.framework,
+        options.device,
+        options.dtensor,
+        options.with_info,
+        options.progress,
+        options.sharding,
     )
     found: dict[str, Any] = {}
 
     def check() -> tuple[Request, _mesh.Place]:
         broadcast = choice("replicas", options.replicas, get_args(Replicas)) == "broadcast"
-        found["place"] = place = _mesh.locate(mesh, options.mesh_axes, output.dtensor, broadcast)
+        _outputs.require(options.framework)
+        place = _mesh.locate(_mesh_of(options), options.mesh_axes, output.dtensor, broadcast)
+        found["place"] = place
         request = options.request()
         _check_dtensor(request, place)
+        _check_sharding(request, options)
         if options.partitioned and (request.follows or hasattr(dataset, "datasets")):
             raise InvalidError(
                 "partitioned=True is for one version of one dataset, so it takes no mixture and no "
@@ -103,7 +146,7 @@ def make(dataset: Source, options: Options) -> Loader:
         found["converters"] = output.converters(stream, found["place"], timeout)
 
     timeout = _arguments.seconds("timeout", options.timeout)
-    opener = StreamOpener(dataset, _mesh.members(mesh), timeout, bool(options.partitioned))
+    opener = StreamOpener(dataset, *_peers(options, timeout), bool(options.partitioned))
     stream = opener.run(check, finish)
     loader_type: type[Loader] = Loader
     if output.framework == "torch":

@@ -31,6 +31,7 @@ class Output:
     dtensor: bool
     with_info: bool
     progress: bool
+    sharding: Any = None
 
     def converters(self, stream: Stream, place: _mesh.Place, timeout: float) -> _outputs.Converters:
         served = stream.request.served(stream.dataset)
@@ -39,6 +40,8 @@ class Output:
             raise InvalidError(
                 f"with_info would overwrite the field '_{taken[0]}'; leave it out with `fields`"
             )
+        if self.framework == "jax":
+            return _delivery.jax_converters(stream, self.device, self.sharding, place.mesh)
         return _delivery.converters(self.framework, stream, self.device, place, timeout)
 
 
@@ -311,10 +314,11 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         request = self._stream.request
-        if self._output.dtensor or request.replica_role or request.follows:
+        is_placed = self._output.dtensor or self._output.sharding is not None
+        if is_placed or request.replica_role or request.follows:
             raise UsageError(
-                'a loader with dtensor=True, replicas="broadcast" or follow=True cannot be '
-                "pickled for another process; make it there"
+                'a loader with `sharding`, dtensor=True, replicas="broadcast" or follow=True '
+                "cannot be pickled for another process; make it there"
             )
         state = {"_sought": self._sought, "_assumes_no_world": self._assumes_no_world}
         return type(self), (self._stream, self._output, self.mesh, self._partitions), state

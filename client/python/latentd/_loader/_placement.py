@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from latentd._dist import _agreement, _rendezvous
+from latentd._dist import _agreement
 from latentd._dist._rendezvous import Notes, name_ranks
 from latentd._errors import ConflictError, InvalidError, NotFoundError
 from latentd._loader._request import Request
@@ -17,6 +17,9 @@ from latentd._mesh import Place
 
 if TYPE_CHECKING:
     from latentd._source import Source
+
+Meet = Callable[[Callable[[], Any], Callable[[Notes], Any]], Any]
+"""Takes `prepare` and `decide`, as `_rendezvous.meet` does."""
 
 
 def _local_names(request: Request) -> list[str]:
@@ -94,12 +97,10 @@ class Partitions:
 class StreamOpener:
     """The steps of making a loader. Any of them may fail on one rank, and then fails on all."""
 
-    def __init__(
-        self, dataset: Source, ranks: list[int], timeout: float, partitioned: bool
-    ) -> None:
+    def __init__(self, dataset: Source, ranks: list[int], meet: Meet, partitioned: bool) -> None:
         self.dataset = dataset
         self.ranks = ranks
-        self.timeout = timeout
+        self._meet = meet
         self.partitioned = partitioned
         self.stream: Stream | None = None
         self.partitions: Partitions | None = None
@@ -127,9 +128,6 @@ class StreamOpener:
             raise
         assert self.stream is not None
         return self.stream
-
-    def _meet(self, prepare: Callable[[], Any], decide: Callable[[Notes], Any]) -> Any:
-        return _rendezvous.meet(self.ranks, self.timeout, prepare, decide)
 
     def _open(self, **changes: Any) -> Stream:
         if self.stream is not None:

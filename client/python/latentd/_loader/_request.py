@@ -210,6 +210,7 @@ class Options:
     device: Any
     framework: str
     dtensor: bool
+    sharding: Any
     with_info: bool
     progress: bool
 

@@ -8,6 +8,7 @@ already distributed, and it passes for one only where it is then kept as it is. 
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from torch.utils.data import (
 
 from latentd import _batch, _mesh
 from latentd._batch import Batch
+from latentd._dist import _rendezvous
 from latentd._errors import UsageError
 from latentd._frameworks import _callers, _lightning
 from latentd._loader._placement import StreamOpener
@@ -214,7 +216,9 @@ class TorchLoader(WorkerLoader, IterableDataset[Batch]):
         def finish(stream: Stream) -> None:
             converters.append(self._output.converters(stream, place, timeout))
 
-        opener = StreamOpener(self.dataset, _mesh.members(None), timeout, False)
+        ranks = _mesh.members(None)
+        meet = functools.partial(_rendezvous.meet, ranks, timeout)
+        opener = StreamOpener(self.dataset, ranks, meet, False)
         stream = opener.run(lambda: (request, place), finish)
         self._stream.close()
         WorkerLoader.__init__(self, stream, self._output, place.mesh, None, converters[-1])

@@ -52,7 +52,7 @@ class _Noise:
         patch = self.patch()
         split = [size for pair in zip(grid, patch, strict=True) for size in pair]
         noise = self.of_sample(index, (width // math.prod(patch), *split))
-        return noise.transpose(1, 3, 5, 2, 4, 6, 0).reshape(math.prod(grid), width)
+        return np.reshape(noise.transpose(1, 3, 5, 2, 4, 6, 0), (math.prod(grid), width))
 
     def of_sequences(self, shape: tuple[int, ...]) -> Array:
         """Each row takes its own of its whole sequence's noise, whichever rank it is on."""
@@ -179,7 +179,8 @@ def _halves(noise: _Noise, moments: Any, dim: int | None) -> tuple[Any, Any]:
         _check_default_axis(noise, moments)
     half, before = moments.shape[axis] // 2, (slice(None),) * axis
     shape[min(axis, len(shape) - 1)] //= 2
-    mean, logvar = moments[(*before, slice(half))], moments[(*before, slice(half, None))]
+    first, second = (*before, slice(half)), (*before, slice(half, None))
+    mean, logvar = moments[first], moments[second]
     return mean.reshape(shape), logvar.reshape(shape)
 
 
@@ -215,6 +216,11 @@ def sample_posterior(
     if hasattr(batch[field], "placements"):
         raise InvalidError(
             "each rank draws its own samples' noise, so leave out the loader's `dtensor`"
+        )
+    if hasattr(batch[field], "sharding"):
+        raise InvalidError(
+            'the noise is drawn on the host, so use a loader with framework="numpy", and give the '
+            "result to jax.device_put"
         )
     noise = _Noise(batch, field, seed, epoch)
     dim = None if dim is None else _arguments.integer("dim", dim)

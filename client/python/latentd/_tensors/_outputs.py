@@ -21,21 +21,34 @@ Parts = tuple[Any, tuple[int, ...], int]
 """A buffer, a shape and the library's dtype."""
 
 
-def has_torch() -> bool:
+_LIBRARIES = {"torch": "PyTorch", "jax": "JAX", "numpy": "NumPy"}
+
+
+def is_installed(package: str) -> bool:
     try:
-        return importlib.util.find_spec("torch") is not None
+        return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
         return False
 
 
+def has_torch() -> bool:
+    return is_installed("torch")
+
+
+def require(framework: str) -> None:
+    if framework not in tuple(_LIBRARIES):
+        raise InvalidError(f'framework must be "torch", "jax" or "numpy", not {framework!r}')
+    if not is_installed(framework):
+        raise InvalidError(
+            f'{_LIBRARIES[framework]} is not installed; install it, or pass framework="numpy"'
+        )
+
+
 def torch_for(framework: str) -> ModuleType | None:
-    """PyTorch, or None for NumPy."""
-    if framework == "numpy":
-        return None
+    """PyTorch, or None for the others, whose arrays start as NumPy's."""
+    require(framework)
     if framework != "torch":
-        raise InvalidError(f'framework must be "torch" or "numpy", not {framework!r}')
-    if not has_torch():
-        raise InvalidError('PyTorch is not installed; install it, or pass framework="numpy"')
+        return None
     import torch
 
     return torch
@@ -44,6 +57,14 @@ def torch_for(framework: str) -> ModuleType | None:
 def numpy_array(parts: Parts) -> Any:
     buffer, shape, dtype = parts
     return np.ndarray(shape, _dtypes.numpy_dtype(dtype), buffer)
+
+
+def from_numpy(framework: str, label: str, array: Any) -> Any:
+    if framework != "jax":
+        return array if (torch := torch_for(framework)) is None else torch.from_numpy(array)
+    from latentd._tensors import _jax
+
+    return _jax.array_on(None, label, array)
 
 
 def leased_array(parts: Parts) -> Any:
@@ -72,3 +93,5 @@ class Converters:
     layout: Converter
     """For offsets, position ids and masks, which go where the fields do."""
     delivery: Delivery | None
+    offsets: Converter | None = None
+    """For `cu_seqlens`, if it cannot go where the other layouts do."""
