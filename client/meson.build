@@ -32,8 +32,9 @@ client = declare_dependency(link_whole: client_objects, include_directories: pub
 latentctl = executable(
   'latentctl',
   [
-    'cli/bench.c', 'cli/command_line.c', 'cli/inspect.c', 'cli/keys.c', 'cli/main.c',
-    'cli/manage.c', 'cli/metrics.c', 'cli/plan.c', 'cli/report.c', 'cli/synthetic.c', 'cli/transfer.c',
+    'cli/bench.c', 'cli/command_line.c', 'cli/doctor.c', 'cli/inspect.c', 'cli/keys.c',
+    'cli/main.c', 'cli/manage.c', 'cli/metrics.c', 'cli/plan.c', 'cli/report.c', 'cli/synthetic.c',
+    'cli/transfer.c',
   ],
   dependencies: client,
   install: true,

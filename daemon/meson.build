@@ -61,7 +61,7 @@ modules = {
     'dispatch', 'inspect', 'manage', 'read', 'remote', 'rewrite', 'sample', 'statistics', 'stream',
     'write',
   ],
-  'server': ['cgroup', 'config', 'connection', 'flags', 'jobs', 'listener', 'server', 'supervisor'],
+  'server': ['config', 'connection', 'flags', 'jobs', 'listener', 'server', 'supervisor'],
 }
 sources = []
 foreach folder, names : modules

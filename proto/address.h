@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #define SYSTEM_SOCKET "/run/latentd/latentd.sock"
+#define SYSTEM_STORE "/var/lib/latentd"
 #define SOCKET_VARIABLE "LATENTD_SOCKET"
 /* Every daemon also listens here, inside its store. */
 #define STORE_LOCK "latentd.lock"

@@ -6,8 +6,8 @@ proto = declare_dependency(
   link_with: static_library(
     'proto',
     [
-      'address.c', 'buffer.c', 'convert.c', 'dtype.c', 'encoding.c', 'error.c', 'frame.c', 'hash.c',
-      'key.c', 'text.c', wire,
+      'address.c', 'buffer.c', 'cgroup.c', 'convert.c', 'dtype.c', 'encoding.c', 'error.c',
+      'file_system.c', 'frame.c', 'hash.c', 'key.c', 'slurm.c', 'text.c', wire,
     ],
     include_directories: root,
     implicit_include_directories: false,

@@ -12,6 +12,7 @@ if cmocka.found()
     'unit/test_gather': {'sources': [], 'needs': [server]},
     'unit/test_decode': {'sources': [], 'needs': [server]},
     'unit/test_text': {'sources': [], 'needs': [proto]},
+    'unit/test_limits': {'sources': ['support/c/scratch.c'], 'needs': [proto]},
     'unit/test_store': {'sources': ['support/c/scratch.c'], 'needs': [server]},
     'unit/test_index': {'sources': ['support/c/scratch.c'], 'needs': [server]},
     'c_api/test_client': {'sources': ['support/c/daemon.c', 'support/c/scratch.c'], 'needs': [client]},

@@ -44,6 +44,7 @@ static const struct {
     [PLAN] = {"plan", "NAME", "Preview a loader: steps, mixing, fill, and what it leaves out"},
     [BENCH] = {"bench", "NAME", "Measure a dataset or a preset, and say how many GPUs it feeds"},
     [FLOPS] = {"flops", "", "Sequence length and training FLOPs of Wan 2.1; needs no daemon"},
+    [DOCTOR] = {"doctor", "", "Check this node and the folder of --store, and say what to fix"},
 };
 
 /* What the arguments are, of the commands that take several. */

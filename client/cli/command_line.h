@@ -26,6 +26,7 @@ enum command_id {
     PLAN,
     BENCH,
     FLOPS,
+    DOCTOR,
     COMMANDS
 };
 

@@ -1,5 +1,6 @@
 /* latentctl: runs a command, and prints its report. */
 #include "client/cli/bench.h"
+#include "client/cli/doctor.h"
 #include "client/cli/inspect.h"
 #include "client/cli/keys.h"
 #include "client/cli/manage.h"
@@ -31,6 +32,7 @@ static const struct {
     [PLAN] = {run_plan, render_plan},
     [BENCH] = {run_bench, render_bench},
     [FLOPS] = {run_flops, render_flops},
+    [DOCTOR] = {run_doctor, render_doctor},
     [COMPACT] = {run_rewrite, render_compacted},
     [SHUFFLE] = {run_rewrite, render_show},
     [SHARE] = {run_share, render_policy},
@@ -166,7 +168,9 @@ int main(int argc, char **argv) {
         return exec_transfer(&call, &err) ? fail(&call, EXIT_FAILED, err.message) : EXIT_SUCCESS;
     else if (is_for_python(&call))
         return run_with_python(&call);
+    else if (call.command == FLOPS || call.command == DOCTOR)
+        return run_once(&call, NULL);
     else
-        return call.command == FLOPS ? run_once(&call, NULL) : run(&call);
+        return run(&call);
     return EXIT_SUCCESS;
 }

@@ -2,6 +2,7 @@
 
 #include "daemon/dataset/dataset.h"
 #include "proto/address.h"
+#include "proto/file_system.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,26 +13,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#define LOCAL_VARIABLE "LATENTD_STORE_IS_LOCAL"
 #define FORMAT_WORDS "latentd store format "
-
-/* The name of a network file system with this statfs() type, or NULL. */
-static const char *network_name(unsigned long type) {
-    static const struct {
-        uint32_t type;
-        const char *name;
-    } known[] = {
-        {0x6969, "NFS"},        {0x517b, "SMB"},        {0xff534d42, "CIFS"},
-        {0xfe534d42, "SMB2"},   {0x0bd00bd0, "Lustre"}, {0x47504653, "GPFS"},
-        {0x19830326, "BeeGFS"}, {0x00c36400, "CephFS"}, {0x5346414f, "AFS"},
-        {0x6b414653, "AFS"},    {0x01021997, "9P"},     {0xaad7aaea, "PanFS"},
-        {0x18031977, "WekaFS"}, {0x01161970, "GFS2"},   {0x7461636f, "OCFS2"},
-    };
-    for (size_t i = 0; i < COUNT_OF(known); i++)
-        if (known[i].type == (uint32_t)type)
-            return known[i].name;
-    return NULL;
-}
 
 static int make_folders(const char *path, struct error *err) {
     char *partial = strdup(path);
@@ -54,24 +36,19 @@ static int make_folders(const char *path, struct error *err) {
     return code;
 }
 
-/* FUSE passes: it hides what is behind it, and rootless containers use it for local disks. gVisor
- * shows local disks as 9P, which only the user can tell from the real thing. */
 static int check_file_system(const struct store_root *root, struct error *err) {
-    const char *vouched = getenv(LOCAL_VARIABLE);
-    if (vouched && strcmp(vouched, "1") == 0)
-        return CODE_OK;
-    struct statfs reader;
-    if (fstatfs(root->folder, &reader) != 0)
+    struct statfs disk;
+    if (fstatfs(root->folder, &disk) != 0)
         return FAIL_ERRNO(err, "cannot inspect the store %s", quote(root->path).text);
-    const char *name = network_name((unsigned long)reader.f_type);
-    if (name)
-        return FAIL(
-            err, CODE_INVALID,
-            "the store %s is on a network file system (%s), where LMDB's locks and maps are "
-            "not safe; use a local disk, and copy finished stores there. If it is a local disk "
-            "that a sandbox such as gVisor shows this way, set " LOCAL_VARIABLE "=1",
-            quote(root->path).text, name);
-    return CODE_OK;
+    const char *name = file_system_network_name((unsigned long)disk.f_type);
+    if (!name)
+        return CODE_OK;
+    char advice[ERROR_MESSAGE_BYTES];
+    file_system_advise(root->path, advice, sizeof advice);
+    return FAIL(err, CODE_INVALID,
+                "the store %s is on a network file system (%s), where LMDB's locks and maps are "
+                "not safe; %s",
+                quote(root->path).text, name, advice);
 }
 
 static int write_format(const struct store_root *root, struct error *err) {

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define FOLDER "views"
@@ -35,7 +36,7 @@ static void make_room(int folder, uint64_t bytes) {
 static int write_file(int folder, const char *name, const uint8_t *bytes, size_t size,
                       struct error *err) {
     char draft[32];
-    snprintf(draft, sizeof draft, "draft-%d", gettid());
+    snprintf(draft, sizeof draft, "draft-%ld", syscall(SYS_gettid));
     make_room(folder, size);
     int fd = openat(folder, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     errno = fd < 0 ? errno : ENOSPC;

@@ -1,8 +1,9 @@
 #include "daemon/server/flags.h"
 
-#include "daemon/server/cgroup.h"
 #include "proto/address.h"
 #include "proto/bounds.h"
+#include "proto/cgroup.h"
+#include "proto/slurm.h"
 #include "proto/text.h"
 
 #include <errno.h>
@@ -15,7 +16,6 @@
 #include <unistd.h>
 #include <uv.h>
 
-#define SYSTEM_STORE "/var/lib/latentd"
 #define DEFAULT_THREADS 16
 
 /* The manual pages and shell completion are made from this text. */
@@ -32,7 +32,7 @@ static const char usage[] =
     "                        is $" SOCKET_VARIABLE ", else " SYSTEM_SOCKET "\n"
     "                        if no store is named\n"
     "  --memory SIZE         The budget for all clients' rings and windows, such as 8G.\n"
-    "                        Default: half of what the machine or cgroup allows\n"
+    "                        Default: half of what the machine, cgroup or job allows\n"
     "  --page-cache SIZE     How much data is served from the page cache. The rest is\n"
     "                        read straight into windows. Default: the same half\n"
     "  --threads N           Threads that fill batches. Default: one a core, at most 16\n"
@@ -132,22 +132,30 @@ static int choose_paths(struct flags *flags, struct error *err) {
 }
 
 /* A private daemon serves the whole job, but inherits the binding of the one rank that started it.
- * Asked for every CPU and memory node, the kernel gives those of the job's cpuset. */
+ * Asked for every CPU and memory node, the kernel gives those of the job's cpuset. A Slurm job may
+ * have no cpuset, and then its tasks' bindings are all that says which CPUs are its own. */
 static void drop_inherited_binding(void) {
-    cpu_set_t every[8];
+    cpu_set_t own[8] = {0}, every[8];
+    sched_getaffinity(0, sizeof own, own);
     memset(every, 0xff, sizeof every);
     sched_setaffinity(0, sizeof every, every);
+    if (sched_getaffinity(0, sizeof every, every) == 0 &&
+        (uint64_t)CPU_COUNT_S(sizeof every, every) > slurm_cpu_count()) {
+        slurm_add_bound_cpus(own, sizeof own);
+        sched_setaffinity(0, sizeof own, own);
+    }
     syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0UL);
 }
 
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *err) {
-    uint64_t half = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup") / 2;
+    uint64_t half = min_u64(cgroup_own_memory_limit(), slurm_memory()) / 2;
     *flags = (struct flags){.config = {.memory = half, .page_cache = half}};
     const char *file = NULL, *values[COUNT_OF(known)] = {0};
     TRY(read_options(flags, argc, argv, &file, values, err));
     if (flags->embedded) /* Before the CPUs are counted. */
         drop_inherited_binding();
-    flags->config.threads = min_u64(uv_available_parallelism(), DEFAULT_THREADS);
+    flags->config.threads =
+        min_u64(min_u64(uv_available_parallelism(), slurm_cpu_count()), DEFAULT_THREADS);
     TRY(load_file(flags, file, err));
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         struct error cause;

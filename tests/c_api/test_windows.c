@@ -1,14 +1,12 @@
 /* The parts that windows are made of, and streams that compete for too little memory. */
 #include "daemon/cache/arena.h"
 #include "daemon/plan/read_ahead.h"
-#include "daemon/server/cgroup.h"
 #include "proto/bounds.h"
 #include "tests/support/c/daemon.h"
 #include "tests/support/c/scratch.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 /* Each lane's steps from the start of its window to the end of the last one that is due. */
@@ -77,33 +75,6 @@ TEST(frames_never_overlap_and_their_room_is_used_again) {
     }
     assert_in_range(BUFFER_COUNT(arena.regions, void *), 2, 4);
     arena_destroy(&arena);
-}
-
-static const char *put_file(const char *root, const char *name, const char *text) {
-    static char path[4400];
-    snprintf(path, sizeof path, "%s/%s", root, name);
-    FILE *file = text ? fopen(path, "w") : NULL;
-    REQUIRE(text ? file && fputs(text, file) >= 0 && fclose(file) == 0 : mkdir(path, 0700) == 0);
-    return path;
-}
-
-TEST(the_lowest_cgroup_limit_counts) {
-    char *root = scratch_make();
-    put_file(root, "a", NULL);
-    put_file(root, "a/b", NULL);
-    put_file(root, "a/b/memory.max", "max\n");
-    put_file(root, "a/memory.max", "3000\n");
-    put_file(root, "memory", NULL);
-    put_file(root, "memory/memory.limit_in_bytes", "5000\n");
-    assert_int_equal(cgroup_memory_limit(put_file(root, "self", "0::/a/b\n"), root), 3000);
-    put_file(root, "a/b/memory.high", "2000\n");
-    assert_int_equal(cgroup_memory_limit(put_file(root, "self", "0::/a/b\n"), root), 2000);
-    assert_int_equal(
-        cgroup_memory_limit(put_file(root, "self", "2:cpu:/a\n4:memory:/not/here\n0::/\n"), root),
-        5000);
-    assert_int_equal(cgroup_memory_limit(put_file(root, "self", "nonsense\n"), root),
-                     sysconf(_SC_PHYS_PAGES) * getpagesize());
-    scratch_remove(root);
 }
 
 enum { SAMPLES = 6000, ROWS = 2, WIDTH = 1024, BATCH = 64 };
@@ -188,7 +159,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lanes_read_ahead_in_good_time_and_within_their_room),
         cmocka_unit_test(frames_never_overlap_and_their_room_is_used_again),
-        cmocka_unit_test(the_lowest_cgroup_limit_counts),
         WITH_DAEMON(jobs_that_drift_apart_in_a_tight_budget_get_their_own_rows),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,5 +1,6 @@
 #include "client/lib/gpu/driver.h"
 
+#include "client/lib/gpu/probe.h"
 #include "latentd.h"
 #include "proto/clock.h"
 
@@ -78,6 +79,14 @@ static int driver_load(struct error *err) {
         *err = driver_failure;
     TRY(driver_failure.code);
     return driver_generation == process_generation() ? CODE_OK : forked(err);
+}
+
+int gpu_probe(int *count, struct error *err) {
+    TRY(open_driver(err));
+    CUdevice device;
+    for (*count = 0; cu.DeviceGet(&device, *count) == CUDA_SUCCESS;)
+        ++*count;
+    return CODE_OK;
 }
 
 /* The caller made its communicator with the copy that is loaded, which may be PyTorch's own. */

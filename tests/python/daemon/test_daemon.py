@@ -97,6 +97,7 @@ int fstatfs64(int fd, void *disk) { return fstatfs(fd, disk); }
     assert result.returncode == 1
     assert "network file system (NFS)" in result.stderr
     assert "use a local disk" in result.stderr
+    assert f"the location '{tmp_path}/s/NAME'" in result.stderr
 
 
 def test_no_daemon_is_a_quick_clear_error(tmp_path, monkeypatch, daemon):

@@ -7,3 +7,4 @@
  * libuv looks only at the top of version 1. `membership` is /proc/self/cgroup, and `root` is where
  * cgroups are mounted. */
 uint64_t cgroup_memory_limit(const char *membership, const char *root);
+uint64_t cgroup_own_memory_limit(void);

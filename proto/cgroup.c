@@ -1,4 +1,4 @@
-#include "daemon/server/cgroup.h"
+#include "proto/cgroup.h"
 
 #include "proto/bounds.h"
 
@@ -49,4 +49,8 @@ uint64_t cgroup_memory_limit(const char *membership, const char *root) {
     if (file)
         fclose(file);
     return limit;
+}
+
+uint64_t cgroup_own_memory_limit(void) {
+    return cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup");
 }
