@@ -29,8 +29,9 @@ ssize_t pread64(int fd, void *out, size_t size, off_t offset) {
 
 # Files that compile, install, train or launch ranks. They start first, so that no worker is left
 # alone with one at the end.
-LONGEST = """docs install examples capture transformers_ranks meshes transformers devices tools
-    location_kills differential bucket_example frameworks launchers fill_nodes nodes model"""
+LONGEST = """slurm docs install examples capture transformers_ranks meshes transformers devices
+    tools location_kills differential bucket_example frameworks launchers fill_nodes nodes model
+    kubernetes jax readme"""
 LIMIT = pytest.StashKey()
 STDERR = pytest.StashKey()
 

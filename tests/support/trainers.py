@@ -27,12 +27,6 @@ def arguments(folder, kind=None, **options):
     return (kind or transformers.TrainingArguments)(str(folder), **usual | options)
 
 
-def numpy_in_checkpoints():
-    """Transformers 4.46 does not tell newer PyTorch that its random states hold NumPy arrays."""
-    rebuild = np.ndarray(0).__reduce__()[0]
-    return torch.serialization.safe_globals([rebuild, np.ndarray, np.dtype, np.dtypes.UInt32DType])
-
-
 def write_texts(cache, name="texts", count=21):
     """Samples of 2 to 9 tokens, each of which begins with its key."""
     rng = np.random.default_rng(1)

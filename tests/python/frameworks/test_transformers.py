@@ -25,8 +25,7 @@ EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 @pytest.fixture(autouse=True)
 def _surroundings():
     gc.freeze()  # Each run of a Trainer collects garbage, which would walk through all modules.
-    with trainers.numpy_in_checkpoints():
-        yield
+    yield
     gc.unfreeze()
 
 

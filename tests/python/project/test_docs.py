@@ -26,6 +26,7 @@ import latentd
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 # Each of these is one whole program, from an empty folder to a resumed run.
 GUIDES = [ROOT / f"docs/{name}.md" for name in ("autoencoders", "drafts", "video", "finetuning")]
+JAX = ROOT / "docs/jax.md"  # jax_in_one_process.py runs it.
 # Accounts and folders that a test machine lacks, and its lack of GPUs.
 STAND_INS = {"@lab": "@60100", "carol": "60003", "bob": "60002", "/mnt/transfer": "transfer"}
 WITHOUT_GPU = {'"cuda"': '"cpu"', "(2, 4)": "(1, 1)"}
@@ -145,7 +146,7 @@ def scene(page, daemon, cache, tmp_path, monkeypatch):
 
 
 def with_blocks(find):
-    pages = [page for page in PAGES if find(page) and page not in GUIDES]
+    pages = [page for page in PAGES if find(page) and page not in [*GUIDES, JAX]]
     return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
 
 
@@ -185,15 +186,6 @@ def test_two_runs_of_a_guide_are_one_long_run(page, tmp_path, monkeypatch, capsy
         stop_embedded(tmp_path / "cache")
     assert len(unbroken) >= 6
     assert resumed == unbroken
-
-
-def test_the_readme_opens_with_real_activations(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("corpus.txt").write_text("The cat sat on the mat.\n" * 32)
-    exec(blocks(ROOT / "README.md", "python")[0], names := {})
-    names["cache"].close()
-    stop_embedded(tmp_path / "cache")
-    assert capsys.readouterr().out == "torch.Size([256, 768])\n"
 
 
 @with_blocks(lambda page: blocks(page, "c"))

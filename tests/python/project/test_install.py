@@ -38,7 +38,7 @@ def lend_torch(environment):
 def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source):
     if source == "wheel":
         run(ROOT / "dev", "wheel", tmp_path)
-        (target,) = tmp_path.glob("latentd-*-abi3-manylinux*.whl")
+        (target,) = tmp_path.glob("latentd-*-cp310-abi3-manylinux*.whl")
     elif (ROOT / ".git").exists():
         target = f"git+{ROOT.as_uri()}"
     else:

@@ -231,23 +231,22 @@ through = sorted({case.uninterrupted for case in cases}, key=str)
 resumed = [case for case in cases if case.resume]
 results = {}
 gc.freeze()  # Each run of a Trainer collects garbage, which would walk through all modules.
-with trainers.numpy_in_checkpoints():
-    with alone():
-        for case in [case for case in through if case.ranks == 1][PROCESS::2]:
-            results[str(case)] = run_through(case)
-        made_early = cache.dataset("packs").packs(7, drop_last=False)
+with alone():
+    for case in [case for case in through if case.ranks == 1][PROCESS::2]:
+        results[str(case)] = run_through(case)
+    made_early = cache.dataset("packs").packs(7, drop_last=False)
 
-    dist.init_process_group("gloo")
-    results |= {str(case): run_through(case) for case in through if case.ranks == 2}
-    dist.barrier()
-    results |= {str(case): run_resumed(case) for case in resumed if case.resumed_ranks == 2}
-    results["stock"] = language_model(stock)
-    if not OLDEST:
-        results["sft"] = language_model(sft)
-    results |= {"uneven": uneven_packs(made_early), "peers": batches_of_peers()}
-    dist.destroy_process_group()
+dist.init_process_group("gloo")
+results |= {str(case): run_through(case) for case in through if case.ranks == 2}
+dist.barrier()
+results |= {str(case): run_resumed(case) for case in resumed if case.resumed_ranks == 2}
+results["stock"] = language_model(stock)
+if not OLDEST:
+    results["sft"] = language_model(sft)
+results |= {"uneven": uneven_packs(made_early), "peers": batches_of_peers()}
+dist.destroy_process_group()
 
-    with alone():
-        for case in [case for case in resumed if case.resumed_ranks == 1][PROCESS::2]:
-            results[str(case)] = run_resumed(case)
+with alone():
+    for case in [case for case in resumed if case.resumed_ranks == 1][PROCESS::2]:
+        results[str(case)] = run_resumed(case)
 write_results(OUTPUT, results)
