@@ -12,7 +12,8 @@ import torch
 from harness import BATCH, CORES
 from torch.utils.data import DataLoader
 
-PATIENCE = 5
+PATIENCE = 20
+"""Seconds. A batch can wait several for one download, so a short trial may catch only a few."""
 
 
 def write_litdata(data, folder):
