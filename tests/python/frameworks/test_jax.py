@@ -86,6 +86,10 @@ def test_without_a_sharding_each_process_is_a_data_rank(job):
     assert not any(each["imports torch"] for each in found)
 
 
+def test_a_program_may_have_set_its_mesh(job):
+    assert job[2][0]["within a mesh"]["batches"] == job[2][0]["data"]["batches"]
+
+
 def test_a_location_is_served_alike(job):
     cache, location, found = job
     assert found[1]["location"]["batches"] == as_lists(torch_rows(cache.dataset(location)))

@@ -78,5 +78,9 @@ results["samples"] = [
     [whole(batch["tokens"]), whole(batch.lengths["tokens"]), whole(batch.loss_mask["tokens"])]
     for batch in cache.dataset("texts").samples(global_batch_size=4, **options)
 ]
+if hasattr(jax, "set_mesh"):
+    jax.set_mesh(jax.make_mesh((4,), ("data",)))
+explicit = NamedSharding(jax.make_mesh((4,), ("data",)), PartitionSpec("data"))
+results["within a mesh"] = epoch(rows(sharding=explicit))
 results["imports torch"] = "torch" in sys.modules
 write_results(folder, results)

@@ -16,6 +16,8 @@ from latentd._errors import InvalidError, warn
 from latentd._mesh import Mesh
 from latentd._tensors import _jax
 
+_set_mesh = getattr(jax, "set_mesh", None) or vars(jax.sharding)["use_mesh"]
+
 
 def _cut(sharding: NamedSharding, axes: int) -> NamedSharding:
     """For only the first axes of an array."""
@@ -40,8 +42,12 @@ def count_ranks(shards: int, needs: list[set[int]]) -> int:
     )
 
 
+def _is_usable(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
+
+
 def _mesh_of(sharding: Any) -> Mesh:
-    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, jax.sharding.Mesh):
+    if not _is_usable(sharding):
         raise InvalidError(
             "`sharding` must be a jax.sharding.NamedSharding over devices, such as "
             f'NamedSharding(mesh, PartitionSpec("data")), not a {type(sharding).__name__}'
@@ -75,7 +81,7 @@ def choose_mesh(mesh: Any, sharding: Any, device: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Spreader:
+class Sharder:
     """Makes a global array of each data rank's slice, with no traffic between the processes."""
 
     sharding: NamedSharding
@@ -88,8 +94,8 @@ class Spreader:
                 f"multiple of {shards}, not {global_batch_size}"
             )
 
-    def for_layouts(self) -> "Spreader":
-        return Spreader(_cut(self.sharding, 1), self.mesh)
+    def for_layouts(self) -> "Sharder":
+        return Sharder(_cut(self.sharding, 1), self.mesh)
 
     def __call__(self, label: str, array: Any) -> Any:
         rank, ranks = self.mesh.data
@@ -117,10 +123,9 @@ class Spreader:
 
 def members(mesh: Any, sharding: Any) -> list[int]:
     """The processes that make a loader together. JAX can gather only from all of them."""
-    count = jax.process_count()
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
-        count *= len({device.process_index for device in sharding.mesh.devices.flat}) == count
-    return list(range(count)) if mesh is None and count > 1 else []
+    devices = sharding.mesh.devices.flat if _is_usable(sharding) else jax.devices()
+    processes = sorted({device.process_index for device in devices})
+    return processes if mesh is None and len(processes) == jax.process_count() > 1 else []
 
 
 def _identity(array: Any) -> Any:
@@ -134,7 +139,8 @@ def _gather_rows(row: Any) -> Any:
     mesh = jax.sharding.Mesh(np.array([devices[each] for each in sorted(devices)]), "process")
     shape, by_process = (len(devices), len(row)), NamedSharding(mesh, PartitionSpec("process"))
     rows = jax.make_array_from_callback(shape, by_process, lambda index: row[None])
-    gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(rows)
+    with _set_mesh(mesh):  # The program may have set its own.
+        gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(rows)
     return np.asarray(gathered.addressable_data(0))
 
 

@@ -102,7 +102,7 @@ def _reach(torch: ModuleType, stream: Stream, target: Any) -> tuple[Any, Uploade
 
 
 def jax_converters(stream: Stream, device: Any, sharding: Any, mesh: Mesh) -> Converters:
-    from latentd._dist._sharding import Spreader
+    from latentd._dist._sharding import Sharder
     from latentd._tensors import _jax
 
     place: Callable[[str, Any], Any]
@@ -110,11 +110,11 @@ def jax_converters(stream: Stream, device: Any, sharding: Any, mesh: Mesh) -> Co
     if sharding is None:
         place = place_layout = functools.partial(_jax.array_on, _jax.device_of(device))
     else:
-        place = spreader = Spreader(sharding, mesh)
-        place_layout = spreader.for_layouts()
+        place = sharder = Sharder(sharding, mesh)
+        place_layout = sharder.for_layouts()
         buckets = stream.plan()["buckets"] if stream.request.KIND == "samples" else ()
         for size in (stream.info().global_batch_size, *(b["global_batch_size"] for b in buckets)):
-            spreader.require_even(size)
+            sharder.require_even(size)
     array = _outputs.leased_array
     fields = tuple(
         _chain([array, functools.partial(place, f"field {name!r}")])
