@@ -161,7 +161,8 @@ static struct finding check_locked_memory(const struct node *node) {
     if (limit.rlim_cur >= USUAL_WINDOW)
         return found(FINE, NULL, "%s may be locked", phrase_size(limit.rlim_cur).text);
     return found(WARNING,
-                 "run `ulimit -l unlimited` first, or give a container the capability IPC_LOCK",
+                 "run `ulimit -l unlimited` first, which memlock in /etc/security/limits.conf must "
+                 "allow; or give a container the capability IPC_LOCK",
                  "%s may be locked, so without IPC_LOCK the kernel pins a window's pages anew for "
                  "each read",
                  phrase_size(limit.rlim_cur).text);

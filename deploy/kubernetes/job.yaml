@@ -19,8 +19,8 @@ spec:
       containers:
         - name: trainer
           image: latentd-trainer:0.1.0
-          command: [torchrun, --standalone, --nproc-per-node=1, train_resumable.py]
-          args: [--dataset, /shared/gpt2, --checkpoint, /shared/run.pt]
+          command: [torchrun, --master-addr=127.0.0.1, --master-port=29500, --nproc-per-node=1]
+          args: [train_resumable.py, --dataset, /shared/gpt2, --checkpoint, /shared/run.pt]
           env:
             # PyTorch looks its user up by this name, and the image has no account for the uid.
             - {name: USER, value: trainer}
