@@ -109,7 +109,9 @@ def _fit(loader: Loader, trainer: Any, seed: int | None = None) -> None:
     One that was made for anything but the whole world keeps its data rank.
     """
     if not isinstance(loader, TorchLoader):
-        raise InvalidError('the Trainer needs tensors, so make the loader with framework="torch"')
+        raise InvalidError(
+            'the Trainer needs tensors, so make the loader without framework="numpy" or "jax"'
+        )
     loader._join_world()
     axes, args = Parallelism.of(trainer), trainer.args
     data, context = loader.mesh.data, loader.mesh.context

@@ -34,8 +34,10 @@ def lend_torch(environment):
                 (target / top).symlink_to(package.locate_file(top))
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_gives_the_package_and_programs_and_the_readme_runs(tmp_path, source):
+    """`./dev oldest` also installs the wheel, and runs the README with it."""
     if source == "wheel":
         run(ROOT / "dev", "wheel", tmp_path)
         (target,) = tmp_path.glob("latentd-*-cp310-abi3-manylinux*.whl")
