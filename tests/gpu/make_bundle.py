@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 PURE = ["tqdm", "pytest", "pytest-timeout"]
 COMPILED = ["numpy", "ml_dtypes"]
 TESTS = [

@@ -31,8 +31,8 @@ def python_path():
     """The machine's own NumPy comes first, because its PyTorch was built for that."""
     spare = HERE / "spare" / f"{sys.version_info.major}.{sys.version_info.minor}"
     lacking = [name for name in ("numpy", "ml_dtypes") if importlib.util.find_spec(name) is None]
-    if sys.version_info < (3, 10) or (lacking and not spare.is_dir()):
-        sys.exit("This bundle needs Python 3.10 to 3.14, or a later one with NumPy and ml_dtypes.")
+    if sys.version_info < (3, 11) or (lacking and not spare.is_dir()):
+        sys.exit("This bundle needs Python 3.11 to 3.14, or a later one with NumPy and ml_dtypes.")
     return [HERE / "site", HERE / "tests/support", *(spare / name for name in lacking)]
 
 
