@@ -134,6 +134,13 @@ _RUN_MODULE = (
 )
 """As `-m`, without the current folder on the module path. Python 3.10 lacks `-P` for that."""
 
+_spawning = threading.Lock()
+"""Forks wait for it. A child that was forked during `Popen` would keep its pipe open, and `Popen`
+would not return, nor the fetcher be greeted, until that child had ended."""
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
+
 
 def spawn(
     module: str,
@@ -145,15 +152,16 @@ def spawn(
     neither its terminal nor its pipes."""
     path = os.pathsep.join(filter(None, sys.path))
     output = tempfile.TemporaryFile()  # noqa: SIM115
-    process = subprocess.Popen(
-        [sys.executable, "-c", _RUN_MODULE, module, str(given.fileno()), label],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        pass_fds=[given.fileno()],
-        start_new_session=True,
-        env=_MALLOC | dict(os.environ, PYTHONPATH=path, OPENBLAS_NUM_THREADS="1"),
-    )
+    with _spawning:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _RUN_MODULE, module, str(given.fileno()), label],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[given.fileno()],
+            start_new_session=True,
+            env=_MALLOC | dict(os.environ, PYTHONPATH=path, OPENBLAS_NUM_THREADS="1"),
+        )
 
     def reap() -> None:
         with output:
